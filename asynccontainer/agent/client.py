@@ -5,13 +5,13 @@ from __future__ import annotations
 import binascii
 import os
 import select
+from contextlib import suppress
 from types import SimpleNamespace
 
 from asynccontainer.agent import protocol, sockets
 from asynccontainer.agent.directory import START_SECONDS
 from asynccontainer.agent.environment import pull_environment
 from asynccontainer.agent.exchange import Exchange
-from asynccontainer.agent.lean import suppress
 from asynccontainer.agent.locator import Locator
 from asynccontainer.agent.submissions import Submissions
 from asynccontainer.agent.waiting import readable

@@ -5,9 +5,10 @@ starts an engine until that one listens, so that nobody else starts one meanwhil
 """
 
 import fcntl
+import json
 import os
+from contextlib import suppress
 
-from asynccontainer.agent.lean import from_json, suppress, to_json
 from asynccontainer.errors import Error, SettingsError
 
 # Locks offer no event to wait for, and are contended only while an agent starts or leaves.
@@ -87,7 +88,7 @@ class StateDirectory:
     def last_settings(self) -> dict[str, str]:
         try:
             with open(self.settings, "rb") as file:
-                saved = from_json(file.read())
+                saved = json.loads(file.read())
         except FileNotFoundError:
             return {}
         except (OSError, ValueError):
@@ -105,7 +106,7 @@ class StateDirectory:
         draft = f"{self.settings}.new"
         try:
             with open(draft, "w") as file:
-                file.write(to_json(saved))
+                file.write(json.dumps(saved))
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(draft, self.settings)

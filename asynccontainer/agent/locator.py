@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
+import signal
 import stat
 import sys
 import time
+from contextlib import suppress
 
 from asynccontainer.agent import directory, protocol, sockets
 from asynccontainer.agent.directory import POLL_SECONDS, START_SECONDS, StateDirectory
-from asynccontainer.agent.lean import signal, suppress, to_json
 from asynccontainer.errors import Error
 from asynccontainer.settings import sources
 from asynccontainer.settings.places import SHARED_SOCKET, in_slurm_job
@@ -167,7 +169,7 @@ def _spawn(
     log = state.open_log()
     try:
         starter = subprocess.Popen(
-            [sys.executable, "-P", "-m", "asynccontainer.agent", to_json(explicit)],
+            [sys.executable, "-P", "-m", "asynccontainer.agent", json.dumps(explicit)],
             stdin=gate,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import struct
 
 from asynccontainer import errors
-from asynccontainer.agent.lean import from_json, to_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,12 +36,12 @@ def frame(kind: int, payload: bytes) -> bytes:
 
 
 def json_frame(kind: int, value: object) -> bytes:
-    return frame(kind, to_json(value).encode())
+    return frame(kind, json.dumps(value, separators=(",", ":")).encode())
 
 
 def read_json(payload: bytes) -> Any:
     try:
-        return from_json(payload)
+        return json.loads(payload)
     except (ValueError, RecursionError):
         raise errors.Error("a frame on the agent's socket does not hold valid JSON") from None
 

@@ -6,9 +6,8 @@ interrupts nothing, so its handler would wait for as long as the call does.
 
 import os
 import select
+import signal
 from _thread import get_ident
-
-from asynccontainer.agent.lean import signal
 
 _alarms: dict[int, int] = {}  # By thread; only the main one runs handlers.
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 from _thread import start_new_thread
 
 from asynccontainer.agent.client import Client
-from asynccontainer.agent.lean import signal
 from asynccontainer.cli import output
 from asynccontainer.errors import Error
 

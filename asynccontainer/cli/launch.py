@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 from types import SimpleNamespace
 
 from asynccontainer.agent.client import Client
-from asynccontainer.agent.lean import to_json
 from asynccontainer.cli import codes, output
 from asynccontainer.cli.commands import UsageError
 from asynccontainer.cli.interrupts import Detached, Interrupts
@@ -72,7 +72,7 @@ def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
             from asynccontainer.cli.instances import launch_instances
 
             return launch_instances(specs, source, arguments, settings)
-        raw, origin = to_json(specs[0]).encode(), f"the spec made from {origin}"
+        raw, origin = json.dumps(specs[0]).encode(), f"the spec made from {origin}"
     else:
         Client(settings).start_unless(lambda: _refuse_early(source))
     return launch_spec(

@@ -1,10 +1,10 @@
 """`run`: `launch`, from Docker's flags."""
 
+import json
 import os
 from types import SimpleNamespace
 
 from asynccontainer.agent.client import Client
-from asynccontainer.agent.lean import to_json
 from asynccontainer.cli import output, run_spec
 from asynccontainer.cli.launch import launch_spec
 from asynccontainer.cli.run_mounts import Mounts
@@ -29,7 +29,7 @@ def run(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     mounts.make_missing()
     try:
         return launch_spec(
-            to_json(spec).encode(),
+            json.dumps(spec).encode(),
             settings,
             base=os.getcwd(),
             origin="the flags",

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import select
 from types import SimpleNamespace
 
-from asynccontainer.agent.lean import from_json
 from asynccontainer.cli import output
 from asynccontainer.dialects import dialect_of
 from asynccontainer.errors import SpecError
@@ -44,7 +44,7 @@ class Source:
     def is_job_file(self) -> bool:
         """Whether it is Mesos' or Marathon's. Reading it in earnest describes bad JSON."""
         try:
-            return dialect_of(from_json(self.raw)) is not None
+            return dialect_of(json.loads(self.raw)) is not None
         except (ValueError, RecursionError):
             return False
 

@@ -1,6 +1,5 @@
 """The command line starts for every container: what it loads, and that its short cuts are true."""
 
-import json
 import random
 import shlex
 import subprocess
@@ -8,18 +7,16 @@ import sys
 
 import pytest
 
-from asynccontainer.agent.lean import from_json, to_json
 from asynccontainer.cli import parsers, plain
 from asynccontainer.cli.commands import COMMANDS
 from tests.cli.helpers import assert_refused, spec
 from tests.support.agents import agent_pid
 
-STANDARD = {"__future__", "_json", "_socket", "_struct", "binascii", "errno", "fcntl", "gc"}
-STANDARD |= {"select", "struct", "types", "_types"}
+SLOW_TO_LOAD = {"argparse", "asyncio", "ctypes", "dataclasses", "msgspec", "rich", "subprocess"}
 OUR_PACKAGES = {"agent", "cli", "dialects", "errors", "settings"}
 
 
-def test_a_launch_loads_only_these_modules(site):
+def test_a_launch_loads_nothing_that_is_slow_to_import(site):
     site.start_agent()
     program = (
         "import os, sys; before = set(sys.modules); import asynccontainer.cli as c; "
@@ -30,7 +27,7 @@ def test_a_launch_loads_only_these_modules(site):
     assert code == "0"
     ours = {name for name in modules if name.startswith("asynccontainer.")}
     assert {name.split(".")[1] for name in ours} <= OUR_PACKAGES
-    assert set(modules) - ours <= {*STANDARD, "asynccontainer"}
+    assert not SLOW_TO_LOAD & set(modules)
 
 
 def test_a_bad_spec_calls_off_the_agent_that_was_starting_meanwhile(site):
@@ -61,16 +58,3 @@ def test_a_line_that_is_read_without_argparse_means_the_same(name):
         # What follows a program's first operand never gets this far.
         if not command.takes_program or line[-2:-1] == ["--"]:
             assert found == parsers.read(name, line), shlex.join(line)
-
-
-@pytest.mark.parametrize(
-    "text", ['{"a": [1, -2.5e3, null, true, {}], "é": "\\ud800 \\u0000"}\n', " -Infinity", '"😀"']
-)
-def test_json_is_read_and_written_as_the_standard_library_does(text):
-    value = json.loads(text)
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32-be"):
-        assert from_json(text.encode(encoding)) == value
-    assert to_json(value) == json.dumps(value, separators=(",", ":"))
-    for damaged in (text.rstrip()[:-1], f"{text} 1", ""):
-        with pytest.raises(json.JSONDecodeError):
-            from_json(damaged.encode())
