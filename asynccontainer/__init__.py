@@ -6,7 +6,14 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asynccontainer.api import Container, Containerizer, Process, connect
-    from asynccontainer.errors import Error, LaunchError, NotFoundError, SettingsError, SpecError
+    from asynccontainer.errors import (
+        Error,
+        HostError,
+        LaunchError,
+        NotFoundError,
+        SettingsError,
+        SpecError,
+    )
     from asynccontainer.isolators import Isolator
     from asynccontainer.spec import Spec
     from asynccontainer.status import Event, Gpu, Image, LogChunk, Result, Status, Usage
@@ -17,6 +24,7 @@ __all__ = [
     "Error",
     "Event",
     "Gpu",
+    "HostError",
     "Image",
     "Isolator",
     "LaunchError",
@@ -34,7 +42,7 @@ __all__ = [
 
 _HOMES = {
     "api": ("Container", "Containerizer", "Process", "connect"),
-    "errors": ("Error", "LaunchError", "NotFoundError", "SettingsError", "SpecError"),
+    "errors": ("Error", "HostError", "LaunchError", "NotFoundError", "SettingsError", "SpecError"),
     "isolators": ("Isolator",),
     "spec": ("Spec",),
     "status": ("Event", "Gpu", "Image", "LogChunk", "Result", "Status", "Usage"),

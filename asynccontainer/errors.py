@@ -9,6 +9,15 @@ if TYPE_CHECKING:
     from asynccontainer.status import Status
 
 
+# The host has run out of something, or its storage is out of reach.
+PASSING_ERRNOS = frozenset(
+    (
+        *(errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN, errno.EMFILE),
+        *(errno.ENFILE, errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN),
+    )
+)
+
+
 class Error(Exception):
     """The base of every error that asynccontainer raises."""
 
@@ -23,6 +32,13 @@ class SettingsError(Error):
 
 class NotFoundError(Error):
     """No container has that id or name."""
+
+
+class HostError(Error):
+    """The host cannot do this now, and may later: its disk is full, say, or a helper was killed.
+
+    An accepted container whose launch meets one goes back to the queue, and is tried again.
+    """
 
 
 class LaunchError(Error):
@@ -41,4 +57,9 @@ def write_failure(action: str, error: OSError) -> Error:
     text = f"cannot {action}: {error.strerror or error}"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         text += "\nFree space there, for example with `asynccontainer prune`."
-    return Error(text)
+    return HostError(text)
+
+
+def error_for(error: OSError, text: str) -> Error:
+    """The error with that text: a `HostError` if the system call's failure may pass."""
+    return HostError(text) if error.errno in PASSING_ERRNOS else Error(text)

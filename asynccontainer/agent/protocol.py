@@ -23,7 +23,13 @@ REQUEST, ACCEPTED, STATUS, OUTPUT, RESULT, ERROR, PROGRESS = range(1, 8)
 _MAGIC = b"AC"
 _HEADER = struct.Struct("!2sBBI")  # magic, version, kind, length
 _OUTPUT = struct.Struct("!BQd")  # descriptor, offset, time
-_ERRORS = (errors.SpecError, errors.SettingsError, errors.NotFoundError, errors.LaunchError)
+_ERRORS = (
+    errors.SpecError,
+    errors.SettingsError,
+    errors.NotFoundError,
+    errors.HostError,
+    errors.LaunchError,
+)
 
 
 def new_id() -> str:

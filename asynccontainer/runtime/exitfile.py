@@ -28,6 +28,9 @@ class ExitRecord(TypedDict):
     # The bytes that init, and all that it waited for, read from and wrote to storage; and,
     # if the plan has a snapshot of its counters, those that its link carried.
     io: NotRequired[dict[str, int]]
+    # With a `failure`: the system call's error, and whether the host is known to be at fault.
+    errno: NotRequired[int | None]
+    is_hosts: NotRequired[bool]
 
 
 def reserve(file: int) -> None:

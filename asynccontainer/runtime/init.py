@@ -74,7 +74,7 @@ def _main(supervisor: channel.End, has_network: bool) -> None:
             raise refusal
         pid = command.start(plan, account.home, terminal)
     except Failure as failure:
-        channel.send(supervisor, "failed", text=str(failure), exec_error=failure.exec_error)
+        channel.send(supervisor, "failed", (), **failure.as_fields())
         return
     channel.send(supervisor, "started")
     for descriptor in (0, 1, 2, *master):

@@ -151,7 +151,7 @@ class Handover:
 
     def _open_rootfs(self) -> list[int]:
         (path,) = self._plan.layers
-        with step(f"open the rootfs {path}"):
+        with step(f"open the rootfs {path}", on_host=True):
             return [open_plainly(path, overlay.FOLDER)]
 
     def _mount_stored_layers(self, id_map: IdMap, folder: str, namespace: int) -> int:

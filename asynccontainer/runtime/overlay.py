@@ -15,7 +15,7 @@ FOLDER = os.O_PATH | os.O_DIRECTORY
 
 def mount_over(folder: str, layers: Sequence[str], volatile: bool) -> int:
     """Mount the layers and `folder`'s upper and work over `folder` itself."""
-    with step("mount the overlay root"):
+    with step("mount the overlay root", on_host=True):
         return mount_at(folder, open_layers(layers), *open_writable(folder), volatile)
 
 
@@ -50,7 +50,8 @@ def mount_at(target: str, lower: Sequence[int], upper: int, work: int, volatile:
     if os.fstatvfs(root).f_flag & os.ST_RDONLY:
         raise Failure(
             "the overlay root cannot be written to, as happens when the disk is full\n"
-            "Free space in the state directory, for example with `asynccontainer prune`."
+            "Free space in the state directory, for example with `asynccontainer prune`.",
+            is_hosts=True,
         )
     return root
 

@@ -25,7 +25,7 @@ _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 
 def detach(mount: Mount) -> int:
     """The mount as a descriptor, attached nowhere."""
-    with step(f"mount {mount.target}"):
+    with step(f"mount {mount.target}", on_host=not mount.within):
         if mount.source is None:
             return _new_file_system(mount)
         if isinstance(mount.source, int):

@@ -21,18 +21,37 @@ _MAX_TEXT = 1000
 
 
 class Failure(Exception):
+    """A step that failed. With `errno` and `is_hosts` the engine tells whose fault that is."""
+
     def __init__(
-        self, text: str, exec_error: Literal["not_found", "not_executable"] | None = None
+        self,
+        text: str,
+        exec_error: Literal["not_found", "not_executable"] | None = None,
+        *,
+        errno: int | None = None,
+        is_hosts: bool = False,
     ) -> None:
         super().__init__(text[:_MAX_TEXT])
         self.exec_error = exec_error
+        self.errno = errno
+        self.is_hosts = is_hosts
+
+    def as_fields(self) -> dict[str, object]:
+        """The fields of a `failed` message."""
+        cause = {"errno": self.errno, "is_hosts": self.is_hosts}
+        return {"text": str(self), "exec_error": self.exec_error, **cause}
 
 
 class step:
-    """Turns any error in the block into a Failure that says what was being done."""
+    """Turns any error in the block into a Failure that says what was being done.
 
-    def __init__(self, action: str) -> None:
+    With `on_host`, the block opens what the host had when the request was accepted, so a path
+    that is missing now is the host's fault.
+    """
+
+    def __init__(self, action: str, *, on_host: bool = False) -> None:
         self.action = action
+        self.on_host = on_host
 
     def __enter__(self) -> None:
         pass
@@ -51,4 +70,6 @@ class step:
                 text += f"\n{_REMEDIES[error.errno]}"
         else:
             text += str(error) or type(error).__name__
-        raise Failure(text) from None
+        number = error.errno if isinstance(error, OSError) else None
+        is_hosts = self.on_host and number == errno.ENOENT
+        raise Failure(text, errno=number, is_hosts=is_hosts) from None

@@ -87,7 +87,7 @@ class Supervisor:
         try:
             self._start_init(early)
         except Failure as failure:
-            self.record["failure"] = str(failure)
+            self._note_failure(failure.as_fields())
         else:
             self._collect(self.loop.run_until_ended(self.pid, self.pidfd))
         self.record["finished"] = time.time()
@@ -166,6 +166,11 @@ class Supervisor:
                 with suppress(OSError):
                     self.record["snapshots"][name] = os.read(file, 4096).decode(errors="replace")
 
+    def _note_failure(self, failure: Message) -> None:
+        self.record["failure"], self.record["exec_error"] = failure["text"], failure["exec_error"]
+        self.record["errno"] = failure.get("errno")
+        self.record["is_hosts"] = failure.get("is_hosts", False)
+
     def _note_exit(self, wait_status: int) -> None:
         if os.WIFSIGNALED(wait_status):
             self.record["signal"] = os.WTERMSIG(wait_status)
@@ -196,8 +201,8 @@ class Supervisor:
                         self.snapshots[name] = os.open(f"/proc/{self.pid}/{name}", os.O_RDONLY)
                 with suppress(ProcessLookupError):
                     self._tell("parked", pid=self.pid, start_ticks=identify(self.pid).start_ticks)
-            case {"kind": "failed", "text": text, "exec_error": kind}:
-                self.record["failure"], self.record["exec_error"] = text, kind
+            case {"kind": "failed", "text": _, "exec_error": _} as failure:
+                self._note_failure(failure)
             case {"kind": "started"}:
                 self.started = True
                 self._tell("started")
