@@ -124,6 +124,9 @@ class Remote:
     async def kill(self, ref: str, signal: int) -> None:
         await self._call("kill", ref=ref, signal=signal)
 
+    async def cancel(self, refs: list[str]) -> list[str]:
+        return msgspec.convert(await self._call("cancel", refs=refs), list[str])
+
     async def files(self, ref: str) -> socket.socket:
         worker: socket.socket = await self._call("files", ref=ref)
         return worker
