@@ -64,6 +64,8 @@ class Settings:
     nvidia_gpu_devices: tuple[int | str, ...] | None = None
     nvidia_driver_root: Path | None = None
     nvidia_strangers: str = "wait"
+    # Whether root's engine waits for a GPU that an ordinary user's engine has leased.
+    nvidia_user_leases: str = "wait"
     # If absolute, from each hierarchy's root; if relative, beneath the engine's own cgroup.
     cgroup_parent: str | None = None
     bridge_subnet: IPv4Network | None = None
@@ -206,7 +208,7 @@ def _read_gpu_devices(text: str) -> object:
     return gpus.DEVICES.read(text.split(",") if text.strip() else [], None)
 
 
-def _read_nvidia_strangers(text: str) -> str:
+def _read_wait_or_ignore(text: str) -> str:
     if text not in ("wait", "ignore"):
         raise expected('"wait" or "ignore"', text)
     return text
@@ -284,7 +286,8 @@ _READERS: dict[str, _Reader] = {
     "isolation": _read_isolation,
     "nvidia_gpu_devices": _read_gpu_devices,
     "nvidia_driver_root": Path,
-    "nvidia_strangers": _read_nvidia_strangers,
+    "nvidia_strangers": _read_wait_or_ignore,
+    "nvidia_user_leases": _read_wait_or_ignore,
     "lease_dir": Path,
     "cgroup_parent": _read_cgroup_parent,
     "bridge_subnet": addresses.read_subnet,

@@ -22,6 +22,7 @@ OPTIONS = (
     ("nvidia_gpu_devices", "GPUS", "restrict the pool to these NVML indexes or UUIDs"),
     ("nvidia_driver_root", "DIR", "the tree that holds the driver's libraries and programs"),
     ("nvidia_strangers", "MODE", "wait (default) for outside processes on a GPU, or ignore them"),
+    ("nvidia_user_leases", "MODE", "wait (default) for GPUs that users hold, or ignore that"),
     ("lease_dir", "DIR", "where the engines of this host record who holds which GPU"),
     ("cgroup_parent", "CGROUP", "the cgroup beneath which containers go"),
     ("bridge_subnet", "SUBNET", "the addresses of the bridge (default: a free /22)"),
