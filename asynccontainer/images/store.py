@@ -4,17 +4,17 @@ import asyncio
 import contextvars
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import anyio
 import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
 
-from asynccontainer.errors import Error, NotFoundError, SpecError
+from asynccontainer.errors import Error, NotFoundError, SettingsError, SpecError
 from asynccontainer.images import disk
 from asynccontainer.images.catalog import Name, StoredImage
 from asynccontainer.images.holdings import Holding, Holdings
@@ -22,15 +22,17 @@ from asynccontainer.images.pull import Pull
 from asynccontainer.images.shelf import Shelf, log
 from asynccontainer.images.sources import Access, Config, Resolved, fingerprint
 from asynccontainer.settings import Settings
+from asynccontainer.settings.registries import read_hosts, read_mirrors
 from asynccontainer.spec.images import Reference, names_a_path, parse_reference
-from asynccontainer.spec.problems import show
+from asynccontainer.spec.problems import Invalid, show
 from asynccontainer.status import LayerProgress
 from asynccontainer.userns.members import Member, as_member
 
 _CLOSING_SECONDS = 10
 
-# Whose pull it is, of what, and how a local image's files were.
-_Key = tuple[Holding, Reference, str | None]
+# Whose pull it is, of what, how a local image's files were, and under which registry settings.
+_Key = tuple[Holding, Reference, str | None, str]
+_T = TypeVar("_T")
 
 
 class Pin(msgspec.Struct, frozen=True, kw_only=True):
@@ -108,7 +110,8 @@ class ImageStore:
     ) -> AsyncGenerator[list[LayerProgress] | StoredImage, None]:
         """Progress, then the image, whose layers stay at least until the generator is closed."""
         access = self.access(environment, member)
-        key = self._holdings.of(member), reference, await _fingerprint(reference, member)
+        route = repr((access.mirrors, access.insecure, access.ca_file))
+        key = self._holdings.of(member), reference, await _fingerprint(reference, member), route
         while True:
             if self._is_closing:
                 raise Error("the engine has been closed")
@@ -185,23 +188,51 @@ class ImageStore:
                         holding.catalog.remove_image(image.id)
         return await self._collect(image.layers, holders)
 
-    async def prune(self, named_too: bool, member: Member | None) -> tuple[list[str], int]:
-        """The ids of the images that were removed, and the bytes freed."""
-        holdings = self._holdings.seen_by(member)
-        removed: list[StoredImage] = []
+    async def prune(
+        self,
+        named_too: bool,
+        member: Member | None,
+        *,
+        all_users: bool = False,
+        before: float | None = None,
+        dry_run: bool = False,
+        leaving: Collection[str] = (),
+    ) -> tuple[list[str], int]:
+        """Remove unused images that were pulled `before`, and give their ids and the bytes freed.
+
+        A `dry_run` only says what would go, once the containers in `leaving` had been removed.
+        """
+        holdings = self._holdings.seen_by(member) if all_users else [self._holdings.of(member)]
         async with self._changing:
+            uses = [use for key, use in self._pins.items() if not (dry_run and key in leaving)]
+            unused: list[tuple[Holding, StoredImage]] = []
             for holding in holdings:
-                catalog = holding.catalog
-                kept = {use.pin.id for use in self._pins.values() if use.holding is holding}
+                kept = {use.pin.id for use in uses if use.holding is holding}
                 if not named_too:
-                    kept |= {name.image for name in catalog.names.values()}
+                    kept |= {name.image for name in holding.catalog.names.values()}
+                unused += [
+                    (holding, image)
+                    for image in holding.catalog.images.values()
+                    if image.id not in kept and (before is None or image.pulled < before)
+                ]
+            if not dry_run:
                 with disk.explained(self._path):
-                    for id in [id for id in catalog.images if id not in kept]:
-                        removed.append(catalog.images[id])
-                        catalog.remove_image(id)
-        layers = list(filter(holdings[0].fetches.is_proven, self._shelf.layers))
-        ids = list(dict.fromkeys(image.id for image in removed))
-        freed = self._shelf.drop_foreign() if named_too and not member else 0
+                    for holding, image in unused:
+                        holding.catalog.remove_image(image.id)
+        ids = list(dict.fromkeys(image.id for _, image in unused))
+        # A layer that no image has is of unknown age, so it stays under a limit on age.
+        layers = {each for _, image in unused for each in image.layers}
+        if before is None:
+            layers.update(filter(holdings[0].fetches.is_proven, self._shelf.layers))
+        foreign_too = named_too and not member and before is None
+        if dry_run:
+            stored = self._shelf.layers
+            going = {(holding, image.id) for holding, image in unused}
+            sizes = dict(stored[each] for each in self._unwanted(layers, going) if each in stored)
+            sizes.update(self._shelf.foreign if foreign_too else {})
+            pinned = {folder for use in uses for folder in use.pin.layers}
+            return ids, sum(size for folder, size in sizes.items() if folder not in pinned)
+        freed = self._shelf.drop_foreign() if foreign_too else 0
         return ids, freed + await self._collect(layers, holdings)
 
     def _find_id(self, prefix: str, member: Member | None) -> tuple[StoredImage, list[Holding]]:
@@ -238,27 +269,40 @@ class ImageStore:
                 await anyio.to_thread.run_sync(holding.catalog.sync)
         return freed
 
-    def _unwanted(self, layers: Collection[str]) -> set[str]:
-        catalogs = [holding.catalog for holding in self._holdings.seen_by(None)]
-        wanted = [image.layers for each in catalogs for image in each.images.values()]
+    def _unwanted(
+        self, layers: Collection[str], going: Collection[tuple[Holding, str]] = ()
+    ) -> set[str]:
+        """Those that no pull has, and no image but those that are `going`."""
+        wanted = [
+            image.layers
+            for holding in self._holdings.seen_by(None)
+            for image in holding.catalog.images.values()
+            if (holding, image.id) not in going
+        ]
         return set(layers).difference(*wanted, *(pull.layers for pull in self._pulls))
 
     def access(self, environment: Mapping[str, str], member: Member | None) -> Access:
+        """How a caller reaches servers: with its own registry settings laid over the engine's."""
         settings = self._settings
         mirrors: dict[str, list[str]] = {}
-        for registry, mirror in settings.registry_mirrors:
+        pairs = _own(environment, "REGISTRY_MIRRORS", read_mirrors, settings.registry_mirrors)
+        for registry, mirror in pairs:
             mirrors.setdefault(registry, []).append(mirror)
+        hosts = _own(environment, "INSECURE_REGISTRIES", read_hosts, settings.insecure_registries)
+        ca_file = str(settings.registry_ca or "")
+        callers_ca_file = _own(environment, "REGISTRY_CA", str, ca_file)
         return Access(
             environment=dict(environment),
             member=member,
             mirrors=mirrors,
-            insecure=list(settings.insecure_registries),
-            ca_file=str(settings.registry_ca) if settings.registry_ca else None,
+            insecure=list(hosts),
+            ca_file=callers_ca_file or None,
+            is_callers_ca=callers_ca_file != ca_file,
             scratch=str(self._path),
         )
 
     def _start(self, key: _Key, access: Access) -> Pull:
-        holding, reference, fingerprint = key
+        holding, reference, fingerprint, _ = key
         pull = self._joinable[key] = Pull(reference, access, self._shelf, holding.fetches)
         self._pulls.add(pull)
         # A task and a context of its own: it belongs to none of its callers.
@@ -353,6 +397,15 @@ async def read_reference(text: str, member: Member | None) -> Reference:
     if member and names_a_path(text):
         return await as_member(member, partial(parse_reference, text))
     return parse_reference(text)
+
+
+def _own(environment: Mapping[str, str], name: str, read: Callable[[str], _T], default: _T) -> _T:
+    """The caller's own value of a registry setting, if it gave one."""
+    text = environment.get(f"ASYNCCONTAINER_{name}")
+    try:
+        return default if text is None else read(text)
+    except Invalid as problem:
+        raise SettingsError(f"--{name.lower().replace('_', '-')}: {problem}") from None
 
 
 async def _fingerprint(reference: Reference, member: Member | None) -> str | None:

@@ -49,7 +49,9 @@ def tls_context(registry: str, access: Access, *, verify: bool) -> ssl.SSLContex
 def _trust(context: ssl.SSLContext, access: Access, own: list[str], hosts: list[str]) -> None:
     environment, member = access.environment, access.member
     callers = _files(own, "*.crt", member)
-    common = [*filter(None, [access.ca_file]), *_files(hosts, "*.crt", None)]
+    common = _files(hosts, "*.crt", None)
+    if access.ca_file:
+        (callers if access.is_callers_ca else common).append(access.ca_file)
     if is_file(bundle := environment.get("SSL_CERT_FILE", ""), member):
         callers.append(bundle)
     else:

@@ -23,6 +23,8 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
     mirrors: dict[str, list[str]] = {}
     insecure: list[str] = []
     ca_file: str | None = None
+    # The caller named that file, so it is read with the caller's rights.
+    is_callers_ca: bool = False
     # Where a compressed archive is expanded, into a file without a name, and to how many bytes.
     scratch: str | None = None
     max_expanded: int = 512 << 30

@@ -205,6 +205,21 @@ async def test_the_settings_name_a_mirror(site, registry):
         assert await read_version(engine, "127.0.0.1:1/app:v") == "1"
 
 
+async def test_a_callers_registry_settings_apply_to_its_pull_alone(engine, registry):
+    registry.publish("v", big := bulky("big"))
+    registry.hold(big)
+    image = "127.0.0.1:1/app:v"
+    own = {"ASYNCCONTAINER_REGISTRY_MIRRORS": f"127.0.0.1:1=http://{registry.address}"}
+    mirrored = engine.pull(image, environment=own)
+    await until_reading(mirrored, big)
+    with pytest.raises(Error, match="cannot reach"):
+        await pull(engine, image)
+    registry.release()
+    assert [step async for step in mirrored][-1].names == [image]
+    with pytest.raises(Error, match=r"--insecure-registries: .*HOST"):
+        await pull(engine, image, environment={"ASYNCCONTAINER_INSECURE_REGISTRIES": "a b"})
+
+
 @pytest.mark.parametrize("fault", ["content", "header", "short", "config"])
 async def test_a_mirrors_damaged_blob_is_fetched_anew(site, registry, tmp_path, fault):
     big = bulky("big", 2)
