@@ -121,8 +121,8 @@ class Remote:
     async def stop(self, ref: str, grace: float | None = None) -> Status:
         return _status(await self._call("stop", ref=ref, grace=grace))
 
-    async def kill(self, ref: str, signal: int) -> None:
-        await self._call("kill", ref=ref, signal=signal)
+    async def kill(self, ref: str, signal: int, forwarded: bool = False) -> None:
+        await self._call("kill", ref=ref, signal=signal, **{"forwarded": True} if forwarded else {})
 
     async def cancel(self, refs: list[str]) -> list[str]:
         return msgspec.convert(await self._call("cancel", refs=refs), list[str])
