@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         HostError,
         LaunchError,
         NotFoundError,
+        OutputLimitError,
         SettingsError,
         SpecError,
     )
@@ -30,6 +31,7 @@ __all__ = [
     "LaunchError",
     "LogChunk",
     "NotFoundError",
+    "OutputLimitError",
     "Process",
     "Result",
     "SettingsError",
@@ -42,7 +44,15 @@ __all__ = [
 
 _HOMES = {
     "api": ("Container", "Containerizer", "Process", "connect"),
-    "errors": ("Error", "HostError", "LaunchError", "NotFoundError", "SettingsError", "SpecError"),
+    "errors": (
+        "Error",
+        "HostError",
+        "LaunchError",
+        "NotFoundError",
+        "OutputLimitError",
+        "SettingsError",
+        "SpecError",
+    ),
     "isolators": ("Isolator",),
     "spec": ("Spec",),
     "status": ("Event", "Gpu", "Image", "LogChunk", "Result", "Status", "Usage"),

@@ -6,7 +6,7 @@ import errno
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asynccontainer.status import Status
+    from asynccontainer.status import Result, Status
 
 
 # The host has run out of something, or its storage is out of reach.
@@ -50,6 +50,18 @@ class LaunchError(Error):
 
     def __str__(self) -> str:
         return self.status.message or f"{self.status.name} did not start"
+
+
+class OutputLimitError(Error):
+    """A command printed more than is kept by default. `result` has its end and its first output."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # The result is not among `args`, or a `repr` would print all of its output.
+        return type(self), (*self.args, self.result), vars(self)
 
 
 def write_failure(action: str, error: OSError) -> Error:

@@ -1,26 +1,69 @@
 """Keeping clear of the limit on open files, at which no container could be ended or removed."""
 
-import errno
-import os
-import resource
+import asyncio
+from collections.abc import Hashable, Set
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import HostError
+from asynccontainer.isolators import Host, Isolator, Waiting, Workload
+from asynccontainer.linux.limits import make_room, open_files_limit
 
 # Recovery asks for less, so that whatever one engine could launch, the next can take up.
 FOR_A_LAUNCH, FOR_RECOVERY = 64, 16
+# The most that one container takes while it is built.
+_WHILE_BUILDING = 12
+# Kept for connections, log readers and execs, and for the program around a Containerizer.
+_MOST_RESERVED = 256
+_RECHECK_SECONDS = 1
+
+
+class OpenFiles(Isolator):
+    """Keeps a container in the queue until the engine has descriptors for it."""
+
+    name = "open-files"
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._building: set[str] = set()
+        self._recheck: asyncio.TimerHandle | None = None
+
+    def _asks_for(self, workload: Workload) -> Hashable:
+        return None
+
+    async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
+        reserved = max(min(open_files_limit() // 4, _MOST_RESERVED), FOR_A_LAUNCH)
+        if make_room(reserved + _WHILE_BUILDING * (len(self._building) + 1)):
+            self._building.add(workload.id)
+            return None
+        # Nothing tells the queue when a connection, or a file of the program, is closed.
+        if self._recheck:
+            self._recheck.cancel()
+        self._recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self.host.wake)
+        return Waiting(message=_near_limit())
+
+    async def isolate(self, workload: Workload, pid: int) -> None:
+        self._building.discard(workload.id)
+        if self._recheck:
+            self._recheck.cancel()
+            self._recheck = None
+            self.host.wake()
+
+    async def release(self, workload: Workload) -> None:
+        self._building.discard(workload.id)
+
+    async def close(self) -> None:
+        if self._recheck:
+            self._recheck.cancel()
 
 
 def check_room(wanted: int) -> None:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    try:
-        os.close(lowest_free := os.eventfd(0, os.EFD_CLOEXEC))
-    except OSError as error:
-        if error.errno != errno.EMFILE:
-            return
-        lowest_free = limit
-    if limit - lowest_free < wanted:
-        raise Error(
-            f"the engine is near its limit of {limit} open files, "
-            "and each running container takes up to 4\n"
-            "Raise it with `ulimit -n`, or with LimitNOFILE in a service."
-        )
+    """Raise a `HostError` unless that many more files can be opened."""
+    if not make_room(wanted):
+        raise HostError(_near_limit())
+
+
+def _near_limit() -> str:
+    return (
+        f"the engine is near its limit of {open_files_limit()} open files, "
+        "and each running container takes up to 4\n"
+        "Raise it with `ulimit -n`, or with LimitNOFILE in a service."
+    )
