@@ -133,6 +133,13 @@ class Stop(OnContainer):
         return await call.service.stop(self.ref, self.grace)
 
 
+class Cancel(Method):
+    refs: list[str]
+
+    async def perform(self, call: Call) -> list[str]:
+        return await call.service.cancel(self.refs)
+
+
 class Kill(OnContainer):
     signal: Annotated[int, Meta(ge=1, lt=NSIG)]
 
@@ -263,6 +270,7 @@ METHODS: dict[str, type[Method]] = {
     "exec": Exec,
     "input": Input,
     "stop": Stop,
+    "cancel": Cancel,
     "kill": Kill,
     "files": Files,
     "remove": Remove,
@@ -286,6 +294,7 @@ _FOR_MEMBERS = frozenset(
     (
         *("submit", "resubmit", "launched", "status", "changes", "wait", "logs", "attach"),
         *("exec", "input", "stop", "kill", "files", "remove", "prune", "containers", "stats"),
+        "cancel",
         *("last_event", "events", "gpus", "gpu_queue", "pull", "images", "remove_image", "usage"),
     )
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from types import SimpleNamespace
 
 from asynccontainer.agent.client import Client
@@ -10,14 +11,14 @@ from asynccontainer.errors import Error, SettingsError
 
 # Each holds a connection, and a process may commonly have 1024 descriptors.
 _MOST_AT_ONCE = 256
+_ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 
 
 def stop(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     from threading import Thread
 
-    # Whatever keeps us from the agent is said once, not by every thread.
-    Client(settings).call("containers")
-    refs = iter(arguments.refs)
+    left = _cancel(settings, arguments.refs)
+    refs = iter(left)
     done: list[bool] = []
 
     def work() -> None:
@@ -25,19 +26,23 @@ def stop(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
         for ref in refs:
             done.append(_try(client, "stop", ref=ref, grace=arguments.grace))
 
-    threads = [Thread(target=work, daemon=True) for _ in arguments.refs[:_MOST_AT_ONCE]]
+    threads = [Thread(target=work, daemon=True) for _ in left[:_MOST_AT_ONCE]]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    return 0 if done.count(True) == len(arguments.refs) else codes.FAILED
+    return 0 if done.count(True) == len(left) else codes.FAILED
 
 
 def kill(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
-    return _each(settings, "kill", arguments.refs, signal=arguments.signal)
+    ends = arguments.signal in _ENDING_SIGNALS
+    refs = _cancel(settings, arguments.refs) if ends else arguments.refs
+    return _each(settings, "kill", refs, signal=arguments.signal)
 
 
 def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    if arguments.force:
+        _cancel(settings, arguments.refs)
     return _each(settings, "remove", arguments.refs, force=arguments.force)
 
 
@@ -55,6 +60,12 @@ def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     output.note(
         f"removed {' and '.join(what)}; the image store freed {table.size(pruned['freed'])}"
     )
+
+
+def _cancel(settings: dict[str, str], refs: list[str]) -> list[str]:
+    """End the queued ones first, or they would start as the others end. Gives the rest."""
+    cancelled = set(Client(settings).call("cancel", refs=refs))
+    return [ref for ref in refs if ref not in cancelled]
 
 
 def _each(settings: dict[str, str], method: str, refs: list[str], **params: object) -> int:

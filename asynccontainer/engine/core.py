@@ -153,6 +153,7 @@ class Core:
     def use_quotas(self, quotas: Quotas) -> None:
         """What runs goes on, and what waits is considered anew."""
         self._accounts.use(quotas)
+        self._tasks.background(self._parts.hooks.survey("_apply_quotas"))
         self._queue.take_up_quotas()
 
     async def place(self, pid: int) -> None:
@@ -208,6 +209,7 @@ class Core:
             wake=lambda: self._queue.wake(),
             start_soon=self._tasks.start_soon,
             _place=self.place,
+            _quota=lambda member: self.quotas.of(member),
         )
 
     def _enrol(self, record: Record, state: State) -> Job:

@@ -6,9 +6,10 @@ import signal as signals
 import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
+from asynccontainer.engine import restarts
 from asynccontainer.engine.access import open_exec, open_input
 from asynccontainer.engine.core import Core
 from asynccontainer.engine.head_start import HeadStart
@@ -19,9 +20,11 @@ from asynccontainer.engine.reports import gpus, usage
 from asynccontainer.engine.reports.output import read_log
 from asynccontainer.engine.roster import is_open_to
 from asynccontainer.engine.service import Lifetime, Service
+from asynccontainer.engine.storage import clock
 from asynccontainer.engine.storage.record import Record
+from asynccontainer.engine.storage.store import StoreError
 from asynccontainer.engine.tasks import finish
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, NotFoundError
 from asynccontainer.images.store import read_reference
 from asynccontainer.linux import kernel
 from asynccontainer.linux.process import Identity, identify
@@ -101,6 +104,7 @@ class Engine(Core):
                 lifetime=lifetime,
                 caller=None if lifetime == "kept" else _identify_caller(caller),
             )
+            clock.now(record)
             job = self._enrol(record, State.PROVISIONING)
             job.holds.expects_reader, job.window = attached, window
             self._tasks.background(self._accept(job))
@@ -158,13 +162,37 @@ class Engine(Core):
         return await open_exec(await self._find(ref), request)
 
     async def input(self, ref: str, once: bool) -> socket.socket:
-        return await open_input(await self._find(ref), once)
+        job = await self._find(ref)
+        line = await open_input(job, once)
+        if once and restarts.is_possible(job.record):
+            try:
+                with suppress(StoreError):  # The store tries again.
+                    await job.save(self._parts.store)
+            except BaseException:
+                line.close()
+                raise
+        return line
 
     async def stop(self, ref: str, grace: float | None = None) -> Status:
         job = await self._find(ref)
         job.end(STOPPED, job.record.spec.stop_grace if grace is None else grace)
         await job.until(lambda: job.has_ended)
         return job.status()
+
+    async def cancel(self, refs: list[str], *, member: Member | None = None) -> list[str]:
+        self._check_open()
+        jobs = {}
+        for ref in refs:
+            with suppress(NotFoundError):
+                job = self._roster.find(ref, member.uid if member else None)
+                if job.is_accepted and not job.record.outcome and not job.has_process:
+                    jobs[ref] = job
+        # Nothing is awaited until all have their verdict, so none can take another's place.
+        for job in jobs.values():
+            job.end(STOPPED)
+        for job in jobs.values():
+            await job.until(lambda: job.has_ended)  # noqa: B023
+        return list(jobs)
 
     async def kill(self, ref: str, signal: int) -> None:
         job = await self._find(ref)
@@ -173,8 +201,7 @@ class Engine(Core):
             raise Error(f"{signal} is not the number of a signal")
         if job.record.outcome:
             raise Error(f"{name} has already ended")
-        # While an attempt that never started is undone, its supervisor has nothing to signal.
-        if job.supervisor and not job.launching and job.state is not State.DESTROYING:
+        if job.supervisor and job.has_process:
             job.supervisor.send_signal(signal)
         elif signal in _ENDING_SIGNALS:
             # Until its end is on disk, a crash would have it launched after all.
@@ -190,6 +217,7 @@ class Engine(Core):
         if not force and not job.record.outcome:
             raise Error(f"{job.record.name} is {job.state}; stop it first, or remove it with -f")
         await self._remover.remove(job)
+        self._parts.deferrals.hasten()
 
     async def prune(self, all_images: bool = False, *, member: Member | None = None) -> Pruned:
         jobs = [job for job in self._roster if job.has_ended and not self._callers.is_present(job)]

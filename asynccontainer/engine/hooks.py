@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from asynccontainer.engine import answers
 from asynccontainer.engine.tasks import Tasks, log
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.isolators import Isolator, Verdict, Workload
 from asynccontainer.isolators.catalog import CONTAINERIZERS, SHARED_HOOKS
 
@@ -60,14 +61,16 @@ class Hooks:
         results = await self._run(hook, arguments, isolators, self._requires, keep_going=False)
         return {each.name: results[each.name] for each in isolators}
 
-    async def survey(self, hook: str, *arguments: object) -> dict[str, Any]:
+    async def survey(
+        self, hook: str, *arguments: object, among: Sequence[Isolator] | None = None
+    ) -> dict[str, Any]:
         """The results of those that did not fail."""
-        isolators = self.serving(hook, *arguments)
+        isolators = self.serving(hook, *arguments) if among is None else among
         results = await self._run(hook, arguments, isolators, self._requires, keep_going=True)
         for failure in _failures(results).values():
             log.warning("%s", failure)
-        answers = {each.name: results[each.name] for each in isolators}
-        return {name: answer for name, answer in answers.items() if not isinstance(answer, Error)}
+        ordered = {each.name: results[each.name] for each in isolators}
+        return {name: answer for name, answer in ordered.items() if not isinstance(answer, Error)}
 
     async def undo(self, workload: Workload, *, release: bool = True) -> Error | None:
         """Clean up in reverse order, then release whatever is safe to. Gives the first failure."""
@@ -95,7 +98,7 @@ class Hooks:
         """Start every `watch`, and give the function that ends them."""
 
         async def watch(isolator: Isolator) -> None:
-            if verdict := await isolator.watch(workload):
+            if verdict := await _call(isolator, "watch", (workload,)):
                 act(verdict)
 
         watchers = self.serving("watch", workload)
@@ -188,16 +191,19 @@ def _allowance(isolator: Isolator, hook: str) -> float:
 
 async def _call(isolator: Isolator, hook: str, arguments: Sequence[object]) -> Any:
     try:
-        return await getattr(isolator, hook)(*arguments)
+        return answers.checked(isolator, hook, await getattr(isolator, hook)(*arguments))
     except SystemExit as request:  # It would stop the event loop.
         raise RuntimeError(f"it called exit({request.code!r})") from request
+    finally:
+        if arguments and isinstance(arguments[0], Workload):
+            answers.check_stored(isolator, hook, arguments[0])
 
 
 def _result(call: asyncio.Future[Any], isolator: Isolator, hook: str) -> Any:
     """What the hook gave, or the Error that stands for its failure."""
     subject = f"the {isolator.name} isolator's {hook}"
     if not call.done():
-        return Error(f"{subject} did not finish in {_allowance(isolator, hook):g} s")
+        return HostError(f"{subject} did not finish in {_allowance(isolator, hook):g} s")
     if call.cancelled():
         return Error(f"{subject} was cancelled")
     error = call.exception()
@@ -207,7 +213,8 @@ def _result(call: asyncio.Future[Any], isolator: Isolator, hook: str) -> Any:
         return error or call.result()
     log.debug("%s failed", subject, exc_info=error)
     cause = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-    return Error(f"{subject} failed: {' '.join(cause.split())[:1000]}")
+    text = f"{subject} failed: {' '.join(cause.split())[:1000]}"
+    return error_for(error, text) if isinstance(error, OSError) else Error(text)
 
 
 def _failures(results: dict[str, Any]) -> dict[str, Error]:

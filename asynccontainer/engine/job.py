@@ -9,6 +9,7 @@ import anyio
 
 from asynccontainer.engine import gpu_limits, restarts
 from asynccontainer.engine.admission.queue import Ticket
+from asynccontainer.engine.deferrals import Deferral
 from asynccontainer.engine.holds import Holds
 from asynccontainer.engine.storage.folder import Folder
 from asynccontainer.engine.storage.record import Record
@@ -55,7 +56,12 @@ class Job:
         # The caller's, held only until the image and the sandbox are there. It may have secrets.
         self.environment: Mapping[str, str] | None = None
         self.progress: list[LayerProgress] = []
+        # What it waits for while it is provisioning.
+        self.note: str | None = None
         self.ticket: Ticket | None = None
+        self.deferral: Deferral | None = None
+        # When it began to wait for its present attempt, which a deferral does not start afresh.
+        self.first_wait: float | None = None
         self.supervisor: Supervisor | None = None
         # Why it was told to end.
         self.verdict: Verdict | None = None
@@ -82,7 +88,7 @@ class Job:
     def offer(self, environment: Mapping[str, str]) -> None:
         """Each submission brings one, so a caller can give it to the next engine too."""
         record = self.record
-        may_fetch = record.spec.fetch and self.state is State.PROVISIONING
+        may_fetch = record.spec.fetch and (self.state is State.PROVISIONING or self.deferral)
         if ((record.spec.image and not record.image) or may_fetch) and not record.outcome:
             self.environment = environment
             self.changed.fire()
@@ -140,9 +146,18 @@ class Job:
         return self.state is State.QUEUED and self.ticket is not None and self.ticket.must_wait
 
     @property
+    def is_deferred(self) -> bool:
+        return self.state is State.QUEUED and self.deferral is not None and self.deferral.is_pending
+
+    @property
+    def has_process(self) -> bool:
+        """Whether its command has been told to start, and is not known to have ended."""
+        return bool(self.supervisor) and not self.launching and self.state is not State.DESTROYING
+
+    @property
     def waits_in_line(self) -> bool:
         """It has to wait, and will: a `queue_timeout` of 0 fails instead."""
-        return self.must_wait and self.record.spec.queue_timeout != 0
+        return (self.must_wait or self.is_deferred) and self.record.spec.queue_timeout != 0
 
     def status(self) -> Status:
         record = self.record
@@ -153,6 +168,11 @@ class Job:
         is_in_line = self.state is State.QUEUED and not self.is_reserved
         if self.must_wait and self.ticket:
             message = self.ticket.line.message
+        elif self.is_deferred and self.deferral:
+            message = self.deferral.message
+        elif self.state is State.PROVISIONING:
+            message = self.note or message
+        messages = [message, record.damage, *self.warnings]
         return Status(
             id=record.id,
             name=record.name,
@@ -160,7 +180,8 @@ class Job:
             reason=outcome.reason if outcome else None,
             exit_code=outcome.exit_code if outcome else None,
             signal=outcome.signal if outcome else None,
-            message="; ".join(dict.fromkeys(filter(None, [message, *self.warnings]))) or None,
+            message="; ".join(dict.fromkeys(filter(None, [message, record.damage, *self.warnings])))
+            or None,
             exec_error=outcome.exec_error if outcome else None,
             # A waiting container may hold some for an instant, until another isolator says no.
             gpus=[] if is_in_line else list(self.workload.gpus),

@@ -1,7 +1,6 @@
 """The quota `longest_run`. All tries of a container share it, so a restart gains no time."""
 
-import time
-
+from asynccontainer.engine.storage import clock
 from asynccontainer.engine.storage.record import Outcome, Record
 from asynccontainer.errors import Error
 from asynccontainer.isolators import Verdict
@@ -25,7 +24,8 @@ def until_overdue(record: Record) -> float | None:
     """When the engine must end the try itself, since a member can hold up its supervisor."""
     if (left := _left(record)) is None or record.attempt is None:
         return None
-    return record.attempt.started + left + _OVERDUE_SECONDS - time.time()
+    now = clock.now(record)
+    return record.attempt.started + left + _OVERDUE_SECONDS - now
 
 
 def give_up(record: Record) -> Verdict:

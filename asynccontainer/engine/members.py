@@ -103,6 +103,9 @@ class MemberService:
     async def stop(self, ref: str, grace: float | None = None) -> Status:
         return await self._engine.stop(self._own(ref), grace)
 
+    async def cancel(self, refs: list[str]) -> list[str]:
+        return await self._engine.cancel(refs, member=self._member)
+
     async def kill(self, ref: str, signal: int) -> None:
         await self._engine.kill(self._own(ref), signal)
 

@@ -41,8 +41,6 @@ def merge(parts: Mapping[str, Plan | None]) -> LaunchPlan:
     for author, part in parts.items():
         if part is None:
             continue
-        if not isinstance(part, Plan):
-            raise Error(f"the {author} isolator's prepare must return a Plan or None")
         for name, value in vars(part).items():
             if value is None or (not value and isinstance(value, _COLLECTIONS)):
                 continue

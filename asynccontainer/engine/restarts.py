@@ -1,9 +1,8 @@
 """Restart policies: whether another try follows one that has ended, and when."""
 
-import time
-
 import msgspec
 
+from asynccontainer.engine.storage import clock
 from asynccontainer.engine.storage.record import Outcome, Record
 from asynccontainer.status import Reason
 
@@ -45,7 +44,8 @@ def keeps_reservation(record: Record) -> bool:
 
 def seconds_left(record: Record) -> float:
     """Never more than the whole back-off, whatever has happened to the clock."""
-    return min(max((record.restart_at or 0) - time.time(), 0), record.back_off)
+    now = clock.now(record)
+    return min(max((record.restart_at or 0) - now, 0), record.back_off)
 
 
 def describe(record: Record) -> str | None:

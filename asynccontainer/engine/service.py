@@ -78,6 +78,12 @@ class Service(Protocol):
 
     async def stop(self, ref: str, grace: float | None = None) -> Status: ...
 
+    async def cancel(self, refs: list[str]) -> list[str]:
+        """In one step, stop those whose command is not running, and give their refs.
+
+        Stopping them one by one would start each in the place of the last. It skips unknown refs.
+        """
+
     async def kill(self, ref: str, signal: int) -> None: ...
 
     async def files(self, ref: str) -> socket.socket:

@@ -13,6 +13,7 @@ class Event(StrEnum):
     ENDED = auto()
     RETRIED = auto()
     RESTARTED = auto()
+    DEFERRED = auto()
     CLEANED = auto()
 
 
@@ -33,6 +34,9 @@ TRANSITIONS: dict[tuple[State, Event], State] = {
     (State.DESTROYING, Event.RETRIED): State.PROVISIONING,
     # A restart that keeps its reservation, and waits only for its back-off.
     (State.DESTROYING, Event.RESTARTED): State.QUEUED,
+    # A launch that the host could not carry out. It holds nothing until it is tried again.
+    (State.DESTROYING, Event.DEFERRED): State.QUEUED,
+    (State.QUEUED, Event.RETRIED): State.PROVISIONING,
     (State.DESTROYING, Event.CLEANED): State.TERMINATED,
 }
 

@@ -10,6 +10,7 @@ import msgspec
 
 from asynccontainer.runtime.plan import LaunchPlan, Plan
 from asynccontainer.settings import Settings
+from asynccontainer.settings.quotas import Quota
 from asynccontainer.spec import Spec
 from asynccontainer.status import Gpu, Reason
 from asynccontainer.userns.members import Member
@@ -38,6 +39,8 @@ class Host:
     _settings: Settings
     # Not public. Has a process of ours outlive the engine's service or login, as containers do.
     _place: Callable[[int], Awaitable[None]] = _stay
+    # Not public. A member's quota as it is now.
+    _quota: Callable[[Member], Quota] = lambda member: Quota()
 
 
 @dataclass(kw_only=True, eq=False)
@@ -102,13 +105,15 @@ class Isolator:
 
     Within a phase, the hooks of all isolators run concurrently, each after those of the
     isolators that it `requires`; `cleanup` runs before theirs. Raise `asynccontainer.Error`
-    to fail with a message of your own.
+    to fail with a message of your own, or `HostError` to have the launch tried again later.
     """
 
     name: ClassVar[str]
     requires: ClassVar[tuple[str, ...]] = ()
     # Seconds after which a hook counts as hung. `provision` and `watch` have no deadline.
     deadline: float = 30
+    # Whether `explain` is also asked after exit code 0.
+    explains_success: ClassVar[bool] = False
     # Not public. If true, `resources` is not called at start, only when somebody asks.
     _is_lazy: bool = False
 
@@ -135,6 +140,9 @@ class Isolator:
 
     async def _drain(self, gpus: Sequence[str], drained: bool) -> None:
         """Not public. Take these GPUs out of the pool, or put them back."""
+
+    async def _apply_quotas(self) -> None:
+        """Not public. The quotas have been reloaded, and `Host._quota` gives the new ones."""
 
     def _refuse(self, spec: Spec) -> None:
         """Not public. Raise for a field that it cannot honour on any host, before any `check`."""

@@ -14,6 +14,7 @@ OPTIONAL = {"gpu/nvidia": "asynccontainer.isolators.gpu:GpuIsolator"}
 # What `containerizer` may name besides "native". Each is loaded when a container first asks for it,
 # and takes the place of the isolators above for that container.
 CONTAINERIZERS = {"docker": "asynccontainer.isolators.docker:DockerIsolator"}
+BUILT_IN = frozenset({*ALWAYS_ON, *OPTIONAL, *CONTAINERIZERS})
 # The hooks of those isolators that serve such containers too: the budget and the pool.
 SHARED_HOOKS = {
     "cgroups": {"admit", "release"},

@@ -4,16 +4,19 @@ import asyncio
 import errno
 import os
 import subprocess
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, write_failure
 from asynccontainer.isolators.base import Host, Isolator, Workload
 from asynccontainer.linux import kernel
 from asynccontainer.settings.places import file_system
 from asynccontainer.userns.trial import start_trial
 
 _TRIAL_SECONDS = 20
+# About what a container's directories, exit record and generated files take.
+_LAUNCH_BYTES, _LAUNCH_INODES = 256 << 10, 32
 # These may pass, and the launch itself then says what ran out.
 _SHORTAGES = (errno.ENOMEM, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.EFBIG)
 
@@ -41,6 +44,7 @@ class HostIsolator(Isolator):
         return self._trial
 
     async def check(self, workload: Workload) -> None:
+        _check_room(self.host._settings.state_dir)
         if self._early:
             with suppress(Error):
                 self._refused = await asyncio.shield(self._early)
@@ -68,6 +72,18 @@ class HostIsolator(Isolator):
             if step != "net" or workload.spec.network != "host":
                 return _no_namespace(step, code)
         return None
+
+
+def _check_room(state_dir: Path) -> None:
+    """Only a write tells whether reserved blocks are ours to use, so a low count leads to one."""
+    space = os.statvfs(state_dir)
+    has_inodes = space.f_favail > _LAUNCH_INODES or not space.f_files
+    if space.f_bavail * space.f_frsize < _LAUNCH_BYTES or not has_inodes:
+        try:
+            with tempfile.TemporaryFile(dir=state_dir) as file:
+                os.posix_fallocate(file.fileno(), 0, _LAUNCH_BYTES)
+        except OSError as error:
+            raise write_failure(f"write to {state_dir}", error) from None
 
 
 def _run_trial(folder: Path, process: subprocess.Popen[bytes] | None) -> dict[str, int]:

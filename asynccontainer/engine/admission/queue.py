@@ -199,12 +199,10 @@ class Queue:
             hooks.serving("admit", workload), key=lambda i: i is not line.refuser
         ):
             answers = await hooks.phase("admit", workload, spoken_for, among=[isolator])
-            waiting = answers[isolator.name]
+            waiting: Waiting | None = answers[isolator.name]
             if waiting is None:
                 holders.append(isolator)
                 continue
-            if not isinstance(waiting, Waiting):
-                raise Error(f"the {isolator.name} isolator's admit must return Waiting or None")
             line.refuser = isolator
             await hooks.phase("release", workload, among=holders)
             return waiting

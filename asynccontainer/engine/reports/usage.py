@@ -1,12 +1,12 @@
 """What containers use: the isolators' statistics, added up over a container's tries."""
 
-import time
 from typing import Any
 
 import msgspec
 
 from asynccontainer.engine.hooks import Hooks
 from asynccontainer.engine.job import Job
+from asynccontainer.engine.storage import clock
 from asynccontainer.engine.tasks import log
 from asynccontainer.runtime.exitfile import ExitRecord
 from asynccontainer.status import State, Usage
@@ -19,7 +19,7 @@ async def current(hooks: Hooks, job: Job) -> Usage:
     earlier = job.record.usage
     if job.state is not State.RUNNING:
         return earlier or Usage()
-    return _add(earlier, await _ask(hooks, job) | _gpu_time(job, time.time()))
+    return _add(earlier, await _ask(hooks, job) | _gpu_time(job, clock.now(job.record)))
 
 
 async def totals(hooks: Hooks, job: Job, exit: ExitRecord | None, finished: float) -> Usage:

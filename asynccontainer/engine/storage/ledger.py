@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
+from asynccontainer.engine.storage import clock
 from asynccontainer.engine.storage.record import LedgerDay, Record, Tenancy
 from asynccontainer.engine.storage.store import Store
 from asynccontainer.status import GpuTime
@@ -39,10 +40,10 @@ class _Meter:
 
     seconds: float = 0
     gpus: float = 0
-    read_at: float = field(default_factory=time.time)
+    read_at: float = field(default_factory=time.monotonic)
 
     def read(self) -> float:
-        now = max(time.time(), self.read_at)
+        now = time.monotonic()
         if self.gpus or self.seconds:
             elapsed = now - self.read_at
             self.seconds *= math.exp(-elapsed / _MEAN_LIFE)
@@ -53,7 +54,7 @@ class _Meter:
     def change(self, gpus: float, since: float) -> None:
         """The user has had that many more, or fewer, since a moment in the past."""
         self.read()
-        self.seconds += gpus * _faded(max(self.read_at - since, 0))
+        self.seconds += gpus * _faded(max(time.time() - since, 0))
         self.gpus = total if (total := self.gpus + gpus) > 1e-9 else 0
 
 
@@ -75,6 +76,7 @@ class Ledger:
                 )
         for record in records:
             if record.tenancy:
+                clock.now(record)
                 self._admit(record, record.tenancy)
 
     def recent(self, uid: int) -> float:
@@ -112,8 +114,8 @@ class Ledger:
         The borders are ascending Unix times.
         """
         running: _Sums = {}
-        now = time.time()
         for record in self._tenants.values():
+            now = clock.now(record)
             if record.tenancy:
                 _add(running, _user_of(record), record.tenancy, now)
         edges = [math.ceil(border / QUARTER) for border in borders]

@@ -1,6 +1,6 @@
 """What is stored of a container. A later release must read these, so fields are only added."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -10,6 +10,13 @@ from asynccontainer.linux.process import Identity
 from asynccontainer.spec import Spec
 from asynccontainer.status import Reason, Usage
 from asynccontainer.userns.members import Member
+
+
+class Clock(NamedTuple):
+    """A setting of the wall clock: what it gives for the start of that boot."""
+
+    boot: str
+    at_boot: float
 
 
 class Attempt(msgspec.Struct, kw_only=True):
@@ -60,6 +67,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     # Whose rights it has, if root's agent runs it for an ordinary user.
     member: Member | None = None
     created: float
+    # The setting of the clock that all its times are by.
+    clock: Clock | None = None
     lifetime: Lifetime = "kept"
     caller: Identity | None = None
     # Whether a Slurm step submitted it, and the process that ends with that step.
@@ -101,3 +110,5 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     cleaned: bool = False
     # Hidden from callers, and deleted as soon as it is cleaned.
     removed: bool = False
+    # Why its stored record could not be read whole. It is never launched again.
+    damage: str | None = None

@@ -14,13 +14,17 @@ from asynccontainer.engine.storage.database import damaged, open_database
 from asynccontainer.engine.storage.overflow import Overflow, Rows, Table
 from asynccontainer.engine.storage.record import LedgerDay, Record
 from asynccontainer.engine.tasks import log
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 
 # Given back when the disk is full, so that ends and removals can still be recorded.
 _RESERVE_BYTES = 1 << 20
 
 
 class StoreError(Error):
+    """A change could not be stored."""
+
+
+class CommitError(StoreError, HostError):
     """A commit failed. Its changes wait in the overflow file, and are tried again with the next."""
 
 
@@ -113,7 +117,7 @@ class Store:
 
     async def _wait(self, commit: asyncio.Future[str | None]) -> None:
         if failure := await asyncio.shield(commit):
-            raise StoreError(
+            raise CommitError(
                 f"cannot write to {self._path}: {failure}\n"
                 "Free space there, for example with `asynccontainer prune`."
             )
