@@ -142,9 +142,10 @@ class Cancel(Method):
 
 class Kill(OnContainer):
     signal: Annotated[int, Meta(ge=1, lt=NSIG)]
+    forwarded: bool = False
 
     async def perform(self, call: Call) -> None:
-        await call.service.kill(self.ref, self.signal)
+        await call.service.kill(self.ref, self.signal, self.forwarded)
 
 
 class Files(OnContainer):

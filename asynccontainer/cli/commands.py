@@ -138,6 +138,7 @@ COMMANDS = {
         "join a container's input and output; Ctrl-P Ctrl-Q detaches",
         _REF,
         _switch("--no-stdin", help="only show its output"),
+        _switch("--sig-proxy", help="pass Ctrl-C and other signals on to it, as launch does"),
         example="attach shell",
         relays=True,
     ),

@@ -22,6 +22,7 @@ from asynccontainer.engine.job import STOPPED, Job
 from asynccontainer.engine.launcher import Launcher
 from asynccontainer.engine.lifecycle import Lifecycle
 from asynccontainer.engine.loading import load_containerizer, load_isolators
+from asynccontainer.engine.open_files import OpenFiles
 from asynccontainer.engine.provisioning import Provisioner
 from asynccontainer.engine.removal import Remover
 from asynccontainer.engine.reports.journal import Journal
@@ -64,6 +65,7 @@ class Core:
         self._callers = Callers(self._outlived_caller, self._step)
         self._journal = Journal(settings.state_dir / "events")
         self._one_ended = Pulse()
+        self._one_moved = Pulse()
         self._store: Store | None = None
         self._host_isolator: HostIsolator | None = None
         self._lifecycle: Lifecycle | None = None
@@ -81,6 +83,7 @@ class Core:
         if head_start:
             self._host_isolator.try_early(head_start.trial)  # While the other isolators load.
         isolators = load_isolators(self._settings.isolation, make_host, [self._host_isolator])
+        isolators.append(OpenFiles(make_host(OpenFiles.name)))
         hooks = Hooks(isolators, self._tasks)
         hooks.containerizer = cache(partial(load_containerizer, make_host=make_host))
         self._queue = Queue(hooks, self._accounts)
@@ -167,8 +170,14 @@ class Core:
             or restarts.is_possible(job.record)
             # Only an engine brings a dead MPS daemon back.
             or bool((gpus := job.record.spec.resources.gpus) and gpus.mps)
-            for job in self._roster.live.values()
+            # Only an engine restores the bridge's nftables rules after a flush.
+            or (job.record.spec.network == "bridge" and os.geteuid() == 0)
+            for job in reversed(self._roster.live.values())
         )
+
+    async def next_transition(self) -> None:
+        """Wait until a container is added, refused or changes its state."""
+        await self._one_moved.next()
 
     def is_members(self, id: str) -> bool:
         job = self._roster.get(id)
@@ -215,10 +224,12 @@ class Core:
     def _enrol(self, record: Record, state: State) -> Job:
         job = Job(record, state, self._containers, self._parts.store, self._advanced)
         self._roster.add(job)
+        self._one_moved.fire()
         return job
 
     def _advanced(self, job: Job) -> None:
         self._journal.note(job)
+        self._one_moved.fire()
         if job.has_ended:
             self._roster.live.pop(job.id, None)
             self._one_ended.fire()
@@ -255,6 +266,7 @@ class Core:
             self._parts.hooks.forget(job.workload)
             self._parts.provisioner.release(job)
             self._one_ended.fire()
+            self._one_moved.fire()
             job.record.outcome, job.state = outcomes.failed(str(error)), State.TERMINATED
             plain = error if isinstance(error, SpecError | SettingsError) else None
             job.refusal = plain or LaunchError(job.status())

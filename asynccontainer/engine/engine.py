@@ -194,7 +194,7 @@ class Engine(Core):
             await job.until(lambda: job.has_ended)  # noqa: B023
         return list(jobs)
 
-    async def kill(self, ref: str, signal: int) -> None:
+    async def kill(self, ref: str, signal: int, forwarded: bool = False) -> None:
         job = await self._find(ref)
         name = job.record.name
         if not 0 < signal < signals.NSIG:
@@ -202,7 +202,12 @@ class Engine(Core):
         if job.record.outcome:
             raise Error(f"{name} has already ended")
         if job.supervisor and job.has_process:
-            job.supervisor.send_signal(signal)
+            if forwarded and signal in _ENDING_SIGNALS:
+                job.forbid_restart()
+            # A terminal sends its keys' signals to the whole process group, as `sh -c` expects.
+            to_group = forwarded and signal in (signals.SIGINT, signals.SIGQUIT)
+            if not (to_group and job.supervisor.tell("signal", number=signal, group=True)):
+                job.supervisor.send_signal(signal)
         elif signal in _ENDING_SIGNALS:
             # Until its end is on disk, a crash would have it launched after all.
             await self.stop(job.id, grace=0)

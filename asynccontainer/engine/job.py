@@ -49,6 +49,7 @@ class Job:
             member=record.member,
             address=record.address,
             ports=record.ports,
+            _warn=self.warn,
         )
         self.changed = Pulse()
         self.is_accepted = False
@@ -102,10 +103,8 @@ class Job:
         """Have it end, in whatever state it is. The first verdict stands."""
         if self.record.outcome:
             return
-        if verdict.reason is Reason.STOPPED and restarts.is_possible(self.record):
-            self.record.is_last_try = True
-            if self.is_accepted:  # So that not even a reboot within the grace brings it back.
-                self._store.save_soon(self.record)
+        if verdict.reason is Reason.STOPPED:
+            self.forbid_restart()
         self.verdict = self.verdict or verdict
         if self.launching:
             self.launching.cancel()
@@ -113,6 +112,12 @@ class Job:
             self.supervisor.stop(grace, self.verdict.reason or Reason.STOPPED)
             if self.record.member:  # It shares pipes with its supervisor, and can make that hang.
                 self.supervisor.kill_later(grace + _LAST_PATIENCE_SECONDS)
+
+    def forbid_restart(self) -> None:
+        if restarts.is_possible(self.record):
+            self.record.is_last_try = True
+            if self.is_accepted:  # So that not even a reboot within the grace brings it back.
+                self._store.save_soon(self.record)
 
     async def next_change(self) -> None:
         """For callers, who must not wait on an engine that has gone."""
@@ -180,8 +185,7 @@ class Job:
             reason=outcome.reason if outcome else None,
             exit_code=outcome.exit_code if outcome else None,
             signal=outcome.signal if outcome else None,
-            message="; ".join(dict.fromkeys(filter(None, [message, record.damage, *self.warnings])))
-            or None,
+            message="; ".join(dict.fromkeys(filter(None, messages))) or None,
             exec_error=outcome.exec_error if outcome else None,
             # A waiting container may hold some for an instant, until another isolator says no.
             gpus=[] if is_in_line else list(self.workload.gpus),

@@ -106,8 +106,8 @@ class MemberService:
     async def cancel(self, refs: list[str]) -> list[str]:
         return await self._engine.cancel(refs, member=self._member)
 
-    async def kill(self, ref: str, signal: int) -> None:
-        await self._engine.kill(self._own(ref), signal)
+    async def kill(self, ref: str, signal: int, forwarded: bool = False) -> None:
+        await self._engine.kill(self._own(ref), signal, forwarded)
 
     async def files(self, ref: str) -> socket.socket:
         return await self._engine.files(self._own(ref))

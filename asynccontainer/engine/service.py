@@ -84,7 +84,8 @@ class Service(Protocol):
         Stopping them one by one would start each in the place of the last. It skips unknown refs.
         """
 
-    async def kill(self, ref: str, signal: int) -> None: ...
+    async def kill(self, ref: str, signal: int, forwarded: bool = False) -> None:
+        """With `forwarded`, an attached client got the signal, so no restart follows its end."""
 
     async def files(self, ref: str) -> socket.socket:
         """A socket for one request to a worker among its files (`runtime.files.client`)."""

@@ -71,6 +71,8 @@ class Workload:
     pid: int | None = None
     # Not public. Told of the true pid 1, where `pid` is that of a stand-in.
     _on_init: Callable[[int], None] = lambda pid: None
+    # Not public. Adds a warning to its status, which the command that launches it prints.
+    _warn: Callable[[str], None] = lambda text: None
     # Not public. All parts merged, in `isolate`.
     _plan: LaunchPlan = field(default_factory=LaunchPlan)
 
@@ -116,6 +118,8 @@ class Isolator:
     explains_success: ClassVar[bool] = False
     # Not public. If true, `resources` is not called at start, only when somebody asks.
     _is_lazy: bool = False
+    # Not public. Its `admit` comes first, since a request that it holds back reserves nothing.
+    _admits_first: ClassVar[bool] = False
 
     def __init__(self, host: Host) -> None:
         self.host = host

@@ -14,10 +14,11 @@ OPTIONAL = {"gpu/nvidia": "asynccontainer.isolators.gpu:GpuIsolator"}
 # What `containerizer` may name besides "native". Each is loaded when a container first asks for it,
 # and takes the place of the isolators above for that container.
 CONTAINERIZERS = {"docker": "asynccontainer.isolators.docker:DockerIsolator"}
-BUILT_IN = frozenset({*ALWAYS_ON, *OPTIONAL, *CONTAINERIZERS})
+BUILT_IN = frozenset({*ALWAYS_ON, *OPTIONAL, *CONTAINERIZERS, "open-files"})
 # The hooks of those isolators that serve such containers too: the budget and the pool.
 SHARED_HOOKS = {
     "cgroups": {"admit", "release"},
+    "open-files": {"admit", "isolate", "release"},
     "gpu/nvidia": {
         *("check", "admit", "release", "prepare", "isolate", "watch", "usage", "explain"),
         *("_size", "_is_withdrawn"),

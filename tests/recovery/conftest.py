@@ -6,6 +6,7 @@ import pytest
 
 from asynccontainer.agent.client import Client
 from asynccontainer.settings import sources
+from tests.support.agents import kill_agent
 from tests.support.driver import make_driver
 from tests.support.gate import Watched
 from tests.support.site import init_of
@@ -23,8 +24,7 @@ class Rig:
         self.client = Client(sources.gather(self.site.settings))
 
     def kill(self):
-        self.agent.kill()
-        self.agent.wait()
+        kill_agent(self.site, self.agent)
 
     def submit(self, spec):
         raw = json.dumps(spec).encode()

@@ -196,7 +196,7 @@ class Queue:
         hooks, workload, line = self._hooks, ticket.workload, ticket.line
         holders: list[Isolator] = []
         for isolator in sorted(
-            hooks.serving("admit", workload), key=lambda i: i is not line.refuser
+            hooks.serving("admit", workload), key=lambda i: (not i._admits_first, i is not line.refuser)
         ):
             answers = await hooks.phase("admit", workload, spoken_for, among=[isolator])
             waiting: Waiting | None = answers[isolator.name]

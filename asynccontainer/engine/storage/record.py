@@ -76,6 +76,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     step_keeper: Identity | None = None
     # What `spec.image` stood for when it was provisioned.
     image: Pin | None = None
+    # The part of its caller's environment that holds no secret, until it is provisioned.
+    environment: dict[str, str] | None = None
     # When it first had to wait in the queue.
     waiting_since: float | None = None
     gpus: list[str] = []

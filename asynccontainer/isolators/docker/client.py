@@ -1,6 +1,7 @@
 """Docker's command, as the engine calls it. No call waits for ever."""
 
 import asyncio
+import errno
 import os
 import shutil
 import signal
@@ -12,7 +13,7 @@ from typing import Any
 import anyio
 import msgspec
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.linux.descriptors import memfd_create, pidfd_open
 from asynccontainer.settings import Settings
 
@@ -93,14 +94,15 @@ class Client(msgspec.Struct, frozen=True):
                     start_new_session=True,
                 )
             except OSError as error:
-                raise Error(f"cannot run {self.program}: {error.strerror}") from None
+                raise error_for(error, f"cannot run {self.program}: {error.strerror}") from None
             if not await _ends_within(process, seconds):
-                raise Error(f"Docker did not answer `{arguments[0]}` in {seconds:g} s\n{_REMEDY}")
+                raise HostError(f"Docker did not answer `{arguments[0]}` in {seconds:g} s\n{_REMEDY}")
             answer = errors if process.returncode else output
             answer.seek(0)
             text: str = answer.read().decode(errors="replace")
         if process.returncode:
-            raise _failed(arguments[0], text or f"it exited with {process.returncode}")
+            failure = _failed(arguments[0], text or f"it exited with {process.returncode}")
+            raise HostError(str(failure)) if process.returncode < 0 else failure
         return text
 
 
@@ -125,4 +127,8 @@ async def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool
 def _failed(verb: str, text: str) -> Error:
     text = " ".join(text.split())[:600]
     is_unreachable = "connect to the docker" in text.lower() or "during connect" in text
-    return Error(f"`docker {verb}` failed: {text}" + (f"\n{_REMEDY}" if is_unreachable else ""))
+    if is_unreachable:
+        return HostError(f"`docker {verb}` failed: {text}\n{_REMEDY}")
+    # Docker's command gives every failure the same exit code.
+    is_full = os.strerror(errno.ENOSPC).lower() in text
+    return (HostError if is_full else Error)(f"`docker {verb}` failed: {text}")

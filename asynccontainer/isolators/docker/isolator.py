@@ -41,6 +41,7 @@ class DockerIsolator(Isolator):
     """
 
     name = "docker"
+    explains_success = True
     deadline = 150  # Every call has a shorter one, with a better message.
     _is_lazy = True
 
@@ -159,7 +160,8 @@ class DockerIsolator(Isolator):
         return readings.usage(*self._running[workload.id], workload.spec.network == "bridge")
 
     async def explain(self, workload: Workload, exit: Exit) -> Verdict | None:
-        if self.state(workload).get("may_run"):
+        may_be_oom = exit.code != 0 or workload.spec.resources.memory
+        if may_be_oom and self.state(workload).get("may_run"):
             with suppress(Error):
                 if (await self._inspect(workload))["State"].get("OOMKilled"):
                     return out_of_memory(workload.spec)
