@@ -68,6 +68,11 @@ class Pool:
         self._absence = absence
         # A long queue asks about the same few requests again and again.
         self.demand = lru_cache(maxsize=1024)(self._demand)
+        self.within = lru_cache(maxsize=16)(self._within)
+
+    def _within(self, uuids: frozenset[str]) -> "Pool":
+        """The part of the pool that has these UUIDs."""
+        return Pool((card for card in self.cards if card.uuid in uuids), self._absence)
 
     def _demand(self, request: GpuRequest) -> Demand:
         """Raises Error if the pool could never meet the request."""

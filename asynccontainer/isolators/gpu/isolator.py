@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Hashable, Mapping, Sequence, Set
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from weakref import WeakKeyDictionary
 import anyio
 import anyio.to_thread
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu import volume
 from asynccontainer.gpu.discovery import Discovery, discover
 from asynccontainer.gpu.driver import Driver
@@ -20,9 +21,11 @@ from asynccontainer.gpu.drm import drm_nodes
 from asynccontainer.gpu.fitting import Fitter
 from asynccontainer.gpu.leases import Leases
 from asynccontainer.gpu.nodes import container_nodes, slice_nodes
+from asynccontainer.gpu.pool import Pool
 from asynccontainer.gpu.uvm import ensure_uvm
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Waiting, Workload
 from asynccontainer.isolators.gpu import admission, limits, mps
+from asynccontainer.isolators.gpu.acceptance import Acceptance, scope_of
 from asynccontainer.isolators.gpu.health import Health
 from asynccontainer.isolators.gpu.reports import Reports, slice_of
 from asynccontainer.isolators.gpu.verdicts import first_verdict
@@ -32,9 +35,11 @@ from asynccontainer.status import Gpu
 
 
 class GpuIsolator(Isolator):
-    """A container's state has `reserved` while it holds `workload.gpus`, `used` once a process
-    could have opened them, `size`, what they come to in whole GPUs, and `driver`, the build of the
-    volume that it mounts.
+    """The isolator that grants NVIDIA GPUs.
+
+    A container's state has `accepted`, the pool that accepted it, for good. It has `reserved` while
+    it holds `workload.gpus`, `used` once a process could have opened them, `size`, what they come
+    to in whole GPUs, and `driver`, the build of the volume that it mounts.
     """
 
     name = "gpu/nvidia"
@@ -48,6 +53,9 @@ class GpuIsolator(Isolator):
         self._is_lazy = all(value is None for value in stated)
         self._leases = Leases(settings.lease_dir, host.engine_id, host.wake)
         self._found: Discovery | None = None
+        self._scope = scope_of(settings)
+        # The ids of recorded containers that are bound to no pool yet.
+        self._unbound: set[str] = set()
         self._reports = Reports(self._leases, host.folder)
         self._discovering = anyio.Lock()
         self._volumes: dict[tuple[Driver, frozenset[str]], Path] = {}
@@ -86,6 +94,9 @@ class GpuIsolator(Isolator):
         return await self._reports.usage(self._found, workload)
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
+        self._unbound = {
+            each.id for each in workloads if each.spec.resources.gpus and not self._accepted(each)
+        }
         self._holders = {
             each.id: each for each in workloads if each.gpus and self.state(each).get("reserved")
         }
@@ -101,13 +112,14 @@ class GpuIsolator(Isolator):
         if request := workload.spec.resources.gpus:
             capabilities = volume.capabilities_of(request, workload.spec.env)
             found = await self._discover()
-            limits.check(request, found.pool.demand(request).candidates)
+            limits.check(request, self._pool_for(workload, found).demand(request).candidates)
             if request.mps:
                 mps.check(workload.spec, request, _driver(found), found.version)
             await ensure_uvm(_driver(found))
             if os.geteuid():  # The control nodes may be missing, and cannot be made.
                 container_nodes(_driver(found).dev, [], capabilities)
             self._leases.watch()
+            await self._bind(workload, found)
             await self._health.get_ready(found)
 
     async def provision(self, workload: Workload) -> None:
@@ -117,10 +129,16 @@ class GpuIsolator(Isolator):
             capabilities = volume.capabilities_of(request, workload.spec.env)
             found = self._found or await self._discover()  # As `check` saw it.
             source = await self._volume(found, capabilities)
-            unfit = await self._fitter.unfit(
-                workload.spec, workload.layers, found, source, workload.member
-            )
-            self._unfit[workload] = unfit
+            usable = replace(found, pool=self._pool_for(workload, found))
+            try:
+                self._unfit[workload] = await self._fitter.unfit(
+                    workload.spec, workload.layers, usable, source, workload.member
+                )
+            except Error as error:
+                accepted = self._accepted(workload)
+                if accepted and not accepted.is_covered_by(found.pool, self._scope):
+                    raise HostError(str(error)) from None  # A GPU that is left out may fit.
+                raise
 
     async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
         request = workload.spec.resources.gpus
@@ -128,7 +146,7 @@ class GpuIsolator(Isolator):
             return None
         if self._found is None:
             raise Error("the GPU pool is not known yet: `check` must come before `admit`")
-        demand = self._found.pool.demand(request)
+        demand = self._pool_for(workload, self._found).demand(request)
         if unfit := self._unfit.get(workload):
             demand = demand.without(unfit)
         if request.count == "all":
@@ -141,7 +159,8 @@ class GpuIsolator(Isolator):
             return uuids
         self._holders[workload.id] = workload
         workload.gpus[:] = uuids
-        workload._states[self.name] = {"reserved": True, **admission.to_state(holding)}
+        self._clear_state(workload)
+        self.state(workload).update(admission.to_state(holding), reserved=True)
         return None
 
     async def release(self, workload: Workload) -> None:
@@ -150,8 +169,9 @@ class GpuIsolator(Isolator):
         self._leases.release(workload.id)
         del self._holders[workload.id]
         self._health.linger()
-        if not workload._states.pop(self.name, {}).get("used"):
+        if not self.state(workload).get("used"):
             workload.gpus.clear()
+        self._clear_state(workload)
 
     async def prepare(self, workload: Workload) -> Plan | None:
         request = workload.spec.resources.gpus
@@ -160,7 +180,7 @@ class GpuIsolator(Isolator):
         found = await self._discover()
         minors = {card.uuid: card.minor for card in found.pool.cards if card.grantable}
         if missing := [uuid for uuid in workload.gpus if uuid not in minors]:
-            raise Error(f"{missing[0]} has left the pool; launch the container again")
+            raise HostError(f"{missing[0]} has left the pool")
         own = [card for card in found.pool.cards if card.uuid in workload.gpus]
         self.state(workload)["size"] = sum(card.size for card in own)
         if workload.spec.containerizer == "docker":  # NVIDIA's toolkit does the rest.
@@ -217,12 +237,13 @@ class GpuIsolator(Isolator):
     def _asks_for(self, workload: Workload) -> Hashable:
         request = workload.spec.resources.gpus
         mps_user = mps.user_of(workload) if request and request.mps else None
-        return request, mps_user, frozenset(self._unfit.get(workload, ()))
+        return request, mps_user, frozenset(self._unfit.get(workload, ())), self._accepted(workload)
 
     async def _size(self, workload: Workload) -> Fraction:
         request = workload.spec.resources.gpus
         assert request
-        demand = (self._found or await self._discover()).pool.demand(request)  # As `check` saw it.
+        found = self._found or await self._discover()  # As `check` saw it.
+        demand = self._pool_for(workload, found).demand(request)
         largest = sorted((card.size for card in demand.candidates), reverse=True)[: demand.count]
         return request.fraction * Fraction(sum(largest)).limit_denominator(1000)
 
@@ -230,7 +251,8 @@ class GpuIsolator(Isolator):
         if workload.id not in self._holders:
             return False
         cards = (await self._discover()).pool.cards
-        return not self._health.marked(cards).isdisjoint(workload.gpus)
+        usable = {card.uuid for card in cards if card.grantable} - self._health.marked(cards)
+        return not usable.issuperset(workload.gpus)
 
     async def close(self) -> None:
         await self._reports.close()
@@ -238,6 +260,30 @@ class GpuIsolator(Isolator):
         self._leases.close()
         if self._builds:
             await asyncio.wait(self._builds)
+
+    def _accepted(self, workload: Workload) -> Acceptance | None:
+        stored = workload._states.get(self.name, {}).get("accepted")
+        return Acceptance.from_state(stored) if stored else None
+
+    def _pool_for(self, workload: Workload, found: Discovery) -> Pool:
+        """The part of the pool that it may use."""
+        request, accepted = workload.spec.resources.gpus, self._accepted(workload)
+        if request is None or accepted is None:
+            return found.pool
+        return accepted.narrow(request, found.pool, self._scope)
+
+    async def _bind(self, workload: Workload, found: Discovery) -> None:
+        if (request := workload.spec.resources.gpus) and not self._accepted(workload):
+            accepted = Acceptance.of(request, found.pool, self._scope)
+            self.state(workload)["accepted"] = accepted.to_state()
+        if workload.id in self._unbound:  # The engine saves a new one as it accepts it.
+            await workload.checkpoint()
+            self._unbound.discard(workload.id)
+
+    def _clear_state(self, workload: Workload) -> None:
+        state = self.state(workload)
+        for key in state.keys() - {"accepted"}:
+            del state[key]
 
     def _holders_gpus(self) -> set[str]:
         return {uuid for each in self._holders.values() for uuid in each.gpus}
