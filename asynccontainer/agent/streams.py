@@ -24,7 +24,9 @@ class _Reading(OnContainer):
             async for chunk in chunks:
                 self.offset = chunk.offset
                 if lines and chunk.time >= (since or 0):
-                    await call.link.send(protocol.output_frame(**vars(chunk)))
+                    await call.link.send(
+                        protocol.output_frame(chunk.stream, chunk.data, chunk.time, chunk.offset)
+                    )
         self.tail = None
         await call.link.send(protocol.output_frame("stdout", b"", 0, self.offset))
 

@@ -41,8 +41,8 @@ def recorded(exit: ExitRecord, verdicts: Sequence[Verdict], timeout: float | Non
         messages = [f"it ran past its timeout of {timeout:g} s"]
     if reason is not Reason.STOPPED:
         messages += [each.message for each in verdicts if each.reason is None]
-    if exit["lost_output"]:
-        messages.append(f"{exit['lost_output']} bytes of output were lost, as the disk was full")
+    if lost := exit["lost_output"]:
+        messages.append(f"{lost} bytes of output were lost, as the log had no room for them")
     return Outcome(
         reason=reason,
         finished=exit["finished"],

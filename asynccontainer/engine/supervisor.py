@@ -1,6 +1,7 @@
 """The engine's end of one container's supervisor."""
 
 import asyncio
+import errno
 import os
 import signal
 import socket
@@ -39,6 +40,7 @@ class Supervisor:
         # As it knew the log when we adopted it.
         self.log_size: int | None = None
         self._log_end = 0
+        self._write_error = 0
         self._pidfd = pidfd
         self._connection = connection
         self._on_change = on_change
@@ -63,6 +65,16 @@ class Supervisor:
             if is_there and (pidfd := open_process(identity)) is not None:
                 return cls(identity, pidfd, socket.socket(fileno=connection.detach()), on_change)
         return None
+
+    @property
+    def message(self) -> str | None:
+        """Why the container's output is waiting, if the log cannot take it."""
+        if self.ended or not self._write_error:
+            return None
+        if self._write_error in (errno.ENOSPC, errno.EDQUOT):
+            return "its output is waiting for room on the disk"
+        cause = os.strerror(self._write_error)
+        return f"its output is waiting, as its log cannot be written: {cause}"
 
     def tell(self, kind: str, descriptors: Sequence[int] = (), **fields: Any) -> bool:
         if self._connection is None:
@@ -129,6 +141,7 @@ class Supervisor:
             self._loop.remove_writer(self._connection.fileno())
 
     def _kill_container(self) -> None:
+        self.tell("signal", number=signal.SIGKILL)  # Its last output may be all that is left.
         self._signal_init(signal.SIGKILL)
         if not self.ended:
             # A stopped supervisor would never collect the exit code.
@@ -154,6 +167,8 @@ class Supervisor:
                         self.init = Identity(boot_id(), pid, ticks)
                     case {"kind": "started"}:
                         self.started = True
+                    case {"kind": "blocked", "errno": int(number)}:
+                        self._write_error = number
                     case {"kind": "output"}:
                         self._watched_offset = None
         self._on_change()

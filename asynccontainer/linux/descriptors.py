@@ -1,10 +1,12 @@
 """Calls that `os` and `signal` lack in a Python built for old systems, as conda's is."""
 
+import errno
 import os
 
 from asynccontainer.linux.libc import syscall
 
 _MFD_CLOEXEC = 0x1
+_FALLOC_FL_KEEP_SIZE = 0x1
 
 
 def pidfd_open(pid: int) -> int:
@@ -17,6 +19,18 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
 
 def memfd_create(name: str) -> int:
     return syscall("memfd_create", name, _MFD_CLOEXEC)
+
+
+def preallocate(file: int, offset: int, length: int) -> None:
+    """Take room on the disk without changing the file's size, if the file system can do that.
+
+    It raises only for a lack of room. Truncating the file gives back what was not used.
+    """
+    try:
+        syscall("fallocate", file, _FALLOC_FL_KEEP_SIZE, offset, length)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(error.errno, os.strerror(error.errno)) from None
 
 
 def signalfd(number: int) -> int:

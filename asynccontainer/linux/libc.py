@@ -23,6 +23,7 @@ _BY_MACHINE = {
     #                   x86_64  aarch64
     "bpf":               (321, 280),
     "capset":            (126,  91),
+    "fallocate":         (285,  47),
     "fstatfs":           (138,  44),
     "inotify_add_watch": (254,  27),
     "inotify_init1":     (294,  26),

@@ -5,10 +5,10 @@ A later engine adopts today's supervisors, so what they say and accept only ever
     supervisor to engine                     engine to supervisor
     hello    version, pid                    build   id, timeout, volatile, ... and descriptors
     parked   pid, start_ticks                start
-    started                                  signal  number
+    started                                  signal  number, group
     output                                   stop    grace, reason
-                                             watch   offset: say `output` once the log is longer
-                                             hold    held, firm: overwrite no output from there on
+    blocked  errno: why output waits, or 0   watch   offset: say `output` once the log is longer
+                                             hold    held, firm, lingers, readers: output to keep
                                              exec    user, timeout, a client's socket, its request
                                              input   once, and a client's socket
 """

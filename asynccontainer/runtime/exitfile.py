@@ -23,6 +23,7 @@ class ExitRecord(TypedDict):
     stop_reason: str | None
     finished: float
     log_size: int
+    # The bytes that the log lacks, because the container had to end while they waited for room.
     lost_output: int
     snapshots: dict[str, str]
     # The bytes that init, and all that it waited for, read from and wrote to storage; and,
@@ -31,6 +32,8 @@ class ExitRecord(TypedDict):
     # With a `failure`: the system call's error, and whether the host is known to be at fault.
     errno: NotRequired[int | None]
     is_hosts: NotRequired[bool]
+    # The wall clock's reading at boot, as of `finished`. It changes when the clock is stepped.
+    clock: NotRequired[float]
 
 
 def reserve(file: int) -> None:
@@ -41,7 +44,7 @@ def write(file: int, record: ExitRecord) -> None:
     text = json.dumps(record).encode()
     if len(text) > SIZE:
         text = json.dumps({**record, "snapshots": {}}).encode()
-    os.pwrite(file, text, 0)
+    os.pwrite(file, text.ljust(SIZE, b"\0"), 0)  # It may replace a longer one.
 
 
 def decode(raw: bytes) -> object:

@@ -43,16 +43,23 @@ class Loop:
     def run_until_ended(self, child: int, pidfd: int) -> int:
         """Give the child's wait status."""
         self._wanted_child = child
-        self._poller.register(pidfd, select.POLLIN)
+        self.on(pidfd, lambda: self.forget(pidfd))
+        self.run_until(lambda: pidfd not in self._handlers)
+        return self._reaped[child] if self._reaped else os.waitpid(child, 0)[1]
+
+    def run_until(self, condition: Callable[[], bool]) -> None:
         while True:
-            ready = self._poller.poll(self._check_clock())
+            patience = self._check_clock()
+            if condition():
+                return
+            ready = self._poller.poll(patience)
             # Taken first, since a handler may close a descriptor and open another of its number.
             for descriptor, handler in [(each, self._handlers.get(each)) for each, _ in ready]:
-                if descriptor == pidfd:
-                    return self._reaped[child] if self._reaped else os.waitpid(child, 0)[1]
                 if handler and self._handlers.get(descriptor) is handler:
                     with suppress(BlockingIOError):
                         handler()
+                    if condition():
+                        return
 
     def reap_children(self) -> None:
         """From now on. A pid namespace cannot end while it holds a zombie of ours."""

@@ -35,6 +35,7 @@ from asynccontainer.runtime.steps import Failure, step
 from asynccontainer.runtime.streams import Streams
 
 TIMEOUT_GRACE = 10
+_RETELL_SECONDS = 0.25
 
 
 def main(engine: channel.End, title: Title, namespaces: list[str] | None) -> None:
@@ -80,6 +81,8 @@ class Supervisor:
         self.execs: set[Exec] = set()
         self.snapshots: dict[str, int] = {}
         self.started = False
+        self.is_over = False
+        self.told_write_error = 0
         self.watched_offset: int | None = None
         self._connect(engine)
 
@@ -91,10 +94,18 @@ class Supervisor:
         else:
             self._collect(self.loop.run_until_ended(self.pid, self.pidfd))
         self.record["finished"] = time.time()
+        self.record["clock"] = self.record["finished"] - time.clock_gettime(time.CLOCK_BOOTTIME)
+        if not self.streams.is_flushed:
+            self._write_record(sync=True)  # A reboot during the wait must not lose the exit code.
+            self.loop.run_until(lambda: self.streams.is_flushed)
+        self.log.give_back_room()
+        self._write_record(sync=self.engine is None)  # Otherwise the engine commits it.
+
+    def _write_record(self, sync: bool) -> None:
         self.record["log_size"] = self.log.file_size
-        self.record["lost_output"] = self.log.lost
+        self.record["lost_output"] = self.streams.missing
         exitfile.write(self.files["exit"], self.record)
-        if self.engine is None:  # Otherwise the engine commits it.
+        if sync:
             os.fsync(self.files["exit"])
 
     def _start_init(self, early: tuple[int, channel.End] | None) -> None:
@@ -102,7 +113,8 @@ class Supervisor:
         with step("read the plan"):
             self.plan = plan = read_brief(files["plan"], order["brief"])
             pipes = self.streams.open_pipes(bool(plan.has_input and not plan.terminal))
-            self.streams.hold(order["held"], order["firm"])
+            self.log.is_members = bool(plan.id_map)
+            self.streams.hold(order)
         if plan.stand_in:
             self._start_stand_in(plan.stand_in, pipes)
             return
@@ -148,6 +160,7 @@ class Supervisor:
         with suppress(BlockingIOError):
             while self._hear_init():
                 pass
+        self.is_over = True
         self.porters.dismiss()
         self.streams.drain()
         for each in list(self.execs):
@@ -181,6 +194,14 @@ class Supervisor:
         if self.watched_offset is not None and self.log.size > self.watched_offset:
             self.watched_offset = None
             self._tell("output")
+        if self.streams.write_error != self.told_write_error:
+            self._report_write_error()
+
+    def _report_write_error(self) -> None:
+        if self._tell("blocked", errno=self.streams.write_error):
+            self.told_write_error = self.streams.write_error
+        elif self.engine:
+            self.loop.later(_RETELL_SECONDS, self._report_output)
 
     def _hear_init(self) -> bool:
         if self.started:
@@ -203,14 +224,28 @@ class Supervisor:
                     self._tell("parked", pid=self.pid, start_ticks=identify(self.pid).start_ticks)
             case {"kind": "failed", "text": _, "exec_error": _} as failure:
                 self._note_failure(failure)
-            case {"kind": "started"}:
+            case {"kind": "started", "descriptors": pidfds}:
                 self.started = True
                 self._tell("started")
+                if self.plan.stand_in:
+                    self._read_ahead_after(pidfds)
         return True
 
-    def _tell(self, kind: str, **fields: int) -> None:
-        if self.engine:
-            channel.send(self.engine, kind, (), **fields)
+    def _read_ahead_after(self, pidfds: list[int]) -> None:
+        """Docker drops the output that it still holds a few seconds after a container's end."""
+
+        def read_ahead() -> None:
+            for pidfd in pidfds:
+                self.loop.forget(pidfd)
+            self.streams.read_ahead()
+
+        for pidfd in pidfds:
+            self.loop.on(pidfd, read_ahead)
+        if not pidfds:
+            read_ahead()
+
+    def _tell(self, kind: str, **fields: int) -> bool:
+        return self.engine is not None and channel.send(self.engine, kind, (), **fields)
 
     def _connect(self, engine: channel.End) -> None:
         engine.setblocking(False)
@@ -233,6 +268,8 @@ class Supervisor:
             log_size=self.log.file_size,
             log_end=self.log.size,
         )
+        self.told_write_error = 0
+        self._report_output()
         if self.started:
             self._tell("started")
 
@@ -256,6 +293,9 @@ class Supervisor:
                 if self.order["timeout"] is not None:
                     self.loop.later(self.order["timeout"], self._time_out)
                 self._show_life()
+            case {"kind": "signal", "number": number, "group": True} if not self.plan.stand_in:
+                if not self._signal_command(number, to_group=True):
+                    self._signal(number)
             case {"kind": "signal", "number": number}:
                 self._signal(number)
             case {"kind": "stop", "grace": grace, "reason": reason}:
@@ -263,9 +303,9 @@ class Supervisor:
             case {"kind": "watch", "offset": offset}:
                 self.watched_offset = offset
                 self._report_output()
-            case {"kind": "hold", "held": offset, "firm": is_firm}:
-                self.streams.hold(offset, is_firm)
-            case {"kind": "exec", "descriptors": [client, request]} as order:
+            case {"kind": "hold", "held": _, "firm": _} as order:
+                self.streams.hold(order)
+            case {"kind": "exec", "descriptors": [client, request]} as order if not self.is_over:
                 allow_most_open_files()  # Each exec takes several.
                 new = Exec(self.loop, socket.socket(fileno=client), self.execs)
                 new.start(self.porters, order, request)
@@ -298,6 +338,7 @@ class Supervisor:
     def _stop(self, grace: float, reason: str) -> None:
         ended = self.record["code"] is not None or self.record["signal"] is not None
         if ended or has_ended(self.pidfd):
+            self.loop.later(grace, self.streams.stop_waiting)
             return
         self.record["stop_reason"] = self.record["stop_reason"] or reason
         if grace <= 0 or not self.record["released"]:
@@ -307,6 +348,8 @@ class Supervisor:
         self.loop.later(grace, self._kill)
 
     def _signal(self, number: int) -> None:
+        if number == signal.SIGKILL:
+            self.streams.stop_waiting()
         if self.plan.stand_in and self.record["released"]:  # Killing it would end nothing else.
             channel.send(self.init, "signal", number=number)
         elif number == signal.SIGKILL:
@@ -314,10 +357,14 @@ class Supervisor:
         elif not self._signal_command(number) and number != signal.SIGSTOP:
             send_signal(self.pidfd, number)
 
-    def _signal_command(self, number: int) -> bool:
+    def _signal_command(self, number: int, to_group: bool = False) -> bool:
         """Init could pass on no SIGSTOP, nor (without CAP_KILL) anything to another user."""
         found = open_eldest_child(self.pid) if self.started and not has_ended(self.pidfd) else None
         if found:
-            send_signal(found[1], number)
+            if to_group:
+                with suppress(OSError):  # The command leads a session, so it stays in its group.
+                    os.killpg(found[0], number)
+            else:
+                send_signal(found[1], number)
             os.close(found[1])
         return bool(found)

@@ -76,7 +76,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     ipc: Annotated[Literal["private", "host"], forms.choice("private", "host")] = "private"
     stdin: Annotated[bool, forms.BOOLEAN] = False
     tty: Annotated[bool, forms.BOOLEAN] = False
-    log_limit: Annotated[int, units.size(least=4 * units.MIB)] = 256 * units.MIB
+    log_limit: Annotated[int, units.size(least=4 * units.MIB)] = 4096 * units.MIB
     timeout: Annotated[float | None, units.duration(may_be_zero=False)] = None
     stop_grace: Annotated[float, units.duration(may_be_zero=True)] = 10.0
     queue_timeout: Annotated[float | None, units.duration(may_be_zero=True)] = None

@@ -21,8 +21,8 @@ async def test_watches_and_holds_arrive_once_a_full_line_has_room():
         while supervisor.tell("filler"):
             pass
         holds = Holds()
-        holds.move("reader", 7, supervisor)
-        holds.leave("reader", supervisor)
+        holds.join("reader", None, 7, supervisor)
+        holds.interrupt("reader", supervisor)
         supervisor.watch_output(5)
         heard = {}
         async with asyncio.timeout(5):

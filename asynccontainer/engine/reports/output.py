@@ -12,6 +12,26 @@ from asynccontainer.runtime import logfile
 from asynccontainer.status import LogChunk, State
 
 
+class Reader:
+    """One reader's hold on a container's log. `Holds` says what each of the methods means."""
+
+    def __init__(self, job: Job, pid: int | None, offset: int) -> None:
+        self._job = job
+        job.holds.join(self, pid, offset, job.supervisor)
+
+    def move(self, offset: int) -> None:
+        self._job.holds.move(self, offset, self._job.supervisor)
+
+    def interrupt(self) -> None:
+        self._job.holds.interrupt(self, self._job.supervisor)
+
+    def finish(self) -> None:
+        self._job.holds.finish(self, self._job.supervisor)
+
+    def leave(self) -> None:
+        self._job.holds.leave(self, self._job.supervisor)
+
+
 async def read_log(
     find: Callable[[], Awaitable[Job]],
     offset: int,
@@ -20,24 +40,27 @@ async def read_log(
     hold: bool,
     since: float | None,
 ) -> AsyncGenerator[LogChunk, None]:
-    job, reader = await find(), object()
+    """A container's output, with a notice on standard error wherever some is missing.
 
-    def reached(offset: int) -> None:
-        if hold:
-            job.holds.move(reader, offset, job.supervisor)
-
+    A chunk without data gives the offset of an empty tail. It also tells a follower that the
+    output has begun or ceased to wait for the disk.
+    """
+    job = await find()
+    reader = Reader(job, None, offset) if hold else None
     try:
-        reached(offset)
-        async with aclosing(_read(job, offset, follow, tail, reached)) as chunks:
+        async with aclosing(_read(job, offset, follow, tail)) as chunks:
             async for chunk in chunks:
                 if since is None or chunk.time >= since:
                     yield chunk
+                if reader:
+                    reader.move(chunk.offset)
     finally:
-        job.holds.leave(reader, job.supervisor)
+        if reader:
+            reader.interrupt()
 
 
 async def _read(
-    job: Job, offset: int, follow: bool, tail: int | None, reached: Callable[[int], None]
+    job: Job, offset: int, follow: bool, tail: int | None
 ) -> AsyncGenerator[LogChunk, None]:
     while (file := _open(job)) is None:
         if not follow or job.has_ended:
@@ -48,16 +71,21 @@ async def _read(
         # Without this, a reader would never catch up with a container that prints without end.
         end = logfile.read_extent(file).end
         skipped = 0
-        if tail is not None:
+        if tail == 0:
+            yield _empty(offset := end)
+        elif tail is not None:
             offset, skipped = await _find_tail(file, end, tail)
+        given, told = offset, None
         while follow or offset < end:
-            reached(offset)
             had_ended = job.has_ended
             records, further = logfile.read_records(file, offset)
             if further > offset:
                 offset = further
                 for record in records:
-                    data, skipped = record.data[skipped:], 0
+                    if record.start > given:
+                        yield _gap(file, given, record.start, record.time_ns / 1e9)
+                        skipped = 0
+                    data, skipped, given = record.data[skipped:], 0, record.end
                     yield LogChunk(
                         stream="stdout" if record.stream == logfile.STDOUT else "stderr",
                         data=data,
@@ -66,11 +94,32 @@ async def _read(
                     )
                 await anyio.lowlevel.checkpoint()
             elif had_ended or not follow:
-                return
+                break
+            elif offset > given:
+                yield _gap(file, given, given := offset, os.fstat(file).st_mtime)
+            elif (waiting := job.supervisor and job.supervisor.message) != told:
+                told = waiting
+                yield _empty(given)
             else:
                 await _wait_for_more(job, offset)
+        if offset > given:
+            yield _gap(file, given, offset, os.fstat(file).st_mtime)
     finally:
         os.close(file)
+
+
+def _empty(offset: int) -> LogChunk:
+    return LogChunk(stream="stdout", data=b"", time=0, offset=offset)
+
+
+def _gap(file: int, start: int, end: int, moment: float) -> LogChunk:
+    extent = logfile.read_extent(file)
+    if extent.head < end and start < extent.resumes > extent.head:
+        cause = f"the log has reached its log_limit of {extent.capacity / 2**20:g} MiB"
+    else:
+        cause = "the log is damaged"
+    text = f"asynccontainer: up to {end - start} bytes of output are missing here, as {cause}\n"
+    return LogChunk(stream="stderr", data=text.encode(), time=moment, offset=end)
 
 
 def _open(job: Job) -> int | None:
@@ -95,13 +144,20 @@ async def _wait_for_more(job: Job, offset: int) -> None:
 async def _find_tail(file: int, end: int, lines: int) -> tuple[int, int]:
     """The offset of the record where the last lines begin, and how much of it precedes them."""
     is_last = True
-    while end > logfile.read_extent(file).oldest:
+    while end > 0:
+        extent = logfile.read_extent(file)
+        if extent.head < end <= extent.resumes:
+            # The gap ends a line of the head, and another begins after it.
+            end, is_last = extent.head, True
+            if not (lines := lines - 1):
+                return extent.head, 0
+            continue
         start = max(0, end - logfile.MAX_DATA)
+        if end > extent.resumes > extent.head:
+            start = max(start, extent.resumes)
         for record in reversed(logfile.read_records(file, start)[0]):
             if record.start >= end:
                 continue
-            if not lines:
-                return record.end, 0
             # The final newline ends a line, and begins none.
             at = len(record.data) - (is_last and record.data.endswith(b"\n"))
             is_last = False

@@ -10,7 +10,7 @@ import anyio.to_thread
 import msgspec
 
 from asynccontainer.errors import Error, write_failure
-from asynccontainer.runtime import exitfile
+from asynccontainer.runtime import exitfile, logfile
 from asynccontainer.runtime.exitfile import ExitRecord
 from asynccontainer.userns import remove_any_tree
 
@@ -46,6 +46,7 @@ class Folder:
                 files["log"] = os.open(self.log, os.O_RDWR | os.O_CREAT, 0o600)
                 files["exit"] = os.open(self.exit, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
                 exitfile.reserve(files["exit"])
+                logfile.reserve(files["log"])
                 with _control_socket() as listener, self._control_address() as address:
                     listener.bind(address)
                     listener.listen()

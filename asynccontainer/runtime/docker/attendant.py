@@ -42,13 +42,17 @@ class Attendant:
         order = channel.receive(self._supervisor)
         if not order or order["kind"] != "start":
             return
-        client = self._start()
-        channel.send(self._supervisor, "started")
+        client, pid = self._start()
+        pidfds = []
+        with suppress(OSError):  # It may have ended, or run on another host.
+            pidfds.append(pidfd_open(pid))
+        channel.send(self._supervisor, "started", pidfds)
         status = self._attend(client)
         with suppress(OSError):
             os.write(self._supervisor.fileno(), status.to_bytes(4, "little"))
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> tuple[subprocess.Popen[bytes], int]:
+        """The client that is attached to the container, and the container's pid, or 0."""
         flags = ["--interactive"] if self._order["has_input"] else []
         client = self._attach("start", "--attach", *flags)
         deadline = time.monotonic() + _START_SECONDS
@@ -59,9 +63,9 @@ class Attendant:
             except Gone:
                 raise
             except Failure:
-                return client  # It may run, so only Docker can tell how it ends.
+                return client, 0  # It may run, so only Docker can tell how it ends.
             if state["Status"] != "created":
-                return client
+                return client, state["Pid"]
             if has_ended:
                 raise Failure(f"Docker could not start it: {state['Error'] or 'see its logs'}")
             time.sleep(_POLL_SECONDS)
