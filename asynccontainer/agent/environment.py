@@ -2,6 +2,8 @@
 
 import os
 
+from asynccontainer.settings import sources
+
 # The agent has another working directory.
 _PATHS = ("DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "SSL_CERT_FILE")
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
@@ -18,7 +20,8 @@ _NAMES = frozenset(
 _PREFIXES = ("XDG_", "DOCKER_CREDENTIAL_", "PASSWORD_STORE_", "AWS_", "AZURE_", "CLOUDSDK_")
 
 
-def pull_environment() -> dict[str, str]:
+def pull_environment(explicit: dict[str, str] | None = None) -> dict[str, str]:
+    """The environment variables for a pull, with the caller's registry settings among them."""
     chosen = {
         name: os.environ[name]
         for name in os.environ
@@ -30,4 +33,7 @@ def pull_environment() -> dict[str, str]:
                 chosen[name] = os.path.abspath(chosen[name])
             except OSError:
                 chosen[name] = os.devnull  # The working directory is gone, and the file with it.
+    settings = sources.with_config(explicit or {})
+    for name in settings.keys() & sources.PER_PULL:
+        chosen[f"ASYNCCONTAINER_{name.upper()}"] = settings[name]
     return chosen

@@ -24,7 +24,7 @@ async def reload_when(
             continue
         try:
             # Accounts may be on a slow directory server, and this thread delays no exit.
-            fresh = await as_member(None, settings.reread)
+            fresh = await as_member(None, lambda: Settings.parse({"config": path}))
         except SettingsError as error:
             _log.warning("not reloaded, and nothing has changed: %s", str(error).replace("\n", " "))
             continue

@@ -20,7 +20,7 @@ def agent(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     if arguments.check:
         _check(settings, arguments.json)
     elif arguments.print_unit:
-        _print_unit(arguments, settings)
+        _print_unit(settings)
     elif arguments.action:
         _stop(settings)
     else:
@@ -42,15 +42,20 @@ def _stop(settings: dict[str, str]) -> None:
         output.note("no agent is running")
 
 
-def _print_unit(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+def _print_unit(settings: dict[str, str]) -> None:
     from asynccontainer.cli import unit
-    from asynccontainer.settings import Settings, sources
+    from asynccontainer.settings.saved import Resolved
 
-    added = unit.sharing(settings)
-    state_dir = Settings.parse(settings | added).state_dir
+    added = unit.sharing(Resolved(settings).values)
+    resolved = Resolved(settings | added)
+    with resolved.naming_saved():
+        resolved.settings()
+    saved = resolved.saved.updated(settings)
     # A config file is named rather than copied, so that a restart takes up changes to it.
-    stated = sources.stated({name: getattr(arguments, name) for name, _, _ in sources.OPTIONS})
-    output.write(output.STDOUT, unit.describe(stated, added, str(state_dir)).encode())
+    stated = {**saved.flags, **{"config": path for path in saved.configs[-1:]}}
+    if "state_dir" in settings:
+        stated = {"state_dir": resolved.state_dir} | stated
+    output.write(output.STDOUT, unit.describe(stated, added, resolved.state_dir).encode())
 
 
 def _check(settings: dict[str, str], as_json: bool) -> None:
@@ -59,16 +64,19 @@ def _check(settings: dict[str, str], as_json: bool) -> None:
     from asynccontainer.agent.host import sockets_of
     from asynccontainer.cli import table, views
     from asynccontainer.engine.reports.survey import survey
-    from asynccontainer.settings import Settings
+    from asynccontainer.settings import sources
+    from asynccontainer.settings.saved import Resolved
 
-    parsed = Settings.parse(settings)
-    sockets_of(parsed)
-    found = asyncio.run(survey(parsed))
+    resolved = Resolved(settings)
+    with resolved.naming_saved():
+        parsed = resolved.settings()
+        sockets_of(parsed)
+        found = asyncio.run(survey(parsed))
     gpus = found["gpus"]
     uuids = [gpu.uuid for gpu in gpus if gpu.uuid]
     whole = {"cpus": found["cpus"], "memory": found["memory"], "gpus": uuids}
     offers = {"native": {**whole, "message": None}}
-    if "docker" in settings:  # Asking may start a daemon that nobody wants.
+    if "docker" in parsed.explicit:  # Asking may start a daemon that nobody wants.
         from asynccontainer.isolators.docker.readings import offer
 
         offers["docker"] = asyncio.run(offer(parsed, uuids))
@@ -82,3 +90,6 @@ def _check(settings: dict[str, str], as_json: bool) -> None:
         output.write_line(f"  {output.printable(views.describe_gpu(gpu))}")
     if "docker" in offers:
         output.write_line(f"docker  {output.printable(views.describe_offer(offers['docker']))}")
+    for name, text in resolved.values.items():
+        if resolved.origins[name].source != "given":
+            output.write_line(f"saved   {sources.flag(name)}={output.printable(text)}")

@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from asynccontainer.agent.directory import StateDirectory
 from asynccontainer.gpu.places import Places
-from asynccontainer.settings import Settings, sources
+from asynccontainer.settings import Settings
 from asynccontainer.settings.parsed import ROOT_LEASE_DIR, USER_LEASE_DIR
+from asynccontainer.settings.saved import Resolved
 
 
 def agent_settings(explicit: dict[str, str]) -> Settings:
     """What the agent has, or would get if `launch` started one."""
-    state = StateDirectory(sources.state_dir(explicit))
-    last = state.last_settings() if os.path.isfile(state.settings) else {}
-    return Settings.parse(last | explicit)
+    resolved = Resolved(explicit)
+    with resolved.naming_saved():
+        return resolved.settings()
 
 
 def unshared_leases(

@@ -8,6 +8,10 @@ from asynccontainer.agent.client import Client
 from asynccontainer.cli import codes, output, table
 from asynccontainer.errors import Error, SettingsError
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 
 def pull(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     from asynccontainer.agent.references import to_pull
@@ -15,7 +19,13 @@ def pull(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
 
     name = to_pull(arguments.image)
     progress = Progress(name)
-    image = Client(settings).pull(name, (lambda _: None) if arguments.quiet else progress.update)
+
+    def tell(layers: list[dict[str, Any]]) -> None:
+        if not layers:
+            output.note(f"waiting to pull {name}: your other pulls must finish first")
+        progress.update(layers)
+
+    image = Client(settings).pull(name, (lambda _: None) if arguments.quiet else tell)
     progress.complete()
     if arguments.json:
         output.write_json(image)

@@ -19,7 +19,8 @@ from asynccontainer.spec.problems import Invalid, advice, expected, show
 if TYPE_CHECKING:
     from asynccontainer.settings.slurm import Step
 
-_GPU_ISOLATOR = "gpu/nvidia"
+GPU_ISOLATOR = "gpu/nvidia"
+GPU_SETTINGS = ("nvidia_gpu_devices", "nvidia_driver_root")
 
 ROOT_LEASE_DIR = Path("/run/asynccontainer/leases")
 USER_LEASE_DIR = Path("/tmp/asynccontainer-leases")
@@ -57,7 +58,7 @@ class Settings:
 
     state_dir: Path
     lease_dir: Path
-    isolation: tuple[str, ...] = (_GPU_ISOLATOR,)
+    isolation: tuple[str, ...] = (GPU_ISOLATOR,)
     cpus: float | None = None
     memory: int | None = None
     gpu_count: int | None = None
@@ -81,14 +82,18 @@ class Settings:
     # The address and the port.
     metrics: tuple[str, int] | None = None
     explicit: Mapping[str, str] = field(default_factory=dict, compare=False)
-    # Not public. What the config file had when it was read.
-    _filed: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # Not public.
     _quotas: Quotas = field(default_factory=Quotas, compare=False)
     _step: "Step | None" = field(default=None, compare=False)
 
     @classmethod
     def parse(cls, explicit: Mapping[str, str]) -> "Settings":
-        """The settings for what `sources.gather` gave."""
+        """The settings for what `sources.gather` gave, without any that are saved."""
+        return cls.of(sources.with_config(explicit))
+
+    @classmethod
+    def of(cls, explicit: Mapping[str, str]) -> "Settings":
+        """The settings with exactly these values. Only the quotas are read from `config`."""
         values: dict[str, Any] = {
             "state_dir": Path(sources.state_dir(explicit)),
             "lease_dir": ROOT_LEASE_DIR if os.geteuid() == 0 else USER_LEASE_DIR,
@@ -96,7 +101,7 @@ class Settings:
         if in_slurm_job():
             values |= _slurm_defaults(values["state_dir"])
         for name, text in explicit.items():
-            values |= _read_config(explicit) if name == "config" else _meaning(name, text)
+            values |= _read_quotas(text) if name == "config" else meaning(name, text)
         settings = cls(**values, explicit=dict(explicit))
         settings._check_gpus()
         settings._check_slurm()
@@ -104,19 +109,16 @@ class Settings:
             raise SettingsError(f"--socket-group needs --socket; give --socket {SHARED_SOCKET}")
         return settings
 
-    def reread(self) -> "Settings":
-        """What a restart would get, with the config file as it is now."""
-        stated = {k: text for k, text in self.explicit.items() if self._filed.get(k) != text}
-        return self.parse(sources.read_config(stated["config"])[0] | stated)
-
     def differences(self, explicit: Mapping[str, str]) -> list[str]:
         """A sentence for each of a client's settings that means something else than ours."""
         sentences = []
         for name, text in explicit.items():
             if name in ("config", "state_dir", "socket", "socket_group"):
                 continue
-            meaning = _meaning(name, text)
-            if not all(_same(getattr(self, key), value) for key, value in meaning.items()):
+            theirs = meaning(name, text)
+            if name == "resources" and text.strip():  # An amount that is left out is the agent's.
+                theirs = {key: value for key, value in theirs.items() if value is not None}
+            if not all(_same(getattr(self, key), value) for key, value in theirs.items()):
                 ours = show(self.explicit[name]) if name in self.explicit else "the default"
                 sentences.append(
                     f"{sources.flag(name)} is {show(text)} here, but {ours} in the running agent"
@@ -142,9 +144,9 @@ class Settings:
             "--nvidia-driver-root": self.nvidia_driver_root,
         }
         for what, value in stated.items():
-            if value is not None and _GPU_ISOLATOR not in self.isolation:
+            if value is not None and GPU_ISOLATOR not in self.isolation:
                 raise SettingsError(
-                    f"{what} needs the {_GPU_ISOLATOR} isolator; "
+                    f"{what} needs the {GPU_ISOLATOR} isolator; "
                     "add that to --isolation, or leave the setting out"
                 )
         if count and devices is None:
@@ -176,19 +178,14 @@ def _same(ours: object, theirs: object) -> bool:
     return ours == theirs
 
 
-def _read_config(explicit: Mapping[str, str]) -> dict[str, Any]:
-    path = explicit["config"]
-    # Saved settings may name a file that has gone since. Only a shared agent needs it still.
-    if "socket_group" not in explicit and not os.path.exists(path):
-        return {}
-    filed, quotas = sources.read_config(path)
+def _read_quotas(path: str) -> dict[str, Any]:
     try:
-        return {"_filed": filed, "_quotas": read_quotas(quotas)}
+        return {"_quotas": read_quotas(sources.read_config(path)[1])}
     except Invalid as problem:
         raise SettingsError(f"--config {path!r}: {problem}") from None
 
 
-def _meaning(name: str, text: str) -> dict[str, Any]:
+def meaning(name: str, text: str) -> dict[str, Any]:
     """The attributes that one setting decides."""
     sources.check_name(name)
     try:
@@ -197,6 +194,18 @@ def _meaning(name: str, text: str) -> dict[str, Any]:
         return {name: _READERS[name](text)}
     except Invalid as problem:
         raise SettingsError(f"{sources.flag(name)}: {problem.cause}") from None
+
+
+def has_gpu_isolator(values: Mapping[str, str]) -> bool:
+    return GPU_ISOLATOR in _read_isolation(values.get("isolation", GPU_ISOLATOR))
+
+
+def split_resources(text: str) -> dict[str, str]:
+    """Each amount of `--resources` as text, by its name."""
+    try:
+        return _split_resources(text)
+    except Invalid as problem:
+        raise SettingsError(f"--resources: {problem.cause}") from None
 
 
 def _read_isolation(text: str) -> tuple[str, ...]:
@@ -257,8 +266,8 @@ def _read_gpu_count(text: str) -> int:
     return count
 
 
-def _read_resources(text: str) -> dict[str, Any]:
-    values: dict[str, Any] = {attribute: None for attribute, _read in _RESOURCES.values()}
+def _split_resources(text: str) -> dict[str, str]:
+    amounts: dict[str, str] = {}
     for item in filter(str.strip, text.split(";")):
         # "(*)" is Mesos' default role.
         match = re.fullmatch(r"(\w+)(?:\(\*\))?\s*:([^:]*)", item.strip())
@@ -267,11 +276,18 @@ def _read_resources(text: str) -> dict[str, Any]:
         name = match[1]
         if name not in _RESOURCES:
             raise Invalid(f"unknown resource {show(name)}; {advice(name, _RESOURCES)}")
-        attribute, read = _RESOURCES[name]
-        if values[attribute] is not None:
+        if name in amounts:
             raise Invalid(f"{name} is given twice; keep one")
-        values[attribute] = read(match[2].strip())
-    return values
+        amounts[name] = match[2].strip()
+    return amounts
+
+
+def _read_resources(text: str) -> dict[str, Any]:
+    amounts = _split_resources(text)
+    return {
+        attribute: read(amounts[name]) if name in amounts else None
+        for name, (attribute, read) in _RESOURCES.items()
+    }
 
 
 _Reader = Callable[[str], object]

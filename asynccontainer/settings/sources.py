@@ -36,6 +36,11 @@ OPTIONS = (
     ("config", "FILE", "a TOML file of these settings"),
 )
 
+# A client's values for these go with its own pulls, so they neither bind nor must match an agent.
+PER_PULL = ("registry_mirrors", "insecure_registries", "registry_ca")
+# Not a setting: among those that start an agent, it marks them as a program's, not a command's.
+BY_PROGRAM = "by_program"
+
 _NAMES = tuple(name for name, _metavar, _help in OPTIONS)
 _PATHS = ("state_dir", "nvidia_driver_root", "lease_dir", "registry_ca", "socket", "config")
 # For these, empty text means "none" rather than "unset".
@@ -50,19 +55,30 @@ def flag(name: str) -> str:
 
 
 def stated(given: Mapping[str, object]) -> dict[str, str]:
-    """Like `gather`, but with the config file named and not read."""
+    """Each setting that is given or in an environment variable, as text. None stands for unset."""
     return _as_texts(_variables()) | _as_texts(given)
 
 
 def gather(given: Mapping[str, object]) -> dict[str, str]:
-    """Each setting that was set somewhere, as its flag's text. None stands for unset.
+    """What is `stated`, and what the config file says about where to find the agent.
 
-    The config file stays named, since the engine reads its quotas from there.
+    The file's other values stay in it, so that they are never taken for flags and saved.
     """
     explicit = stated(given)
-    if config := explicit.get("config"):
-        return read_config(config)[0] | explicit
-    return explicit
+    whole = with_config(explicit)
+    return {name: whole[name] for name in ("state_dir", "socket") if name in whole} | explicit
+
+
+def with_config(explicit: Mapping[str, str]) -> dict[str, str]:
+    """The settings, over those that their config file has now."""
+    filed = read_config(explicit["config"])[0] if "config" in explicit else {}
+    return {**filed, **explicit}
+
+
+def to_match(explicit: Mapping[str, str]) -> dict[str, str]:
+    """Those of a client's settings that a running agent must have too."""
+    exempt = ("state_dir", "socket", "socket_group", "config", *PER_PULL)
+    return {name: text for name, text in with_config(explicit).items() if name not in exempt}
 
 
 def state_dir(explicit: Mapping[str, str]) -> str:

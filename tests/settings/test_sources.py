@@ -67,7 +67,7 @@ def test_a_config_file_is_read_as_saved_and_its_paths_start_beside_it(tmp_path, 
     Path("etc").mkdir()
     text = '# Ours\r\nstate_dir = "état"\r\n[resources]\r\nmem = "32G"\r\n'
     Path("etc/a.toml").write_bytes(text.encode(encoding))
-    found = gather({"config": "etc/a.toml"})
+    found = with_config(gather({"config": "etc/a.toml"}))
     assert found.pop("config") == str(tmp_path / "etc/a.toml")
     assert found == {"state_dir": str(tmp_path / "etc/état"), "resources": "mem:32G"}
 

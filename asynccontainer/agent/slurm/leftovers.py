@@ -17,10 +17,11 @@ from asynccontainer.agent.directory import CLAIM_SUFFIX, StateDirectory
 from asynccontainer.agent.slurm import claims
 from asynccontainer.agent.slurm.claims import Claim
 from asynccontainer.engine.engine import open_engine
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, SettingsError
 from asynccontainer.linux.cgroups import find_hierarchies
 from asynccontainer.settings import Settings
 from asynccontainer.settings.places import slurm_home
+from asynccontainer.settings.saved import Resolved, Saved
 from asynccontainer.settings.slurm import Step
 from asynccontainer.userns import remove_any_tree
 
@@ -98,7 +99,11 @@ async def _clear(note: Path, claim: Claim, ours: Step) -> None:
 
 async def _recover(state: StateDirectory) -> None:
     """An engine's start removes the cgroups, leases and links of containers that have died."""
-    saved = {key: text for key, text in state.last_settings().items() if key in _KEPT_SETTINGS}
+    try:
+        values = Resolved({"state_dir": state.path}).values
+    except SettingsError:  # The job's config file may have gone with the job.
+        values = dict(Saved.load(state.path).flags)
+    saved = {key: text for key, text in values.items() if key in _KEPT_SETTINGS}
     settings = replace(Settings.parse(saved | {"state_dir": state.path}), gpu_count=0)
     async with open_engine(settings) as engine:
         await engine.idle()
