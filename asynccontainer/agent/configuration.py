@@ -32,8 +32,7 @@ class Configuration:
             self._given = {k: v for k, v in self._given.items() if k not in sources.PER_PULL}
         self._embedded, self._background = embedded, background
         self._resolved = resolved = Resolved(self._given)
-        # For `with`, around whatever may find fault with the settings.
-        self.naming_saved = resolved.naming_saved
+        self.explained, self.naming_saved = resolved.explained, resolved.naming_saved
         with self.naming_saved():
             self.settings = resolved.settings(without=self._not_served(resolved))
         self._to_save: dict[str, str] | None = self._given

@@ -194,20 +194,24 @@ class Resolved:
     def settings(self, without: Iterable[str] = ()) -> Settings:
         return Settings.of(_without(self.values, without))
 
+    def explained(self, error: SettingsError) -> SettingsError:
+        """The error, naming the settings that applied although nobody gave them now."""
+        names = [name for name in self.values if self.origins[name].source != "given"]
+        if not names:
+            return error
+        cause = str(error).replace("\n", ". ")
+        return SettingsError(
+            f"{cause}\nThe saved {', '.join(map(sources.flag, names))} applied too; "
+            "`asynccontainer settings reset NAME` forgets one."
+        )
+
     @contextmanager
     def naming_saved(self) -> Iterator[None]:
-        """Add to a `SettingsError` the settings that applied although nobody gave them now."""
+        """A block whose `SettingsError` is raised as `explained`."""
         try:
             yield
         except SettingsError as error:
-            names = [name for name in self.values if self.origins[name].source != "given"]
-            if not names:
-                raise
-            cause = str(error).replace("\n", ". ")
-            raise SettingsError(
-                f"{cause}\nThe saved {', '.join(map(sources.flag, names))} applied too; "
-                "`asynccontainer settings reset NAME` forgets one."
-            ) from None
+            raise self.explained(error) from None
 
     def _lay(self, layer: Layer, values: Mapping[str, str]) -> None:
         # A setting that turns GPUs off outranks those beneath it that say which to use.
