@@ -47,8 +47,12 @@ def limit_bounding_set(mask: int) -> None:
             raise
 
 
-def set_capabilities(mask: int) -> None:
-    """Make `mask` the effective and permitted sets, and empty the inheritable and ambient ones."""
-    low, high = mask & 0xFFFFFFFF, mask >> 32
+def set_capabilities(mask: int, *, dormant: int = 0) -> None:
+    """Make `mask` the effective and permitted sets, and empty the inheritable and ambient ones.
+
+    Those in `dormant` stay permitted, but have no effect until they are set again.
+    """
+    effective = mask & ~dormant
+    low, high = (effective & 0xFFFFFFFF, mask & 0xFFFFFFFF), (effective >> 32, mask >> 32)
     header = struct.pack("Ii", _VERSION_3, 0)
-    syscall("capset", header, struct.pack("6I", low, low, 0, high, high, 0))
+    syscall("capset", header, struct.pack("6I", *low, 0, *high, 0))

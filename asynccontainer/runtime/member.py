@@ -159,7 +159,9 @@ class Handover:
         if len(id_map.uids) == 1:
             namespace = make_namespace([*id_map.uids, _INERT], [*id_map.gids, _INERT])
         lower = [_shifted(each, namespace) for each in overlay.open_layers(self._plan.layers)]
-        root = overlay.mount_at(folder, lower, *overlay.open_writable(folder), self._volatile)
+        # An overlay writes with the credentials that mounted it, whoever the writer is.
+        with credentials.allocating_as(id_map.uids[0][1], id_map.gids[0][1]):
+            root = overlay.mount_at(folder, lower, *overlay.open_writable(folder), self._volatile)
         # A mount that a less privileged namespace inherits is locked, and cannot become its root.
         copy = mounts.clone_mount(folder=root)
         mounts.restrict(copy, ["nodev"], recursive=False)

@@ -10,6 +10,7 @@ import msgspec
 
 from asynccontainer.spec import forms, privileges, units
 from asynccontainer.spec.forms import BOOLEAN, TEXT, Form
+from asynccontainer.spec.model import CPUS
 from asynccontainer.spec.privileges import Limit
 from asynccontainer.spec.problems import Invalid, advice, expected, show
 from asynccontainer.userns.members import Member
@@ -37,12 +38,16 @@ _COUNT = _or_unlimited(units.integer(0, _MOST))
 
 
 class Quota(msgspec.Struct, frozen=True, kw_only=True):
-    """One member's limits and permissions. None is no limit, and `longest_run` is in seconds.
+    """One member's limits and permissions. None is no limit.
 
+    `memory` is in bytes, and `longest_run` in seconds.
     Capabilities are named as in a spec: upper case, without `CAP_`, and `ALL` for every one.
     """
 
     gpus: Annotated[float | None, _or_unlimited(units.number(0, _MOST))] = None
+    cpus: Annotated[float | None, _or_unlimited(CPUS)] = None
+    memory: Annotated[int | None, _or_unlimited(units.size(least=6 * units.MIB))] = None
+    pids: Annotated[int | None, _or_unlimited(units.integer(2, 1 << 22))] = None
     containers: Annotated[int | None, _COUNT] = None
     queued: Annotated[int | None, _COUNT] = 1000
     longest_run: Annotated[float | None, _or_unlimited(units.duration(may_be_zero=False))] = None
@@ -58,7 +63,7 @@ class Quota(msgspec.Struct, frozen=True, kw_only=True):
     host_ipc: Annotated[bool, BOOLEAN] = True
 
 
-_TABLE = forms.record(Quota, build=dict, hints={"timeout": "longest_run"})
+_TABLE = forms.record(Quota, build=dict, hints={"timeout": "longest_run", "mem": "memory"})
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,35 @@
 """What each user has in the engine now, and whether its quota leaves room for more."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
 from asynccontainer.errors import Error
 from asynccontainer.isolators import Workload
+from asynccontainer.isolators.cgroups.budget import show_size
 from asynccontainer.settings.quotas import Quota, Quotas
 from asynccontainer.userns.members import Member
 
 _BOUNDLESS = Quota(queued=None, priority=(1 << 31) - 1)
 _REMEDY = "or ask the administrator for a higher quota"
+# The caps in a spec that count against the quota of the same name.
+_CAPS = ("cpus", "memory", "pids")
 
 
 @dataclass(eq=False)
 class Account:
     uid: int
-    # Those that have no outcome yet, and those that hold a reservation, with its size in GPUs.
+    # Those that have no outcome yet, and those that hold a reservation, with what each counts.
     live: set[Workload] = field(default_factory=set)
-    held: dict[Workload, Fraction] = field(default_factory=dict)
-    gpus: Fraction = Fraction(0)
+    held: dict[Workload, dict[str, Fraction]] = field(default_factory=dict)
+    # The sums over `held`, by the key of the quota.
+    used: dict[str, Fraction] = field(default_factory=lambda: defaultdict(Fraction))
+
+    @property
+    def gpus(self) -> Fraction:
+        return self.used["gpus"]
 
     @property
     def waiting(self) -> int:
@@ -69,12 +78,14 @@ class Accounts:
     def hold(self, workload: Workload, gpus: Fraction) -> None:
         self.release(workload)
         account = self.of(workload)
-        account.held[workload] = gpus
-        account.gpus += gpus
+        account.held[workload] = amounts = _amounts(workload, gpus)
+        for key, amount in amounts.items():
+            account.used[key] += amount
 
     def release(self, workload: Workload) -> None:
         account = self.of(workload)
-        account.gpus -= account.held.pop(workload, 0)
+        for key, amount in account.held.pop(workload, {}).items():
+            account.used[key] -= amount
 
     def priority(self, workload: Workload) -> int:
         return min(workload.spec.priority, self.quota(workload).priority)
@@ -98,18 +109,26 @@ class Accounts:
             raise _full_queue(workload, quota.queued)
 
     def check_size(self, workload: Workload, gpus: Fraction) -> None:
-        if not self.could_fit(workload, gpus):
-            quota = _name(workload, "gpus", self.quota(workload).gpus)
-            raise Error(
-                f"a request for {_count(gpus)} can never fit {quota}\nAsk for less, {_REMEDY}."
-            )
+        for key, (amount, most) in self._counted(workload, gpus).items():
+            if amount > most:
+                raise Error(
+                    f"a request for {_count(key, amount)} can never fit "
+                    f"{_name(workload, key, float(most))}\nAsk for less, {_REMEDY}."
+                )
 
     def refusal_to_wait(self, workload: Workload) -> Error | None:
         return _full_queue(workload, 0) if self.quota(workload).queued == 0 else None
 
     def could_fit(self, workload: Workload, gpus: Fraction) -> bool:
-        most = self.quota(workload).gpus
-        return most is None or gpus <= Fraction(str(most))  # As written: 0.3 is three tenths.
+        return all(amount <= most for amount, most in self._counted(workload, gpus).values())
+
+    def compete(self, first: tuple[Workload, Fraction], second: tuple[Workload, Fraction]) -> bool:
+        """Whether `second` uses a quota that is too full for `first`. Each comes with its GPUs."""
+        used, taken = self.of(first[0]).used, self._counted(*second)
+        return any(
+            key in taken and used[key] + amount > most
+            for key, (amount, most) in self._counted(*first).items()
+        )
 
     def obstacle(self, workload: Workload, gpus: Fraction, yields: bool = False) -> str | None:
         """The waiting message, if a quota binds. With `yields`, an earlier request has the room."""
@@ -117,21 +136,52 @@ class Accounts:
         if quota.containers is not None and len(account.held) >= quota.containers:
             name = _name(workload, "containers", quota.containers)
             return f"waiting for room in {name}: {len(account.held)} in use"
-        if gpus and (yields or not self.could_fit(workload, account.gpus + gpus)):
-            cause = f"it needs {_count(gpus)}, with {float(account.gpus):.3g} in use"
-            if yields:
-                cause = "an earlier, larger request comes first"
-            return f"waiting for room in {_name(workload, 'gpus', quota.gpus)}: {cause}"
+        for key, (amount, most) in self._counted(workload, gpus).items():
+            if yields or account.used[key] + amount > most:
+                cause = (
+                    f"it needs {_count(key, amount)}, with {_show(key, account.used[key])} in use"
+                )
+                if yields:
+                    cause = "an earlier, larger request comes first"
+                return f"waiting for room in {_name(workload, key, float(most))}: {cause}"
         return None
 
+    def _counted(self, workload: Workload, gpus: Fraction) -> dict[str, tuple[Fraction, Fraction]]:
+        """For each quota that the request counts against: its amount, and the quota."""
+        quota = self.quota(workload)
+        return {
+            key: (amount, _exact(most))
+            for key, amount in _amounts(workload, gpus).items()
+            if (most := getattr(quota, key)) is not None
+        }
 
-def _name(workload: Workload, key: str, value: float | None) -> str:
+
+def _amounts(workload: Workload, gpus: Fraction) -> dict[str, Fraction]:
+    caps = {key: getattr(workload.spec.resources, key) for key in _CAPS if workload.member}
+    return ({"gpus": gpus} if gpus else {}) | {key: _exact(cap) for key, cap in caps.items() if cap}
+
+
+def _exact(number: float) -> Fraction:
+    return Fraction(str(number))  # As written: 0.3 is three tenths.
+
+
+def _name(workload: Workload, key: str, value: float) -> str:
     assert workload.member
-    return f"{workload.member.name}'s quota ({key} = {value:.10g})"
+    shown = show_size(int(value)) if key == "memory" else f"{value:.10g}"
+    return f"{workload.member.name}'s quota ({key} = {shown})"
 
 
-def _count(gpus: Fraction) -> str:
-    return f"{float(gpus):.3g} GPU{'' if gpus == 1 else 's'}"
+def _show(key: str, amount: Fraction) -> str:
+    if key == "memory":
+        return show_size(int(amount))
+    return f"{float(amount):.3g}" if key == "gpus" else f"{float(amount):.10g}"
+
+
+def _count(key: str, amount: Fraction) -> str:
+    if key == "memory":
+        return f"{_show(key, amount)} of memory"
+    noun = {"gpus": "GPU", "cpus": "CPU", "pids": "pid"}[key]
+    return f"{_show(key, amount)} {noun}{'' if amount == 1 else 's'}"
 
 
 def _full_queue(workload: Workload, most: int) -> Error:

@@ -1,4 +1,4 @@
-"""One container's cgroups: their caps, device rules and counters, in the terms of v1 and v2."""
+"""A cgroup's caps, device rules and counters, in the terms of v1 and v2."""
 
 import errno
 import os
@@ -6,23 +6,41 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, error_for
 from asynccontainer.isolators.cgroups import events
 from asynccontainer.linux import bpf
 from asynccontainer.linux.cgroups import counters, read, write
 
 _PERIOD = 100_000  # Microseconds; the kernel's default.
+# By version.
+MEMORY_LIMIT = {1: "memory.limit_in_bytes", 2: "memory.max"}
+_NO_MEMORY_LIMIT = {1: "-1", 2: "max"}
+# The most by which the use of memory stays under a limit at which an allocation has failed.
+_LIMIT_SLACK = 1 << 20
 
 
 class Cgroup(NamedTuple):
     version: int
     folder: str
 
+    @property
+    def parent(self) -> "Cgroup":
+        return self._replace(folder=os.path.dirname(self.folder))
 
-def cap_cpus(cgroup: Cgroup, cpus: float) -> None:
-    quota = round(cpus * _PERIOD)
+
+def _cpu_quota(cpus: float | None) -> int:
+    return round(cpus * _PERIOD) if cpus else -1
+
+
+def has_cpu_cap_v1(cgroup: Cgroup, cpus: float | None) -> bool:
+    return int(read(cgroup.folder, "cpu.cfs_quota_us")) == _cpu_quota(cpus)
+
+
+def cap_cpus(cgroup: Cgroup, cpus: float | None) -> None:
+    """None lifts the cap."""
+    quota = _cpu_quota(cpus)
     if cgroup.version == 2:
-        write(cgroup.folder, "cpu.max", f"{quota} {_PERIOD}")
+        write(cgroup.folder, "cpu.max", f"{quota if cpus else 'max'} {_PERIOD}")
         return
     try:
         write(cgroup.folder, "cpu.cfs_quota_us", quota)
@@ -45,18 +63,60 @@ def _outer_quotas(folder: str) -> list[int]:
 def cap_memory(cgroup: Cgroup, size: int) -> None:
     if cgroup.version == 2:
         write(cgroup.folder, "memory.max", size)
-        # So that the whole container ends even while no engine watches.
-        write(cgroup.folder, "memory.oom.group", 1)
         swap_file, swap_cap = "memory.swap.max", 0
     else:
         write(cgroup.folder, "memory.limit_in_bytes", size)
-        # A parent's oom_kill_disable is inherited, and would freeze the container at its cap.
-        write(cgroup.folder, "memory.oom_control", 0)
         swap_file, swap_cap = "memory.memsw.limit_in_bytes", size
     try:
         write(cgroup.folder, swap_file, swap_cap)
     except FileNotFoundError:
         refuse_uncounted_swap()
+
+
+def end_when_out_of_memory(cgroup: Cgroup) -> None:
+    """For a container's cgroup."""
+    if cgroup.version == 2:
+        # So that the whole container ends even while no engine watches.
+        write(cgroup.folder, "memory.oom.group", 1)
+    else:
+        # A parent's oom_kill_disable is inherited, and would freeze the container at its cap.
+        write(cgroup.folder, "memory.oom_control", 0)
+
+
+def memory_cap(cgroup: Cgroup) -> int | None:
+    text = read(cgroup.folder, MEMORY_LIMIT[cgroup.version]).strip()
+    return None if text == "max" or int(text) >= 1 << 62 else int(text)
+
+
+def resize_memory(cgroup: Cgroup, size: int | None) -> bool:
+    """Set or lift the cap of a cgroup in use. False, and no change, if it holds more than that."""
+    folder, limit = cgroup.folder, MEMORY_LIMIT[cgroup.version]
+    value = size or _NO_MEMORY_LIMIT[cgroup.version]
+    before = memory_cap(cgroup)
+    is_lower = size is not None and (before is None or size < before)
+    if size and is_lower and memory_held(cgroup) > size:  # v2 would kill to get there.
+        return False
+    if cgroup.version == 2:
+        writes = [(limit, value), ("memory.swap.max", 0 if size else "max")]
+    else:
+        # The cap on memory must never be above that on memory and swap.
+        both = [(limit, value), ("memory.memsw.limit_in_bytes", value)]
+        writes = [("memory.oom_control", 0), *(both if is_lower else both[::-1])]
+    try:
+        for name, each in writes:
+            with suppress(FileNotFoundError):  # The kernel does not count swap.
+                write(folder, name, each)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        return False
+    return True
+
+
+def slow_down_near(cgroup: Cgroup, size: int) -> None:
+    """Only with `memory.high` does v2 report that a cgroup nears its cap before it kills."""
+    if cgroup.version == 2:
+        write(cgroup.folder, "memory.high", size - size // 100)
 
 
 def refuse_uncounted_swap() -> None:
@@ -79,9 +139,10 @@ def allow_only(cgroup: Cgroup, devices: Sequence[bpf.Device], *, any_mknod: bool
         try:
             bpf.filter_devices(cgroup.folder, devices, any_mknod=any_mknod)
         except OSError as error:
-            raise Error(
+            raise error_for(
+                error,
                 f"cannot attach the device filter: {error.strerror}\n"
-                "It needs root outside any user namespace, and a kernel with CONFIG_CGROUP_BPF."
+                "It needs root outside any user namespace, and a kernel with CONFIG_CGROUP_BPF.",
             ) from None
         return
     rules = [f"{kind} {major}:{'*' if n is None else n} rwm" for kind, major, n in devices]
@@ -104,6 +165,16 @@ def oom_kills(cgroup: Cgroup) -> int:
     return counters(read(cgroup.folder, "memory.events"))["oom_kill"]
 
 
+def has_reached(cgroup: Cgroup, cap: int) -> bool:
+    """Whether it has run out of memory at its own cap, and not only at an outer one."""
+    if cgroup.version == 2:
+        return counters(read(cgroup.folder, "memory.events.local"))["oom"] > 0
+    peak = memory_peak(cgroup)
+    with suppress(FileNotFoundError):
+        peak = int(read(cgroup.folder, "memory.memsw.max_usage_in_bytes"))
+    return peak > cap - _LIMIT_SLACK
+
+
 async def until_oom_kill(cgroup: Cgroup) -> None:
     if cgroup.version == 1:
         await events.until_oom_kill_v1(cgroup.folder)
@@ -123,6 +194,16 @@ def memory_in_use(cgroup: Cgroup) -> int:
     if cgroup.version == 1:
         total, idle = ("memory.usage_in_bytes", "total_inactive_file")
     cache = counters(read(cgroup.folder, "memory.stat"))[idle]
+    return max(0, int(read(cgroup.folder, total)) - cache)
+
+
+def memory_held(cgroup: Cgroup) -> int:
+    """The memory that only the end of a process or a file would free: all but the file cache."""
+    total, prefix = ("memory.current", "")
+    if cgroup.version == 1:
+        total, prefix = ("memory.usage_in_bytes", "total_")
+    stat = counters(read(cgroup.folder, "memory.stat"))
+    cache = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
     return max(0, int(read(cgroup.folder, total)) - cache)
 
 

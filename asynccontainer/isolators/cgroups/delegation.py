@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import anyio
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import HostError
 from asynccontainer.isolators.cgroups.removal import remove_if_empty
 from asynccontainer.linux import cgroups
 from asynccontainer.linux.process import stat_fields
@@ -144,7 +144,7 @@ def _move_ours(source: str, target: str) -> None:
                 cgroups.write(target, "cgroup.procs", pid)
 
 
-def _shared(top: str, folder: str) -> Error:
+def _shared(top: str, folder: str) -> HostError:
     remedy = "Give --cgroup-parent a cgroup without processes, such as /asynccontainer."
     if in_slurm_job():
         remedy = "Leave the limit out, and ask Slurm for it with `srun --mem` or `--cpus-per-task`."
@@ -153,6 +153,6 @@ def _shared(top: str, folder: str) -> Error:
             f"Move them aside with `mkdir -p {top}/init && xargs -n1 <{top}/cgroup.procs "
             f">{top}/init/cgroup.procs`, then give --cgroup-parent /asynccontainer."
         )
-    return Error(
+    return HostError(
         f"cannot enforce limits beneath the cgroup {folder}, which holds other processes\n{remedy}"
     )

@@ -2,7 +2,8 @@
 
 import os
 import select
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import anyio
 
@@ -10,6 +11,8 @@ from asynccontainer.linux import cgroups
 
 # Seconds. v1 rings before it has chosen a victim, and says nothing once it has.
 _PAUSES_AFTER_RING = (0.002, 0.01, 0.05, 0.25, 1, 5)
+# The parts of its limit at which a v1 cgroup reports that its use of memory has changed.
+_THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
 
 
 async def until_counter(folder: str, name: str, counter: str, *, is_zero: bool) -> None:
@@ -30,13 +33,8 @@ def oom_kills_v1(folder: str) -> int:
 
 async def until_oom_kill_v1(folder: str) -> None:
     with ExitStack() as stack:
-        bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        stack.callback(os.close, bell)
-        control = os.open(f"{folder}/memory.oom_control", os.O_RDONLY)
-        try:
-            cgroups.write(folder, "cgroup.event_control", f"{bell} {control}")
-        finally:
-            os.close(control)
+        bell = _new_eventfd(stack)
+        _subscribe_v1(bell, folder, "memory.oom_control", "")
         pauses: list[float] = []
         # A ring alone proves nothing: it also comes when a cgroup above runs out.
         while not oom_kills_v1(folder):
@@ -44,3 +42,46 @@ async def until_oom_kill_v1(folder: str) -> None:
                 await anyio.wait_readable(bell)
                 os.eventfd_read(bell)
                 pauses = list(_PAUSES_AFTER_RING)
+
+
+@contextmanager
+def memory_pressure(
+    version: int, folder: str, size: int
+) -> Iterator[Callable[[], Awaitable[None]]]:
+    """Give a function that returns if the cgroup has come near its limit since the last call."""
+    with ExitStack() as stack:
+        if version == 1:
+            ready = _new_eventfd(stack)
+            sizes = (int(size * part) for part in _THRESHOLDS)
+            _subscribe_v1(ready, folder, "memory.usage_in_bytes", *sizes)
+            # File cache keeps the use at the limit, and then only its reclaim shows growth.
+            _subscribe_v1(ready, folder, "memory.pressure_level", "low,local")
+        else:
+            file = stack.enter_context(open(f"{folder}/memory.events.local", "rb", buffering=0))
+            changes = stack.enter_context(select.epoll())
+            changes.register(file, select.EPOLLPRI)
+            ready = changes.fileno()
+
+        async def wait() -> None:
+            await anyio.wait_readable(ready)
+            if version == 1:
+                os.eventfd_read(ready)
+            else:
+                os.pread(file.fileno(), 4096, 0)
+
+        yield wait
+
+
+def _new_eventfd(stack: ExitStack) -> int:
+    eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    stack.callback(os.close, eventfd)
+    return eventfd
+
+
+def _subscribe_v1(eventfd: int, folder: str, name: str, *arguments: object) -> None:
+    control = os.open(f"{folder}/{name}", os.O_RDONLY)
+    try:
+        lines = (f"{eventfd} {control} {argument}" for argument in arguments)
+        cgroups.write(folder, "cgroup.event_control", *lines)
+    finally:
+        os.close(control)

@@ -1,6 +1,7 @@
 """The isolator's hooks."""
 
 import errno
+import logging
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
@@ -9,9 +10,17 @@ from typing import Any
 
 import anyio
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Waiting, Workload
-from asynccontainer.isolators.cgroups import controls, cpuset, delegation, transfers, view
+from asynccontainer.isolators.cgroups import (
+    controls,
+    cpuset,
+    delegation,
+    members,
+    transfers,
+    victims,
+    view,
+)
 from asynccontainer.isolators.cgroups.budget import Budget, show_size
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import BUILT_INTO_V2, Parent, Parents
@@ -23,16 +32,22 @@ from asynccontainer.linux.cgroups import Hierarchy, can_filter_devices
 from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.spec import Spec
 from asynccontainer.status import Reason
+from asynccontainer.userns.members import Member
+
+_log = logging.getLogger(__name__)
 
 # The field of `resources` that each controller enforces.
 _FIELDS = {"cpu": "cpus", "memory": "memory", "pids": "pids"}
 # These are only made ready here. The GPU isolator knows the values, and writes them.
 _FIELDS |= {"cpuset": "gpus.cpu_affinity", "dmem": "gpus.memory"}
+_OUTER_OOM = "killed when the host or an outer cgroup ran out of memory"
 _MKNOD = 1 << capabilities.NAMES.index("MKNOD")
 # Seconds for which an orphan that will not die may delay the engine's start.
 _ORPHAN_PATIENCE = 5
 # A command that ends this soon is spared the cost of a watch. The kernel's count is kept for it.
 _UNWATCHED_SECONDS = 0.01
+# Besides a shortage: the cgroup is in use, or somebody has removed it under us.
+_HOSTS_ERRNOS = PASSING_ERRNOS | {errno.EBUSY, errno.ENODEV}
 
 _TOTALS = {
     "cpu_seconds": ("cpuacct", controls.cpu_seconds),
@@ -50,6 +65,7 @@ class CgroupIsolator(Isolator):
     name = "cgroups"
     # Until its exec, the process of the host's trial would look like a stranger in our cgroup.
     requires = ("host",)
+    explains_success = True  # The kernel may have killed a child, and the command gone on.
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -59,6 +75,12 @@ class CgroupIsolator(Isolator):
         self._budget = Budget(host._settings)
         # By container, what `recover` saw. An engine that died in `prepare` recorded no paths.
         self._found: dict[str, set[str]] = {}
+        # By user id and then by container, oldest first: members' containers that have cgroups.
+        self._of_members: dict[int, dict[str, Workload]] = {}
+        # The members that use more than their quota, which has been lowered.
+        self._over_quota: set[int] = set()
+        self._steered: set[Cgroup] = set()
+        self._has_warned = False
 
     async def resources(self) -> Mapping[str, Any]:
         settings = self.host._settings
@@ -75,6 +97,8 @@ class CgroupIsolator(Isolator):
         for workload in workloads:
             if workload.pid is not None:
                 self._budget.hold(workload)
+                self._note_members(workload)
+        await self._apply_quotas()
         self._found = {workload.id: set() for workload in workloads}
         orphans = []
         for folder, owner in self._parents.existing_children().items():
@@ -89,24 +113,37 @@ class CgroupIsolator(Isolator):
 
     async def check(self, workload: Workload) -> None:
         self._budget.check(workload)
-        chosen, capped = self._choose(workload.spec), _capped(workload.spec)
+        chosen, capped = self._choose(workload), _capped(workload.spec)
         for parent in set(chosen.values()):
             self._parents.check_writable(parent)
-            if parent.hierarchy.version == 2 and (names := _served(chosen, parent) & capped):
-                self._scope.check_may_limit(min(_FIELDS[name] for name in names))
-                await delegation.check(parent.hierarchy.top, parent.folder, names)
+        await self._check_may_limit(chosen, capped)
+        if workload.member:
+            await self._can_bound(workload.member, chosen)
 
     async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
         return self._budget.admit(workload, spoken_for)
 
     def _asks_for(self, workload: Workload) -> Hashable:
+        if workload.member:  # Its quota counts these, now or after a reload.
+            caps = workload.spec.resources
+            return caps.cpus, caps.memory, caps.pids
         return tuple(self._budget.request(workload).items())
+
+    async def _apply_quotas(self) -> None:
+        for uid in self._of_members:
+            self._try_to_bound(uid)
 
     async def release(self, workload: Workload) -> None:
         self._budget.release(workload)
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
-        chosen = self._choose(workload.spec)
+        chosen, limited = self._choose(workload), _capped(workload.spec)
+        if (member := workload.member) and await self._can_bound(member, chosen):
+            limited |= members.QUOTAS.keys() & chosen.keys()
+            chosen = {
+                name: members.parent_for(member, parent, self.host.engine_id)
+                for name, parent in chosen.items()
+            }
         folders = {each: self._parents.child(each.folder, workload.id) for each in chosen.values()}
         cgroups = {
             name: Cgroup(each.hierarchy.version, folders[each]) for name, each in chosen.items()
@@ -116,19 +153,26 @@ class CgroupIsolator(Isolator):
             await self._parents.make(folders)
             for parent, folder in folders.items():
                 if parent.hierarchy.version == 2:
-                    await _pass_controllers(parent, _served(chosen, parent), _capped(workload.spec))
+                    await _pass_controllers(parent, _served(chosen, parent), limited)
                 await _create(folder)
                 if parent.hierarchy.version == 1 and "cpuset" in parent.hierarchy.controllers:
                     cpuset.inherit_v1(parent.hierarchy.top, folder)
         caps = workload.spec.resources
         with explained("enforce the container's limits"):
+            if member and (own := members.member_cgroups(cgroups)):
+                self._note_members(workload)
+                self._bound(member.uid)
+                members.check_room(member, own)
+            if "memory" in limited:
+                controls.end_when_out_of_memory(cgroups["memory"])
             if caps.cpus:
                 controls.cap_cpus(cgroups["cpu"], caps.cpus)
             if caps.memory:
                 controls.cap_memory(cgroups["memory"], caps.memory)
             if caps.pids:
                 controls.cap_pids(cgroups["pids"], caps.pids)
-        return self._plan(workload.spec, {each.hierarchy: folders[each] for each in folders})
+        by_hierarchy = {each.hierarchy: folders[each] for each in folders}
+        return self._plan(workload.spec, by_hierarchy, is_limited=bool(limited))
 
     async def isolate(self, workload: Workload, pid: int) -> None:
         if not self._is_root:
@@ -149,14 +193,14 @@ class CgroupIsolator(Isolator):
             await anyio.sleep(_UNWATCHED_SECONDS)
             with _unless_gone():
                 await controls.until_oom_kill(memory)
-                return out_of_memory(workload.spec)
+                return self._out_of_memory(workload, memory)
         return None
 
     async def explain(self, workload: Workload, exit: Exit) -> Verdict | None:
         if memory := recorded_cgroups(workload).get("memory"):
             with _unless_gone():
                 if controls.oom_kills(memory):
-                    return out_of_memory(workload.spec)
+                    return self._out_of_memory(workload, memory)
         return None
 
     async def usage(self, workload: Workload) -> Mapping[str, Any]:
@@ -179,6 +223,10 @@ class CgroupIsolator(Isolator):
         with explained("remove the container's cgroups"):
             await destroy(folders | self._found.get(workload.id, set()))
         self._found.pop(workload.id, None)
+        if member := workload.member:
+            self._of_members.get(member.uid, {}).pop(workload.id, None)
+            if member.uid in self._over_quota:
+                self._try_to_bound(member.uid)
 
     async def close(self) -> None:
         with suppress(OSError):  # What stays is still on record for the next engine.
@@ -187,9 +235,75 @@ class CgroupIsolator(Isolator):
             if not self._scope.is_used:
                 self._parents.step_back()
 
-    def _choose(self, spec: Spec) -> dict[str, Parent]:
+    async def _check_may_limit(self, chosen: Mapping[str, Parent], controllers: set[str]) -> None:
+        for parent in set(chosen.values()):
+            if parent.hierarchy.version == 2 and (names := _served(chosen, parent) & controllers):
+                self._scope.check_may_limit(min(_FIELDS[name] for name in names))
+                await delegation.check(parent.hierarchy.top, parent.folder, names)
+
+    async def _can_bound(self, member: Member, chosen: Mapping[str, Parent]) -> bool:
+        """Where the engine may set no limit at all, a member that has no quota still runs."""
+        required = members.required_by(self.host._quota(member))
+        try:
+            if lacking := required - chosen.keys():
+                raise Error(f"this host has no {min(lacking)} cgroup controller")
+            await self._check_may_limit(chosen, set(members.QUOTAS))
+        except Error as error:
+            if required:
+                raise type(error)(f"cannot enforce {member.name}'s quota: {error}") from None
+            if not self._has_warned:
+                _log.warning(
+                    "members' containers are not bounded: %s", " ".join(str(error).split())
+                )
+            self._has_warned = True
+            return False
+        return True
+
+    def _note_members(self, workload: Workload) -> None:
+        if workload.member and members.member_cgroups(recorded_cgroups(workload)):
+            self._of_members.setdefault(workload.member.uid, {})[workload.id] = workload
+
+    def _bound(self, uid: int) -> None:
+        """The newest container decides, since a member's groups may differ between its logins."""
+        running = [(each, recorded_cgroups(each)) for each in self._of_members[uid].values()]
+        newest, cgroups = running[-1]
+        assert newest.member
+        own = members.member_cgroups(cgroups)
+        if (memory := own.get("memory")) and memory.parent not in self._steered:
+            self._steered.add(memory.parent)
+            self.host.start_soon(partial(self._steer, memory.parent))
+        members.bound(newest.member, self.host._quota(newest.member), own, running)
+        self._over_quota.discard(uid)
+
+    def _try_to_bound(self, uid: int) -> None:
+        try:
+            if self._of_members.get(uid):
+                with _unless_gone():
+                    self._bound(uid)
+        except (HostError, OSError) as error:
+            if uid not in self._over_quota:
+                _log.warning("a quota takes effect only as containers end: %s", error)
+            self._over_quota.add(uid)
+
+    async def _steer(self, pool: Cgroup) -> None:
+        try:
+            await anyio.lowlevel.checkpoint()  # The pool gets its limit first.
+            with _unless_gone():
+                await victims.steer(pool)
+        finally:
+            self._steered.discard(pool)
+
+    def _out_of_memory(self, workload: Workload, memory: Cgroup) -> Verdict:
+        cap = workload.spec.resources.memory
+        if cap and controls.has_reached(memory, cap):
+            return out_of_memory(workload.spec)
+        if workload.member and members.member_cgroups({"memory": memory}):
+            return _out_of_members_memory(workload.member, memory.parent)
+        return Verdict(reason=Reason.OOM, message=_OUTER_OOM)
+
+    def _choose(self, workload: Workload) -> dict[str, Parent]:
         """The parent for each controller that is worth its cost to this container."""
-        available, capped = self._parents.hierarchies, _capped(spec)
+        available, capped = self._parents.hierarchies, _capped(workload.spec)
         if self._is_root and "devices" not in available:
             raise Error(
                 "cannot restrict devices: no cgroup hierarchy that governs them is mounted\n"
@@ -206,7 +320,9 @@ class CgroupIsolator(Isolator):
             )
         wanted = ["devices", "memory", "cpuacct"]
         # A stated parent may have limits of its own, which bind only what is beneath it.
-        if capped or self.host._settings.cgroup_parent:
+        # On a shared agent, all containers compete for CPU time as cgroups and not as threads.
+        settings = self.host._settings
+        if capped or settings.cgroup_parent or settings.socket_group or workload.member:
             wanted += ["cpu", "pids"]
         wanted += sorted(capped.difference(wanted))
         if self._is_root:
@@ -221,11 +337,11 @@ class CgroupIsolator(Isolator):
             raise _not_delegated(min(lacking), available[min(lacking)], has_others=bool(offered))
         return offered
 
-    def _plan(self, spec: Spec, folders: dict[Hierarchy, str]) -> LaunchPlan:
+    def _plan(self, spec: Spec, folders: dict[Hierarchy, str], *, is_limited: bool) -> LaunchPlan:
         shown = dict(folders)
         # On v1 the JVM ignores every limit unless it also finds its cpuset, which is the engine's.
         cpusets = self._parents.hierarchies.get("cpuset")
-        if _capped(spec) and cpusets and cpusets.version == 1 and cpusets.own:
+        if is_limited and cpusets and cpusets.version == 1 and cpusets.own:
             shown.setdefault(cpusets, cpusets.own)
         targets = [each.target for each in spec.volumes] + [each.target for each in spec.tmpfs]
         covered = any(f"{view.PLACE}/".startswith(f"{target}/") for target in targets)
@@ -293,18 +409,36 @@ async def _create(folder: str) -> None:
 
 
 def out_of_memory(spec: Spec) -> Verdict:
-    message = "killed when the host or an outer cgroup ran out of memory"
+    message = _OUTER_OOM
     if cap := spec.resources.memory:
         message = f"ran out of memory under its cap of {show_size(cap)}; raise resources.memory"
     return Verdict(reason=Reason.OOM, message=message)
 
 
+def _out_of_members_memory(member: Member, own: Cgroup) -> Verdict:
+    most, pool = controls.memory_cap(own), controls.memory_cap(own.parent)
+    message = _OUTER_OOM
+    if most and controls.has_reached(own, most):
+        message = (
+            f"ran out of memory under {member.name}'s quota (memory = {show_size(most)}), "
+            "which covers all of that user's containers"
+        )
+    elif pool and controls.has_reached(own.parent, pool):
+        message = f"killed when members' containers had used up their {show_size(pool)} of memory"
+    return Verdict(reason=Reason.OOM, message=message)
+
+
 @contextmanager
 def explained(action: str) -> Iterator[None]:
+    """Turn a failed system call on a cgroup into an error: the host's, if it may pass."""
     try:
         yield
     except OSError as error:
-        raise Error(
+        # A missing file in a cgroup that exists is one that this kernel will never have.
+        is_removed = isinstance(error, FileNotFoundError) and not os.path.isdir(
+            os.path.dirname(error.filename or "")
+        )
+        raise (HostError if is_removed or error.errno in _HOSTS_ERRNOS else Error)(
             f"cannot {action}: {error.filename}: {error.strerror}\n"
             "Check what this host's cgroups allow, or choose another --cgroup-parent."
         ) from None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.isolators.base import Host
 from asynccontainer.isolators.cgroups import delegation
 from asynccontainer.isolators.cgroups.removal import remove_if_empty
@@ -96,7 +96,7 @@ class Parents:
 
     def check_writable(self, parent: Parent) -> None:
         if parent not in self._ready and not _is_writable(nearest := _nearest(parent)):
-            raise Error(
+            raise HostError(
                 f"cannot create cgroups in {nearest}\n"
                 "Run as root with a writable /sys/fs/cgroup, or choose another --cgroup-parent."
             )
