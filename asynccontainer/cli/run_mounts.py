@@ -5,7 +5,9 @@ import os
 import re
 
 from asynccontainer.agent.directory import StateDirectory
+from asynccontainer.cli import output
 from asynccontainer.errors import SpecError
+from asynccontainer.settings.places import lasting_dir, usual_state_dir
 
 _VOLUME_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]+")
 # These are so anyway, or mean something only to SELinux or to Docker Desktop.
@@ -21,12 +23,15 @@ _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
 class Mounts:
-    def __init__(self, state_dir: str) -> None:
+    """The mounts of one `run`. `state_dir` is None unless the user has chosen one."""
+
+    def __init__(self, state_dir: str | None) -> None:
         self.volumes: list[dict[str, object]] = []
         self.tmpfs: list[dict[str, object]] = []
         # The sources that Docker would make.
         self.missing: list[str] = []
-        self._named = os.path.join(state_dir, "volumes")
+        self._state_dir = state_dir
+        self._named: set[str] = set()
 
     def add_volume(self, text: str) -> None:
         parts = text.split(":")
@@ -84,7 +89,7 @@ class Mounts:
     def make_missing(self) -> None:
         for path in self.missing:
             try:
-                if os.path.dirname(path) == self._named:
+                if path in self._named:
                     self._make_named(path)
                 else:
                     os.makedirs(path, exist_ok=True)
@@ -92,8 +97,12 @@ class Mounts:
                 raise SpecError(f"cannot make the volume {path!r}: {error.strerror}") from None
 
     def _make_named(self, path: str) -> None:
-        os.close(StateDirectory(os.path.dirname(self._named)).open_gate())
-        os.makedirs(self._named, 0o700, exist_ok=True)
+        volumes = os.path.dirname(path)
+        if (above := os.path.dirname(volumes)) == (self._state_dir or usual_state_dir()):
+            os.close(StateDirectory(above).open_gate())
+        else:
+            os.makedirs(above, 0o700, exist_ok=True)
+        os.makedirs(volumes, 0o700, exist_ok=True)
         os.makedirs(path, exist_ok=True)
         os.chmod(path, 0o777)  # For any user of a container. On the host, its parent guards it.
 
@@ -106,7 +115,33 @@ class Mounts:
         if not _VOLUME_NAME.fullmatch(name):
             cause = f"{name!r} is not a volume's name; a path of the host starts with / or ./"
             raise _refusal(flag, text, cause)
-        return os.path.join(self._named, name)
+        path = _named_volume(name, self._state_dir)
+        self._named.add(path)
+        return path
+
+
+def _named_volume(name: str, state_dir: str | None) -> str:
+    """A volume's directory, which must outlast a Slurm step's state and a host's /var/tmp."""
+    in_state = os.path.join(state_dir or usual_state_dir(), "volumes", name)
+    lasting = os.path.join(lasting_dir(), "volumes", name)
+    if state_dir or in_state == lasting:
+        return in_state
+    if os.path.lexists(lasting):
+        return lasting
+    if not _can_make(lasting):
+        remedy = "set XDG_STATE_HOME to a directory that lasts"
+    elif os.path.lexists(in_state):  # A container may be writing to it, so we cannot move it.
+        remedy = f"while no container uses it, move it to {lasting}"
+    else:
+        return lasting
+    output.note(f"the volume {name} is in {in_state}, where hosts delete old files; {remedy}")
+    return in_state
+
+
+def _can_make(path: str) -> bool:
+    while os.path.isabs(path) and not os.path.exists(path):
+        path = os.path.dirname(path)
+    return os.path.isabs(path) and os.access(path, os.W_OK)
 
 
 def _absolute(path: str) -> str:

@@ -41,16 +41,21 @@ def slurm_home() -> str:
     return home
 
 
-def usual_state_dir() -> str:
-    """One on local storage is made at once, so that nobody else can take its name."""
+def lasting_dir() -> str:
+    """Where this user's data belongs, whatever the file system. Relative if there is no home."""
     if os.geteuid() == 0:
         return ROOT_STATE_DIR
     home = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(home):
         home = os.path.expanduser("~/.local/state")
     # The hosts of a cluster often share home directories.
-    path = os.path.join(home, "asynccontainer", os.uname().nodename)
-    if os.path.isabs(path) and file_system(path) in _LOCAL:
+    return os.path.join(home, "asynccontainer", os.uname().nodename)
+
+
+def usual_state_dir() -> str:
+    """One on local storage is made at once, so that nobody else can take its name."""
+    path = lasting_dir()
+    if os.geteuid() == 0 or (os.path.isabs(path) and file_system(path) in _LOCAL):
         return path
     for storage in LOCAL_STORAGE:
         if file_system(storage) in _LOCAL and (own := _own_folder(storage)):
