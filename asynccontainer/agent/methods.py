@@ -162,9 +162,12 @@ class Remove(OnContainer):
 
 class Prune(Method):
     all_images: bool = False
+    all_users: bool = False
+    older_than: Annotated[float, Meta(ge=0, le=1e18)] | None = None
+    dry_run: bool = False
 
     async def perform(self, call: Call) -> object:
-        return await call.service.prune(self.all_images)
+        return await call.service.prune(self.all_images, all_users=self.all_users, older_than=self.older_than, dry_run=self.dry_run)
 
 
 class Containers(Method):

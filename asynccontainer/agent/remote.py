@@ -135,8 +135,16 @@ class Remote:
         self._submissions.discard(ref)
         await self._call("remove", ref=ref, force=force)
 
-    async def prune(self, all_images: bool = False) -> Pruned:
-        return msgspec.convert(await self._call("prune", all_images=all_images), Pruned)
+    async def prune(
+        self,
+        all_images: bool = False,
+        *,
+        all_users: bool = False,
+        older_than: float | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        options = {"all_users": all_users, "older_than": older_than, "dry_run": dry_run}
+        return msgspec.convert(await self._call("prune", all_images=all_images, **options), Pruned)
 
     async def containers(self, all: bool = False) -> list[Status]:
         return msgspec.convert(await self._call("containers", all=all), list[Status])

@@ -190,10 +190,14 @@ COMMANDS = {
     ),
     "prune": Command(
         "end.prune",
-        "remove ended containers, nameless images and unused layers",
+        "remove your ended containers, nameless images and unused layers",
         _switch("-a", "--all", help="remove every image that no container uses"),
+        _switch("--all-users", help="as root, remove those of every member too"),
+        Argument("--older-than", metavar="TIME", help="only what is older than, say, 7d"),
+        _switch("--dry-run", help="list what would go, and remove nothing"),
+        _switch("-f", "--force", help="with --all-users, do not ask first"),
         _JSON,
-        example="prune --all",
+        example="prune --all --older-than 7d",
     ),
     "pull": Command(
         "images.pull",

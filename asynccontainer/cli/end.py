@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import signal
+import sys
 from types import SimpleNamespace
 
 from asynccontainer.agent.client import Client
 from asynccontainer.cli import codes, output
+from asynccontainer.cli.commands import UsageError
 from asynccontainer.errors import Error, SettingsError
 
 # Each holds a connection, and a process may commonly have 1024 descriptors.
@@ -46,20 +49,48 @@ def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     return _each(settings, "remove", arguments.refs, force=arguments.force)
 
 
-def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
-    from asynccontainer.cli import table
-
-    pruned = Client(settings).call("prune", all_images=arguments.all)
+def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    client = Client(settings)
+    options = {
+        "all_images": arguments.all,
+        "all_users": arguments.all_users,
+        "older_than": _age(arguments.older_than),
+    }
+    if arguments.all_users and not (arguments.force or arguments.dry_run) and os.isatty(0):
+        what = _counted(client.call("prune", dry_run=True, **options))
+        output.write(output.STDERR, f"Remove {what} of all users? [y/N] ".encode())
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            return codes.FAILED
+    pruned = client.call("prune", dry_run=arguments.dry_run, **options)
     if arguments.json:
         output.write_json(pruned)
-        return
-    containers, images = pruned["containers"], pruned["images"]
-    if containers or images:
-        output.write_line("\n".join([*containers, *images]))
-    what = table.counted(len(containers), "container"), table.counted(len(images), "image")
+        return 0
+    from asynccontainer.cli import table
+
+    if ids := [*pruned["containers"], *pruned["images"]]:
+        output.write_line("
+".join(ids))
+    removed, freed = ("would remove", "would free") if arguments.dry_run else ("removed", "freed")
     output.note(
-        f"removed {' and '.join(what)}; the image store freed {table.size(pruned['freed'])}"
+        f"{removed} {_counted(pruned)}; the image store {freed} {table.size(pruned['freed'])}"
     )
+    return 0
+
+
+def _age(text: str | None) -> float | None:
+    from asynccontainer.spec.units import as_seconds
+
+    seconds = None if text is None else as_seconds(text)
+    if text is not None and (seconds is None or not 0 <= seconds <= 1e18):
+        raise UsageError("prune", f"--older-than takes a duration such as 7d, not {text[:80]!r}")
+    return seconds
+
+
+def _counted(pruned: dict[str, list[str]]) -> str:
+    from asynccontainer.cli.table import counted
+
+    containers, images = len(pruned["containers"]), len(pruned["images"])
+    return f"{counted(containers, 'container')} and {counted(images, 'image')}"
 
 
 def _cancel(settings: dict[str, str], refs: list[str]) -> list[str]:

@@ -18,7 +18,7 @@ from asynccontainer.engine.members import MemberService
 from asynccontainer.engine.provisioning import describe
 from asynccontainer.engine.reports import gpus, usage
 from asynccontainer.engine.reports.output import read_log
-from asynccontainer.engine.roster import is_open_to
+from asynccontainer.engine.roster import is_open_to, uid_of
 from asynccontainer.engine.service import Lifetime, Service
 from asynccontainer.engine.storage import clock
 from asynccontainer.engine.storage.record import Record
@@ -224,14 +224,38 @@ class Engine(Core):
         await self._remover.remove(job)
         self._parts.deferrals.hasten()
 
-    async def prune(self, all_images: bool = False, *, member: Member | None = None) -> Pruned:
-        jobs = [job for job in self._roster if job.has_ended and not self._callers.is_present(job)]
-        jobs = [job for job in jobs if is_open_to(job, member)]
-        await asyncio.gather(*map(self._remover.remove, jobs))
+    async def prune(
+        self,
+        all_images: bool = False,
+        *,
+        all_users: bool = False,
+        older_than: float | None = None,
+        dry_run: bool = False,
+        member: Member | None = None,
+    ) -> Pruned:
+        if all_users and member:
+            raise Error("only root may prune for all users; leave out --all-users")
+        before = None if older_than is None else time.time() - older_than
+        jobs = [
+            job
+            for job in self._roster
+            if job.has_ended and not self._callers.is_present(job)
+            if all_users or uid_of(job) == (member.uid if member else None)
+            if before is None or (job.record.outcome and job.record.outcome.finished < before)
+        ]
+        if not dry_run:
+            await asyncio.gather(*map(self._remover.remove, jobs))
         self._check_open()
-        images, freed = await asyncio.shield(
-            self._tasks.start(self._images.prune(all_images, member))
+        pruning = self._images.prune(
+            all_images,
+            member,
+            all_users=all_users,
+            before=before,
+            dry_run=dry_run,
+            leaving=[job.id for job in jobs],
         )
+        images, freed = await asyncio.shield(self._tasks.start(pruning))
+        self._parts.deferrals.hasten()
         return Pruned(containers=[job.id for job in jobs], images=images, freed=freed)
 
     async def containers(self, all: bool = False, *, member: Member | None = None) -> list[Status]:

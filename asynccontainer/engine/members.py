@@ -118,8 +118,15 @@ class MemberService:
     async def stats(self, ref: str) -> Usage:
         return await self._engine.stats(self._own(ref))
 
-    async def prune(self, all_images: bool = False) -> Pruned:
-        return await self._engine.prune(all_images, member=self._member)
+    async def prune(
+        self,
+        all_images: bool = False,
+        *,
+        all_users: bool = False,
+        older_than: float | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        return await self._engine.prune(all_images, all_users=all_users, older_than=older_than, dry_run=dry_run, member=self._member)
 
     async def containers(self, all: bool = False) -> list[Status]:
         return await self._engine.containers(all, member=self._member)

@@ -92,8 +92,15 @@ class Service(Protocol):
 
     async def remove(self, ref: str, force: bool = False) -> None: ...
 
-    async def prune(self, all_images: bool = False) -> Pruned:
-        """Remove every terminated container that no caller still reads, then what is unused in
+    async def prune(
+        self,
+        all_images: bool = False,
+        *,
+        all_users: bool = False,
+        older_than: float | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Remove the caller's terminated containers that nobody still reads, then what is unused in
         the image store: layers, and images without a name, or with `all_images` any.
         """
 

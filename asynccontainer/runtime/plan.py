@@ -112,6 +112,8 @@ class LaunchPlan(Plan):
     # The only layer is a path that a member chose.
     members_rootfs: bool | None = None
     read_only_root: bool | None = None
+    # The targets of the mounts that the spec itself asks for.
+    volume_targets: Sequence[str] = ()
 
     # Folders of existing cgroups: one for each v1 hierarchy, and at most one of v2.
     cgroups_v1: Sequence[str] = ()

@@ -171,8 +171,32 @@ class Root:
             # The others: it belongs to an id that does not exist in this user namespace.
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EOVERFLOW):
                 raise
-            self._make_room(open_in_root(self.descriptor, os.path.dirname(error.filename)))
+            if not self._make_in_volume(path, is_folder):
+                self._make_room(open_in_root(self.descriptor, os.path.dirname(error.filename)))
         return make_in_root(self.descriptor, path, folder=is_folder)
+
+    def _make_in_volume(self, path: str, is_folder: bool) -> bool:
+        """Make a mount point at the source of the volume that it lies in, if it lies in one.
+
+        A cover would freeze the volume's listing, and hide the host's later changes.
+        """
+        above = [each for each in self.plan.mounts if path.startswith(f"{each.target}/")]
+        volume = max(above, key=lambda each: len(each.target), default=None)
+        if not (volume and volume.target in self.plan.volume_targets):
+            return False
+        if not isinstance(volume.source, str):
+            return False
+        within = path.removeprefix(volume.target)
+        try:
+            make_in_root(open_plainly(volume.source, os.O_PATH), within, folder=is_folder)
+        except OSError as error:
+            if path not in self.plan.volume_targets:
+                return False
+            raise Failure(
+                f"cannot mount at {path}: its place in the volume {volume.source} is missing, and "
+                f"cannot be made: {error.strerror}\nCreate {volume.source}{within} on the host."
+            ) from None
+        return True
 
     def _make_room(self, folder: int) -> None:
         """Cover a read-only folder with a tmpfs that shows the same entries, and can take more."""

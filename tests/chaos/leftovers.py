@@ -11,9 +11,10 @@ from tests.chaos import processes
 from tests.chaos.checker import Violation
 
 # What an idle engine may have, one of each.
-ENGINE = {"agent", "launcher", "spare", "spare init", "NVML helper"}
+ENGINE = {"agent", "watchdog", "launcher", "spare", "spare init", "NVML helper"}
 LASTING_FILES = re.compile(
-    r"state(/(state\.db(-wal)?|reserve|overflow|agent\.(sock|lock|log|settings)|start\.lock|containers"
+    r"state(/(state\.db(-wal)?|reserve|overflow|agent\.(sock|lock|log|settings|watchdog)"
+    r"|start\.lock|containers"
     r"|events(/[^/]+)?|images(/(layers|catalog|empty))?|isolators(/[^/]+)?"
     r"|isolators/filesystem/view-[0-9a-f]+(/.*)?|isolators/gpu-nvidia/.*))?"
     r"|leases|mount(/utab.*)?|lost\+found"

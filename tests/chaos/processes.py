@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 KINDS = {
+    "watchdog": r".*\bagent\.watchdog\b",
     "supervisor": r"asynccontainer: supervisor ",
     "spare": r"asynccontainer: spare",
     "init": r"asynccontainer: init",

@@ -195,8 +195,9 @@ class Queue:
         """All or nothing. After a failure, the container's clean-up releases."""
         hooks, workload, line = self._hooks, ticket.workload, ticket.line
         holders: list[Isolator] = []
+        admitters = hooks.serving("admit", workload)
         for isolator in sorted(
-            hooks.serving("admit", workload), key=lambda i: (not i._admits_first, i is not line.refuser)
+            admitters, key=lambda each: (not each._admits_first, each is not line.refuser)
         ):
             answers = await hooks.phase("admit", workload, spoken_for, among=[isolator])
             waiting: Waiting | None = answers[isolator.name]

@@ -5,7 +5,7 @@ import os
 import sqlite3
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import aiosqlite
 import msgspec
@@ -13,9 +13,11 @@ import msgspec
 from asynccontainer.engine.storage.database import damaged, open_database
 from asynccontainer.engine.storage.overflow import Overflow, Rows, Table
 from asynccontainer.engine.storage.record import LedgerDay, Record
+from asynccontainer.engine.storage.salvage import UNREADABLE, salvage
 from asynccontainer.engine.tasks import log
 from asynccontainer.errors import Error, HostError
 
+_T = TypeVar("_T")
 # Given back when the disk is full, so that ends and removals can still be recorded.
 _RESERVE_BYTES = 1 << 20
 
@@ -51,22 +53,19 @@ class Store:
 
     async def load(self) -> tuple[list[Record], dict[str, dict[str, Any]]]:
         """The containers, oldest first, and the isolators' own state."""
-        try:
-            rows = await self._read("containers")
-            records = [msgspec.json.decode(value, type=Record) for _, value in rows]
-            rows = await self._read("isolators")
-            states = {key: msgspec.json.decode(value, type=dict[str, Any]) for key, value in rows}
-        except (sqlite3.Error, msgspec.MsgspecError, UnicodeError) as error:
-            raise damaged(self._path, error) from None
+        records = []
+        for id, value in await self._read("containers"):
+            try:
+                records.append(msgspec.json.decode(value, type=Record))
+            except UNREADABLE as error:
+                records.append(salvage(id, value, error, self._path.with_name("containers")))
+                self._stage("containers", id, records[-1])
+        states = await self._load("isolators", dict[str, Any])
         self._take_reserve()
         return sorted(records, key=lambda record: record.sequence), states
 
     async def load_ledger(self) -> list[LedgerDay]:
-        try:
-            rows = await self._read("ledger")
-            return [msgspec.json.decode(value, type=LedgerDay) for _, value in rows]
-        except (sqlite3.Error, msgspec.MsgspecError, UnicodeError) as error:
-            raise damaged(self._path, error) from None
+        return list((await self._load("ledger", LedgerDay)).values())
 
     def stage(self, record: Record, days: list[LedgerDay]) -> None:
         """Put them into the next commit together, without asking for one."""
@@ -96,9 +95,21 @@ class Store:
         finally:
             await self._connection.close()
 
+    async def _load(self, table: Table, kind: type[_T]) -> dict[str, _T]:
+        found = {}
+        for key, value in await self._read(table):
+            try:
+                found[key] = msgspec.json.decode(value, type=kind)
+            except UNREADABLE as error:
+                log.warning("skipping the damaged row %r of %s: %s", key, table, error)
+        return found
+
     async def _read(self, table: Table) -> list[tuple[str, bytes]]:
         query = f"SELECT key, CAST(value AS BLOB) FROM {table}"
-        rows = {row[0]: row[1] for row in await self._connection.execute_fetchall(query)}
+        try:
+            rows = {row[0]: row[1] for row in await self._connection.execute_fetchall(query)}
+        except sqlite3.Error as error:
+            raise damaged(self._path, error) from None
         rows |= {key: value for (its, key), value in self._dirty.items() if its == table}
         return [(key, value) for key, value in rows.items() if value is not None]
 

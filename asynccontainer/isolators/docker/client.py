@@ -96,7 +96,9 @@ class Client(msgspec.Struct, frozen=True):
             except OSError as error:
                 raise error_for(error, f"cannot run {self.program}: {error.strerror}") from None
             if not await _ends_within(process, seconds):
-                raise HostError(f"Docker did not answer `{arguments[0]}` in {seconds:g} s\n{_REMEDY}")
+                raise HostError(
+                    f"Docker did not answer `{arguments[0]}` in {seconds:g} s\n{_REMEDY}"
+                )
             answer = errors if process.returncode else output
             answer.seek(0)
             text: str = answer.read().decode(errors="replace")

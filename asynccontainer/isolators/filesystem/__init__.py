@@ -8,7 +8,7 @@ from functools import partial
 
 import anyio.to_thread
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu import mps_home
 from asynccontainer.images.patches import with_patches
 from asynccontainer.isolators.base import Host, Isolator, Workload
@@ -17,6 +17,7 @@ from asynccontainer.isolators.filesystem.accounts import account_files
 from asynccontainer.isolators.filesystem.host_view import HostView
 from asynccontainer.runtime.owners import PATCH_SUFFIX
 from asynccontainer.runtime.plan import LaunchPlan, Mount
+from asynccontainer.spec import Spec
 from asynccontainer.userns.members import as_member
 
 # Its name in the container's folder.
@@ -36,6 +37,10 @@ class FilesystemIsolator(Isolator):
     async def check(self, workload: Workload) -> None:
         devices.check_gpus_can_be_given(workload.spec, self.host._settings)
         await devices.nodes(workload.spec)
+        if self.state(workload).get("is_checked"):  # The first time, the spec was just read.
+            await as_member(workload.member, partial(_check_present, workload.spec))
+        elif workload.spec.volumes or workload.spec.rootfs:
+            self.state(workload)["is_checked"] = True
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         spec = workload.spec
@@ -62,6 +67,7 @@ class FilesystemIsolator(Isolator):
             mounts=[each for each in standard if not f"{each.target}/".startswith(covered)]
             + volumes,
             nodes=await devices.nodes(spec),
+            volume_targets=[each.target for each in (*spec.volumes, *spec.tmpfs)],
             device_rules=devices.TERMINALS,
             links=devices.LINKS,
             read_only_root=spec.read_only,
@@ -136,6 +142,16 @@ def _sandbox_mounts(workload: Workload) -> list[Mount]:
         replace(whole, target=each.target, within=each.source, read_only=each.read_only)
         for each in spec.sandbox_volumes
     ]
+
+
+def _check_present(spec: Spec) -> None:
+    for path in [*(each.source for each in spec.volumes), *filter(None, [spec.rootfs])]:
+        try:
+            os.stat(path)
+        except PermissionError:
+            continue  # The launch says so, and fails.
+        except OSError as error:
+            raise HostError(f"cannot mount {path}: {error.strerror}\nBring that path back.") from None
 
 
 def _resolve(paths: Sequence[str], earlier: dict[str, str] | None) -> dict[str, str]:

@@ -9,7 +9,7 @@ from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime.accounts import Account
 from asynccontainer.runtime.files.tree import Tree
 
-_RIGHTS = capabilities.mask_of(["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID", "SETGID"])
+_RIGHTS = capabilities.mask_of(["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETUID", "SETGID"])
 # Their files look regular, but act on the kernel or wait for it.
 _KERNEL_FILE_SYSTEMS = {
     0x9FA0: "proc",
@@ -57,6 +57,11 @@ class Inside(Tree):
 
     def give_away(self, new: int) -> None:
         os.chown(str(new), self._account.uid, self._account.gid, dir_fd=self._descriptors)
+
+    def may_give_to(self, uid: int, gid: int) -> bool:
+        if self._is_user:
+            return super().may_give_to(uid, gid)
+        return own_ids().has_user(uid) and own_ids().has_group(gid)
 
     def is_kernels(self, found: int) -> bool:
         return mounts.file_system_of(found) in _KERNEL_FILE_SYSTEMS

@@ -5,12 +5,15 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
+from asynccontainer.linux.descriptors import memfd_create
 from asynccontainer.runtime.files.tree import MAX_DEPTH, Tree, held, refusal
 from asynccontainer.runtime.files.wire import Message, Wire, garbled
 
 _MAX_LINKS = 40
+# A write drops file capabilities, so those are not among them.
+_KEPT_ATTRIBUTES = ("user.", "system.posix_acl_access")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -52,7 +55,7 @@ class Receiver:
                     self._place(entry, folder, _checked(name), path, 1)
 
     def receive_file(self, path: str) -> None:
-        """Bare contents. A file that is there keeps its mode, and missing folders are made."""
+        """Bare contents. A file that is there stays the same file to all who use it."""
         with self._tree.doing("write", path):
             parent, name = os.path.split(self._follow(path))
             if name in ("", ".", ".."):
@@ -149,26 +152,59 @@ class Receiver:
         return inner, is_new
 
     def _write(self, folder: int, name: str, mode: int | None, when: int) -> None:
+        """Without a `mode`, an existing file keeps its owner, mode, attributes and links."""
         tree = self._tree
-        with suppress(FileNotFoundError), held(_look(folder, name)) as old:
-            if not stat.S_ISLNK(old_mode := os.fstat(old).st_mode):
+        with ExitStack() as opened:
+            old = None
+            with suppress(FileNotFoundError):
+                found = opened.enter_context(held(_look(folder, name)))
+                old = None if stat.S_ISLNK(os.fstat(found).st_mode) else found
+            if old is not None:
                 tree.check_regular(old)
-                mode = old_mode if mode is None else mode
-                if tree.is_mounted_on(folder, old):  # A volume of one file cannot be replaced.
-                    with held(tree.reopen(old, os.O_WRONLY)) as file:
-                        self._pour(file)
-                        # Only now, since the sender may be reading this very file.
-                        os.ftruncate(file, os.lseek(file, 0, os.SEEK_CUR))
+                # A volume of one file cannot be replaced, and a replacement would have one link.
+                if tree.is_mounted_on(folder, old) or (mode is None and not self._can_remake(old)):
+                    self._overwrite(folder, old)
                     return
-        tree.check_not_kernels(folder)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with (
-            _replacing(folder, name) as draft,
-            held(os.open(draft, flags, 0o600, dir_fd=folder)) as file,
-        ):
-            self._pour(file)
-            tree.give_away(file)
-            self._finish(file, 0o644 if mode is None else mode, when)
+            tree.check_not_kernels(folder)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with (
+                _replacing(folder, name) as draft,
+                held(os.open(draft, flags, 0o600, dir_fd=folder)) as file,
+            ):
+                self._pour(file)
+                if old is not None and mode is None:
+                    self._take_after(old, file)
+                else:
+                    tree.give_away(file)
+                    self._finish(file, 0o644 if mode is None else mode, when)
+
+    def _can_remake(self, old: int) -> bool:
+        was = os.fstat(old)
+        return was.st_nlink == 1 and self._tree.may_give_to(was.st_uid, was.st_gid)
+
+    def _take_after(self, old: int, new: int) -> None:
+        was = os.fstat(old)
+        with suppress(OSError), held(self._tree.reopen(old, os.O_RDONLY)) as readable:
+            for name in os.listxattr(readable):
+                if name.startswith(_KEPT_ATTRIBUTES):
+                    os.setxattr(new, name, os.getxattr(readable, name))
+        os.fchown(new, was.st_uid, was.st_gid)
+        os.fchmod(new, stat.S_IMODE(was.st_mode))
+
+    def _overwrite(self, folder: int, old: int) -> None:
+        """Write in place, once all has arrived and there is room for it."""
+        with held(self._tree.reopen(old, os.O_WRONLY)) as file, held(_spool(folder)) as spool:
+            self._pour(spool)
+            size, copied = os.lseek(spool, 0, os.SEEK_CUR), 0
+            if (was := os.fstat(file).st_size) < size:
+                try:
+                    os.posix_fallocate(file, was, size - was)
+                except OSError:
+                    os.ftruncate(file, was)
+                    raise
+            while copied < size:
+                copied += os.sendfile(file, spool, copied, size - copied)
+            os.ftruncate(file, size)
 
     def _pour(self, file: int) -> None:
         for piece in self._wire.receive_pieces():
@@ -189,6 +225,19 @@ def _checked(name: str) -> str:
 
 def _look(folder: int, name: str) -> int:
     return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+
+
+def _spool(folder: int) -> int:
+    """A nameless file in the folder, or in memory if the folder cannot be written to."""
+    name = f".asynccontainer-{os.urandom(8).hex()}"
+    try:
+        spool = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES):
+            raise
+        return memfd_create("spool")
+    os.unlink(name, dir_fd=folder)
+    return spool
 
 
 @contextmanager

@@ -41,6 +41,10 @@ class Tree:
     def give_away(self, new: int) -> None:
         """Give a new file to whoever is to own it."""
 
+    def may_give_to(self, uid: int, gid: int) -> bool:
+        """Whether a new file can be given that owner and group."""
+        return uid == os.geteuid() and gid in (os.getegid(), *os.getgroups())
+
     def is_kernels(self, found: int) -> bool:
         return False
 
