@@ -167,7 +167,12 @@ class Prune(Method):
     dry_run: bool = False
 
     async def perform(self, call: Call) -> object:
-        return await call.service.prune(self.all_images, all_users=self.all_users, older_than=self.older_than, dry_run=self.dry_run)
+        return await call.service.prune(
+            self.all_images,
+            all_users=self.all_users,
+            older_than=self.older_than,
+            dry_run=self.dry_run,
+        )
 
 
 class Containers(Method):

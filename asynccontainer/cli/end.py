@@ -68,8 +68,7 @@ def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     from asynccontainer.cli import table
 
     if ids := [*pruned["containers"], *pruned["images"]]:
-        output.write_line("
-".join(ids))
+        output.write_line("\n".join(ids))
     removed, freed = ("would remove", "would free") if arguments.dry_run else ("removed", "freed")
     output.note(
         f"{removed} {_counted(pruned)}; the image store {freed} {table.size(pruned['freed'])}"

@@ -126,7 +126,13 @@ class MemberService:
         older_than: float | None = None,
         dry_run: bool = False,
     ) -> Pruned:
-        return await self._engine.prune(all_images, all_users=all_users, older_than=older_than, dry_run=dry_run, member=self._member)
+        return await self._engine.prune(
+            all_images,
+            all_users=all_users,
+            older_than=older_than,
+            dry_run=dry_run,
+            member=self._member,
+        )
 
     async def containers(self, all: bool = False) -> list[Status]:
         return await self._engine.containers(all, member=self._member)

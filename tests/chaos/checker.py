@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 # What a client may be told in place of a result, and the blows that excuse it.
 EXCUSES = {
-    r"No space left|disk is full": {"disk"},
-    r"killed while it was being built": {"spare", "spare init"},
-    r"the launcher does not start": {"launcher"},
-    r"the pull's worker was killed": {"pull worker"},
+    # The refusal of a submission. What was accepted must wait for room.
+    r"^cannot write to \S+/state(/state.db)?: .*(No space left|disk is full)": {"disk"},
     r"the agent ended while starting the command": {"agent"},
     r"keeps going away|ends as soon as it starts": {"agent"},
 }
-# A request may join a pull, or take a spare, whose end a frozen or slow agent has yet to notice.
+# A blow may take effect late, on an agent that is frozen or slow.
 AFTERMATH = 3
 LOST_OUTPUT = re.compile(r"(\d+) bytes of output were lost")
 
@@ -127,7 +125,7 @@ class Request:
         if end["reason"] == "launch_failed":
             if self.runs:
                 yield "wrong exit code", "it ran, though its launch is said to have failed"
-            elif not (self.is_excused(end) or self.is_orphaned):
+            elif self.said("accepted") or not self.is_excused(end):
                 yield "unexplained failure", end["message"]
             return
         is_stopped = end["reason"] == "stopped" and self.said("stopping", "removing")

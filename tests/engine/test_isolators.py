@@ -8,6 +8,7 @@ import pytest
 
 from asynccontainer import SettingsError, SpecError
 from asynccontainer.agent.protocol import new_id
+from asynccontainer.isolators import Plan, Verdict, Waiting
 from asynccontainer.spec import parse_spec
 from tests.support.probe import Probe, held
 from tests.support.site import launch, run, sh
@@ -57,13 +58,66 @@ async def test_an_isolator_runs_after_what_it_requires_and_cleans_up_before(site
         assert [name for each, name in calls if each == hook] == order
 
 
-@pytest.mark.parametrize("action", ["raise", "hang", "cancel"])
+@pytest.mark.parametrize("hook", ["admit", "prepare", "isolate"])
+async def test_a_launch_whose_hook_hangs_is_tried_again(site, gate, hook):
+    async with site.engine() as engine:
+        result = await run(engine, gate.spec("mark ran", isolators={"probe": {hook: "hang"}}))
+    assert (result.exit_code, gate.marks, held(site)) == (0, ["ran"], [])
+
+
+@pytest.mark.parametrize(
+    ("hook", "answer"),
+    [
+        ("admit", "later"),
+        ("admit", Waiting(message=5)),
+        ("prepare", {"env": {}}),
+        ("prepare", Plan(env={"A": object()})),
+    ],
+)
+async def test_a_wrong_answer_fails_the_launch_and_names_the_plug_in(
+    site, monkeypatch, hook, answer
+):
+    async def give(self, *arguments):
+        return answer
+
+    monkeypatch.setattr(Probe, hook, give)
+    async with site.engine() as engine:
+        status = (await run(engine, sh("true"))).status
+    assert (status.reason, f"probe isolator's {hook}" in status.message) == ("launch_failed", True)
+
+
+@pytest.mark.parametrize("hook", ["watch", "explain"])
+async def test_a_verdict_with_an_unknown_reason_reaches_no_record(site, monkeypatch, caplog, hook):
+    async def give(self, *arguments):
+        return Verdict(reason="expired", message="too old")
+
+    monkeypatch.setattr(Probe, hook, give)
+    async with site.engine() as engine:
+        status = await engine.wait((await launch(engine, sh("sleep 0.2; exit 3"))).id)
+    assert f"the probe isolator's {hook} returned a Verdict" in caplog.text
+    assert "expired" in caplog.text
+    async with site.engine() as engine:
+        assert await engine.status(status.id) == status
+    assert (status.reason, status.exit_code) == ("exited", 3)
+
+
+async def test_a_value_that_cannot_be_stored_fails_the_launch_for_good(site, monkeypatch):
+    async def prepare(self, workload):
+        self.state(workload)["lock"], workload.address = asyncio.Lock(), 5
+
+    monkeypatch.setattr(Probe, "prepare", prepare)
+    async with site.engine() as engine:
+        status = await launch(engine, sh("true"))
+    assert "probe isolator's prepare left a value" in status.message
+    async with site.engine() as engine:
+        assert await engine.status(status.id) == status
+
+
+@pytest.mark.parametrize("action", ["raise", "cancel"])
 @pytest.mark.parametrize("hook", BEFORE_THE_COMMAND)
 async def test_a_failing_hook_fails_the_launch_and_leaves_nothing(
     site, gate, monkeypatch, hook, action
 ):
-    if (hook, action) == ("provision", "hang"):
-        action = "raise"  # It has no deadline: the next test ends it with a stop.
     async with site.engine(isolation="probe,peer") as engine:
         result = await run(engine, gate.spec("mark ran", isolators={"probe": {hook: action}}))
         assert result.status.reason == "launch_failed"
@@ -115,7 +169,7 @@ async def test_a_hook_that_ignores_cancellation_stalls_nobody_and_is_cleaned_up_
         assert "ignores its cancellation" in stuck.message
         assert (await run(engine, sh("true"))).exit_code == 0
         assert held(site) == [f"held-preparation-{stuck.id}", f"held-reservation-{stuck.id}"]
-        await engine.remove(stuck.id)
+        await engine.remove(stuck.id, force=True)
         may_return.set()
         await until_cleaned(site, engine)
 

@@ -59,6 +59,57 @@ def test_a_container_whose_folder_is_gone_can_still_be_stopped(rig):
     assert rig.client.call("stop", ref=status["id"])["state"] == "terminated"
 
 
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda rig, status: rig.sql("REPLACE INTO containers VALUES (?, '{')", status["id"]),
+        lambda rig, status: rig.edit_record(status, lambda record: record.update(spec=5)),
+        lambda rig, status: rig.edit_record(status, lambda record: record.update(attempt="x")),
+    ],
+    ids=["not JSON", "spec", "attempt"],
+)
+def test_an_unreadable_record_is_set_aside_and_keeps_its_gpus_while_it_runs(rig, gate, harm):
+    rig.start()
+    running = rig.launch(gate.spec("mark ran; hold a; exit 3", "a", restart="always"), gpus=2)
+    queued = rig.launch(gate.spec("mark never"), gpus=1)
+    sound = rig.launch(sh("true"), gpus=1)
+    rig.client.stop_agent()
+    harm(rig, running)
+    harm(rig, queued)
+    rig.start()
+    assert (rig.status(running)["state"], rig.status(sound)["state"]) == ("running", "queued")
+    assert rig.holders() == [running["id"]] * 2
+    assert str(rig.folder(queued) / "record.damaged") in rig.wait(queued)["message"]
+    assert (rig.folder(queued) / "record.damaged").read_bytes()
+    gate.open("a")
+    assert (rig.wait(running)["exit_code"], rig.wait(sound)["exit_code"]) == (3, 0)
+    assert gate.marks == ["ran"]
+
+
+def test_an_outcome_that_cannot_be_read_is_taken_from_the_exit_record_again(rig):
+    rig.start()
+    status = rig.wait(rig.launch(sh("exit 4")))
+    rig.client.stop_agent()
+    rig.edit_record(status, lambda record: record["outcome"].update(reason="expired"))
+    rig.start()
+    assert rig.wait(status)["exit_code"] == 4
+
+
+def test_input_that_was_given_is_not_awaited_again_after_a_crash(rig, site, gate):
+    rig.start()
+    script = "cat; mark read; hold a; exit 1"
+    spec = site.spec_file(gate.spec(script, "a", restart="on-failure:1", name="reader"))
+    with open(os.devnull, "rb") as nothing:
+        client = site.popen("launch", "-i", spec, stdin=nothing)
+    with open(gate.path / "a", "w"):
+        client.kill()
+        client.wait()
+        rig.kill()
+    rig.start()
+    gate.open("a")
+    assert gate.marks == ["read", "read"]
+
+
 def foreign(rig):
     origin = {"token": "t", "machine": "other", "hostname": "elsewhere", "boot": "other"}
     rig.sql("UPDATE origin SET value = ?", json.dumps(origin))
@@ -70,11 +121,10 @@ def foreign(rig):
         (lambda rig: (rig.site.state_dir / "state.db").write_bytes(b"rubbish" * 999), "damaged"),
         (lambda rig: cut(rig.site.state_dir / "state.db", 0.5), "damaged"),
         (lambda rig: cut(rig.site.state_dir / "state.db", 0), "damaged"),
-        (lambda rig: rig.sql("UPDATE containers SET value = '{'"), "damaged"),
         (lambda rig: rig.sql("PRAGMA user_version = 999"), "from a later release"),
         (foreign, "belongs to the host 'elsewhere'"),
     ],
-    ids=["rubbish", "halved", "emptied", "bad record", "later", "foreign"],
+    ids=["rubbish", "halved", "emptied", "later", "foreign"],
 )
 def test_a_database_that_cannot_be_trusted_is_refused_and_nothing_is_destroyed(
     rig, site, harm, cause

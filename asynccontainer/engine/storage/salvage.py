@@ -25,7 +25,13 @@ def salvage(id: str, raw: bytes, cause: Exception, containers: Path) -> Record:
     with suppress(OSError):
         folder.path.mkdir(0o700, parents=True, exist_ok=True)
         kept.write_bytes(raw)
-    unknown = {"sequence": 0, "name": id, "spec": Spec(), "owner": "unknown", "created": time.time()}
+    unknown = {
+        "sequence": 0,
+        "name": id,
+        "spec": Spec(),
+        "owner": "unknown",
+        "created": time.time(),
+    }
     fields: dict[str, Any] = unknown | _readable_fields(raw) | {"id": id}
     record = Record(**fields)
     record.damage = f"its record is damaged ({str(cause)[:200]}), and is kept as {kept}"

@@ -37,10 +37,8 @@ class FilesystemIsolator(Isolator):
     async def check(self, workload: Workload) -> None:
         devices.check_gpus_can_be_given(workload.spec, self.host._settings)
         await devices.nodes(workload.spec)
-        if self.state(workload).get("is_checked"):  # The first time, the spec was just read.
+        if workload.spec.volumes or workload.spec.rootfs:
             await as_member(workload.member, partial(_check_present, workload.spec))
-        elif workload.spec.volumes or workload.spec.rootfs:
-            self.state(workload)["is_checked"] = True
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         spec = workload.spec
@@ -151,7 +149,9 @@ def _check_present(spec: Spec) -> None:
         except PermissionError:
             continue  # The launch says so, and fails.
         except OSError as error:
-            raise HostError(f"cannot mount {path}: {error.strerror}\nBring that path back.") from None
+            raise HostError(
+                f"cannot mount {path}: {error.strerror}\nBring that path back."
+            ) from None
 
 
 def _resolve(paths: Sequence[str], earlier: dict[str, str] | None) -> dict[str, str]:
