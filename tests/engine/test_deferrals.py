@@ -156,7 +156,7 @@ async def test_a_shortage_under_the_specs_own_limit_fails_it(site):
         assert (await run(engine, spec)).status.reason == "launch_failed"
 
 
-FULL_DISK = """
+FULL_DISK = r"""
     ac() { "$0" -m asynccontainer "$@"; }
     mount -t tmpfs -o size=16m,mode=700 tmpfs "$1"
     ac launch -d --name holder "$2" > /dev/null
@@ -179,6 +179,15 @@ FULL_DISK = """
 def test_the_queue_waits_out_a_full_disk_and_new_requests_are_refused(site):
     site.state_dir.mkdir()
     specs = [site.spec_file(sh(each, resources=ONE_GPU)) for each in ("sleep 600", "echo ran")]
-    command = ["unshare", "--mount", "bash", "-c", FULL_DISK, sys.executable, site.state_dir, *specs]
+    command = [
+        "unshare",
+        "--mount",
+        "bash",
+        "-c",
+        FULL_DISK,
+        sys.executable,
+        site.state_dir,
+        *specs,
+    ]
     done = subprocess.run(command, env=site.env, capture_output=True, text=True)
     assert done.stdout.split() == ["125", "ran", "ran", "ran"], done.stderr
