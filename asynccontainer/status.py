@@ -131,19 +131,24 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class LogChunk:
-    """One piece of output. `time` is in Unix seconds; reading on from `offset` gives the next."""
+    """One piece of output. `time` is in Unix seconds; reading on from `offset` gives the next.
+
+    One with `is_gap` stands for output that the log no longer has. Its `data` says so in a line.
+    """
 
     stream: Literal["stdout", "stderr"]
     data: bytes
     time: float
     offset: int
+    is_gap: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Holder:
     """A container on a GPU. `since` is when its present try started.
 
-    That of another engine has only its `id` and `share`. That of another user has no `name`.
+    That of another engine has only its `id` and `share`, and its `owner` if another user runs that
+    engine. That of another user has no `name`.
     """
 
     id: str

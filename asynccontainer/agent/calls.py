@@ -63,7 +63,9 @@ class Call:
     async def send_logs(self, id: str, **options: Any) -> None:
         async with aclosing(self.service.logs(id, **options)) as chunks:
             async for chunk in chunks:
-                await self.link.send(protocol.output_frame(**vars(chunk)))
+                await self.link.send(
+                    protocol.output_frame(chunk.stream, chunk.data, chunk.time, chunk.offset)
+                )
                 # A long log and a quick reader would starve the others.
                 await (self.allowance.give_way() if self.allowance else asyncio.sleep(0))
 

@@ -66,12 +66,11 @@ class Submit(Method):
         return await self._submit(call, spec)
 
     async def _submit(self, call: Call, spec: Spec) -> Status:
-        caller = None if self.lifetime == "kept" else call.pid
         return await call.service.submit(
             spec,
             id=self.id,
             lifetime=self.lifetime,
-            caller=caller,
+            caller=call.pid or None,
             environment=self.environment,
             attached=self.attached,
             window=self.window,

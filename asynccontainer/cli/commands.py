@@ -275,6 +275,16 @@ COMMANDS = {
         _switch("--print-unit", help="print a systemd unit that runs it with these settings"),
         example="agent --check --nvidia-gpu-devices 0,1",
     ),
+    "settings": Command(
+        "settings.settings",
+        "show each setting and where it came from, or forget saved ones",
+        Argument(
+            "action", nargs="?", choices=["reset"], metavar="reset", help="forget saved settings"
+        ),
+        Argument("names", metavar="NAME", nargs="*", help="the settings to forget (default: all)"),
+        _JSON,
+        example="settings reset nvidia_gpu_devices",
+    ),
     "validate": Command(
         "specs.validate",
         "check a spec and print it in full",

@@ -17,7 +17,7 @@ from asynccontainer.engine.job import STOPPED
 from asynccontainer.engine.members import MemberService
 from asynccontainer.engine.provisioning import describe
 from asynccontainer.engine.reports import gpus, usage
-from asynccontainer.engine.reports.output import read_log
+from asynccontainer.engine.reports.output import Reader, read_log
 from asynccontainer.engine.roster import is_open_to, uid_of
 from asynccontainer.engine.service import Lifetime, Service
 from asynccontainer.engine.storage import clock
@@ -106,7 +106,9 @@ class Engine(Core):
             )
             clock.now(record)
             job = self._enrol(record, State.PROVISIONING)
-            job.holds.expects_reader, job.window = attached, window
+            job.window = window
+            if attached:
+                job.holds.expect(caller)
             self._tasks.background(self._accept(job))
         job.offer(environment)
         await job.until(lambda: job.is_accepted or job.refusal)
@@ -157,6 +159,10 @@ class Engine(Core):
         since: float | None = None,
     ) -> AsyncGenerator[LogChunk, None]:
         return read_log(partial(self._find, ref), offset, follow, tail, hold, since)
+
+    async def reader(self, id: str, pid: int, offset: int) -> Reader:
+        """A hold on the container's log for a client's process, which the agent moves along."""
+        return Reader(await self._find(id), pid, offset)
 
     async def exec(self, ref: str, request: ExecRequest) -> socket.socket:
         return await open_exec(await self._find(ref), request)

@@ -69,7 +69,7 @@ class Job:
         # Covers the way to the start mark, where a stop simply breaks off.
         self.launching: anyio.CancelScope | None = None
         self.removal: asyncio.Task[None] | None = None
-        self.holds = Holds()
+        self.holds = Holds(record.readers, self._save_readers)
         # The size that its terminal starts with.
         self.window: tuple[int, int] | None = None
         self.warnings: list[str] = []
@@ -85,6 +85,10 @@ class Job:
         self.record.gpus = self.workload.gpus
         self.record.address, self.record.ports = self.workload.address, self.workload.ports
         await store.save(self.record)
+
+    def _save_readers(self) -> None:
+        if self.is_accepted and not self.record.outcome:
+            self._store.save_soon(self.record)
 
     def offer(self, environment: Mapping[str, str]) -> None:
         """Each submission brings one, so a caller can give it to the next engine too."""
@@ -177,7 +181,8 @@ class Job:
             message = self.deferral.message
         elif self.state is State.PROVISIONING:
             message = self.note or message
-        messages = [message, record.damage, *self.warnings]
+        stall = self.supervisor.message if self.supervisor else None
+        messages = [message, stall, record.damage, *self.warnings]
         return Status(
             id=record.id,
             name=record.name,

@@ -18,7 +18,6 @@ EXCUSES = {
 }
 # A blow may take effect late, on an agent that is frozen or slow.
 AFTERMATH = 3
-LOST_OUTPUT = re.compile(r"(\d+) bytes of output were lost")
 
 
 class Violation(NamedTuple):
@@ -148,13 +147,6 @@ class Request:
             sum(len(f"{self.name} done\n") for run in self.runs if run.code is not None),
         )
         got = end["stdout"], end["stderr"]
-        if self.kills({"disk"}, end["time"]):
-            if lost := LOST_OUTPUT.search(end["message"] or ""):
-                if not sum(least) <= sum(map(len, got)) + int(lost[1]) <= sum(map(len, most)):
-                    yield "broken output", f"{lost[0]}, which does not add up with {got}"
-                return
-            if is_cut_off or self.asked["tries"] > 1:
-                return  # The count of what was lost went with that try's exit record.
         for text, whole, length in zip(got, most, least, strict=True):
             if not whole.startswith(text) or (len(text) < length and not is_cut_off):
                 yield "broken output", f"it printed {length} bytes, and the client got {text!r}"

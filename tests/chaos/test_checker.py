@@ -18,6 +18,8 @@ from tests.support.site import launch
 
 ASKED = {"kept": True, "lines": 2, "tries": 1, "is_exec": False, "gpus": 1, "share": 1}
 
+REFUSAL = "cannot write to /disk/state: No space left on device"
+
 
 def sound():
     """Two jobs, one after the other on one GPU."""
@@ -74,11 +76,24 @@ def test_a_loss_is_excused_only_by_the_kill_of_that_containers_supervisor():
 def test_a_failure_is_excused_only_by_its_own_cause_at_its_own_time():
     found = sound()
     del found.runs["a"]
-    found.told["a"][-1] |= {"reason": "launch_failed", "message": "No space left on device"}
+    found.told["a"][-1] |= {"reason": "launch_failed", "message": REFUSAL}
+    found.told["a"] = [each for each in found.told["a"] if each["what"] != "accepted"]
     found.blows = [blow("disk", 6), blow("agent", 11), blow("disk", 14)]
     assert kinds(found) == ["unexplained failure"]
     found.blows.append(blow("disk", 11))
     assert kinds(found) == []
+
+
+@pytest.mark.parametrize(
+    ("victim", "message"),
+    [("disk", REFUSAL), ("spare", "it was killed while it was being built")],
+)
+def test_an_accepted_launch_must_not_fail_for_a_full_disk_or_a_killed_helper(victim, message):
+    found = sound()
+    del found.runs["a"]
+    found.told["a"][-1] |= {"reason": "launch_failed", "message": message}
+    found.blows = [blow(victim, 11)]
+    assert kinds(found) == ["unexplained failure"]
 
 
 def test_a_container_must_not_come_back_after_its_removal():

@@ -36,7 +36,8 @@ class FairShare:
                 continue
             account = ticket.line.account
             if account is granted.line.account:
-                if ticket.is_over_quota and ticket.gpus and granted.gpus:
+                sizes = (ticket.workload, ticket.gpus), (granted.workload, granted.gpus)
+                if ticket.is_over_quota and self._accounts.compete(*sizes):
                     ticket.passes_by_owner += 1
             elif not taken.isdisjoint(ticket.claims):
                 passed[account] = min(ticket, passed.get(account, ticket))
@@ -45,7 +46,7 @@ class FairShare:
             ticket.is_overdue = ticket.passes >= MOST_PASSES
 
     def saves_up(self, ticket: "Ticket") -> bool:
-        """Whether its owner's later requests for GPUs must now leave it room in their quota."""
+        """Whether its owner's later requests must now leave it room in their quota."""
         is_due = ticket.is_over_quota and ticket.passes_by_owner >= MOST_PASSES
         return is_due and self._accounts.could_fit(ticket.workload, ticket.gpus)
 

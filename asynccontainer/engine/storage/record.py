@@ -105,6 +105,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     usage: Usage | None = None
     # How it ended for good.
     outcome: Outcome | None = None
+    # The clients for which it keeps unread output, for as long as they live.
+    readers: list[Identity] = []
     # A caller has been given its input to close, so later tries get none.
     input_given: bool = False
     terminated: bool = False

@@ -65,7 +65,8 @@ class FilesystemIsolator(Isolator):
             mounts=[each for each in standard if not f"{each.target}/".startswith(covered)]
             + volumes,
             nodes=await devices.nodes(spec),
-            volume_targets=[each.target for each in (*spec.volumes, *spec.tmpfs)],
+            volume_targets=[each.target for each in spec.volumes]
+            + [each.target for each in spec.tmpfs],
             device_rules=devices.TERMINALS,
             links=devices.LINKS,
             read_only_root=spec.read_only,
