@@ -1,12 +1,15 @@
 """The events: JSON lines in a few files of bounded size, each named after its first number.
 
 A write is not synced. It outlives the engine's death, and costs a launch no commit. Listeners
-read the files at their own pace, so nothing is queued for them.
+read the files at their own pace, so nothing is queued for them. Room on the disk is taken ahead,
+and events that find none even so wait in memory.
 """
 
+import asyncio
 import os
 import time
 from bisect import bisect_right
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,11 +20,18 @@ import msgspec
 from asynccontainer.engine.job import Job
 from asynccontainer.engine.tasks import Pulse, log
 from asynccontainer.errors import Error
+from asynccontainer.linux.descriptors import preallocate
 from asynccontainer.linux.process import boot_id
 from asynccontainer.status import Event, State, timestamp
 
 _FILE_BYTES, _FILES = 1 << 20, 16
 _READ_BYTES = 1 << 15
+# Taken ahead of the last event. A file grows into it while there is no room for the next file.
+_RESERVE_BYTES = 1 << 18
+_LONGEST_FILE = _FILE_BYTES + _RESERVE_BYTES
+# About as many as the files hold.
+_MOST_UNWRITTEN = 80_000
+_RETRY_SECONDS = 1
 # Even spelled in escapes, it leaves a line far shorter than one read.
 _MESSAGE_LENGTH = 1000
 # More events than a power cut can lose, so that no number that a listener saw is given again.
@@ -41,7 +51,10 @@ class Journal:
         self._size = 0
         self._last = 0
         self._grown = Pulse()
-        self._is_failing = False
+        # The number and the line of each event that is yet to be written.
+        self._unwritten: deque[tuple[int, bytes]] = deque(maxlen=_MOST_UNWRITTEN)
+        self._retry: asyncio.TimerHandle | None = None
+        self._reserved = 0
         self._is_closed = False
 
     def open(self) -> dict[str, Event]:
@@ -52,7 +65,7 @@ class Journal:
             )
         latest = {}
         for first in self._firsts[-2:]:
-            lines = self._lines(first, 0, _FILE_BYTES)
+            lines = self._lines(first, 0, _LONGEST_FILE)
             self._size, self._last = len(lines), first - 1
             for event in _parse(lines):
                 latest[event.id], self._last = event, event.number
@@ -91,20 +104,18 @@ class Journal:
         )
         owner = {"uid": record.member.uid} if record.member else {}
         try:
-            self._append(msgspec.json.encode(vars(event) | owner) + b"\n")
-        except (OSError, UnicodeError) as error:
-            if not self._is_failing:
-                log.warning("cannot write events to %s: %s", self._folder, error)
-            self._is_failing = True
-        else:
-            self._is_failing = False
-            self._grown.fire()
+            line = msgspec.json.encode(vars(event) | owner)
+        except UnicodeError:  # A message may name a path that is not UTF-8.
+            message = (event.message or "").encode(errors="backslashreplace").decode()
+            line = msgspec.json.encode(vars(event) | {"message": message} | owner)
+        self._unwritten.append((event.number, line + b"\n"))
+        self._flush()
 
     def last_before(self, moment: str | None) -> int:
         """The number from which to read what has happened since that timestamp, or from now on."""
         number = self._last
         for first in reversed(self._firsts if moment else ()):
-            for line in reversed(self._lines(first, 0, _FILE_BYTES).splitlines()):
+            for line in reversed(self._lines(first, 0, _LONGEST_FILE).splitlines()):
                 for event in _parse(line):
                     if moment and event.time < moment:
                         return number
@@ -143,6 +154,7 @@ class Journal:
 
     def close(self) -> None:
         self._is_closed = True
+        self._flush()
         self._close_file()
         self._grown.fire()
 
@@ -166,23 +178,63 @@ class Journal:
         is_damaged = not end and len(block) == most
         return block if is_damaged else block[:end]
 
-    def _append(self, line: bytes) -> None:
+    def _flush(self) -> None:
+        retry, self._retry = self._retry, None
+        if retry:
+            retry.cancel()
+        try:
+            while self._unwritten:
+                self._append(*self._unwritten[0])
+                self._unwritten.popleft()
+                self._grown.fire()
+        except OSError as error:
+            if not retry:
+                log.warning("events wait, as they cannot be written to %s: %s", self._folder, error)
+            if not self._is_closed:
+                self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._flush)
+
+    def _append(self, number: int, line: bytes) -> None:
         if not self._firsts or self._size + len(line) > _FILE_BYTES:
-            self._close_file()
-            self._firsts.append(self._last)
-            self._size = 0
-            while len(self._firsts) > _FILES:
-                (self._folder / str(self._firsts.pop(0))).unlink(missing_ok=True)
+            try:
+                self._begin_file(number)
+            except OSError:
+                if not self._firsts or self._size + len(line) > _LONGEST_FILE:
+                    raise
         if self._file is None:
-            self._folder.mkdir(0o700, exist_ok=True)
-            if self._last_boot() != boot_id():
-                (self._folder / "boot").write_text(boot_id())
-            path = self._folder / str(self._firsts[-1])
-            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            os.ftruncate(self._file, self._size)
+            self._file = self._open_file(self._firsts[-1])
+            if os.fstat(self._file).st_size != self._size:  # Truncating gives up the reserve.
+                os.ftruncate(self._file, self._size)
+        if self._reserved - self._size < _RESERVE_BYTES // 2:
+            with suppress(OSError):
+                preallocate(self._file, self._size, _RESERVE_BYTES)
+                self._reserved = self._size + _RESERVE_BYTES
         if os.pwrite(self._file, line, self._size) < len(line):
             raise OSError("the disk is full")
         self._size += len(line)
+
+    def _begin_file(self, first: int) -> None:
+        file = self._open_file(first)
+        try:
+            preallocate(file, 0, _RESERVE_BYTES)
+        except OSError:
+            os.close(file)
+            (self._folder / str(first)).unlink()
+            raise
+        if self._file is not None:
+            with suppress(OSError):
+                os.ftruncate(self._file, self._size)
+        self._close_file()
+        self._firsts.append(first)
+        self._file, self._size, self._reserved = file, 0, _RESERVE_BYTES
+        while len(self._firsts) > _FILES:
+            with suppress(OSError):
+                (self._folder / str(self._firsts.pop(0))).unlink()
+
+    def _open_file(self, first: int) -> int:
+        self._folder.mkdir(0o700, exist_ok=True)
+        if self._last_boot() != boot_id():
+            (self._folder / "boot").write_text(boot_id())
+        return os.open(self._folder / str(first), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
     def _last_boot(self) -> str | None:
         try:
