@@ -21,7 +21,22 @@ VM_TESTS := $(addprefix tests/,container gpu hosts limits recovery rootless)
 VM_SHORT_TESTS := \
 	'tests/hosts/test_systemd_service.py::test_a_container_outlasts_what_is_done_to_the_service[restart]' \
 	tests/limits/test_caps.py::test_137_comes_with_its_true_reason \
+	tests/team/test_room.py::test_quotas_bind_a_members_containers_together_though_they_state_no_cap \
 	tests/container/test_reaching_out.py
+
+TEST_LIBRARIES := hypothesis jsonschema nvidia-nvml-dev pytest pytest-timeout pytest-xdist
+# Between them, these launch from the command line and from Python, and use every dependency.
+VERSION_TESTS := $(addprefix tests/,agent/test_metrics.py api/test_methods.py cli/test_launch.py \
+	cli/test_progress.py container/test_process.py engine gpu/test_containers.py gpu/test_health.py \
+	gpu/test_volume.py images/layers/test_streams.py images/sources/test_faults.py \
+	network/test_bridge.py network/test_recovery.py recovery/test_crashes.py spec)
+
+# Takes a virtual environment, and runs ARGS or VERSION_TESTS in it.
+define in_environment
+@$(1)/bin/python --version
+@$(1)/bin/python -m compileall -q asynccontainer tests/support >/dev/null || true
+$(SUDO_IF_FREE) $(subst $(BIN),$(1)/bin,$(PYTEST)) $(or $(ARGS),$(VERSION_TESTS))
+endef
 
 # Takes seconds and pytest's arguments. Collecting here first leaves pytest's bytecode for the guest.
 define in_guest
@@ -29,7 +44,7 @@ define in_guest
 $(SUDO) $(BIN)/python -m tests.vm --timeout $(1) -- $(BIN)/python -m pytest --timeout 900 $(2)
 endef
 
-.PHONY: test-vm-short setup-vm
+.PHONY: test-vm-short setup-vm test-lowest
 .PHONY: demo test lint format test-images test-newest test-rootless test-vm test-gpu wheels bench lock setup
 
 demo: setup
@@ -38,15 +53,20 @@ demo: setup
 test: setup
 	$(SUDO_IF_FREE) $(PYTEST) $(ARGS)
 
-# Without PYTHON, uv fetches the newest release.
 test-newest: setup
-	$(if $(PYTHON),,$(UV) python install --quiet --no-bin --install-dir .cache/pythons)
-	$(if $(PYTHON),,UV_PYTHON_INSTALL_DIR=.cache/pythons) $(UV) venv --quiet --clear \
-		$(if $(PYTHON),--python "$(PYTHON)",--managed-python --no-project) .cache/newest
+	$(UV) venv --quiet --clear --python "$(or $(PYTHON),$$(scripts/install-python))" .cache/newest
 	$(UV) pip install --quiet --python .cache/newest --compile-bytecode \
 		--constraints constraints.txt --editable . --group dev
-	@.cache/newest/bin/python --version
-	$(SUDO_IF_FREE) $(subst $(BIN),.cache/newest/bin,$(PYTEST)) $(ARGS)
+	$(call in_environment,.cache/newest)
+
+# Every dependency is at its declared lower bound, on the oldest Python.
+test-lowest: setup
+	$(UV) venv --quiet --clear --python "$$(scripts/install-python 3.11)" .cache/lowest
+	$(UV) pip compile --quiet --python .cache/lowest --resolution lowest-direct --no-deps \
+		pyproject.toml >.cache/lowest/bounds.txt
+	$(UV) pip install --quiet --python .cache/lowest --compile-bytecode \
+		--constraints .cache/lowest/bounds.txt --editable . $(TEST_LIBRARIES)
+	$(call in_environment,.cache/lowest)
 
 # The account may not write to the checkout, so root compiles first and pytest keeps no cache.
 test-rootless: setup

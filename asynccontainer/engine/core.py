@@ -170,8 +170,8 @@ class Core:
             or restarts.is_possible(job.record)
             # Only an engine brings a dead MPS daemon back.
             or bool((gpus := job.record.spec.resources.gpus) and gpus.mps)
-            # Only an engine restores the bridge's nftables rules after a flush.
-            or (job.record.spec.network == "bridge" and os.geteuid() == 0)
+            # Only an engine restores flushed nftables rules, or a killed user-network helper.
+            or job.record.spec.network == "bridge"
             for job in reversed(self._roster.live.values())
         )
 

@@ -14,11 +14,11 @@ def test_cancelling_a_sweep_starts_none_of_its_queue(site, gate, command):
     site.settings["nvidia_driver_root"] = str(make_driver(site.path / "driver", gpus=2).root)
     client = Client(sources.gather(site.settings))
     raw = json.dumps(gate.spec("exec sleep 600", resources={"gpus": 1})).encode()
-    ids = [client.submit(raw, "/", "spec", name=None, lifetime="kept")["id"] for _ in range(20)]
-    states = [client.call("launched", ref=id) for id in ids]
-    assert [each["state"] for each in states] == ["running"] * 2 + ["queued"] * 18, [
-        each["message"] for each in states
-    ]
+    ids, states = [], []
+    for _ in range(20):
+        ids.append(client.submit(raw, "/", "spec", name=None, lifetime="kept")["id"])
+        states.append(client.call("launched", ref=ids[-1])["state"])
+    assert states == ["running"] * 2 + ["queued"] * 18
     before = client.call("last_event")
     done = site.cli(*command, *ids)
     assert (done.returncode, done.stderr) == (0, "")

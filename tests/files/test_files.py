@@ -148,3 +148,43 @@ async def test_a_volume_of_one_file_can_be_copied_onto_itself(start, site):
     box = await start("true", ended=False, volumes=[f"{file}:/model"])
     await box.copy_in(file, "/model")
     assert file.read_bytes() == data
+
+
+@pytest.mark.needs_subordinate_ids
+@either_state
+async def test_a_written_file_keeps_its_owner_mode_and_links(start, site, ended):
+    (site.path / "data").mkdir()
+    script = "cd /data; echo older > one; echo older > two; ln two twin; chown 7:8 *; chmod 2654 *"
+    box = await start(script, ended=ended, volumes=[f"{site.path}/data:/data"])
+    before = {path.name: path.stat() for path in (site.path / "data").iterdir()}
+    await box.write_file("/data/one", b"new")
+    await box.write_file("/data/two", b"new")
+    assert listing(site.path / "data") == ["one", "twin", "two"]
+    for name, was in before.items():
+        now = (site.path / "data" / name).stat()
+        assert (now.st_uid, now.st_gid, now.st_mode) == (was.st_uid, was.st_gid, was.st_mode)
+        assert await box.read_file(f"/data/{name}") == b"new"
+    assert (site.path / "data/one").stat().st_ino != before["one"].st_ino  # Replaced in one step.
+
+
+async def test_a_linked_file_is_left_whole_if_its_new_contents_do_not_fit(start):
+    tmpfs = [{"target": "/small", "size": "1M"}]
+    box = await start("cd /small; echo old > one; ln one twin", tmpfs=tmpfs)
+    for size in (700_000, 2_000_000):
+        with pytest.raises(Error, match="No space left"):
+            await box.write_file("/small/one", bytes(size))
+        assert await box.read_file("/small/twin") == b"old\n"
+
+
+async def test_a_read_only_volume_stays_live_around_a_mount_that_it_lacks(start, site):
+    project, data = site.path / "project", site.path / "data"
+    for folder in (project, data):
+        folder.mkdir()
+    (project / "a").write_text("old")
+    (data / "rows").write_text("rows")
+    box = await start(volumes=[f"{project}:/app:ro", f"{data}:/app/in/data"])
+    (project / "draft").write_text("new")
+    (project / "draft").rename(project / "a")
+    (project / "b").write_text("added")
+    seen = await box.exec("cd /app; cat a b in/data/rows; touch c")
+    assert (seen.stdout, b"Read-only" in seen.stderr) == (b"newaddedrows", True)

@@ -147,3 +147,14 @@ def test_a_member_is_not_told_which_process_has_a_port():
         wanted = Forward("127.0.0.1", taken.getsockname()[1], 80, "tcp")
         with pytest.raises(Error, match="taken by a process\n"):
             reserve_all([wanted], (), {}, sockets, is_members=True)
+
+
+def test_roots_prune_takes_members_results_only_when_asked_for_all_users(team):
+    alice = team.member("alice")
+    team.start()
+    ask(team, alice, submit(FIRST, "hers", ["true"]), ("wait", {"ref": "hers"}))
+    own = team.cli("launch", "-d", team.spec_file({"command": ["true"]})).stdout
+    team.cli("wait", own.strip())
+    assert team.cli("prune", "--all").stdout == own
+    assert "only root may" in alice.cli("prune", "--all-users").stderr
+    assert team.cli("prune", "--all-users").stdout == f"{FIRST}\n"
