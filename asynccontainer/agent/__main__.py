@@ -2,17 +2,20 @@
 
 The argument is the settings in JSON, standard input is the locked gate, and standard error is the
 log. Standard output closes once the agent listens; before that, a NUL and JSON there are an error.
+A line there that begins with SOH is a warning.
 """
 
 import gc
 import json
 import os
-import signal
 import sys
 from contextlib import suppress
 
 from asynccontainer.agent import protocol
 from asynccontainer.errors import Error
+from asynccontainer.linux import inheritance
+from asynccontainer.linux.process import stat_fields
+from asynccontainer.settings.places import in_slurm_job
 
 
 class _Report:
@@ -21,6 +24,12 @@ class _Report:
     def __init__(self) -> None:
         self._pipe: int | None = os.dup(1)
         os.dup2(2, 1)
+
+    def warn(self, text: str) -> None:
+        for descriptor, prefix in ((self._pipe, "\n\1"), (2, "")):
+            with suppress(OSError):  # It has stopped waiting, or the log is on a full disk.
+                if descriptor is not None:
+                    os.write(descriptor, f"{prefix}{text}\n".encode())
 
     def send(self, error: Error | None = None) -> None:
         if self._pipe is None:
@@ -32,18 +41,40 @@ class _Report:
         self._pipe = None
 
 
+def _leave_starter_behind(report: _Report) -> None:
+    """Whichever command happens to come first must not throttle every later container."""
+    is_confined = in_slurm_job()
+    if kept := inheritance.reset(_slurm_task() if is_confined else None, is_confined=is_confined):
+        report.warn(
+            f"the new agent cannot undo {', '.join(kept)}, which its containers will inherit; "
+            "to be rid of that, run `asynccontainer agent stop` and start it from another shell"
+        )
+
+
+def _slurm_task() -> int | None:
+    """The process that Slurm started for this step, if it is still there."""
+    from asynccontainer.settings import slurm
+
+    keeper = slurm.current().keeper
+    with suppress(OSError, ValueError):
+        task = int(os.environ.get("SLURM_TASK_PID", ""))
+        if keeper and keeper.pid in (task, int(stat_fields(task)[1])):
+            return task
+    return None
+
+
 def main() -> None:
     if len(sys.argv) != 2:
         sys.exit("clients start this module themselves; run `asynccontainer agent` instead")
     # The starter reaps this process, so that the agent is never its zombie.
     if os.fork():
         os._exit(0)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The starting thread may have blocked some.
     gate, report = os.dup(0), _Report()
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     gc.disable()  # Imports make no garbage. The agent turns it on again.
     try:
+        _leave_starter_behind(report)
         from asynccontainer.agent.main import run_in_background
 
         run_in_background(json.loads(sys.argv[1]), report.send, gate)

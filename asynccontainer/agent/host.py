@@ -11,12 +11,14 @@ from enum import Enum
 import anyio
 import anyio.to_thread
 
-from asynccontainer.agent import reloading
+from asynccontainer.agent import upgrade, upkeep
 from asynccontainer.agent.callers import Group, find_group
-from asynccontainer.agent.directory import CLAIM_SUFFIX, StateDirectory, without_places
-from asynccontainer.agent.locator import Locator
+from asynccontainer.agent.configuration import Configuration
+from asynccontainer.agent.directory import CLAIM_SUFFIX, StateDirectory
+from asynccontainer.agent.locator import Locator, spawn
 from asynccontainer.agent.server import Server
-from asynccontainer.agent.tenure import Tenure, listening, listening_on_port
+from asynccontainer.agent.tenure import Tenure, listening_on_port
+from asynccontainer.agent.watchdog_control import WatchdogControl
 from asynccontainer.engine.engine import Engine, open_engine
 from asynccontainer.engine.head_start import HeadStart
 from asynccontainer.errors import Error, SettingsError
@@ -44,18 +46,39 @@ def sockets_of(settings: Settings) -> dict[str, Group | None]:
 
 
 class Host:
-    """`leaving` is set when it is time to go: by whoever runs the host, or on a client's word."""
+    """An engine, its locks, its sockets and its watchdog.
+
+    `leaving` is set when it is time to go: by whoever runs the host, or on a client's word.
+    An agent also goes once `outdated` is set, to hand over to the release that replaced its own.
+    `restarts` counts the watchdog's in a row. With a service manager, there is no watchdog.
+    """
 
     service: Engine
 
-    def __init__(self, explicit: dict[str, str], role: Role, leaving: asyncio.Event) -> None:
-        if role is Role.EMBEDDED:  # It may have the service's variables or config file.
-            explicit = {name: text for name, text in explicit.items() if name != "socket_group"}
-        self._settings = Settings.parse(explicit)
+    def __init__(
+        self,
+        explicit: dict[str, str],
+        role: Role,
+        leaving: asyncio.Event,
+        *,
+        restarts: int = 0,
+        has_manager: bool = False,
+    ) -> None:
+        self._configuration = Configuration(
+            explicit, embedded=role is Role.EMBEDDED, background=role is Role.BACKGROUND
+        )
+        self._settings = self._configuration.settings
         self._state = StateDirectory(str(self._settings.state_dir))
-        self._sockets = sockets_of(self._settings)
+        with self._configuration.naming_saved():
+            self._sockets = sockets_of(self._settings)
         self._role = role
         self._leaving = leaving
+        self.outdated = asyncio.Event()
+        self._has_manager = has_manager
+        self._makes_way = False
+        self._work_waits = False
+        step = self._settings._step
+        self._watchdog = WatchdogControl(self._state, restarts, step.keeper if step else None)
 
     @asynccontextmanager
     async def serving(
@@ -63,25 +86,57 @@ class Host:
     ) -> AsyncIterator[Engine]:
         """Take the directory, recover, and answer clients until the block ends."""
         tenure = Tenure(self._state, gate)
-        try:
-            with closing(tenure):
-                take_over = self._role is not Role.BACKGROUND
-                await tenure.begin(self._leaving, take_over=take_over, check=self._check_claim)
-                opening = open_engine(self._settings, head_start)
-                async with self._within_step(), opening as self.service:
-                    async with self._answering():
-                        self._save_settings()
-                        tenure.open_gate()
+        has_begun = False
+        # Closed last: whatever goes wrong from here on, an armed watchdog starts another agent.
+        with closing(self._watchdog):
+            try:
+                with closing(tenure):
+                    async with self._running(tenure, head_start):
+                        has_begun = True
                         yield self.service
-                    work_waits = self.service.has_waiting_work()
-        except SettingsError:
-            # A slip in our settings must not strand the queue of the agent that made way for us.
-            if tenure.took_over:
-                with suppress(Error):
-                    await self._start_successor({})
-            raise
-        if work_waits and self._role is Role.EMBEDDED:
-            await self._start_successor(without_places(dict(self._settings.explicit)))
+            except SettingsError as error:
+                # A slip in our settings must not strand the queue of the agent that made way.
+                if tenure.took_over:
+                    with suppress(Error):
+                        await self._start_successor()
+                if has_begun:
+                    raise
+                raise self._configuration.explained(error) from None
+            if self._work_waits and self._role is Role.EMBEDDED:
+                await self._start_successor()
+            if not self._makes_way:
+                self._watchdog.dismiss()
+
+    @asynccontextmanager
+    async def _running(self, tenure: Tenure, head_start: HeadStart | None) -> AsyncIterator[None]:
+        take_over = self._role is not Role.BACKGROUND
+        await tenure.begin(self._leaving, take_over=take_over, check=self._check_claim)
+        async with self._within_step(), open_engine(self._settings, head_start) as self.service:
+            self._database = upkeep.Anchor(os.path.join(self._state.path, "state.db"))
+            if self._role is Role.BACKGROUND:
+                await self.service.place(os.getpid())
+            async with self._answering(), self._configuration.kept(self.service):
+                self._watchdog.begin(self._needs_watchdog, self._place_watchdog)
+                tenure.open_gate()
+                yield
+                # Clients wait at the gate, and start no agent from a half-installed release.
+                gate = tenure.close_gate() if self._is_upgrading() else None
+                is_needed = self._is_needed()
+            self._work_waits = self.service.has_waiting_work() and self._database.holds()
+            if not (self._work_waits and self._expects_successor()):
+                self._watchdog.dismiss()  # At once, in case we are killed for closing too slowly.
+        if self._is_upgrading():
+            await self._hand_over(tenure, gate, is_needed)
+
+    def _is_needed(self) -> bool:
+        return not (self.service.is_idle() and self._server.deserted.is_set())
+
+    def _is_upgrading(self) -> bool:
+        may = self._role is not Role.EMBEDDED and not self._leaving.is_set()
+        return may and self.outdated.is_set() and self._database.holds()
+
+    def _expects_successor(self) -> bool:
+        return self._role is Role.EMBEDDED or self._makes_way or self._is_upgrading()
 
     def _check_claim(self) -> None:
         if self._settings._step or os.path.exists(self._state.socket + CLAIM_SUFFIX):
@@ -112,16 +167,14 @@ class Host:
 
             register(step, self._sockets)
         with ExitStack() as stack:
-            listeners = {
-                stack.enter_context(listening(path, group.gid if group else None)): group
-                for path, group in self._sockets.items()
-            }
             for_scrapers = self._listen_for_scrapers(stack)
             try:
                 async with anyio.create_task_group() as tasks:
                     self._server = Server(self, self._settings, tasks)
-                    for listener, group in listeners.items():
-                        tasks.start_soon(self._server.accept, listener, group)
+                    sockets = upkeep.Sockets(self._sockets, self._server.accept, tasks)
+                    await sockets.open()
+                    tasks.start_soon(self._follow_work)
+                    tasks.start_soon(self._follow_files, sockets)
                     if step:
                         tasks.start_soon(self._leave_with_step)
                     if for_scrapers:
@@ -133,6 +186,62 @@ class Host:
                     tasks.cancel_scope.cancel()
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
+            finally:
+                self._watchdog.freeze()
+
+    def _needs_watchdog(self) -> bool:
+        return not self._has_manager and self.service.has_waiting_work()
+
+    def _place_watchdog(self, pid: int) -> asyncio.Future[None] | None:
+        """Have it outlive our login or service. A background agent's children do already."""
+
+        async def place() -> None:
+            with suppress(Error):  # The launcher's placement has reported the same.
+                await self.service.place(pid)
+
+        return None if self._role is Role.BACKGROUND else asyncio.create_task(place())
+
+    async def _follow_work(self) -> None:
+        while True:
+            self._watchdog.adjust()
+            self._check_release()  # inotify misses what another host installs on a shared disk.
+            await self.service.next_transition()
+
+    async def _follow_files(self, sockets: upkeep.Sockets) -> None:
+        async def repair() -> bool:
+            if not self._database.holds():  # The directory is being removed.
+                self._watchdog.freeze()
+                self._watchdog.dismiss()
+                sockets.close(self._state.socket)
+                scope.cancel()
+                return True
+            self._watchdog.check_fifo()
+            self._check_release()
+            return await sockets.restore()
+
+        directories = {upgrade.PACKAGE, *map(os.path.dirname, self._sockets)}
+        with anyio.CancelScope() as scope:
+            await upkeep.follow(directories, repair)
+
+    def _check_release(self) -> None:
+        if self.outdated.is_set() or not upgrade.has_begun() or not self._database.holds():
+            return
+        self.outdated.set()
+        if self._role is Role.EMBEDDED:
+            _log.warning("asynccontainer was installed anew; restart this program to use it")
+        else:
+            _log.warning("asynccontainer was installed anew; handing over to the new release")
+
+    async def _hand_over(self, tenure: Tenure, gate: int | None, is_needed: bool) -> None:
+        """Wait for the new release. A background agent starts it; a foreground one becomes it."""
+        if is_needed or self._role is Role.FOREGROUND:
+            await upgrade.wait_until_done(self._leaving)
+        tenure.unlock()
+        is_due = self._role is Role.BACKGROUND and is_needed and not self._leaving.is_set()
+        if is_due and gate is not None:  # Without the gate, somebody else is starting one.
+            await anyio.to_thread.run_sync(
+                spawn, self._state, {"state_dir": self._state.path}, gate
+            )
 
     def _listen_for_scrapers(self, stack: ExitStack) -> socket.socket | None:
         if self._settings.metrics is None:
@@ -148,23 +257,13 @@ class Host:
             _log.warning("%s", text)  # A taken port must not keep users from their containers.
             return None
 
-    def _save_settings(self) -> None:
-        try:
-            self._state.save_settings(dict(self._settings.explicit))
-        except OSError as error:
-            # Refusing to start would keep the user from removing what fills the disk.
-            _log.warning(
-                "cannot write %s: %s; give the next agent its settings again",
-                self._state.settings,
-                error.strerror,
-            )
-
-    async def _start_successor(self, explicit: dict[str, str]) -> None:
-        locator = Locator(explicit | {"state_dir": self._state.path})
+    async def _start_successor(self) -> None:
+        locator = Locator({"state_dir": self._state.path})
         await anyio.to_thread.run_sync(lambda: locator.reach().close())
 
     def check_may_leave(self, takeover: bool) -> None:
         if self._role is Role.BACKGROUND or (self._role is Role.FOREGROUND and not takeover):
+            self._makes_way = takeover  # Then the watchdog stays, in case the newcomer fails.
             return
         if self._role is Role.EMBEDDED:
             remedy = "end that program"
@@ -177,13 +276,15 @@ class Host:
         )
 
     async def reload_when(self, asked: asyncio.Event) -> None:
-        await reloading.reload_when(asked, self._settings, self.service.use_quotas)
+        await self._configuration.reload_when(asked, self.service.use_quotas)
 
     def leave(self) -> None:
         self._leaving.set()
 
-    async def leave_when_unused(self, seconds: float) -> None:
-        """Leave once `seconds` have passed with no client and no live container."""
+    async def leave_when_unused(self, usual: float) -> None:
+        """Leave once about `usual` seconds have passed with no client and no live container."""
+        if (seconds := self._configuration.linger(usual)) is None:
+            return None
         server = self._server
         while True:
             await self.service.idle()

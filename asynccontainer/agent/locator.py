@@ -29,8 +29,9 @@ _MOST_STARTS = 3
 
 
 class Locator:
-    def __init__(self, explicit: dict[str, str]) -> None:
+    def __init__(self, explicit: dict[str, str], *, by_program: bool = False) -> None:
         self._explicit = explicit
+        self._marks = {sources.BY_PROGRAM: ""} if by_program else {}
         self._directory = None
         self._step = None
         if in_slurm_job():
@@ -50,6 +51,12 @@ class Locator:
     def may_start_agent(self) -> bool:
         return self._directory is not None
 
+    @property
+    def state_directory(self) -> StateDirectory | None:
+        """The agent's, unless only a socket is known."""
+        path = self._explicit.get("state_dir")
+        return self._directory or (StateDirectory(path) if path else None)
+
     def connect(self, *, blocking: bool = True) -> sockets.Connection | None:
         connection = sockets.connect(self.path, blocking=blocking)
         if connection and self._is_shared and (uid := sockets.peer(connection)[1]) != 0:
@@ -68,7 +75,7 @@ class Locator:
         """Work that is under way goes on under whichever agent comes next; new work does not."""
         if self.settings_agreed and method not in ("submit", "pull", "gpus"):
             return {}
-        checked = directory.without_places(self._explicit)
+        checked = sources.to_match(self._explicit)
         if self._directory is None and "state_dir" in self._explicit:
             checked["state_dir"] = self._explicit["state_dir"]
         return checked
@@ -139,7 +146,7 @@ class Locator:
         gate = state.open_gate()
         try:
             if self._pass_gate(state, gate):
-                _spawn(state, self._explicit | {"state_dir": state.path}, gate, refuse)
+                spawn(state, self._explicit | self._marks | {"state_dir": state.path}, gate, refuse)
         except OSError as error:
             raise Error(f"cannot start the agent with {sys.executable}: {error.strerror}") from None
         finally:
@@ -160,8 +167,11 @@ def _is_shared() -> bool:
     return os.access(SHARED_SOCKET, os.W_OK, effective_ids=True)
 
 
-def _spawn(
-    state: StateDirectory, explicit: dict[str, str], gate: int, refuse: Callable[[], None]
+def spawn(
+    state: StateDirectory,
+    explicit: dict[str, str],
+    gate: int,
+    refuse: Callable[[], None] = lambda: None,
 ) -> None:
     """Start a background agent and wait until it listens or has ended. Raises its error."""
     import subprocess
@@ -174,7 +184,7 @@ def _spawn(
             stdout=subprocess.PIPE,
             stderr=log,
             cwd="/",
-            env=_environment(),
+            env=agent_environment(),
             start_new_session=True,
             umask=0o022,
         )
@@ -192,16 +202,22 @@ def _spawn(
             starter.kill()
             raise Error(f"the agent did not start in {START_SECONDS} s; see {state.log}") from None
     # Whatever the interpreter printed as it started comes before the NUL.
-    _, failed, described = report.partition(b"\0")
+    printed, failed, described = report.partition(b"\0")
+    for line in printed.splitlines():
+        if line.startswith(b"\1"):
+            import logging
+
+            warning = line[1:].decode(errors="replace")
+            logging.getLogger("asynccontainer").warning("asynccontainer: %s", warning)
     if failed:
         raise protocol.rebuild_error(protocol.read_json(described))
 
 
-def _environment() -> dict[str, str]:
+def agent_environment() -> dict[str, str]:
     """Ours, and the way to this very package if it is not an installed one."""
     environment = dict(os.environ)
     home = os.path.abspath(os.path.join(__file__, "../../.."))
     if not home.endswith(("/site-packages", "/dist-packages")):
         paths = [*environment.get("PYTHONPATH", "").split(":"), home]
-        environment["PYTHONPATH"] = ":".join(filter(None, paths))
+        environment["PYTHONPATH"] = ":".join(dict.fromkeys(filter(None, paths)))
     return environment

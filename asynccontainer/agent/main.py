@@ -5,15 +5,14 @@ import gc
 import logging
 import os
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
 from asynccontainer.agent import readiness
-from asynccontainer.agent.directory import StateDirectory
 from asynccontainer.engine.head_start import HeadStart, start_launcher
-from asynccontainer.errors import Error, SettingsError
-from asynccontainer.linux.process import allow_most_open_files
-from asynccontainer.settings import sources
+from asynccontainer.errors import Error
+from asynccontainer.linux.inheritance import raise_soft_limits
 from asynccontainer.userns.trial import start_trial
 
 _LINGER_SECONDS = 60
@@ -30,18 +29,8 @@ def run_in_background(
     gate: int | None = None,
     linger: float = _LINGER_SECONDS,
 ) -> None:
-    """Like `run_agent`, with the last settings, and only while it is needed."""
-    state = StateDirectory(sources.state_dir(explicit))
-    inherited = {key: text for key, text in state.last_settings().items() if key not in explicit}
-    try:
-        _run(inherited | explicit, on_ready, gate, linger)
-    except SettingsError as error:
-        if not inherited:
-            raise
-        flags = ", ".join(map(sources.flag, inherited))
-        raise SettingsError(
-            f"{error}\nthe last agent's {flags} applied too; delete {state.settings} to drop that"
-        ) from None
+    """Like `run_agent`, but only while it is needed."""
+    _run(explicit, on_ready, gate, linger)
 
 
 def _run(
@@ -59,6 +48,7 @@ def _run(
     # These load the engine, and meanwhile the launcher gets ready on another core.
     from asynccontainer.agent.host import Host, Role
     from asynccontainer.agent.tenure import Withdrawn
+    from asynccontainer.agent.watchdog import RESTARTS_VARIABLE
 
     # No sooner: on two cores, a third busy process would slow this one.
     head_start = HeadStart(launcher, start_trial()) if launcher else None
@@ -66,33 +56,38 @@ def _run(
     gc.freeze()  # Modules stay for good, so no collection need look at them.
     gc.enable()
     systemd = readiness.take_address()
+    has_manager = bool(systemd) and role is Role.FOREGROUND
+    restarts = int(os.environ.pop(RESTARTS_VARIABLE, 0))
 
-    async def serve() -> None:
+    async def serve() -> bool:
+        """True if this process is to become the new release's agent."""
         leaving, hung_up = asyncio.Event(), asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, leaving.set)
-        host = Host(explicit, role, leaving)
+        host = Host(explicit, role, leaving, restarts=restarts, has_manager=has_manager)
         async with host.serving(gate, head_start):
-            if systemd and role is Role.FOREGROUND:
+            if systemd and has_manager:
                 readiness.announce(systemd)
-            if role is Role.BACKGROUND:
-                await host.service.place(os.getpid())
             on_ready()
             watches = [asyncio.create_task(host.reload_when(hung_up))]
             if linger is not None:
                 watches.append(asyncio.create_task(host.leave_when_unused(linger)))
+            endings = [asyncio.create_task(each.wait()) for each in (leaving, host.outdated)]
             try:
-                await leaving.wait()
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             finally:
-                for watch in watches:
-                    watch.cancel()
+                for task in (*watches, *endings):
+                    task.cancel()
+        return role is Role.FOREGROUND and not leaving.is_set()
 
     with suppress(Withdrawn):
-        asyncio.run(serve())
+        if asyncio.run(serve()):  # The pid stays, for the shell or the service manager.
+            environment = os.environ | ({"NOTIFY_SOCKET": systemd} if systemd else {})
+            os.execve(sys.executable, sys.orig_argv, environment)
 
 
 def _prepare_process() -> None:
     logging.basicConfig(format="%(asctime)s asynccontainer[%(process)d]: %(message)s")
     logging.raiseExceptions = False  # The log may be on a full disk.
-    allow_most_open_files()  # Each container and each client takes some.
+    raise_soft_limits()  # Each container and each client takes some open files.

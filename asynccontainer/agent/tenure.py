@@ -14,6 +14,7 @@ from asynccontainer.agent.directory import POLL_SECONDS, START_SECONDS, StateDir
 from asynccontainer.agent.exchange import Exchange
 from asynccontainer.agent.locator import Locator
 from asynccontainer.agent.remote import converse
+from asynccontainer.errors import Error
 
 _ANSWER_SECONDS = 2
 
@@ -31,6 +32,16 @@ def _disown() -> None:
 os.register_at_fork(after_in_child=_disown)
 
 
+@contextmanager
+def not_for_children(descriptor: int) -> Iterator[None]:
+    """Within the block, a forked child finds /dev/null in place of this descriptor."""
+    _not_for_children.add(descriptor)
+    try:
+        yield
+    finally:
+        _not_for_children.discard(descriptor)
+
+
 class Withdrawn(Exception):
     """The directory is not wanted any more."""
 
@@ -41,7 +52,7 @@ class Tenure:
     def __init__(self, state: StateDirectory, gate: int | None = None) -> None:
         self._state = state
         self._gate = gate
-        self._lock: int | None = None
+        self._locks: list[int] = []
         self.took_over = False
 
     async def begin(
@@ -59,13 +70,15 @@ class Tenure:
 
         if self._gate is None:
             self._gate = self._state.open_gate()
-        self._lock = self._state.open_lock(self._state.lock)
-        _not_for_children.update((self._gate, self._lock))
+        self._locks.append(self._state.open_lock(self._state.lock))
+        # The directory is locked too, or deleting the lock's file would let a second engine in.
+        self._locks.append(os.open(self._state.path, os.O_RDONLY | os.O_DIRECTORY))
+        _not_for_children.update((self._gate, *self._locks))
         while not directory.try_lock(self._gate):
             await pause()
         check()
         # A holder that does not answer is on its way out.
-        while not directory.try_lock(self._lock):
+        while not all(map(directory.try_lock, self._locks)):
             if connection := sockets.connect(self._state.socket, blocking=False):
                 if not take_over:
                     connection.close()
@@ -86,9 +99,20 @@ class Tenure:
         _release(self._gate)
         self._gate = None
 
+    def close_gate(self) -> int | None:
+        """Keep others from starting an engine, and give the gate. None if one is at it already."""
+        with suppress(Error):
+            self._gate = self._state.open_gate()
+            if not directory.try_lock(self._gate):
+                self.open_gate()
+        return self._gate
+
+    def unlock(self) -> None:
+        while self._locks:
+            _release(self._locks.pop())
+
     def close(self) -> None:
-        _release(self._lock)
-        self._lock = None
+        self.unlock()
         self.open_gate()
 
 
@@ -103,11 +127,8 @@ def listening_on_port(address: str, port: int) -> Iterator[socket.socket]:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.create_server((address, port), family=family) as listener:
         listener.setblocking(False)
-        _not_for_children.add(listener.fileno())
-        try:
+        with not_for_children(listener.fileno()):
             yield listener
-        finally:
-            _not_for_children.discard(listener.fileno())
 
 
 @contextmanager
@@ -115,11 +136,10 @@ def listening(path: str, gid: int | None = None) -> Iterator[socket.socket]:
     """A group's socket stays behind, and tells its members to wait for the next agent."""
     with listeners.listen(path, gid) as listener:
         node = os.lstat(path)
-        _not_for_children.add(listener.fileno())
         try:
-            yield listener
+            with not_for_children(listener.fileno()):
+                yield listener
         finally:
-            _not_for_children.discard(listener.fileno())
             with suppress(OSError):
                 if gid is None and os.path.samestat(node, os.lstat(path)):
                     os.unlink(path)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import error_for
 from asynccontainer.runtime import channel
 from asynccontainer.userns import user_namespace
 from asynccontainer.userns.interpreter import python_command, python_environment
@@ -40,5 +40,6 @@ def start_launcher() -> LauncherProcess:
             )
     except OSError as error:
         ours.close()
-        raise Error(f"cannot start the launcher with {sys.executable}: {error}") from None
+        text = f"cannot start the launcher with {sys.executable}: {error}"
+        raise error_for(error, text) from None
     return process, ours

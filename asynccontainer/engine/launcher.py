@@ -15,7 +15,7 @@ import msgspec
 
 from asynccontainer.engine.head_start import LauncherProcess, start_launcher
 from asynccontainer.engine.supervisor import Supervisor
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.linux.descriptors import memfd_create, pidfd_open
 from asynccontainer.runtime import channel
 from asynccontainer.runtime.orders import BRIEF
@@ -85,7 +85,7 @@ class Launcher:
                     return supervisor
                 if requests is self._requests:
                     self._retire()
-        raise Error(
+        raise HostError(
             "the launcher does not start, or cannot fork\n"
             "Check the host's free memory, and its limit on processes."
         )

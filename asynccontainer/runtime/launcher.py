@@ -9,7 +9,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from asynccontainer.linux import mounts, namespaces
+from asynccontainer.linux import inheritance, mounts, namespaces
 from asynccontainer.linux.attributes import Title, close_all_but
 from asynccontainer.linux.ids import own_ids
 
@@ -39,7 +39,9 @@ def main(requests_descriptor: int, user_namespace: int, true_root: int | None = 
     title.set("launcher")
     os.environ.clear()
     os.umask(0o022)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # Supervisors write logs and wait for signals, whatever the engine's program has set for itself.
+    inheritance.raise_soft_limits()
+    inheritance.reset_signals()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the supervisors.
     # An import after pivot_root would load the container's code.

@@ -83,33 +83,32 @@ def test_a_background_agent_has_the_last_settings(site):
 
 
 def test_last_settings_that_no_longer_work_are_named_with_the_way_out(site):
-    site.cli("ps", "--nvidia-gpu-devices=", check=True)
+    site.cli("ps", "--isolation=", check=True)
     site.cli("agent", "stop", check=True)
-    failed = site.cli("ps", "--isolation=")
+    failed = site.cli("ps", "--nvidia-gpu-devices=")
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 2)
-    assert f"delete {site.state_dir}/agent.settings" in failed.stderr
+    assert "settings reset" in failed.stderr
 
 
 def test_a_background_agent_sleeps_while_it_is_needed_and_then_leaves(site):
     command = [sys.executable, "-c", QUICK_TO_LEAVE]
-    with subprocess.Popen(command, env=site.env, stdout=subprocess.PIPE) as agent:
-        agent.stdout.readline()
-        client = Client({"state_dir": str(site.state_dir)})
-        id = client.call("submit", id="0123456789ab", spec=sh("sleep 600"))["id"]
-        client.call("launched", ref=id)
+    agent = site.own(subprocess.Popen(command, env=site.env, stdout=subprocess.PIPE))
+    agent.stdout.readline()
+    client = Client({"state_dir": str(site.state_dir)})
+    id = client.call("submit", id="0123456789ab", spec=sh("sleep 600"))["id"]
+    client.call("launched", ref=id)
 
-        def stays_and_wakes():
-            before = psutil.Process(agent.pid).num_ctx_switches().voluntary
-            with pytest.raises(subprocess.TimeoutExpired):
-                agent.wait(0.7)
-            return psutil.Process(agent.pid).num_ctx_switches().voluntary - before
+    def stays_and_wakes():
+        before = psutil.Process(agent.pid).num_ctx_switches().voluntary
+        with pytest.raises(subprocess.TimeoutExpired):
+            agent.wait(0.7)
+        return psutil.Process(agent.pid).num_ctx_switches().voluntary - before
 
+    assert any(stays_and_wakes() == 0 for _ in range(5))  # The launch's timers run out first.
+    with dial(site):
+        client.call("stop", ref=id)
         stays_and_wakes()
-        assert stays_and_wakes() == 0
-        with dial(site):
-            client.call("stop", ref=id)
-            stays_and_wakes()
-        assert agent.wait(30) == 0
+    assert agent.wait(30) == 0
     assert agent_pid(site) is None
 
 

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from asynccontainer.agent import watchdog
 from asynccontainer.agent.client import Client
+from asynccontainer.agent.directory import StateDirectory
 from asynccontainer.agent.protocol import new_id
 from asynccontainer.engine.engine import open_engine
 from asynccontainer.errors import Error, LaunchError
@@ -20,6 +22,7 @@ from asynccontainer.settings import Settings, sources
 from asynccontainer.spec import parse_spec
 from asynccontainer.status import Result
 from asynccontainer.userns import remove_any_tree
+from tests.support.agents import kill, watchdogs
 from tests.support.users import Account
 
 COMMAND = [sys.executable, "-m", "asynccontainer"]
@@ -147,6 +150,11 @@ class Site:
         """End everything, and name what was left behind."""
         leaks = [leak for site in self._siblings for leak in site.close()]
         for process in self._processes:
+            process.send_signal(signal.SIGSTOP)  # Or an agent would replace its watchdog.
+        if (self.state_dir / "agent.watchdog").exists():
+            for process in watchdogs(self):
+                kill(process)
+        for process in self._processes:
             with process:
                 process.send_signal(signal.SIGKILL)
         self._empty()
@@ -169,9 +177,10 @@ class Site:
         return os.geteuid() == 0
 
     def _empty(self):
-        if (self.state_dir / "agent.sock").exists():
+        if (self.state_dir / "start.lock").exists():
+            client = Client({"state_dir": str(self.state_dir)})
             with suppress(Error):
-                Client({"state_dir": str(self.state_dir)}).stop_agent()
+                watchdog.stop_both(StateDirectory(str(self.state_dir)), client.stop_agent)
         if (self.state_dir / "state.db").exists():
             # In a thread, since the test's event loop may still be set in this one.
             with ThreadPoolExecutor(1) as thread:
