@@ -3,6 +3,7 @@
 import os
 import stat
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,13 +11,13 @@ import anyio
 import anyio.to_thread
 
 from asynccontainer.engine.job import Job
-from asynccontainer.errors import Error, write_failure
+from asynccontainer.errors import error_for, write_failure
 from asynccontainer.images.fetching.spawning import fetch_into
 from asynccontainer.images.store import ImageStore
 from asynccontainer.isolators.filesystem import SANDBOX
 from asynccontainer.linux.paths import make_in_root
 from asynccontainer.spec import Spec
-from asynccontainer.spec.sandbox import is_remote
+from asynccontainer.spec.problems import show
 from asynccontainer.userns import remove_any_tree
 from asynccontainer.userns.members import Member, as_member
 
@@ -30,18 +31,18 @@ class Sandboxes:
             lambda: anyio.Semaphore(_FETCHES_FOR_A_USER)
         )
 
-    async def provide(self, job: Job) -> None:
+    def has(self, job: Job) -> bool:
+        return (job.folder.path / SANDBOX).exists()
+
+    async def provide(self, job: Job, environment: Mapping[str, str]) -> None:
         spec, member = job.record.spec, job.record.member
         sandbox, draft = job.folder.path / SANDBOX, job.folder.path / f"{SANDBOX}.part"
-        if sandbox.exists():
-            return
         try:
             await _discard(draft)
             job.folder.path.mkdir(0o700, exist_ok=True)
             _make_empty(draft, member)
             if spec.fetch:
-                async with self._turns[job.record.owner]:
-                    await self._fetch(job, draft)
+                await self._fetch(job, draft, environment)
             if spec.sandbox_volumes:
                 root = os.open(draft, os.O_PATH)
                 await as_member(member, lambda: _make_sources(root, spec))
@@ -55,18 +56,17 @@ class Sandboxes:
                 raise write_failure(f"make the sandbox {sandbox}", error) from None
             raise
 
-    async def _fetch(self, job: Job, draft: Path) -> None:
-        fetches, environment = job.record.spec.fetch, job.environment
-        access = self._images.access(environment or {}, job.record.member)
-        try:
-            await fetch_into(draft, fetches, access)
-        except Error as error:
-            if environment is not None or not any(is_remote(each.uri) for each in fetches):
-                raise
-            raise Error(
-                f"{str(error).splitlines()[0]}\n"
-                "The agent has restarted, and keeps no caller's proxy; launch it again."
-            ) from None
+    async def _fetch(self, job: Job, draft: Path, environment: Mapping[str, str]) -> None:
+        access = self._images.access(environment, job.record.member)
+        turns = self._turns[job.record.owner]
+        if not turns.value:
+            job.note = "waiting to fetch its files: its owner's other fetches must finish first"
+            job.changed.fire()
+        async with turns:
+            if job.note:
+                job.note = None
+                job.changed.fire()
+            await fetch_into(draft, job.record.spec.fetch, access)
 
 
 async def _discard(draft: Path) -> None:
@@ -85,7 +85,11 @@ def _make_sources(root: int, spec: Spec) -> None:
     """It closes `root`, since a cancellation does not wait for it."""
     try:
         for volume in spec.sandbox_volumes:
-            os.close(make_in_root(root, volume.source))
+            try:
+                os.close(make_in_root(root, volume.source))
+            except OSError as error:  # A fetched file may be in the way, which no wait cures.
+                text = f"cannot make {show(volume.source)} in the sandbox: {error.strerror}"
+                raise error_for(error, text) from None
     finally:
         os.close(root)
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from asynccontainer.images import disk
-from asynccontainer.images.sources import Config
+from asynccontainer.images.sources import Config, Resolved
 from asynccontainer.spec.images import Reference
 
 T = TypeVar("T")
@@ -27,6 +27,8 @@ class StoredImage(msgspec.Struct, frozen=True, kw_only=True):
     pulled: float
     # The name of the member who pulled it.
     owner: str | None = None
+    # Release 0.1.0 ignored a config's keys in another letter case, such as "user".
+    has_all_keys: bool = False
 
 
 class Name(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +38,8 @@ class Name(msgspec.Struct, frozen=True, kw_only=True):
     aliases: tuple[str, ...] = ()
     # How a local image's files were when they were read.
     fingerprint: str | None = None
+    # What a registry gave for it, which holds for as long as the manifest's digest does.
+    resolved: Resolved | None = None
 
 
 class Catalog:
@@ -81,6 +85,10 @@ class Catalog:
             if image.id not in self.images:
                 file.unlink()
             raise
+
+    def rewrite(self, image: StoredImage) -> None:
+        """It blocks. The image keeps its names."""
+        disk.write_whole(self._file("image", image.id), msgspec.json.encode(image))
 
     def add(self, image: StoredImage, name: Name) -> None:
         self.images[image.id] = image

@@ -1,6 +1,7 @@
 """Writes that survive a power cut, and what to say when they fail."""
 
 import ctypes
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,13 @@ def explained(store: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise write_failure(f"write to the image store in {store}", error) from None
+
+
+def check_room(place: str | int, size: int) -> None:
+    """Raise as a full disk would for an ordinary user, who cannot use root's reserved blocks."""
+    usage = os.statvfs(place)
+    if usage.f_blocks and usage.f_bavail * usage.f_frsize < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def write_whole(path: Path, data: bytes) -> None:

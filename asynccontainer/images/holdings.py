@@ -22,6 +22,9 @@ class Holding:
         is_member = uid is not None
         self.catalog = Catalog(store / (f"{_CATALOG}-{uid}" if is_member else _CATALOG))
         self.fetches = Fetches(proven=set() if is_member else None)
+        # Held while an old image's config is read again, with the ids for which that was tried.
+        self.rereading = anyio.Lock()
+        self.reread: set[str] = set()
         self.turns = anyio.Semaphore(_MEMBERS_PULLS_AT_ONCE if is_member else _PULLS_AT_ONCE)
 
 

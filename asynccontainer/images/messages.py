@@ -1,11 +1,12 @@
-"""What the engine and a pull's worker tell each other, one line each."""
+"""What the engine and a pull's or a fetch's worker tell each other, one line each."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from asynccontainer.images.sources import Access, Layer, Resolved
+from asynccontainer.errors import Error, HostError
+from asynccontainer.images.sources import Access, Config, Layer, Resolved, Unavailable
 from asynccontainer.spec.images import Reference
 
 
@@ -15,6 +16,17 @@ class Resolve(msgspec.Struct, tag=True):
     reference: Reference
     access: Access
     shelf: str
+    # What the reference stood for at its last pull.
+    known: Resolved | None = None
+
+
+class ReadConfig(msgspec.Struct, tag=True):
+    """The first and only order, for the config of an image whose layers are stored."""
+
+    reference: Reference
+    access: Access
+    shelf: str
+    digest: str
 
 
 class Unpack(msgspec.Struct, tag=True):
@@ -32,6 +44,10 @@ class Prove(msgspec.Struct, tag=True):
 
 class Found(msgspec.Struct, tag=True):
     image: Resolved
+
+
+class FoundConfig(msgspec.Struct, tag=True):
+    config: Config
 
 
 class Read(msgspec.Struct, tag=True):
@@ -52,14 +68,27 @@ class Proven(msgspec.Struct, tag=True):
 
 class Failed(msgspec.Struct, tag=True):
     message: str
+    cause: Literal["request", "host", "source"]
+
+    @classmethod
+    def of(cls, error: Error) -> "Failed":
+        message = str(error).encode(errors="backslashreplace").decode()
+        if isinstance(error, Unavailable):
+            return cls(message, "source")
+        return cls(message, "host" if isinstance(error, HostError) else "request")
+
+    def error(self) -> Error:
+        return {"request": Error, "host": HostError, "source": Unavailable}[self.cause](
+            self.message
+        )
 
 
-Order = Resolve | Unpack | Prove
-Report = Found | Read | Unpacked | Proven | Failed
+Order = Resolve | ReadConfig | Unpack | Prove
+Report = Found | FoundConfig | Read | Unpacked | Proven | Failed
 
 
 # Through `json`, which unlike msgspec carries paths and variables that are not UTF-8.
-def encode(message: Order | Report) -> bytes:
+def encode(message: msgspec.Struct) -> bytes:
     return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
 
 

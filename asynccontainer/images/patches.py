@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import error_for
 from asynccontainer.runtime.owners import PATCH_SUFFIX, make_patch
 from asynccontainer.spec import Spec
 from asynccontainer.userns import run_inside, user_namespace
@@ -32,7 +32,9 @@ async def with_patches(spec: Spec, layers: Sequence[str], member: Member | None)
             patch = layer + PATCH_SUFFIX
             stack += [layer, patch] if os.listdir(patch) else [layer]
     except OSError as error:
-        raise Error(f"cannot give the image's files to its user: {error.strerror}") from None
+        raise error_for(
+            error, f"cannot give the image's files to its user: {error.strerror}"
+        ) from None
     return stack
 
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 
 import anyio
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import HostError
 from asynccontainer.userns.interpreter import python_command, python_environment
 
 # The largest config, with every byte escaped.
@@ -36,7 +36,7 @@ async def worker_process(
                 start_new_session=True,
             )
     except OSError as error:
-        raise Error(f"cannot start a {task}'s worker with {sys.executable}: {error}") from None
+        raise HostError(f"cannot start a {task}'s worker with {sys.executable}: {error}") from None
     try:
         yield process
     finally:

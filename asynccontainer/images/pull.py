@@ -67,6 +67,7 @@ class Pull:
         self.layers: dict[str, Layer] = {}
         # Those that its user did not have at first.
         self.lacked: set[str] = set()
+        self.waits_for_turn = False
         self.outcome: StoredImage | Error | None = None
         self.watchers: list[Callable[[], None]] = []
         self.scope = anyio.CancelScope()
@@ -82,11 +83,11 @@ class Pull:
     def progress(self) -> list[LayerProgress]:
         return [self._progress(layer) for layer in self.layers.values()]
 
-    async def fetch(self) -> Resolved:
+    async def fetch(self, known: Resolved | None) -> Resolved:
         """Put all of the image's layers on the shelf."""
         try:
             async with spawn_worker() as worker:
-                worker.tell(Resolve(self.reference, self.access, str(self._shelf.path)))
+                worker.tell(Resolve(self.reference, self.access, str(self._shelf.path), known))
                 found = await worker.hear()
                 assert isinstance(found, Found)
                 layers = {layer.diff_id: layer for layer in found.image.layers}

@@ -5,9 +5,18 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import HostError
 from asynccontainer.images import messages
-from asynccontainer.images.messages import Failed, Found, Order, Proven, Read, Report, Unpacked
+from asynccontainer.images.messages import (
+    Failed,
+    Found,
+    FoundConfig,
+    Order,
+    Proven,
+    Read,
+    Report,
+    Unpacked,
+)
 from asynccontainer.images.processes import describe_end, worker_process
 from asynccontainer.userns import user_namespace
 
@@ -21,15 +30,15 @@ class Worker:
         if not self._process.stdin.is_closing():
             self._process.stdin.write(messages.encode(order))
 
-    async def hear(self) -> Found | Read | Unpacked | Proven:
+    async def hear(self) -> Found | FoundConfig | Read | Unpacked | Proven:
         assert self._process.stdout
         line = await self._process.stdout.readline()
         if not line.endswith(b"\n"):
             cause = describe_end(await self._process.wait())
-            raise Error(f"the pull's worker {cause}\nCheck the host's free memory, and try again.")
+            raise HostError(f"the pull's worker {cause}\nCheck the host's free memory.")
         report: Report = messages.decode(line, Report)
         if isinstance(report, Failed):
-            raise Error(report.message)
+            raise report.error()
         return report
 
 

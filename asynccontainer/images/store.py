@@ -14,13 +14,15 @@ import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
 
-from asynccontainer.errors import Error, NotFoundError, SettingsError, SpecError
+from asynccontainer.errors import Error, HostError, NotFoundError, SettingsError, SpecError
 from asynccontainer.images import disk
 from asynccontainer.images.catalog import Name, StoredImage
 from asynccontainer.images.holdings import Holding, Holdings
+from asynccontainer.images.messages import FoundConfig, ReadConfig
 from asynccontainer.images.pull import Pull
 from asynccontainer.images.shelf import Shelf, log
 from asynccontainer.images.sources import Access, Config, Resolved, fingerprint
+from asynccontainer.images.spawning import spawn_worker
 from asynccontainer.settings import Settings
 from asynccontainer.settings.registries import read_hosts, read_mirrors
 from asynccontainer.spec.images import Reference, names_a_path, parse_reference
@@ -29,6 +31,7 @@ from asynccontainer.status import LayerProgress
 from asynccontainer.userns.members import Member, as_member
 
 _CLOSING_SECONDS = 10
+_REREAD_SECONDS = 15
 
 # Whose pull it is, of what, how a local image's files were, and under which registry settings.
 _Key = tuple[Holding, Reference, str | None, str]
@@ -108,7 +111,10 @@ class ImageStore:
     async def pull(
         self, reference: Reference, environment: Mapping[str, str], member: Member | None
     ) -> AsyncGenerator[list[LayerProgress] | StoredImage, None]:
-        """Progress, then the image, whose layers stay at least until the generator is closed."""
+        """Progress, then the image, whose layers stay at least until the generator is closed.
+
+        Progress without a layer means that the pull waits for its turn.
+        """
         access = self.access(environment, member)
         route = repr((access.mirrors, access.insecure, access.ca_file))
         key = self._holdings.of(member), reference, await _fingerprint(reference, member), route
@@ -118,10 +124,14 @@ class ImageStore:
             pull = self._joinable.get(key) or self._start(key, access)
             with self._watching(pull) as changed:
                 told: list[LayerProgress] = []
+                has_told_wait = False
                 while True:
                     changed.clear()
                     if not isinstance(pull.outcome, Error) and (now := pull.progress()) != told:
                         yield (told := now)
+                    elif pull.waits_for_turn and not has_told_wait:
+                        has_told_wait = True
+                        yield []
                     elif pull.outcome is None:
                         await changed.wait()
                     else:
@@ -131,7 +141,42 @@ class ImageStore:
                     return
                 # Our own login or proxy may succeed where another caller's did not.
                 if reference.is_local or pull.access == access:
-                    raise Error(str(pull.outcome))
+                    raise type(pull.outcome)(str(pull.outcome))
+
+    async def reread_config(
+        self,
+        reference: Reference,
+        image: StoredImage,
+        environment: Mapping[str, str],
+        member: Member | None,
+    ) -> None:
+        """Correct an image that lacks `has_all_keys`. If its source is gone, it stays as it is."""
+        holding = self._holdings.of(member)
+        access = self.access(environment, member)
+        async with holding.rereading:
+            if image.id in holding.reread:
+                return
+            try:
+                with anyio.fail_after(_REREAD_SECONDS):
+                    async with spawn_worker() as worker:
+                        worker.tell(ReadConfig(reference, access, str(self._shelf.path), image.id))
+                        found = await worker.hear()
+                assert isinstance(found, FoundConfig)
+                with anyio.CancelScope(shield=True), disk.explained(self._path):
+                    await self._correct(holding, image.id, found.config)
+            except HostError:
+                raise
+            except (Error, TimeoutError) as error:
+                cause = str(error).partition("\n")[0] or "its source gave no answer"
+                log.warning("cannot read the config of %s again: %s", reference, cause)
+            holding.reread.add(image.id)
+
+    async def _correct(self, holding: Holding, id: str, config: Config) -> None:
+        async with self._changing:
+            if image := holding.catalog.images.get(id):
+                image = replace(image, config=replace(config, labels={}), has_all_keys=True)
+                await anyio.to_thread.run_sync(holding.catalog.rewrite, image)
+                holding.catalog.images[id] = image
 
     def pin(self, key: str, label: str, image: StoredImage | Pin, member: Member | None) -> Pin:
         if isinstance(image, StoredImage):
@@ -333,8 +378,14 @@ class ImageStore:
             with pull.scope, disk.explained(self._path):
                 for folder in (self._path, self._shelf.path, self._path / "empty"):
                     folder.mkdir(0o700, exist_ok=True)
-                async with self._holdings.of(pull.access.member).turns:
-                    resolved = await pull.fetch()
+                holding = self._holdings.of(pull.access.member)
+                if not holding.turns.value:
+                    pull.waits_for_turn = True
+                    pull.announce()
+                async with holding.turns:
+                    pull.waits_for_turn = False
+                    name = holding.catalog.look_up(pull.reference)
+                    resolved = await pull.fetch(name.resolved if name else None)
                 with anyio.CancelScope(shield=True):
                     outcome = await self._commit(pull, resolved, fingerprint)
         except Error as error:
@@ -365,6 +416,7 @@ class ImageStore:
             layers=tuple(layer.diff_id for layer in found.layers),
             pulled=time.time(),
             owner=member.name if member else None,
+            has_all_keys=True,
         )
         digests = () if reference.is_local else filter(None, (found.digest, found.index_digest))
         name = Name(
@@ -372,6 +424,7 @@ class ImageStore:
             image=image.id,
             aliases=tuple(str(replace(reference, tag=None, digest=each)) for each in digests),
             fingerprint=fingerprint,
+            resolved=None if reference.is_local else replace(found, config=image.config),
         )
         folders = [self._shelf.layers[each].folder for each in pull.layers]
         await anyio.to_thread.run_sync(partial(self._shelf.sync_seals, folders))

@@ -13,14 +13,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.images import disk, layers, messages
 from asynccontainer.images.messages import (
     Failed,
     Found,
+    FoundConfig,
     Prove,
     Proven,
     Read,
+    ReadConfig,
     Report,
     Resolve,
     Unpack,
@@ -50,10 +52,14 @@ def main(engine_pid: str, user_namespace: str | None = None) -> None:
         return
     # A thread that returns from zlib or a system call must not wait long for the interpreter.
     sys.setswitchinterval(0.0005)
-    first = messages.decode(sys.stdin.buffer.readline(), Resolve)
+    first = messages.decode(sys.stdin.buffer.readline(), Resolve | ReadConfig)
     with _fatal(Path(first.shelf).parent):
         if first.access.member:
             leave_keys()
+        if isinstance(first, ReadConfig):
+            source = open_source(first.reference, first.access)
+            _report(FoundConfig(source.read_config(first.digest)))
+            return
         worker = _Worker(first)
         for line in sys.stdin.buffer:
             worker.start(messages.decode(line, Unpack | Prove))
@@ -85,9 +91,10 @@ def _fatal(store: Path) -> Iterator[None]:
     except Exception as error:
         # A library's own text may quote a header, and so a secret.
         unexpected = f"the pull failed with an unexpected {type(error).__name__}"
-        text = str(error) if isinstance(error, Error) else unexpected
+        # RuntimeError is what a thread that cannot be started raises.
+        kind = HostError if type(error) in (MemoryError, RuntimeError) else Error
         try:
-            _report(Failed(text.encode(errors="backslashreplace").decode()))
+            _report(Failed.of(error if isinstance(error, Error) else kind(unexpected)))
         finally:
             os._exit(1)
 
@@ -95,13 +102,14 @@ def _fatal(store: Path) -> Iterator[None]:
 class _Worker:
     def __init__(self, order: Resolve) -> None:
         self._shelf = Path(order.shelf)
+        self._for_member = order.access.member is not None
         self._file_system = os.open(self._shelf, os.O_RDONLY | os.O_DIRECTORY)
         self._source = open_source(order.reference, order.access)
         cores = len(os.sched_getaffinity(0))
         self._threads = ThreadPoolExecutor(min(max(cores, _FEWEST_THREADS), _MOST_THREADS))
         self._unsynced: SimpleQueue[Unpacked] = SimpleQueue()
         threading.Thread(target=self._sync, daemon=True).start()
-        _report(Found(self._source.resolve()))
+        _report(Found(self._source.resolve(order.known)))
 
     def start(self, order: Unpack | Prove) -> None:
         if isinstance(order, Prove):
@@ -128,7 +136,13 @@ class _Worker:
             remove_tree(root)  # What a mirror's damaged copy left.
             root.mkdir(0o755)
             chunks = _reported(layer, blob)
-            return layers.unpack(chunks, str(root), diff_id=layer.diff_id, max_size=order.max_size)
+            return layers.unpack(
+                chunks,
+                str(root),
+                diff_id=layer.diff_id,
+                max_size=order.max_size,
+                for_member=self._for_member,
+            )
 
         with _fatal(self._shelf.parent):
             folder.mkdir(0o700)

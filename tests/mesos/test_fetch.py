@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import os
+import subprocess
 import tarfile
 import threading
 import zipfile
@@ -16,6 +17,7 @@ import pytest
 
 from asynccontainer import Containerizer, Error, SpecError
 from asynccontainer.agent.protocol import new_id
+from asynccontainer.errors import HostError
 from asynccontainer.images.fetching.archives import Tree, extract
 from asynccontainer.images.fetching.spawning import fetch_into
 from asynccontainer.images.sources.model import Access
@@ -152,13 +154,65 @@ def test_no_archive_reaches_outside(tmp_path):
         assert (outside.read_text(), outside.stat().st_nlink) == ("mine", 1)
 
 
+THREE = tar(("a", b"1"), ("b", b"2"), ("c", b"3"))
+
+
+def zip_that_hides_an_entry():
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name in "ab":
+            archive.writestr(name, name)
+    data = bytearray(buffer.getvalue())
+    data[data.index(b"PK\x01\x02") + 32] = 200  # The length of the first entry's comment.
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("header.tar", THREE[:1024] + b"X" + THREE[1025:]),
+        ("header.tgz", gzip.compress(THREE[:1024] + b"X" + THREE[1025:])),
+        ("zeroed.tar", THREE[:1024] + bytes(512) + THREE[1536:]),
+        ("in-a-header.tar", THREE[:1100]),
+        ("between-entries.tar", THREE[:1024]),
+        ("empty.tar", b""),
+        ("directory.zip", zip_that_hides_an_entry()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_an_archive_that_would_lose_entries_fails_the_launch(site, name, data):
+    (site.path / name).write_bytes(data)
+    async with site.engine() as engine:
+        status = (await run(engine, sh(":", sandbox="/box", fetch=[str(site.path / name)]))).status
+    assert status.reason == "launch_failed"
+    assert "it is damaged" in status.message
+
+
+def test_a_sparse_file_is_unpacked_whole(tmp_path):
+    with open(tmp_path / "holes", "wb") as file:
+        file.seek(3 << 20)
+        file.write(b"middle")
+        file.truncate(5 << 20)
+    (box := tmp_path / "box").mkdir()
+    subprocess.run(["tar", "-cSf", box / "a.tar", "-C", tmp_path, "holes"], check=True)
+    root = os.open(box, os.O_PATH)
+    extract(Tree(root), "a.tar")
+    os.close(root)
+    assert (box / "holes").read_bytes() == (tmp_path / "holes").read_bytes()
+
+
+async def test_a_server_that_breaks_off_is_a_passing_fault(site, web):
+    with pytest.raises(HostError, match="cut short") as failure:
+        await fetch_into(site.path, [Fetch(f"{web.url}/short?secret")], Access())
+    assert "secret" not in str(failure.value)
+
+
 async def test_a_failure_names_the_address_without_its_secrets(site, web):
     async with site.engine() as engine:
-        for path, cause in [("missing", "404"), ("short", "cut short")]:
-            uri = f"http://me:secret@{web.host}/{path}?secret"
+        for server, cause in [(web.host, "404"), ("127.0.0.1:1", "cannot reach")]:
+            uri = f"http://me:secret@{server}/missing?secret"
             status = (await run(engine, sh(":", sandbox="/box", fetch=[uri]))).status
             assert status.reason == "launch_failed"
-            assert f"cannot fetch '{web.url}/{path}'" in status.message
+            assert f"cannot fetch 'http://{server}/missing'" in status.message
             assert cause in status.message
             assert "secret" not in status.message
     with pytest.raises(Error, match="said nothing"):

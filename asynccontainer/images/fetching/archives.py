@@ -3,20 +3,23 @@
 import gzip
 import os
 import stat
-import tarfile
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import IO
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, error_for
+from asynccontainer.images.layers.faults import Malformed
+from asynccontainer.images.layers.tar import Entry, Kind, TarReader
+from asynccontainer.images.sources.files import decompressor_of
 from asynccontainer.linux.paths import make_in_root, open_in_root
 from asynccontainer.spec.problems import show
 
 _TARS = (".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".tbz2", ".txz")
 _CHUNK_SIZE = 1 << 20
 _PATH_MAX = 4096
+_ZIP_END, _ZIP_END_SIZE, _ZIP64_COUNT = b"PK\x05\x06", 22, 0xFFFF
 
 
 class Tree:
@@ -29,7 +32,7 @@ class Tree:
         return open(open_in_root(self._root, path, os.O_RDONLY), "rb")
 
     def write(
-        self, path: str, chunks: Iterable[bytes], mode: int, mtime: float | None = None
+        self, path: str, chunks: Iterable[bytes | memoryview], mode: int, mtime: float | None = None
     ) -> None:
         with self._vacant(path) as (parent, name):
             created = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
@@ -68,7 +71,7 @@ class Tree:
             finally:
                 os.close(parent)
         except OSError as error:
-            raise Error(f"{show(path)} in the sandbox: {error.strerror}") from None
+            raise error_for(error, f"{show(path)} in the sandbox: {error.strerror}") from None
 
     @contextmanager
     def _vacant(self, path: str) -> Iterator[tuple[int, str]]:
@@ -96,11 +99,13 @@ def extract(tree: Tree, name: str) -> None:
             elif name.endswith(".gz"):
                 with gzip.GzipFile(fileobj=file) as plain:
                     tree.write(os.path.basename(name).removesuffix(".gz"), _chunks(plain), 0o644)
-    except Exception as error:  # On a bad header, tarfile and zipfile raise nearly any kind.
-        if isinstance(error, Error) or (isinstance(error, OSError) and error.errno):
+    except Exception as error:  # On bad data, zipfile and the decompressors raise nearly any kind.
+        is_explained = isinstance(error, Error) or (isinstance(error, OSError) and error.errno)
+        if is_explained and not isinstance(error, Malformed):
             raise
+        detail = f" ({error})" if is_explained else ""
         raise Error(
-            "it is damaged, encrypted, or not the kind of archive that its name says\n"
+            f"it is damaged, encrypted, or not the kind of archive that its name says{detail}\n"
             'To keep it as it is, set "extract": false.'
         ) from None
 
@@ -110,26 +115,48 @@ def _chunks(file: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
 
 
 def _untar(tree: Tree, file: IO[bytes]) -> None:
-    with tarfile.open(fileobj=file) as archive:
-        while entry := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-            if entry.isdir():
-                tree.make_folder(entry.name, entry.mode)
-            elif entry.issym():
-                tree.symlink(entry.name, entry.linkname)
-            elif entry.islnk():
-                tree.link(entry.name, entry.linkname)
-            elif entry.isreg() and (content := archive.extractfile(entry)):
-                tree.write(entry.name, _chunks(content), entry.mode, entry.mtime)
+    """Not by `tarfile`, which takes a damaged header for the archive's end."""
+    with (decompressor_of(file) or nullcontext)(file) as stream:
+        archive = TarReader(_chunks(stream))
+        for entry in archive:
+            name, target = os.fsdecode(entry.name), os.fsdecode(entry.link)
+            if entry.kind is Kind.FOLDER:
+                tree.make_folder(name, entry.mode)
+            elif entry.kind is Kind.SYMLINK:
+                tree.symlink(name, target)
+            elif entry.kind is Kind.HARD_LINK:
+                tree.link(name, target)
+            elif entry.kind is Kind.FILE:
+                tree.write(name, _content(archive, entry), entry.mode, entry.mtime_ns / 1e9)
             else:
-                raise Error(f"its entry {show(entry.name)} is a device or a pipe; leave that out")
-        # The checksum of a compressed stream comes last.
-        while archive.fileobj and archive.fileobj.read(_CHUNK_SIZE):
-            pass
+                raise Error(f"its entry {show(name)} is a device or a pipe; leave that out")
+        archive.check_end()  # It also reaches a compressed stream's checksum, which comes last.
+
+
+def _content(archive: TarReader, entry: Entry) -> Iterator[bytes | memoryview]:
+    """A file's bytes, with zeros for its holes."""
+    at = 0
+    for offset, length in (*entry.extents, (entry.size, 0)):
+        for start in range(at, offset, _CHUNK_SIZE):
+            yield bytes(min(_CHUNK_SIZE, offset - start))
+        yield from archive.data(length)
+        at = offset + length
+
+
+def _check_count(file: IO[bytes], archive: zipfile.ZipFile) -> None:
+    """`zipfile` overlooks the entries that a damaged length in the directory makes it skip."""
+    file.seek(max(0, os.fstat(file.fileno()).st_size - _ZIP_END_SIZE - (1 << 16)))
+    tail = file.read()
+    end = tail.rindex(_ZIP_END, 0, len(tail) - _ZIP_END_SIZE + len(_ZIP_END))
+    stated = int.from_bytes(tail[end + 10 : end + 12], "little")
+    # Old writers let the count wrap around.
+    if stated not in (_ZIP64_COUNT, len(archive.infolist()) & 0xFFFF):
+        raise Malformed(f"its directory should list {stated} entries")
 
 
 def _unzip(tree: Tree, file: IO[bytes]) -> None:
     with zipfile.ZipFile(file) as archive:
+        _check_count(file, archive)
         for entry in archive.infolist():
             mode = entry.external_attr >> 16
             if entry.is_dir():

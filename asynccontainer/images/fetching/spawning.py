@@ -6,7 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import HostError
+from asynccontainer.images import messages
 from asynccontainer.images.processes import describe_end, worker_process
 from asynccontainer.images.sources.model import Access
 from asynccontainer.spec.sandbox import Fetch
@@ -22,7 +23,8 @@ class Order(msgspec.Struct, frozen=True):
 async def fetch_into(folder: Path, fetches: Sequence[Fetch], access: Access) -> None:
     order = Order(os.getpid(), str(folder), list(fetches), access)
     async with worker_process("fetch", "images.fetching.worker:main") as process:
-        failure, _ = await process.communicate(msgspec.json.encode(order))
+        failure, _ = await process.communicate(messages.encode(order))
+    if failure.endswith(b"\n"):
+        raise messages.decode(failure, messages.Failed).error()
     if code := process.returncode:
-        fallback = f"the fetch's worker {describe_end(code)}; try again"
-        raise Error(failure.decode(errors="replace") or fallback)
+        raise HostError(f"the fetch's worker {describe_end(code)}")

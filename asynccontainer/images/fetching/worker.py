@@ -7,17 +7,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
+from typing import IO
 from urllib.parse import unquote_to_bytes
 
 import msgspec
 from urllib3.util import parse_url
 
-from asynccontainer.errors import Error
-from asynccontainer.images import disk
+from asynccontainer.errors import Error, HostError, error_for
+from asynccontainer.images import disk, messages
 from asynccontainer.images.fetching.archives import Tree, extract
 from asynccontainer.images.fetching.spawning import Order
-from asynccontainer.images.sources.model import CHUNK_SIZE, Access
-from asynccontainer.images.sources.rights import open_regular
+from asynccontainer.images.sources.model import CHUNK_SIZE, Access, Unavailable
+from asynccontainer.images.sources.rights import open_regular, unreadable
 from asynccontainer.images.sources.transport import Transport, basic
 from asynccontainer.linux.attributes import die_with_parent, forbid_dumping
 from asynccontainer.linux.credentials import leave_keys
@@ -30,7 +31,7 @@ _MOST_MEMORY = 1 << 30
 
 
 def main() -> None:
-    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    order = messages.decode(sys.stdin.buffer.read(), Order)
     root = os.open(order.folder, os.O_RDONLY | os.O_DIRECTORY)
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     if hard == resource.RLIM_INFINITY or hard > _MOST_MEMORY:
@@ -42,19 +43,21 @@ def main() -> None:
     if os.getppid() != order.engine_pid:
         sys.exit(1)
     access = msgspec.structs.replace(order.access, member=None)
+    answered: set[str] = set()
     for fetch in order.fetches:
         try:
-            _fetch(Tree(root), fetch, access, is_members=bool(member))
+            _fetch(Tree(root), fetch, access, answered, is_members=bool(member))
         except Exception as error:
-            text = f"cannot fetch {without_credentials(fetch.uri)!r}: {_cause(error)}"
-            sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+            failed = messages.Failed.of(_explained(error))
+            failed.message = f"cannot fetch {without_credentials(fetch.uri)!r}: {failed.message}"
+            sys.stdout.buffer.write(messages.encode(failed))
             sys.exit(1)
     disk.sync_file_system(root)
 
 
 def _become(member: Member) -> None:
     """Wholly, since the host's firewall may tell users apart too."""
-    for encoding in ("idna", "cp437", "ascii"):  # The member may be unable to read our code.
+    for encoding in ("cp437", "ascii"):  # The member may be unable to read our code.
         codecs.lookup(encoding)
     leave_keys()
     os.setgroups(member.groups)
@@ -63,37 +66,57 @@ def _become(member: Member) -> None:
     forbid_dumping()
 
 
-def _cause(error: Exception) -> str:
+def _explained(error: Exception) -> Error:
     if isinstance(error, Error):
-        return str(error)
+        return error
+    if isinstance(error, OSError) and error.strerror:
+        return error_for(error, error.strerror)
     # A library's own text may quote the address, and so a secret.
-    return getattr(error, "strerror", None) or f"it failed with {type(error).__name__}"
+    return Error(f"it failed with {type(error).__name__}")
 
 
-def _fetch(tree: Tree, fetch: Fetch, access: Access, is_members: bool) -> None:
+def _fetch(tree: Tree, fetch: Fetch, access: Access, answered: set[str], is_members: bool) -> None:
     name = file_name(fetch)
     if is_remote(fetch.uri):
-        tree.write(name, _download(fetch.uri, access), 0o755 if fetch.executable else 0o644)
+        tree.write(
+            name, _download(fetch.uri, access, answered), 0o755 if fetch.executable else 0o644
+        )
     else:
-        if is_members:  # Not by way of this process's own open files.
-            os.close(open_plainly(fetch.uri, os.O_PATH))
-        with open_regular(fetch.uri, None) as file:
+        with _open_local(fetch.uri, is_members) as file:
             mode = os.fstat(file.fileno()).st_mode & 0o755 | (0o755 if fetch.executable else 0o600)
             tree.write(name, iter(partial(file.read, CHUNK_SIZE), b""), mode)
     if fetch.extract and not fetch.executable:
         extract(tree, name)
 
 
-def _download(uri: str, access: Access) -> Iterator[bytes]:
+def _open_local(path: str, is_members: bool) -> IO[bytes]:
+    try:
+        if is_members:  # Not by way of this process's own open files.
+            os.close(open_plainly(path, os.O_PATH))
+        return open_regular(path, None)
+    except OSError as error:
+        raise unreadable(error, str(error.strerror)) from None
+
+
+def _download(uri: str, access: Access, answered: set[str]) -> Iterator[bytes]:
+    """`answered` has the servers that have sent a file, whose address is therefore right."""
     url = parse_url(uri)
     headers = {}
     if url.auth:
         user, _, password = url.auth.partition(":")
         headers["Authorization"] = basic(unquote_to_bytes(f"{user}:{password}"))
-    with (
-        closing(Transport(url.netloc or "", access)) as transport,
-        transport.request(url._replace(auth=None, fragment=None), headers) as response,
-    ):
-        if response.status != 200:
-            raise Error(f"{response.url.netloc} answered with status {response.status}")
-        yield from response.chunks()
+    server = url.netloc or ""
+    try:
+        with (
+            closing(Transport(server, access)) as transport,
+            transport.request(url._replace(auth=None, fragment=None), headers) as response,
+        ):
+            if response.status != 200:
+                kind = Unavailable if response.is_busy else Error
+                raise kind(f"{response.url.netloc} answered with status {response.status}")
+            answered.add(server)
+            yield from response.chunks()
+    except Unavailable as error:
+        if server in answered:
+            raise HostError(str(error)) from None
+        raise

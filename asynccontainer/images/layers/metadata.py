@@ -3,10 +3,11 @@
 import errno
 import os
 
-from asynccontainer.images.layers.faults import Malformed, shown
+from asynccontainer.images.layers.faults import Malformed, TooLarge, shown
 from asynccontainer.images.layers.tar import Entry, Kind
 from asynccontainer.linux.ids import own_ids
 
+_AMPLE_BLOCKS = 1 << 14
 _NO_ID = 0xFFFFFFFF
 _LATEST = (1 << 63) - 1
 # The rest of "trusted." and "security." speaks to the host: its overlay, SELinux, IMA.
@@ -31,6 +32,11 @@ def apply(file: int, entry: Entry) -> None:
             try:
                 os.setxattr(file, name, value)
             except OSError as error:
+                if error.errno == errno.ENOSPC and os.fstatvfs(file).f_bavail > _AMPLE_BLOCKS:
+                    # ext4 says this of attributes that outgrow one block, which no wait cures.
+                    raise TooLarge(
+                        f"{shown(entry.name)} has more extended attributes than the store can hold"
+                    ) from None
                 names_missing_id = error.errno == errno.EINVAL and not own_ids().are_the_hosts
                 if error.errno != errno.ENOTSUP and not names_missing_id:
                     raise

@@ -64,6 +64,7 @@ class TarReader:
         self._name = b""
         self._unread = 0
         self._padding = 0
+        self._has_end_block = False
 
     def __iter__(self) -> Iterator[Entry]:
         try:
@@ -80,6 +81,14 @@ class TarReader:
             yield view
         if size:
             raise Malformed(f"its tar stream is cut short in {shown(self._name)}")
+
+    def check_end(self) -> None:
+        """After the last entry of an archive that has no digest to show that it is whole."""
+        if not self._has_end_block:
+            raise Malformed(f"its tar stream is cut short, {self._place()}")
+        while rest := self._cursor.read(_MAX_METADATA):
+            if rest.strip(b"\0"):
+                raise Malformed(f"its tar stream goes on past an end marker, {self._place()}")
 
     def _place(self) -> str:
         return f"at or after {shown(self._name)}" if self._name else "at the start"
@@ -103,6 +112,7 @@ class TarReader:
             if _END.startswith(header):
                 if records or long_names:
                     raise Malformed(f"its tar stream is cut short, {self._place()}")
+                self._has_end_block = header == _END
                 return None
             if not _is_intact(header):
                 if self._name:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError, error_for
+from asynccontainer.images import disk
 from asynccontainer.images.layers.compression import decompressed
 from asynccontainer.images.layers.faults import Malformed, too_many_bytes
 from asynccontainer.images.layers.streams import Abandoned, Pipe, gathered
@@ -18,17 +19,25 @@ from asynccontainer.images.layers.writer import write_layer
 _DIFF_ID = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
 
 
-def unpack(chunks: Iterator[bytes], target: str | None, *, diff_id: str, max_size: int) -> int:
+def unpack(
+    chunks: Iterator[bytes],
+    target: str | None,
+    *,
+    diff_id: str,
+    max_size: int,
+    for_member: bool = False,
+) -> int:
     """Unpack a blob into the empty folder `target`, and return the bytes of its files.
 
     Only the calling thread reads `chunks`, and what that raises passes through. `max_size` limits
     the decompressed stream. After an error nothing writes to `target` any more, and the caller
-    removes it. Nothing is synced. Without a `target`, the blob is only checked.
+    removes it. Nothing is synced. Without a `target`, the blob is only checked. A member's layer
+    leaves root's reserved blocks alone.
     """
     if not _DIFF_ID.fullmatch(diff_id):
         raise Error(f"the image's config has the invalid diff_id {diff_id[:150]!r}")
     chunks = iter(chunks)
-    pipeline = _Pipeline(target, diff_id, max_size)
+    pipeline = _Pipeline(target, diff_id, max_size, for_member)
     pipeline.run(chunks)
     failure = pipeline.failure
     if failure is None:
@@ -36,13 +45,17 @@ def unpack(chunks: Iterator[bytes], target: str | None, *, diff_id: str, max_siz
     if isinstance(failure, Malformed):
         # If the blob has the wrong digest, its source says so at the end: the truer message.
         _drain(chunks)
-    if isinstance(failure, Error | OSError):
-        raise Error(f"cannot unpack layer {diff_id[:19]}: {failure}") from failure
+    text = f"cannot unpack layer {diff_id[:19]}: {failure}"
+    if isinstance(failure, OSError):
+        raise error_for(failure, text) from failure
+    if isinstance(failure, Error):
+        raise (HostError if isinstance(failure, HostError) else Error)(text) from failure
     raise failure
 
 
 class _Pipeline:
-    def __init__(self, target: str | None, diff_id: str, max_size: int) -> None:
+    def __init__(self, target: str | None, diff_id: str, max_size: int, for_member: bool) -> None:
+        self._for_member = for_member
         self._target = target
         self._diff_id = diff_id
         self._max_size = max_size
@@ -81,6 +94,8 @@ class _Pipeline:
             total += len(piece)
             if total > self._max_size:
                 raise too_many_bytes(self._max_size)
+            if self._for_member and self._target:
+                disk.check_room(self._target, len(piece))
             self._to_write.put(piece)
             self._to_hash.put(piece)
         self._to_write.end()

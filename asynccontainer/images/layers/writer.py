@@ -6,7 +6,7 @@ import posixpath
 import stat
 from collections.abc import Iterable
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, error_for
 from asynccontainer.images.layers import metadata, overlay
 from asynccontainer.images.layers.faults import Malformed, TooLarge, shown, too_many_bytes
 from asynccontainer.images.layers.folders import Folders, closing, ensure_child, look, open_child
@@ -154,4 +154,4 @@ def _explained(error: OSError, entry: Entry) -> Error:
     message = f"cannot write {shown(entry.name)}: {os.strerror(error.errno or 0)}"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         message += "\nFree some space, or run `asynccontainer prune`."
-    return (Malformed if error.errno in _CAUSED_BY_THE_LAYER else Error)(message)
+    return Malformed(message) if error.errno in _CAUSED_BY_THE_LAYER else error_for(error, message)

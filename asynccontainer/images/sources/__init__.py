@@ -3,14 +3,22 @@
 import hashlib
 import os
 
-from asynccontainer.errors import Error
-from asynccontainer.images.sources.model import Access, Config, Layer, Resolved, Source
-from asynccontainer.images.sources.rights import is_file, open_regular, status_of
+from asynccontainer.images.sources.model import Access, Config, Layer, Resolved, Source, Unavailable
+from asynccontainer.images.sources.rights import is_file, open_regular, status_of, unreadable
 from asynccontainer.spec.images import Reference
 from asynccontainer.spec.problems import show
 from asynccontainer.userns.members import Member
 
-__all__ = ["Access", "Config", "Layer", "Resolved", "Source", "fingerprint", "open_source"]
+__all__ = [
+    "Access",
+    "Config",
+    "Layer",
+    "Resolved",
+    "Source",
+    "Unavailable",
+    "fingerprint",
+    "open_source",
+]
 
 
 def open_source(reference: Reference, access: Access) -> Source:
@@ -39,5 +47,5 @@ def fingerprint(reference: Reference, member: Member | None = None) -> str | Non
             with open_regular(path, member) as index:
                 facts += f":{hashlib.sha256(index.read(1 << 16)).hexdigest()}"
     except OSError as error:
-        raise Error(f"cannot read {show(path)}: {error.strerror}") from None
+        raise unreadable(error, f"cannot read {show(path)}: {error.strerror}") from None
     return facts

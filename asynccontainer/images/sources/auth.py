@@ -8,6 +8,7 @@ import msgspec
 from urllib3.util import Url
 
 from asynccontainer.errors import Error
+from asynccontainer.images import gojson
 from asynccontainer.images.sources.credentials import Login, find_login
 from asynccontainer.images.sources.model import Access
 from asynccontainer.images.sources.transport import Transport, basic
@@ -119,7 +120,7 @@ class Authenticator:
                 raise Error(f"the token server {url.netloc} answered {response.status}")
             body = response.body(_LONGEST_ANSWER)
         try:
-            grant = msgspec.json.decode(body, type=_Grant)
+            grant = gojson.decode(body, _Grant)
         except (ValueError, RecursionError):
             return ""
         return grant.token or grant.access_token or ""

@@ -14,6 +14,8 @@ from functools import partial
 import msgspec
 
 from asynccontainer.errors import Error
+from asynccontainer.images import gojson
+from asynccontainer.images.sources.model import T
 from asynccontainer.images.sources.rights import is_file, look_as, open_regular, status_of
 from asynccontainer.linux.ids import host_uid
 from asynccontainer.spec.images import DOCKER_HUB, canonical_registry
@@ -21,6 +23,8 @@ from asynccontainer.spec.problems import show
 from asynccontainer.userns.members import Member
 
 _HUB_KEY = "https://index.docker.io/v1/"
+# A login through the browser leaves these too. They are for Docker's account server.
+_HUB_SESSION_KEYS = (f"{_HUB_KEY}access-token", f"{_HUB_KEY}refresh-token")
 _HELPER_SECONDS = 60
 _LONGEST_FILE = 4 << 20
 
@@ -100,6 +104,16 @@ def _scope(key: str) -> str:
     return canonical_registry(host) + slash + namespace
 
 
+def _by_scope(entries: Mapping[str, T]) -> dict[str, T]:
+    """Of several keys for one scope, the one that `docker login` or `podman login` writes wins."""
+
+    def rank(key: str) -> tuple[bool, bool, bool, int]:
+        return key == _HUB_KEY, key == _scope(key), "://" not in key, -len(key)
+
+    keys = sorted((key for key in entries if key not in _HUB_SESSION_KEYS), key=rank)
+    return {_scope(key): entries[key] for key in keys}
+
+
 def _login_in(
     path: str,
     environment: Mapping[str, str],
@@ -114,9 +128,9 @@ def _login_in(
     except (FileNotFoundError, NotADirectoryError):
         return None
     with open_regular(path, member) as stream:
-        file = msgspec.json.decode(stream.read(_LONGEST_FILE).strip() or b"{}", type=_File)
+        file = gojson.decode(stream.read(_LONGEST_FILE).strip() or b"{}", _File)
 
-    helpers = {_scope(key): name for key, name in (file.cred_helpers or {}).items()}
+    helpers = _by_scope(file.cred_helpers or {})
     if helper := helpers.get(registry, file.creds_store):
         try:
             if login := _ask(f"docker-credential-{helper}", environment, member, registry):
@@ -124,9 +138,8 @@ def _login_in(
         except Error as trouble:
             troubles.append(str(trouble))
 
-    # A key in its plain form outranks a URL.
-    keys = sorted(auths := file.auths or {}, key=lambda key: "://" not in key)
-    entries = {_scope(key): auths[key] for key in keys if auths[key] != _Entry()}
+    auths = file.auths or {}
+    entries = _by_scope({key: entry for key, entry in auths.items() if entry != _Entry()})
     scope = f"{registry}/{repository}"
     while scope and scope not in entries:
         scope = scope.rpartition("/")[0]
@@ -180,7 +193,7 @@ def _ask(
             return None
         raise Error(f"{name} failed with status {done.returncode}")
     try:
-        answer = msgspec.json.decode(done.stdout, type=_Answer)
+        answer = gojson.decode(done.stdout, _Answer)
     except (ValueError, RecursionError):
         raise Error(f"{name} gave a malformed answer") from None
     if not answer.secret:

@@ -1,21 +1,33 @@
 """One repository on one server, which is the registry itself or a mirror of it."""
 
+import re
 import threading
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import msgspec
 from urllib3.util import Url, parse_url
 
 from asynccontainer.errors import Error
+from asynccontainer.images import gojson
 from asynccontainer.images.sources import hosts
 from asynccontainer.images.sources.auth import Authenticator, Challenges, parse_challenges
-from asynccontainer.images.sources.model import Access
+from asynccontainer.images.sources.model import Access, Unavailable
 from asynccontainer.images.sources.retries import Silence, Transient, Unreachable
 from asynccontainer.images.sources.transport import Response, Transport, same_origin
 from asynccontainer.spec.images import DOCKER_HUB, canonical_registry
 from asynccontainer.spec.problems import show
 
 _LONGEST_COMPLAINT = 1 << 16
+# How many registries in a row may each redirect to another that wants a token.
+_MAX_REFERRALS = 3
+
+
+class _Request(NamedTuple):
+    method: str
+    # With its query, if it has one.
+    path: str
+    headers: Mapping[str, str]
 
 
 class _Problem(msgspec.Struct):
@@ -32,6 +44,10 @@ class Missing(Error):
 
     def __init__(self, code: str | None) -> None:
         self.code = code
+
+
+def _realm(challenges: Challenges) -> str | None:
+    return challenges.get("bearer", {}).get("realm")
 
 
 class Endpoint:
@@ -59,39 +75,66 @@ class Endpoint:
             self._bases = (
                 [secure, plain] if hosts.is_insecure(secure, access.insecure) else [secure]
             )
+        self._access = access
         self._has_answered = False
         self._transport = Transport(self.name, access)
         self._authenticator = Authenticator(self.name, self._repository, access, self._transport)
         self._authorization: dict[str, str] = {}
         self._challenges: Challenges = {}
+        # Those whose answer the server last accepted.
+        self._working: Challenges = {}
+        # The registries that this one redirects to, by address and repository.
+        self._others: dict[tuple[str, str], Endpoint] = {}
         self._lock = threading.Lock()
 
     def close(self) -> None:
         self._transport.close()
+        for other in list(self._others.values()):
+            other.close()
 
-    def get(self, path: str, headers: Mapping[str, str]) -> Response:
-        """One try. Raises Missing, Transient or another Error unless there is a body to read."""
-        path = f"/v2/{self._repository}/{path}"
+    def get(self, path: str, headers: Mapping[str, str], method: str = "GET") -> Response:
+        """One attempt. Raises Missing, Transient or another Error unless it has succeeded."""
+        return self._get(_Request(method, f"/v2/{self._repository}/{path}", headers), 0)
+
+    def _get(self, request: _Request, referrals: int) -> Response:
         sent = self._authorization
-        send = self._send if self._has_answered else self._greet
-        response = send(path, {**headers, **sent})
+        response = (self._send if self._has_answered else self._greet)(request, sent)
         if self._wants_login(response, sent):
-            response = self._log_in(path, headers, sent)
-        if response.status in (200, 206) or (response.status == 416 and "Range" in headers):
+            response = self._log_in(request, sent)
+        if response.status in (200, 206) or (response.status == 416 and "Range" in request.headers):
             return response
         with response:
             response.raise_if_busy()
-            raise self._failure(response)
+            if referrals == _MAX_REFERRALS or not (other := self._challenger(response)):
+                raise self._failure(response)
+        return other._get(request._replace(path=response.url.request_uri), referrals + 1)
 
-    def _send(self, path: str, headers: Mapping[str, str]) -> Response:
-        return self._transport.request(self._bases[0]._replace(path=path), headers)
+    def _challenger(self, response: Response) -> "Endpoint | None":
+        """The registry that a redirect led to, if it asks for a token or a login of its own."""
+        url = response.url
+        challenges = parse_challenges(response.headers.get("WWW-Authenticate", ""))
+        if response.status != 401 or self._is_own(response) or not challenges:
+            return None
+        if url.scheme == "http" and not self._transport.may_be_plain(url):
+            return None  # Its login would travel in the clear.
+        named = re.fullmatch(r"/v2/([\w./-]+)/(?:manifests|blobs)/[^/]+", url.path or "")
+        key = f"{url.scheme}://{url.netloc}", named[1] if named else self._repository
+        return self._others.get(key) or self._others.setdefault(key, Endpoint(*key, self._access))
 
-    def _greet(self, path: str, headers: Mapping[str, str]) -> Response:
+    def _send(
+        self, request: _Request, authorization: Mapping[str, str], base: Url | None = None
+    ) -> Response:
+        path, _, query = request.path.partition("?")
+        url = (base or self._bases[0])._replace(path=path, query=query or None)
+        headers = {**request.headers, **authorization}
+        return self._transport.request(url, headers, method=request.method)
+
+    def _greet(self, request: _Request, authorization: Mapping[str, str]) -> Response:
         """Find the scheme that the server speaks. An untrusted certificate ends the search."""
         failures = []
         for base in (bases := self._bases):
             try:
-                response = self._transport.request(base._replace(path=path), headers)
+                response = self._send(request, authorization, base)
             except Transient as failure:
                 failures.append(failure)
                 if isinstance(failure, Silence) and base.port:
@@ -106,20 +149,21 @@ class Endpoint:
             return response
         failures.sort(key=lambda failure: isinstance(failure, Unreachable))
         if isinstance(failures[0], Unreachable):
-            raise Error(str(failures[0]))  # Most likely a mistyped name, so do not keep trying.
+            # Most likely a mistyped name, so do not keep trying.
+            raise Unavailable(str(failures[0]))
         raise failures[0]
 
     def _is_own(self, response: Response) -> bool:
         return same_origin(response.url, self._bases[0])
 
     def _wants_login(self, response: Response, sent: Mapping[str, str]) -> bool:
-        """Closes the response if so. A host that a redirect led to may not ask for a login."""
+        """Closes the response if so. A host that a redirect led to may not ask for ours."""
         if response.status not in (401, 403, 404) or not self._is_own(response):
             return False
         challenges = parse_challenges(response.headers.get("WWW-Authenticate", ""))
         if not challenges and not sent:
             # Some registries hide what is private, and state their challenge only at the root.
-            with self._send("/v2/", {}) as root:
+            with self._send(_Request("GET", "/v2/", {}), {}) as root:
                 if root.status == 401 and self._is_own(root):
                     challenges = parse_challenges(root.headers.get("WWW-Authenticate", ""))
         elif response.status == 404:
@@ -130,28 +174,54 @@ class Endpoint:
         response.close()
         return True
 
-    def _log_in(self, path: str, headers: Mapping[str, str], sent: Mapping[str, str]) -> Response:
+    def _log_in(self, request: _Request, sent: Mapping[str, str]) -> Response:
         with self._lock:
             if (shared := self._authorization) is sent:
-                return self._renew(path, headers)
+                return self._renew(request)
         # Another thread got a token meanwhile.
-        response = self._send(path, {**headers, **shared})
+        response = self._send(request, shared)
         if not self._wants_login(response, shared):
             return response
         with self._lock:
-            return self._renew(path, headers)
+            return self._renew(request)
 
-    def _renew(self, path: str, headers: Mapping[str, str]) -> Response:
-        """A token is shared only after its first use, so a refusal here is not a lapse."""
-        fresh = {"Authorization": self._authenticator.answer(self._challenges, self._bases[0])}
+    def _renew(self, request: _Request) -> Response:
+        """Once a token has expired, nvcr.io names another realm, which refuses anonymous clients.
+
+        So the realm that worked comes first, and the newly named one only if that fails.
+        """
+        latest, working = self._challenges, self._working
+        if not working or _realm(working) == _realm(latest):
+            return self._answer(latest, request)
+        passing = None
         try:
-            return self._send(path, {**headers, **fresh})
+            response = self._answer(working, request)
+            if response.status not in (401, 403) or not self._is_own(response):
+                return response
+            response.close()
+        except Transient as failure:
+            passing = failure
+        except Error:
+            pass
+        try:
+            return self._answer(latest, request)
+        except Error as refusal:
+            raise passing or refusal from None
+
+    def _answer(self, challenges: Challenges, request: _Request) -> Response:
+        """A token is shared only after its first use, so a refusal here is not a lapse."""
+        fresh = {"Authorization": self._authenticator.answer(challenges, self._bases[0])}
+        try:
+            response = self._send(request, fresh)
         finally:
             self._authorization = fresh
+        if response.status not in (401, 403) or not self._is_own(response):
+            self._working = challenges
+        return response
 
     def _failure(self, response: Response) -> Error:
         try:
-            complaint = msgspec.json.decode(response.body(_LONGEST_COMPLAINT), type=_Complaint)
+            complaint = gojson.decode(response.body(_LONGEST_COMPLAINT), _Complaint)
             problem = complaint.errors[0]
         except (ValueError, IndexError, RecursionError, Transient):
             problem = _Problem()

@@ -14,9 +14,10 @@ from typing import IO, Any, Protocol
 
 from isal import igzip, isal_zlib
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, error_for
+from asynccontainer.images import disk
 from asynccontainer.images.sources.model import CHUNK_SIZE, Access
-from asynccontainer.images.sources.rights import open_regular, status_of
+from asynccontainer.images.sources.rights import open_regular, status_of, unreadable
 from asynccontainer.spec.problems import show
 from asynccontainer.userns.members import Member
 
@@ -35,7 +36,8 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x28\xb5\x2f\xfd": zstd.open,
     b"\x50\x2a\x4d\x18": zstd.open,  # pzstd begins with a frame to skip.
     b"\xfd7zXZ\0": lzma.open,
-    b"BZh": bz2.open,
+    b"\x5d\0\0\x80": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
 # isal types its error class as an instance.
 _READ_ERRORS: tuple[Any, ...] = (
@@ -43,6 +45,12 @@ _READ_ERRORS: tuple[Any, ...] = (
     *(EOFError, ValueError, IndexError, OverflowError, RecursionError, tarfile.TarError),
     *(lzma.LZMAError, zlib.error, isal_zlib.error, zstd.ZstdError),
 )
+
+
+def decompressor_of(file: IO[bytes]) -> Callable[..., Any] | None:
+    """What opens a compressed file, going by its first bytes."""
+    start = os.pread(file.fileno(), 16, 0)
+    return next((each for magic, each in _DECOMPRESSORS.items() if start.startswith(magic)), None)
 
 
 class Files(Protocol):
@@ -60,7 +68,7 @@ def _reading(path: str) -> Iterator[None]:
         yield
     except _READ_ERRORS as error:
         if isinstance(error, OSError) and error.errno:
-            raise Error(f"cannot read {show(path)}: {error.strerror}") from None
+            raise unreadable(error, f"cannot read {show(path)}: {error.strerror}") from None
         raise Error(
             f"{show(path)} is damaged, or is not a tar archive ({show(str(error))}); save it again"
         ) from None
@@ -113,11 +121,9 @@ class Archive:
         self._links: dict[str, str] = {}
         with _reading(path), ExitStack() as files:
             self._file = files.enter_context(open_regular(path, access.member))
-            start = os.pread(self._file.fileno(), 8, 0)
-            for magic, decompressor in _DECOMPRESSORS.items():
-                if start.startswith(magic):
-                    with decompressor(self._file) as stream:
-                        self._file = self._expand(stream, access, files)
+            if decompressor := decompressor_of(self._file):
+                with decompressor(self._file) as stream:
+                    self._file = self._expand(stream, access, files)
             self._list_members()
             self._files = files.pop_all()
 
@@ -129,9 +135,10 @@ class Archive:
             try:
                 yield
             except OSError as error:
-                raise Error(
+                raise error_for(
+                    error,
                     f"cannot expand {show(self._path)}: {error.strerror}; "
-                    "free some space, or decompress it first"
+                    "free some space, or decompress it first",
                 ) from None
 
         with writing():
@@ -144,6 +151,8 @@ class Archive:
                     f"{show(self._path)} expands past the limit of {access.max_expanded} bytes"
                 )
             with writing():
+                if access.member:
+                    disk.check_room(copy.fileno(), len(chunk))
                 while chunk:
                     chunk = chunk[copy.write(chunk) :]
         copy.seek(0)

@@ -41,7 +41,7 @@ class LocalSource(Source):
     def close(self) -> None:
         self._files.close()
 
-    def resolve(self) -> Resolved:
+    def resolve(self, known: Resolved | None = None) -> Resolved:
         # Few users know which kind of archive their tool wrote, so either prefix reads both.
         transport = self._reference.transport
         is_layout = self._files.size("index.json") is not None

@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from asynccontainer.errors import Error
+from asynccontainer.images import gojson
 from asynccontainer.images.sources.digests import digest_of
 from asynccontainer.images.sources.model import Config, Layer, Resolved
 from asynccontainer.images.sources.platforms import Platform, foreign
@@ -85,8 +86,8 @@ def malformed(where: str, what: str, cause: str) -> Error:
 
 def decode(data: bytes, kind: type[T], where: str, what: str) -> T:
     try:
-        return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        return gojson.decode(data, kind)
+    except (ValueError, RecursionError) as error:
         cause = re.sub(r"`str` matching regex .*'", "a digest", str(error))
         raise malformed(where, what, show(cause)) from None
 
@@ -174,12 +175,12 @@ def resolve_config(
     return Resolved(digest=digest, config_digest=digest, config=config, layers=layers)
 
 
-def read_config(data: bytes, layer_count: int, where: str) -> tuple[Config, list[str]]:
+def read_config(data: bytes, layer_count: int | None, where: str) -> tuple[Config, list[str]]:
     image = decode(data, _Image, where, "config")
     if not image.fits:
         raise foreign(where, [image])
     diff_ids = (image.rootfs or _RootFS()).diff_ids or []
-    if len(diff_ids) != layer_count:
+    if layer_count not in (None, len(diff_ids)):
         cause = f"it lists {len(diff_ids)} layers, and the manifest {layer_count}"
         raise malformed(where, "config", cause)
     given = image.config or _Execution()

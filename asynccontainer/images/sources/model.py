@@ -6,11 +6,19 @@ from typing import Self, TypeVar
 
 import msgspec
 
+from asynccontainer.errors import Error
 from asynccontainer.userns.members import Member
 
 CHUNK_SIZE = 1 << 20
 
 T = TypeVar("T")
+
+
+class Unavailable(Error):
+    """The source is out of reach, and was from the first contact on.
+
+    That fails a new request, whose address may be mistyped. One that was accepted earlier waits.
+    """
 
 
 class Access(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,8 +80,14 @@ class Source(ABC):
     """One image in one place. Every failure is an `Error`."""
 
     @abstractmethod
-    def resolve(self) -> Resolved:
-        """The image for this host's platform."""
+    def resolve(self, known: Resolved | None = None) -> Resolved:
+        """The image for this host's platform. That may be `known`, if it is still the same."""
+
+    def read_config(self, digest: str) -> Config:
+        """The config of an image that came from here."""
+        if (found := self.resolve()).config_digest != digest:
+            raise Error("the image has been replaced")
+        return found.config
 
     @abstractmethod
     def read(self, layer: Layer) -> Iterator[bytes]:

@@ -6,12 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.images.sources import manifests
 from asynccontainer.images.sources.digests import Damaged, digest_of, verified, wrong_digest
 from asynccontainer.images.sources.endpoint import Endpoint, Missing
 from asynccontainer.images.sources.manifests import Descriptor
-from asynccontainer.images.sources.model import CHUNK_SIZE, Access, Layer, Resolved, Source, T
+from asynccontainer.images.sources.model import (
+    CHUNK_SIZE,
+    Access,
+    Config,
+    Layer,
+    Resolved,
+    Source,
+    T,
+    Unavailable,
+)
 from asynccontainer.images.sources.retries import TRIES, Retries, Transient
 from asynccontainer.images.sources.transport import Response
 from asynccontainer.spec.images import DIGEST, Reference, canonical_registry
@@ -21,6 +30,7 @@ from asynccontainer.spec.problems import show
 _MIRROR_TRIES = 2
 # A read that fails loses what it had gathered, so a shaky connection is read in smaller steps.
 _CAUTIOUS_CHUNK_SIZE = 1 << 15
+_ACCEPT = {"Accept": ", ".join(manifests.MANIFEST_TYPES)}
 
 
 class RegistrySource(Source):
@@ -40,21 +50,49 @@ class RegistrySource(Source):
             for address in (*mirrors, reference.registry)
         ]
         self._first_working = 0
+        # Some server has given a manifest, so the address is right.
+        self._has_served = False
 
     def close(self) -> None:
         self._closed.set()
         for endpoint in self._endpoints:
             endpoint.close()
 
-    def resolve(self) -> Resolved:
+    def resolve(self, known: Resolved | None = None) -> Resolved:
+        return self._from_first(partial(self._resolve, known))
+
+    def read_config(self, digest: str) -> Config:
+        """By its digest, which no quota counts and no moved tag changes."""
+
+        def read(endpoint: Endpoint) -> Config:
+            with endpoint.get(f"blobs/{digest}", {}) as response:
+                data = response.body(manifests.MAX_CONFIG_SIZE)
+            if (found := digest_of(data, digest)) != digest:
+                raise wrong_digest(digest, found, self._where)
+            return manifests.read_config(data, None, self._where)[0]
+
+        return self._from_first(read)
+
+    def _from_first(self, ask: Callable[[Endpoint], T]) -> T:
         failures = []
         for at, endpoint in enumerate(self._endpoints):
             self._first_working = at
             try:
-                return self._resolve(endpoint)
+                return ask(endpoint)
             except Error as failure:
                 failures.append(failure)
-        raise _together(failures)
+        raise self._together(failures)
+
+    def _together(self, failures: list[Error]) -> Error:
+        """The registry's failure, which is the last, and a word on each mirror's."""
+        causes = [str(failure).partition("\n")[0] for failure in failures[:-1]]
+        mirrors = f"\nIts mirrors failed too: {'; '.join(causes)}" if causes else ""
+        kind = Error
+        # The server that has gone away may be a mirror of a registry that lacks the image.
+        went_away = any(isinstance(failure, HostError) for failure in failures)
+        if went_away or isinstance(failures[-1], Unavailable):
+            kind = HostError if self._has_served else Unavailable
+        return kind(f"{failures[-1]}{mirrors}")
 
     def read(self, layer: Layer) -> Iterator[bytes]:
         return self._read(layer.digest or "", layer.size, self._first_working)
@@ -66,9 +104,14 @@ class RegistrySource(Source):
         tries = TRIES if endpoint is self._endpoints[-1] else _MIRROR_TRIES
         return Retries(self._access.backoff, self._closed, tries)
 
-    def _resolve(self, endpoint: Endpoint) -> Resolved:
+    def _resolve(self, known: Resolved | None, endpoint: Endpoint) -> Resolved:
         reference = self._reference
-        data = self._manifest(endpoint, reference.digest or reference.tag or "latest")
+        version = reference.digest or reference.tag or "latest"
+        if known and self._digest_at(endpoint, version) == (known.index_digest or known.digest):
+            self._has_served = True
+            return known
+        data = self._manifest(endpoint, version)
+        self._has_served = True
         return manifests.resolve(
             data,
             reference.digest or digest_of(data),
@@ -77,15 +120,20 @@ class RegistrySource(Source):
             where=self._where,
         )
 
+    def _digest_at(self, endpoint: Endpoint, version: str) -> str | None:
+        """By a HEAD, which Docker Hub's quota does not count. After a failure, a GET says why."""
+        with suppress(Error), endpoint.get(f"manifests/{version}", _ACCEPT, "HEAD") as response:
+            return response.headers.get("Docker-Content-Digest", self._reference.digest)
+        return None
+
     def _listed_manifest(self, endpoint: Endpoint, entry: Descriptor) -> bytes:
         return self._manifest(endpoint, entry.digest)
 
     def _manifest(self, endpoint: Endpoint, version: str) -> bytes:
-        headers = {"Accept": ", ".join(manifests.MANIFEST_TYPES)}
         retries = self._retries(endpoint)
         while True:
             try:
-                with endpoint.get(f"manifests/{version}", headers) as response:
+                with endpoint.get(f"manifests/{version}", _ACCEPT) as response:
                     data = response.body(manifests.MAX_MANIFEST_SIZE)
                 break
             except Missing as missing:
@@ -127,16 +175,19 @@ class RegistrySource(Source):
     def _from_any(self, digest: str, size: int, first: int) -> Iterator[bytes]:
         """A blob is the same everywhere, so one server can go on where another stopped."""
         offset = 0
-        failures = []
+        failures: list[Error] = []
         for endpoint in self._endpoints[first:]:
             try:
                 for chunk in self._download(endpoint, digest, size, offset):
                     offset += len(chunk)
                     yield chunk
                 return
+            except Unavailable as failure:
+                served = endpoint is self._endpoints[self._first_working]
+                failures.append(HostError(str(failure)) if served else failure)
             except Error as failure:
                 failures.append(failure)
-        raise _together(failures)
+        raise self._together(failures)
 
     def _download(self, endpoint: Endpoint, digest: str, size: int, offset: int) -> Iterator[bytes]:
         retries = self._retries(endpoint)
@@ -187,10 +238,3 @@ def _skipping(chunks: Iterator[bytes], count: int) -> Iterator[bytes]:
         if count < len(chunk):
             yield chunk[count:]
         count = max(0, count - len(chunk))
-
-
-def _together(failures: list[Error]) -> Error:
-    """The registry's failure, which is the last, and a word on each mirror's."""
-    causes = [str(failure).partition("\n")[0] for failure in failures[:-1]]
-    mirrors = f"\nIts mirrors failed too: {'; '.join(causes)}" if causes else ""
-    return Error(f"{failures[-1]}{mirrors}")

@@ -6,13 +6,14 @@ import time
 from email.utils import mktime_tz, parsedate_tz
 
 from asynccontainer.errors import Error
+from asynccontainer.images.sources.model import Unavailable
 
 TRIES = 6
 SILENT_TRIES = 2
 LONGEST_WAIT = 60
 
 
-class Transient(Error):
+class Transient(Unavailable):
     """A failure that another try may not meet."""
 
     def __init__(self, message: str, wait: float = 0) -> None:
@@ -51,15 +52,15 @@ class Retries:
         self._failures = self._silences = 0
 
     def pause(self, failure: Transient) -> None:
-        """Wait until the next try is due, or give up with an Error."""
+        """Wait until the next try is due, or give up with Unavailable."""
         self._failures += 1
         self._silences += isinstance(failure, Silence)
         cause, newline, remedy = str(failure).partition("\n")
         if failure.wait > LONGEST_WAIT:
-            raise Error(f"{cause}, and asks to wait {failure.wait:.0f} s{newline}{remedy}")
+            raise Unavailable(f"{cause}, and asks to wait {failure.wait:.0f} s{newline}{remedy}")
         if self._failures >= self._tries or self._silences >= SILENT_TRIES:
             count = f" (tried {self._failures} times)" if self._failures > 1 else ""
-            raise Error(f"{cause}{count}{newline}{remedy}")
+            raise Unavailable(f"{cause}{count}{newline}{remedy}")
         # The jitter keeps a fleet that failed together from returning together.
         pause = self._backoff * 2 ** (self._failures - 1) * random.uniform(0.75, 1.25)
         if self._closed.wait(max(pause, failure.wait)):

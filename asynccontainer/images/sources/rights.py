@@ -5,8 +5,8 @@ import stat
 from collections.abc import Callable
 from typing import IO
 
-from asynccontainer.errors import Error
-from asynccontainer.images.sources.model import T
+from asynccontainer.errors import Error, error_for
+from asynccontainer.images.sources.model import T, Unavailable
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.spec.problems import show
 from asynccontainer.userns.members import Member, start_as
@@ -14,6 +14,11 @@ from asynccontainer.userns.members import Member, start_as
 
 def look_as(member: Member | None, work: Callable[[], T]) -> T:
     return start_as(member, work).result() if member else work()
+
+
+def unreadable(error: OSError, text: str) -> Error:
+    """The error for a caller's file. A missing one may lie on a file system that is not mounted."""
+    return Unavailable(text) if isinstance(error, FileNotFoundError) else error_for(error, text)
 
 
 def _open(path: str, flags: int, member: Member | None) -> int:

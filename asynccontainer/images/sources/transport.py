@@ -5,12 +5,14 @@ never repeats the HTTP library's text.
 """
 
 import base64
+import codecs
 import http.client
 import re
 import ssl
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 from urllib.parse import urljoin
 
@@ -23,6 +25,7 @@ from asynccontainer.images.sources import hosts
 from asynccontainer.images.sources.certificates import tls_context
 from asynccontainer.images.sources.model import Access
 from asynccontainer.images.sources.retries import Silence, Transient, Unreachable, retry_after
+from asynccontainer.images.sources.rights import look_as
 from asynccontainer.spec.problems import show
 
 MAX_REDIRECTS = 10
@@ -32,6 +35,8 @@ _SMALL_READ = 1 << 16
 
 # Certificates go unchecked only where a setting asks for it.
 urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+# Loaded now, since a member may be unable to read our code.
+codecs.lookup("idna")
 
 
 def basic(login: bytes) -> str:
@@ -112,6 +117,10 @@ class Response:
                 break
         return bytes(data)
 
+    @property
+    def is_busy(self) -> bool:
+        return self.status in (408, 429) or self.status >= 500
+
     def raise_if_busy(self) -> None:
         wait = retry_after(self.headers.get("Retry-After", ""))
         if self.status == 429:
@@ -120,7 +129,7 @@ class Response:
                 "Try later, log in for a higher limit, or use --registry-mirrors.",
                 wait,
             )
-        if self.status == 408 or self.status >= 500:
+        if self.is_busy:
             raise Transient(f"{self.url.netloc} failed with status {self.status}", wait)
 
     def close(self) -> None:
@@ -153,11 +162,13 @@ class Transport:
             for pool in self._pools.values():
                 pool.clear()
 
-    def request(self, url: Url, headers: Mapping[str, str], form: bytes | None = None) -> Response:
-        """GET, or POST a form. A login stays with the first host, wherever redirects lead."""
+    def request(
+        self, url: Url, headers: Mapping[str, str], form: bytes | None = None, method: str = "GET"
+    ) -> Response:
+        """With a form, it is a POST. A login stays with the first host, wherever redirects lead."""
         first = url
         for _ in range(MAX_REDIRECTS + 1):
-            response = self._send(url, headers, form)
+            response = self._send(method if form is None else "POST", url, headers, form)
             if response.status not in _REDIRECTS or "Location" not in response.headers:
                 return response
             response.close()
@@ -175,30 +186,37 @@ class Transport:
             url = Url()
         if url.scheme not in ("http", "https") or not url.host or not url.host.isprintable():
             raise Error(f"{start.netloc} refers to an address that is not an HTTP URL")
-        may_be_plain = hosts.is_loopback(url) or hosts.is_insecure(url, self._access.insecure)
-        if (start.scheme, url.scheme) == ("https", "http") and not may_be_plain:
+        if (start.scheme, url.scheme) == ("https", "http") and not self.may_be_plain(url):
             raise Error(
                 f"{start.netloc} refers to {show(url.netloc)} over plain HTTP\n"
                 "To allow that, name it in --insecure-registries."
             )
         return url._replace(auth=None, fragment=None)
 
-    def _send(self, url: Url, headers: Mapping[str, str], form: bytes | None) -> Response:
+    def may_be_plain(self, url: Url) -> bool:
+        return hosts.is_loopback(url) or hosts.is_insecure(url, self._access.insecure)
+
+    def _send(
+        self, method: str, url: Url, headers: Mapping[str, str], form: bytes | None
+    ) -> Response:
         proxy, login = hosts.proxy_for(url, self._access.environment) or (None, None)
         pool = self._pool(url, proxy, login)
         silence = self._access.silence
+        send = partial(
+            pool.urlopen,
+            method,
+            url.url,
+            body=form,
+            headers={"User-Agent": "asynccontainer", **headers},
+            timeout=silence,
+            retries=False,
+            redirect=False,
+            preload_content=False,
+            decode_content=False,
+        )
         with _explained(url, proxy, silence):
-            raw = pool.urlopen(
-                "GET" if form is None else "POST",
-                url.url,
-                body=form,
-                headers={"User-Agent": "asynccontainer", **headers},
-                timeout=silence,
-                retries=False,
-                redirect=False,
-                preload_content=False,
-                decode_content=False,
-            )
+            # Firewall and routing rules go by the file-system ids of the thread that made a socket.
+            raw = look_as(self._access.member, send)
         return Response(raw, url, silence)
 
     def _pool(self, url: Url, proxy: Url | None, login: bytes | None) -> urllib3.PoolManager:

@@ -14,6 +14,7 @@ import anyio.to_thread
 import msgspec
 
 from asynccontainer.errors import SpecError
+from asynccontainer.images import gojson
 from asynccontainer.isolators.privileges import filters, programs
 from asynccontainer.isolators.privileges.filters import Condition, Filter, Rule
 from asynccontainer.linux.libc import MACHINE
@@ -138,7 +139,7 @@ def _explained(path: str) -> Iterator[None]:
         return
     except OSError as error:
         cause, remedy = str(error.strerror), "Check the path."
-    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+    except (ValueError, RecursionError) as error:
         cause, remedy = str(error), 'Correct the profile, or set "seccomp": "default".'
     line = f"seccomp: cannot use {path}: {cause:.300}"
     raise SpecError("".join(each if each.isprintable() else "?" for each in line) + f"\n{remedy}")
@@ -157,7 +158,7 @@ def _read(path: str, opener: Callable[[str, int], int] = os.open) -> bytes:
 @lru_cache(maxsize=16)
 def _compile(raw: bytes, capabilities: frozenset[str]) -> bytes:
     text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    profile = msgspec.json.decode(text, type=_Profile)
+    profile = gojson.decode(text, _Profile)
     default = _action(profile.default_action, profile.default_errno, profile.default_errno_ret)
     rules = [rule for entry in profile.syscalls or () for rule in _rules(entry, capabilities)]
     if default not in (programs.ALLOW, programs.LOG) and not any(

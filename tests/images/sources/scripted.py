@@ -115,7 +115,8 @@ class _Handler(BaseHTTPRequestHandler):
                 if value is not None:
                     self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(reply.body[: reply.cut])
+            if self.command != "HEAD":
+                self.wfile.write(reply.body[: reply.cut])
         if reply.tunnel:
             self._relay(reply.tunnel)
         if reply.cut is not None:
@@ -126,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
                 linger = struct.pack("ii", 1, 0)
                 self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
-    do_POST = do_CONNECT = do_GET
+    do_HEAD = do_POST = do_CONNECT = do_GET
 
     def _relay(self, port):
         self.close_connection = True

@@ -83,14 +83,82 @@ def test_i9_tokens_lapse_and_blobs_redirect(serve, user, tmp_path):
     assert all(request.path.endswith("?sig=a%2Fb%3D") for request in storage.requests)
 
 
-def test_a_host_behind_a_redirect_cannot_ask_for_the_login(server, serve, user, tmp_path):
-    other = serve()
-    other.script = lambda _: Reply(401, headers={"WWW-Authenticate": f'Bearer realm="{other.url}"'})
-    server.script = lambda _: Reply(302, headers={"Location": f"{other.url}/x?sig=hush"})
+def redirect_to(other):
+    return lambda r: Reply(307, headers={"Location": other.url + r.path.replace("team", "there")})
+
+
+@pytest.mark.parametrize("has_own_login", [False, True])
+def test_a_registry_behind_a_redirect_is_answered_without_the_firsts_login(
+    server, sample, serve, user, tmp_path, has_own_login
+):
+    other = serve(sample)
+    first, second = Tokens(server, serve), Tokens(other, serve, field="access_token")
+    server.script = lambda request: first.check(request) or redirect_to(other)(request)
+    auths = {server.address: {"username": USER, "password": PASSWORD}}
+    if has_own_login:
+        auths[other.address] = {"username": "a", "password": "b"}
+    write_config(tmp_path, auths=auths)
+    second._left["Bearer tok0"] = 0  # The first registry's token, which must not arrive.
+    assert layers_of(server.image, environment=user) == sample.layers
+    [asked] = second.server.requests
+    assert asked.headers["Authorization"] == ("Basic YTpi" if has_own_login else None)
+    assert "repository%3Athere%2Fapp%3Apull" in asked.path
+    assert {each.headers["Authorization"] for each in other.requests} == {None, "Bearer tok1"}
+
+
+def test_a_refusal_behind_a_redirect_names_that_registry(server, serve, user, tmp_path):
+    other = serve(script=lambda _: Reply(401, headers={"WWW-Authenticate": "Basic"}))
+    server.script = redirect_to(other)
     write_login(tmp_path / ".docker/config.json", server.address)
+    assert f"access to {other.address}/there/app is" in failure_of(server.image, environment=user)
+    assert {request.headers["Authorization"] for request in other.requests} == {None}
+
+
+def test_a_redirect_to_plain_http_gets_no_login(server, serve, user, tmp_path):
+    other = serve(script=lambda _: Reply(401, headers={"WWW-Authenticate": "Basic"}))
+    name = f"far.test:{other.port}"
+    server.script = lambda _: Reply(302, headers={"Location": f"http://{name}/x?sig=hush"})
+    write_login(tmp_path / ".docker/config.json", name)
     message = failure_of(server.image, environment=user)
-    assert message == f"{server.address} redirects to {other.address}, which answered 401"
+    assert message == f"{server.address} redirects to {name}, which answered 401"
     assert [request.headers["Authorization"] for request in other.requests] == [None]
+
+
+@pytest.mark.parametrize("working", ["first", "second"])
+def test_an_expired_token_is_renewed_at_whichever_realm_works(server, sample, serve, working):
+    second = Tokens(server, serve, lambda _: working == "second")
+    first = Tokens(server, serve, lambda _: working == "first" or not first._left, blobs=1)
+
+    def script(request):
+        if not request.headers["Authorization"]:
+            return first.demand
+        return first.check(request) and second.check(request)
+
+    server.script = script
+    assert layers_of(server.image) == sample.layers
+    assert len(second.server.requests) == (working == "second")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_dockers_session_tokens_are_never_taken_for_its_login(user, tmp_path, order):
+    hub = "https://index.docker.io/v1/"
+    keys = [hub, f"{hub}access-token", f"{hub}refresh-token", "index.docker.io"][::order]
+    auths = {key: {"username": "u", "password": key} for key in keys}
+    write_config(tmp_path, auths=auths)
+    assert find_login(user, "docker.io", "library/debian")[0].pair == f"u:{hub}".encode()
+    write_config(tmp_path, auths={key: auths[key] for key in keys if key.endswith("token")})
+    assert find_login(user, "docker.io", "library/debian") == (None, [])
+
+
+def test_logins_and_tokens_are_read_in_any_letter_case(server, sample, serve, user, tmp_path):
+    Tokens(server, serve, lambda r: r.headers["Authorization"] == BASIC, field="Token")
+    write_config(tmp_path, Auths={server.address: {"Auth": BASIC[6:]}})
+    assert layers_of(server.image, environment=user) == sample.layers
+    install_helper(
+        tmp_path, user, f"cat <<'.'\n{json.dumps({'username': USER, 'secret': PASSWORD})}\n."
+    )
+    write_config(tmp_path, credsstore="vault")
+    assert layers_of(server.image, environment=user) == sample.layers
 
 
 def test_a_redirect_within_the_registry_keeps_the_token(server, sample, serve):

@@ -47,12 +47,14 @@ def workers(pid=None):
 
 
 class PacedRegistry:
-    """`requests` has the last part of each path. With `login`, it wants that Authorization."""
+    """`requests` has the last part of each GET's path. With `login`, it wants that header."""
 
     def __init__(self, layout):
         self.layout = layout
         self.requests = []
         self.login = None
+        self.is_down = False
+        self.stalled = threading.Event()
         self._held = {}
         self._tags = {}
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -93,17 +95,23 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         registry = self.server.registry
         name = self.path.rpartition("/")[2]
+        if registry.is_down:
+            return self._answer(503, b"{}", {"Retry-After": "3600"})
         if registry.login and self.headers["Authorization"] != registry.login:
             return self._answer(401, b"{}", {"WWW-Authenticate": 'Basic realm="paced"'})
         if not name:
             return self._answer(200, b"{}")
-        registry.requests.append(name)
+        if self.command == "GET":
+            registry.requests.append(name)
         path = registry.blob_file(registry._tags.get(name, name))
         if not path.is_file():
             return self._answer(
                 404, json.dumps({"errors": [{"code": "MANIFEST_UNKNOWN"}]}).encode()
             )
-        return self._answer(200, path.read_bytes(), held=registry._held.get(name))
+        digest = {"Docker-Content-Digest": registry._tags.get(name, name)}
+        return self._answer(200, path.read_bytes(), digest, registry._held.get(name))
+
+    do_HEAD = do_GET
 
     def _answer(self, status, body, headers=None, held=None):
         self.send_response(status)
@@ -111,7 +119,12 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (usual | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
+        if self.command == "HEAD":
+            return
         self.wfile.write(body[: len(body) // 2])
         if held:
+            self.server.registry.stalled.set()
             held.wait()
+            if self.server.registry.is_down:
+                return
         self.wfile.write(body[len(body) // 2 :])

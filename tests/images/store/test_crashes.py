@@ -75,15 +75,27 @@ def test_kills_at_random_moments_leave_only_whole_layers(site, tmp_path):
         assert site.cli("agent", "stop").returncode == 0
 
 
-@pytest.mark.parametrize("caller_returns", [True, False])
-async def test_the_next_engine_needs_the_callers_login_again(
-    site, registry, tmp_path, monkeypatch, caplog, caller_returns
+@pytest.mark.parametrize("secret_in", ["file", "variable", "variable, sent again"])
+async def test_the_next_engine_finds_the_callers_login_and_stores_no_secret(
+    site, registry, tmp_path, monkeypatch, caplog, secret_in
 ):
+    caller_returns = secret_in == "variable, sent again"
     monkeypatch.setattr(provisioning, "_RETURN_SECONDS", 60 if caller_returns else 0)
-    registry.login = "Basic c2VjcmV0OnNlY3JldA=="
+    registry.login = "Basic c2VjcmV0Omh1bnRlcjI="
     auths = {registry.address: {"auth": registry.login.split()[1]}}
-    (tmp_path / "config.json").write_text(json.dumps({"auths": auths}))
-    environment = {"DOCKER_CONFIG": str(tmp_path), "AWS_SECRET_ACCESS_KEY": "hunter2"}
+    config = {"auths": auths} if secret_in == "file" else {"credsStore": "cloud"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    helper = tmp_path / "docker-credential-cloud"
+    helper.write_text(
+        """#!/bin/sh\nprintf '{"Username": "secret", "Secret": "%s"}' $AWS_SECRET_ACCESS_KEY"""
+    )
+    helper.chmod(0o755)
+    environment = {
+        "DOCKER_CONFIG": str(tmp_path),
+        "PATH": str(tmp_path),
+        "AWS_SECRET_ACCESS_KEY": "hunter2",
+        "HTTPS_PROXY": "http://me:hunter2@127.0.0.1:1",
+    }
     spec = parse_spec(sh("cat big.last", image=registry.publish("v", big := bulky("big"))))
     registry.hold(big)
     async with site.engine() as engine:
@@ -98,11 +110,12 @@ async def test_the_next_engine_needs_the_callers_login_again(
     async with site.engine() as engine:
         if caller_returns:
             await engine.submit(spec, id=id, environment=environment)
+        if secret_in != "variable":
             assert await output(engine, id) == b"big.last\n"
             assert registry.requests.count(busybox_layer().digest) == 1
         else:
             assert "The agent restarted during the pull" in (await engine.wait(id)).message
-    search = ["grep", "-rlE", "-D", "skip", "hunter2|c2VjcmV0OnNl", site.state_dir]
+    search = ["grep", "-rlE", "-D", "skip", "hunter2|c2VjcmV0Omh1", site.state_dir]
     search.append("--exclude-dir=work")  # The overlay's own, which only root may enter.
     assert (await asyncio.to_thread(subprocess.run, search)).returncode == 1
     assert "hunter2" not in caplog.text

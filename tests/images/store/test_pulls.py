@@ -1,6 +1,7 @@
 """Pulling into the store: policy, sharing, cancellation and failure."""
 
 import asyncio
+import json
 from contextlib import aclosing, closing
 
 import pytest
@@ -50,6 +51,43 @@ async def test_the_policy_decides_when_the_registry_is_asked(engine, registry):
     assert await read_version(engine, image, pull="always") == "2"
     assert busybox_layer().digest not in registry.requests
     assert [each.names for each in await engine.images()] == [[image], []]
+
+
+async def test_an_unchanged_manifest_is_not_downloaded_again(site, registry):
+    async with site.engine() as engine:
+        stored = await pull(engine, image := registry.publish("v", version(1)))
+    registry.requests.clear()
+    async with site.engine() as engine:
+        for name in (image, f"{registry.address}/app@{stored.digest}"):
+            assert await read_version(engine, name, pull="always") == "1"
+        assert registry.requests == []
+        registry.login = "Basic YTpi"
+        assert "needs a login" in await read_version(engine, image, pull="always")
+
+
+@pytest.mark.parametrize("source", ["registry", "layout", "gone"])
+async def test_an_image_whose_keys_an_older_release_missed_is_read_again(
+    site, registry, tmp_path, source
+):
+    config = {"cmd": ["echo", "found"], "env": ["A=b"]}
+    image = registry.publish("v", **config)
+    if source == "layout":
+        image = busybox_image(tmp_path / "oci", **config).reference
+    async with site.engine() as engine:
+        await pull(engine, image)
+    [record] = site.state_dir.glob("images/catalog/image-*")
+    old = json.loads(record.read_text()) | {"config": {}}
+    del old["has_all_keys"]
+    record.write_text(json.dumps(old))
+    registry.publish("v", cmd=["echo", "the tag has moved"])
+    registry.is_down = source == "gone"
+    for _ in range(2):
+        async with site.engine() as engine:
+            if source == "gone":
+                assert (await run(engine, sh("echo runs", image=image))).stdout == b"runs\n"
+            else:
+                assert (await run(engine, {"image": image})).stdout == b"found\n"
+        registry.is_down = True
 
 
 async def test_a_start_from_the_store_needs_no_worker(site, registry, tmp_path, monkeypatch):
@@ -245,7 +283,7 @@ async def test_a_mirrors_damaged_blob_is_fetched_anew(site, registry, tmp_path, 
     assert registry.requests == [f"sha256:{path.name}"]
 
 
-async def test_only_four_images_are_pulled_at_once(engine, registry):
+async def test_only_four_images_are_pulled_at_once_and_the_others_say_so(engine, registry):
     await pull(engine, registry.publish("base"))
     registry.hold(big := bulky("big"))
     images = [registry.publish(f"v{number}", big) for number in range(6)]
@@ -256,9 +294,16 @@ async def test_only_four_images_are_pulled_at_once(engine, registry):
     # A start from the store needs no turn, and gives the two time to take one if they could.
     assert (await run(engine, sh("true", image=f"{registry.address}/app:base"))).exit_code == 0
     assert len(workers()) == 4
+    assert await anext(seventh := engine.pull(images[5])) == []
+    await seventh.aclose()
+    id = (await engine.submit(parse_spec(sh("true", image=images[5])), id=new_id())).id
+    async with aclosing(engine.changes(id)) as changes:
+        said = await anext(status.message async for status in changes if status.message)
+    assert said.startswith(f"waiting to pull {images[5]}")
     fifth.cancel()
     registry.release()
     assert (await sixth).names == images[:4] + images[5:]
     for steps in running:
         await steps.aclose()
+    assert (await engine.wait(id)).message is None
     assert "v4" not in registry.requests

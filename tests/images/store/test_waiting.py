@@ -1,0 +1,88 @@
+"""A pull or a fetch that fails for a passing cause leaves its container waiting."""
+
+import asyncio
+from contextlib import aclosing
+
+import pytest
+
+from asynccontainer.agent.protocol import new_id
+from asynccontainer.engine import provisioning
+from asynccontainer.spec import parse_spec
+from tests.images.store.paced import bulky, until_reading, workers
+from tests.support.site import output, run, sh
+
+
+async def submit_and_stall(engine, registry, **options):
+    image = registry.publish("v", big := bulky("big"))
+    registry.hold(big)
+    spec = parse_spec(sh("cat big.last", image=image))
+    id = (await engine.submit(spec, id=new_id(), **options)).id
+    async with aclosing(engine.changes(id)) as changes:
+        await until_reading((status.progress async for status in changes), big)
+    return id
+
+
+async def until_waiting(engine, id, cause):
+    async with aclosing(engine.changes(id)) as changes:
+        async for status in changes:
+            assert status.reason is None, status.message
+            if cause in (status.message or ""):
+                return
+
+
+async def test_a_registry_that_is_down_at_the_first_contact_fails_the_launch(engine, registry):
+    registry.is_down = True
+    for image in (registry.publish("v"), "127.0.0.1:1/app"):
+        assert (await run(engine, sh("true", image=image))).status.reason == "launch_failed"
+
+
+@pytest.mark.parametrize("cause", ["killed by signal 9", "status 503"])
+async def test_a_broken_pull_is_repeated_with_the_callers_login(engine, registry, tmp_path, cause):
+    registry.login = "Basic YTpi"
+    (login := tmp_path / "auth.json").write_text(
+        f'{{"auths": {{"{registry.address}": {{"auth": "YTpi"}}}}}}'
+    )
+    id = await submit_and_stall(engine, registry, environment={"REGISTRY_AUTH_FILE": str(login)})
+    waiting = asyncio.create_task(until_waiting(engine, id, cause))
+    if "killed" in cause:
+        workers()[0].kill()
+    else:
+        registry.is_down = True
+    registry.release()
+    await waiting
+    registry.is_down = False
+    assert await output(engine, id) == b"big.last\n"
+
+
+async def test_the_next_engine_waits_for_a_registry_that_is_down(site, registry, monkeypatch):
+    monkeypatch.setattr(provisioning, "_RETURN_SECONDS", 0)
+    async with site.engine() as engine:
+        id = await submit_and_stall(engine, registry)
+    registry.is_down = True
+    registry.release()
+    async with site.engine() as engine:
+        await until_waiting(engine, id, "status 503")
+        registry.is_down = False
+        assert await output(engine, id) == b"big.last\n"
+
+
+async def test_a_broken_fetch_is_repeated(engine, registry):
+    registry.publish("v", big := bulky("big", 1))
+    registry.hold(big)
+    fetch = {"uri": f"http://{registry.address}/{big.digest}", "output_file": "a.tar"}
+    spec = parse_spec(sh("cat big.last", sandbox="/box", fetch=[fetch]))
+    id = (await engine.submit(spec, id=new_id())).id
+    await asyncio.to_thread(registry.stalled.wait)
+    registry.is_down = True
+    registry.release()
+    await until_waiting(engine, id, "cut short")
+    await until_waiting(engine, id, "status 503")
+    registry.is_down = False
+    assert await output(engine, id) == b"big.last\n"
+
+
+async def test_a_fetched_file_in_a_volumes_way_fails_the_launch(site, engine):
+    (site.path / "a").touch()
+    volumes = [{"source": "a/b", "target": "/b"}]
+    spec = sh("true", sandbox="/box", fetch=[str(site.path / "a")], sandbox_volumes=volumes)
+    assert (await run(engine, spec)).status.reason == "launch_failed"
