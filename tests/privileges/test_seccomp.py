@@ -156,7 +156,7 @@ def allowing_all_but(*entries):
 
 
 BAD_PROFILES = {
-    b"": "truncated",
+    b"": "line 1 column 1",
     b"\xff\x00": "decode",
     b"[" * 100_000: "Expected `object`",
     b" " * (2 << 20): "larger than 1 MiB",

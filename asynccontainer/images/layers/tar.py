@@ -171,6 +171,8 @@ class TarReader:
             full := pax.get(b"GNU.sparse.realsize") or pax.get(b"GNU.sparse.size")
         ):
             self._make_sparse(entry, int(full), self._pax_map(pax, records))
+        elif b"GNU.sparse.map" in pax:  # Without a size, its holes would be lost.
+            raise ValueError
         return entry
 
     def _make_sparse(self, entry: Entry, size: int, numbers: list[int]) -> None:

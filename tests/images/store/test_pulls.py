@@ -90,6 +90,17 @@ async def test_an_image_whose_keys_an_older_release_missed_is_read_again(
         registry.is_down = True
 
 
+async def test_a_dry_run_of_prune_tells_what_it_would_free(site, registry):
+    async with site.engine() as engine:
+        old = await pull(engine, registry.publish("a", version(1)))
+        await pull(engine, registry.publish("b", version(2)))
+        store = engine._images
+        limit = store.images(None)[0][0].pulled
+        told = await store.prune(True, None, before=limit, dry_run=True)
+        assert (told, len(await engine.images())) == (([old.id], 1), 2)
+        assert await store.prune(True, None, before=limit) == told
+
+
 async def test_a_start_from_the_store_needs_no_worker(site, registry, tmp_path, monkeypatch):
     images = [
         registry.publish("v", version(1)),

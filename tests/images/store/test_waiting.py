@@ -1,6 +1,8 @@
 """A pull or a fetch that fails for a passing cause leaves its container waiting."""
 
 import asyncio
+import subprocess
+import sys
 from contextlib import aclosing
 
 import pytest
@@ -9,6 +11,7 @@ from asynccontainer.agent.protocol import new_id
 from asynccontainer.engine import provisioning
 from asynccontainer.spec import parse_spec
 from tests.images.store.paced import bulky, until_reading, workers
+from tests.support.images import busybox_image
 from tests.support.site import output, run, sh
 
 
@@ -64,6 +67,26 @@ async def test_the_next_engine_waits_for_a_registry_that_is_down(site, registry,
         await until_waiting(engine, id, "status 503")
         registry.is_down = False
         assert await output(engine, id) == b"big.last\n"
+
+
+@pytest.mark.needs_root("it mounts a file system")
+@pytest.mark.parametrize("task", ["pull", "fetch"])
+def test_a_full_disk_makes_it_wait_for_room(site, tmp_path, task):
+    site.state_dir.mkdir()
+    image = busybox_image(tmp_path / "oci", big := bulky("big", 12))
+    fetch = [{"uri": str(image.blob_file(big.digest)), "output_file": "a.tar"}]
+    fields = {"image": image.reference} if task == "pull" else {"sandbox": "/box", "fetch": fetch}
+    script = """
+        ac() { "$0" -m asynccontainer "$@"; }
+        mount -t tmpfs -o size=48m,mode=700 tmpfs "$1"
+        head -c 38M /dev/zero > "$1"/filler
+        ac launch --rm "$2" 2> >(grep -m1 -c "No space left"; rm "$1"/filler; cat >&2)
+        ac agent stop
+    """
+    arguments = [sys.executable, site.state_dir, site.spec_file(sh("cat big.last", **fields))]
+    command = ["unshare", "--mount", "bash", "-c", script, *arguments]
+    done = subprocess.run(command, env=site.env, capture_output=True, text=True)
+    assert done.stdout.split() == ["1", "big.last"], done.stderr
 
 
 async def test_a_broken_fetch_is_repeated(engine, registry):
