@@ -47,9 +47,9 @@ class Provisioner:
     async def take_from_store(self, job: Job) -> None:
         """Give a new request a stored image, if its pull policy is content with one."""
         record = job.record
-        if image := await self._look_up(job):
-            if image.has_all_keys or record.spec.pull == "never":
-                self._give(job, image)
+        image = await self._look_up(job)
+        if image and (image.has_all_keys or record.spec.pull == "never"):
+            self._give(job, image)
         if job.environment is not None and (_lacks_image(job) or record.spec.fetch):
             record.environment = without_secrets(job.environment)
 

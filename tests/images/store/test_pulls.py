@@ -305,8 +305,8 @@ async def test_only_four_images_are_pulled_at_once_and_the_others_say_so(engine,
     # A start from the store needs no turn, and gives the two time to take one if they could.
     assert (await run(engine, sh("true", image=f"{registry.address}/app:base"))).exit_code == 0
     assert len(workers()) == 4
-    assert await anext(seventh := engine.pull(images[5])) == []
-    await seventh.aclose()
+    async with aclosing(engine.pull(images[5])) as steps:
+        assert await anext(steps) == []
     id = (await engine.submit(parse_spec(sh("true", image=images[5])), id=new_id())).id
     async with aclosing(engine.changes(id)) as changes:
         said = await anext(status.message async for status in changes if status.message)
