@@ -24,6 +24,7 @@ from asynccontainer.images.sources.model import Access
 from asynccontainer.spec import parse_spec
 from asynccontainer.spec.sandbox import Fetch
 from tests.rootless.conftest import site as user_site  # noqa: F401
+from tests.support.agents import kill_agent
 from tests.support.site import output, run, sh
 from tests.team.conftest import team  # noqa: F401
 
@@ -229,9 +230,8 @@ def test_a_stop_ends_a_fetch_and_a_crash_starts_it_again(site, web):
         if name == "stopped":
             assert site.cli("stop", name).returncode == 0
         else:
-            agent.kill()
+            kill_agent(site, agent)
         assert web.abandoned.acquire(timeout=60)
-    agent.wait()
     web.files["/stalls"] = b"whole"
     site.start_agent()
     site.cli("wait", "crashed")

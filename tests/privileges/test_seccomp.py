@@ -158,7 +158,7 @@ def allowing_all_but(*entries):
 BAD_PROFILES = {
     b"": "line 1 column 1",
     b"\xff\x00": "decode",
-    b"[" * 100_000: "Expected `object`",
+    b"[" * 100_000: "cannot use",
     b" " * (2 << 20): "larger than 1 MiB",
     b"{}": "missing required field `defaultAction`",
     b'{"defaultAction": "SCMP_ACT_ALLOW", "syscals": []}': "unknown field `syscals`",

@@ -16,6 +16,7 @@ from asynccontainer.agent.protocol import new_id
 from asynccontainer.engine import provisioning
 from asynccontainer.spec import parse_spec
 from tests.images.store.paced import bulky, layer_folders, pull, until_reading, workers
+from tests.support.agents import kill_agent
 from tests.support.gate import Watched
 from tests.support.images import busybox_image, busybox_layer, file, layer
 from tests.support.site import output, run, sh
@@ -67,9 +68,8 @@ def test_kills_at_random_moments_leave_only_whole_layers(site, tmp_path):
             assert site.cli("pull", image).returncode == 0
         client = site.popen(interrupted, image)
         time.sleep(span * moments.uniform(0.1, 1 if interrupted == "pull" else 0.4))
-        agent.kill()
         client.kill()
-        agent.wait()
+        kill_agent(site, agent)
         checked = site.cli("launch", "--rm", site.spec_file(sh("cat [0-5]/* | wc -l", image=image)))
         assert checked.stdout == "1200\n", checked.stderr
         assert site.cli("agent", "stop").returncode == 0
