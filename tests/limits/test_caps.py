@@ -79,9 +79,10 @@ async def test_a_worker_that_runs_out_of_memory_ends_the_container(site):
     assert (result.exit_code, result.status.reason) == (137, "oom")
 
 
-async def test_running_out_of_memory_while_no_engine_runs_is_still_told(site):
+@pytest.mark.parametrize("script", [f"exec {touch(256)}", f"{touch(256)}; exit 0"])
+async def test_running_out_of_memory_while_no_engine_runs_is_still_told(site, script):
     os.mkfifo(gate := site.path / "gate")
-    spec = sh(f"read _ < /gate; exec {touch(256)}", resources=SMALL, volumes=[f"{gate}:/gate"])
+    spec = sh(f"read _ < /gate; {script}", resources=SMALL, volumes=[f"{gate}:/gate"])
     async with site.engine() as engine:
         status = await launch(engine, spec)
     await let_finish(status.pid, gate)

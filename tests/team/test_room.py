@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from asynccontainer.agent.protocol import new_id
+from asynccontainer.engine.admission.fairness import MOST_PASSES
 from asynccontainer.isolators.cgroups.members import pool_memory
 from tests.limits.inspection import IS_V2, MIB, cgroup_of, touch
 from tests.support.gate import Gate
@@ -91,10 +92,14 @@ def test_quotas_bind_a_members_containers_together_though_they_state_no_cap(team
     ended = root.until(second, "terminated", "alice's quota (memory = 96 MiB)")
     assert (ended["reason"], state(root, first)) == ("oom", "running")
 
-    until_output(root, *launch(team.alice, sh(FORK_BOMB)))
+    bomb = until_output(root, *launch(team.alice, sh(FORK_BOMB)))
     assert int((cgroup_of(first["pid"], "pids").parent / "pids.current").read_text()) <= 20
     [bobs] = launch(team.bob, sh(f"exec {touch(80)}"))
     assert root.until(bobs, "terminated")["exit_code"] == 0
+    [late] = launch(team.alice, sh("true"))
+    root.until(late, "queued", "of their 20 pids")
+    root.stop(bomb)
+    assert root.until(late, "terminated")["exit_code"] == 0
 
 
 def test_the_member_who_fills_the_pool_is_the_victim_and_not_the_largest_process(team, root):
@@ -163,6 +168,16 @@ def test_stated_caps_wait_for_room_in_a_quota_or_fail_at_once(
     root.until(waits, "running")
 
 
+def test_a_members_small_requests_do_not_starve_its_large_one(team, root):
+    team.serve("[quotas.default]\ncpus = 1\n")
+    first, large = launch(team.alice, idle(cpus=0.1), idle(cpus=1))
+    *passed, last = launch(team.alice, *[idle(cpus=0.1)] * (MOST_PASSES + 1))
+    assert "an earlier, larger request comes first" in last["message"]
+    for status in (first, *passed):
+        root.stop(status)
+    root.until(large, "running")
+
+
 def test_a_reload_moves_the_kernels_limits_and_kills_nothing(team, root):
     agent = team.serve('[quotas.default]\nmemory = "256M"\ncpus = 2\npids = 50\n')
     small, large = launch(team.alice, idle(cpus=1), holder(100))
@@ -174,8 +189,11 @@ def test_a_reload_moves_the_kernels_limits_and_kills_nothing(team, root):
     assert state(root, large) == "running"
     assert (cpu_cap(cpu.parent), (pids.parent / "pids.max").read_text()) == (0.5, "40\n")
     assert int(limit.read_text()) == 256 * MIB
+    [late] = launch(team.alice, sh("true"))
+    root.until(late, "queued", "no room in alice's quota (memory = 64 MiB)")
     root.stop(large)
     assert int(limit.read_text()) == 64 * MIB
+    assert root.until(late, "terminated")["exit_code"] == 0
 
     reload(team, agent, "")
     assert state(root, small) == "running"
@@ -199,8 +217,10 @@ def test_an_orphan_among_a_members_cgroups_is_destroyed(team, root):
     assert init_of(root.call("status", ref=status["id"])).is_running()
 
 
-@pytest.mark.parametrize("script", ["cat /dev/zero > /big", "fallocate -l 1G /big"])
-def test_a_members_writable_layer_leaves_root_its_reserved_blocks(team, root, script):
+@pytest.mark.parametrize(
+    "script", ["cat /dev/zero > /big", "fallocate -l 1G /big", "cat /dev/zero"]
+)
+def test_a_members_layer_and_log_leave_root_its_reserved_blocks(team, root, script):
     require("mkfs.ext4")
     if not os.path.exists("/dev/loop-control"):
         pytest.skip("needs loop devices")
@@ -212,7 +232,10 @@ def test_a_members_writable_layer_leaves_root_its_reserved_blocks(team, root, sc
     agent = team.serve()
     try:
         [filler] = launch(team.alice, sh(script))
-        assert root.until(filler, "terminated")["exit_code"] == 1
+        if "/big" in script:
+            assert root.until(filler, "terminated")["exit_code"] == 1
+        else:
+            root.until(filler, "running", "room")
         writer = roots(root, sh("head -c 8M /dev/zero > /file && sync /file"))
         assert root.until(writer, "terminated")["exit_code"] == 0
     finally:
