@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from asynccontainer.agent.client import Client
+from tests.support.agents import kill_agent
 from tests.support.driver import StandInGpu, StandInSlice, make_driver
 
 # Launches each spec in turn, and prints its status or why it was refused.
@@ -70,8 +71,7 @@ def test_gpus_are_counted_in_parts_and_across_a_restart_and_a_quota_blocks_nobod
     binds = "alice's quota (gpus = 1): it needs 1 GPU, with 0.929 in use"
     assert binds in whole["message"]
 
-    agent.kill()
-    agent.wait()
+    kill_agent(team, agent)
     team.serve(config)
     root.until(whole, "queued", binds)
     [bobs] = launch(team.bob, job(1))

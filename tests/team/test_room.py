@@ -11,6 +11,7 @@ from asynccontainer.agent.protocol import new_id
 from asynccontainer.engine.admission.fairness import MOST_PASSES
 from asynccontainer.isolators.cgroups.members import pool_memory
 from tests.limits.inspection import IS_V2, MIB, cgroup_of, touch
+from tests.support.agents import kill_agent
 from tests.support.gate import Gate
 from tests.support.registry import require
 from tests.support.site import init_of, sh
@@ -159,8 +160,7 @@ def test_stated_caps_wait_for_room_in_a_quota_or_fail_at_once(
     never, first, _, _, waits, _ = statuses
     assert states(statuses) == ["refused", "running", "running", "running", "queued", "running"]
     assert f"can never fit alice's quota ({key} = " in never["message"]
-    agent.kill()
-    agent.wait()
+    kill_agent(team, agent)
     team.serve(config, *budget)
     root.until(waits, "queued", f"waiting for room in alice's quota {words}")
     assert states(launch(team.bob, idle(**{key: part}))) == ["running"]
@@ -209,8 +209,7 @@ def test_an_orphan_among_a_members_cgroups_is_destroyed(team, root):
     orphan.mkdir()
     process = team.own(subprocess.Popen(["sleep", "600"]))
     (orphan / "cgroup.procs").write_text(str(process.pid))
-    agent.kill()
-    agent.wait()
+    kill_agent(team, agent)
     team.serve()
     assert process.wait(60) == -signal.SIGKILL
     assert not orphan.exists()
