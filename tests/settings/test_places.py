@@ -66,3 +66,24 @@ def test_another_users_link_is_no_state_directory(tmp_path):
     with pytest.raises(SettingsError, match="a link that another user made"):
         StateDirectory(str(tmp_path / "state")).open_gate()
     assert os.listdir(tmp_path / "ours") == []
+
+
+def test_a_named_volume_lies_in_the_home_even_if_the_state_cannot(account):
+    remote = f"{account.home}/.local"
+    as_root(account, "mkdir", "-p", remote)
+    as_root(account, "mount", "-n", "-t", "ramfs", "-o", "mode=777", "none", remote)
+    in_state, in_home = f"{default(account)}/volumes", f"{remote}/state/asynccontainer"
+    account.run("mkdir", "-p", f"{in_state}/old", check=True)
+    program = """if True:
+        from asynccontainer.cli.run_mounts import Mounts
+        mounts = Mounts(None)
+        mounts.add_volume("new:/a")
+        mounts.add_volume("old:/b")
+        mounts.make_missing()
+        print(*(volume["source"] for volume in mounts.volumes))
+    """
+    done = account.run(sys.executable, "-c", program, capture_output=True, text=True, check=True)
+    new, old = done.stdout.split()
+    assert (new, old) == (f"{in_home}/{os.uname().nodename}/volumes/new", f"{in_state}/old")
+    assert account.run("test", "-d", new).returncode == 0
+    assert f"move it to {os.path.dirname(new)}/old" in done.stderr
