@@ -51,8 +51,9 @@ def _print_unit(settings: dict[str, str]) -> None:
     with resolved.naming_saved():
         resolved.settings()
     saved = resolved.saved.updated(settings)
-    # A config file is named rather than copied, so that a restart takes up changes to it.
-    stated = {**saved.flags, **{"config": path for path in saved.configs[-1:]}}
+    stated = {name: text for name, text in saved.flags.items() if name in resolved.values}
+    if saved.configs:  # It is named rather than copied, so that a restart takes up changes to it.
+        stated["config"] = saved.configs[-1]
     if "state_dir" in settings:
         stated = {"state_dir": resolved.state_dir} | stated
     output.write(output.STDOUT, unit.describe(stated, added, resolved.state_dir).encode())

@@ -188,7 +188,9 @@ class Resolved:
         for layer in layers:
             # Only what is given can name another state directory.
             values = _without(layer.values, () if layer.source == "given" else ["state_dir"])
-            self._lay(layer, values)
+            self.values = _overlaid(self.values, values)
+            self.origins |= dict.fromkeys(values, layer)
+        self._drop_moot(sources.with_config(given))
         self._choose_config([layer for layer in layers if layer.file])
 
     def settings(self, without: Iterable[str] = ()) -> Settings:
@@ -213,14 +215,14 @@ class Resolved:
         except SettingsError as error:
             raise self.explained(error) from None
 
-    def _lay(self, layer: Layer, values: Mapping[str, str]) -> None:
-        # A setting that turns GPUs off outranks those beneath it that say which to use.
-        moot: tuple[str, ...] = (_POOL,) if _gpu_count(values) == 0 else ()
-        if not parsed.has_gpu_isolator(values):
+    def _drop_moot(self, given: Mapping[str, str]) -> None:
+        """While GPUs are turned off, the saved settings that say which to use lie dormant."""
+        moot: tuple[str, ...] = (_POOL,) if _gpu_count(self.values) == 0 else ()
+        if not parsed.has_gpu_isolator(self.values):
             moot = GPU_SETTINGS
-            _drop_resources(self.values, ["gpus"])
-        self.values = _overlaid(_without(self.values, moot), values)
-        self.origins |= dict.fromkeys(values, layer)
+            if _gpu_count(given) is None:
+                _drop_resources(self.values, ["gpus"])
+        self.values = _without(self.values, set(moot) - set(given))
 
     def _choose_config(self, files: list[Layer]) -> None:
         """The engine reads its quotas from `config`, and a file without any drops none."""

@@ -54,6 +54,8 @@ def test_a_given_choice_of_gpus_outranks_a_saved_one(state, given, count, device
     assert (found.gpu_count, found.nvidia_gpu_devices) == (count, devices)
     save(state, **given)
     assert resolve(state) == found
+    again = resolve(state, isolation="gpu/nvidia", resources="")
+    assert again.nvidia_gpu_devices == (devices or (2, 3))
 
 
 def test_a_config_file_is_read_again_beneath_the_saved_flags(state):
