@@ -1,11 +1,10 @@
-"""The agent's files in a state directory: its socket, locks, log and last settings.
+"""The agent's files in a state directory: its socket, locks and log.
 
 `agent.lock` is held by the directory's one engine. `start.lock`, the gate, is held by whoever
 starts an engine until that one listens, so that nobody else starts one meanwhile.
 """
 
 import fcntl
-import json
 import os
 from contextlib import suppress
 
@@ -19,7 +18,6 @@ START_SECONDS = 120
 CLAIM_SUFFIX = ".slurm"
 
 _LARGEST_LOG = 4 << 20
-_PLACES = ("state_dir", "socket", "socket_group")
 _SIGNS_OF_OURS = {"start.lock", "state.db"}
 _OVERWRITTEN = {"agent.log", "agent.settings", "agent.sock", "containers", "isolators", "reserve"}
 
@@ -31,7 +29,6 @@ class StateDirectory:
         self.lock = os.path.join(path, "agent.lock")
         self.gate = os.path.join(path, "start.lock")
         self.log = os.path.join(path, "agent.log")
-        self.settings = os.path.join(path, "agent.settings")
 
     def open_gate(self) -> int:
         """Make the directory, or check that it can be ours, and open its gate."""
@@ -84,41 +81,6 @@ class StateDirectory:
         if os.fstat(log).st_size > _LARGEST_LOG:
             os.ftruncate(log, 0)
         return log
-
-    def last_settings(self) -> dict[str, str]:
-        try:
-            with open(self.settings, "rb") as file:
-                saved = json.loads(file.read())
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError):
-            saved = None
-        if isinstance(saved, dict) and all(isinstance(each, str) for each in saved.values()):
-            return saved
-        # The defaults could hand out GPUs that the lost settings kept back.
-        raise SettingsError(f"{self.settings} is damaged; delete it, and give the settings again")
-
-    def save_settings(self, explicit: dict[str, str]) -> None:
-        saved = without_places(explicit)
-        with suppress(SettingsError):
-            if saved == self.last_settings():
-                return
-        draft = f"{self.settings}.new"
-        try:
-            with open(draft, "w") as file:
-                file.write(json.dumps(saved))
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, self.settings)
-        except OSError:
-            with suppress(OSError):
-                os.unlink(draft)
-            raise
-
-
-def without_places(explicit: dict[str, str]) -> dict[str, str]:
-    """The settings that say how an engine works, not where it is found."""
-    return {key: value for key, value in explicit.items() if key not in _PLACES}
 
 
 def try_lock(descriptor: int) -> bool:
