@@ -109,6 +109,7 @@ async def test_a_program_never_replaces_a_saved_setting(site, uuids, monkeypatch
         monkeypatch.setenv("ASYNCCONTAINER_NVIDIA_GPU_DEVICES", "0")
     async with opener(**site.settings, **own.get(way, {})) as engine:
         assert [gpu.uuid for gpu in await engine.gpus()] == uuids[:1]
+    monkeypatch.delenv("ASYNCCONTAINER_NVIDIA_GPU_DEVICES", raising=False)
     site.cli("agent", "stop", check=True)
     assert pool(site) == uuids[2:]
 
@@ -148,8 +149,13 @@ def test_a_programs_settings_last_as_long_as_its_work(site, gate, uuids, ending)
     program = [sys.executable, "-c", SWEEP, json.dumps([own, specs, ending])]
     _, second = subprocess.run(program, stdout=subprocess.PIPE, text=True).stdout.split()
     bare = {name: text for name, text in site.env.items() if "ASYNCCONTAINER_" not in name}
-    shown = json.loads(site.cli("settings", "--json", "--state-dir", site.state_dir, env=bare).stdout)
-    assert (shown["lease_dir"]["value"], shown["lease_dir"]["source"]) == (own["lease_dir"], "program")
+    shown = json.loads(
+        site.cli("settings", "--json", "--state-dir", site.state_dir, env=bare).stdout
+    )
+    assert (shown["lease_dir"]["value"], shown["lease_dir"]["source"]) == (
+        own["lease_dir"],
+        "program",
+    )
     site.cli("ps", "--state-dir", site.state_dir, env=bare, check=True)
     assert (ask(site, "inspect", second)["state"], pool(site)) == ("queued", uuids)
 
@@ -216,7 +222,9 @@ def test_settings_shows_each_source_and_reset_forgets(site):
     assert shown["docker"] == {"value": "podman", "source": "config", "file": str(file)}
     sources = [shown[name]["source"] for name in ("metrics", "lease_dir", "resources", "isolation")]
     assert sources == ["flag", "environment", "saved", "default"]
-    assert ["resources", "cpus:1", "saved"] in map(str.split, site.cli("settings").stdout.split("\n"))
+    assert ["resources", "cpus:1", "saved"] in map(
+        str.split, site.cli("settings").stdout.split("\n")
+    )
     assert "in the running agent" in site.cli("settings", "--resources", "cpus:2").stderr
 
     assert_refused(site.cli("settings", "reset", "resources", "doker"), 2, "did you mean docker")
