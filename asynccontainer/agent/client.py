@@ -97,6 +97,12 @@ class Client:
         self._locator.start_unless(refuse)
 
     def stop_agent(self) -> bool:
+        """End the agent and its watchdog, and return once they have gone. False if neither ran."""
+        from asynccontainer.agent import watchdog
+
+        return watchdog.stop_both(self._locator.state_directory, self._stop_agent)
+
+    def _stop_agent(self) -> bool:
         """End the agent, and return once it has gone. False if there was none."""
         from asynccontainer.linux.descriptors import pidfd_open  # ctypes is slow to load.
 

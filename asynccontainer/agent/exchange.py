@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from asynccontainer.agent import protocol
+from asynccontainer.agent import protocol, stalls
 from asynccontainer.errors import Error, NotFoundError
 
 TYPE_CHECKING = False
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # An agent that keeps dying is given up on; one that served for a while starts the count afresh.
 _MOST_LOSSES = 20
 _STEADY_SECONDS = 5
+_USUAL_START_SECONDS = 15
 # An agent accepts a request before it acts, so until then even these may be sent again.
 _UNREPEATABLE = {
     "kill": "sending the signal, which may or may not have arrived",
@@ -39,10 +40,11 @@ class Exchange:
         # Of the agent that it last went to.
         self.agent_pid = 0
         self._locator = locator
-        self._method = method
+        self.method = method
         self._params = params
         self._make_status = make_status
         self._acceptances = 0
+        self._unanswered_since: float | None = time.monotonic()
         self._passed: socket.socket | None = None
 
     @property
@@ -50,12 +52,23 @@ class Exchange:
         """What the call is about, if it names a container or a stored image."""
         return str(self._params.get("ref", ""))
 
+    def seconds_unanswered(self) -> float:
+        """For how long no agent has accepted the request."""
+        return 0 if self._unanswered_since is None else time.monotonic() - self._unanswered_since
+
+    def stall(self) -> str | None:
+        """A line for the user, if the agent is silent for a reason that is worth one."""
+        is_starting = not self.agent_pid and self._locator.may_start_agent
+        if is_starting and self.seconds_unanswered() < _USUAL_START_SECONDS:
+            return None
+        return stalls.describe(self._locator.path, self.agent_pid, self.seconds_unanswered())
+
     def begin(self) -> bytes:
         """The request to send on a new connection. It goes on where the last one stopped."""
         self._decoder = protocol.Decoder(protocol.MAX_REPLY)
         self._began = time.monotonic()
-        settings = self._locator.settings_to_check(self._method)
-        request = {"method": self._method, "params": self._params, "settings": settings}
+        settings = self._locator.settings_to_check(self.method)
+        request = {"method": self.method, "params": self._params, "settings": settings}
         return protocol.json_frame(protocol.REQUEST, request)
 
     def keep(self, passed: socket.socket) -> None:
@@ -74,7 +87,7 @@ class Exchange:
                 if output:
                     self.losses = 0
                     yield kind, chunk
-            elif kind == protocol.STATUS and self._method == "events":
+            elif kind == protocol.STATUS and self.method == "events":
                 event = protocol.read_json(payload)
                 self._params["after"], self.losses = event["number"], 0
                 yield kind, event
@@ -83,6 +96,7 @@ class Exchange:
             elif kind == protocol.ACCEPTED:
                 self._params |= protocol.read_json(payload)
                 self._acceptances += 1
+                self._unanswered_since = None
                 self._locator.settings_agreed = True
             elif kind == protocol.RESULT:
                 self.done, self.result = True, self._passed or protocol.read_json(payload)
@@ -91,11 +105,12 @@ class Exchange:
 
     def lost(self) -> None:
         """The connection ended before the answer. Raises unless the request may be sent again."""
+        self.agent_pid, self._unanswered_since = 0, time.monotonic()
         if self._passed:
             self._passed.close()
             self._passed = None
-        if self._acceptances and self._method in _UNREPEATABLE:
-            raise Error(f"the agent ended while {_UNREPEATABLE[self._method]}")
+        if self._acceptances and self.method in _UNREPEATABLE:
+            raise Error(f"the agent ended while {_UNREPEATABLE[self.method]}")
         steady = time.monotonic() - self._began > _STEADY_SECONDS
         self.losses = 1 if steady else self.losses + 1
         if self.losses > _MOST_LOSSES:
@@ -103,9 +118,9 @@ class Exchange:
 
     def _fail(self, error: Error) -> None:
         is_missing = isinstance(error, NotFoundError)
-        if is_missing and self._method == "remove" and self._acceptances:
+        if is_missing and self.method == "remove" and self._acceptances:
             self.done = True  # It was there when first asked for, and now it is gone.
-        elif is_missing and self._method == "remove_image" and self._acceptances > 1:
+        elif is_missing and self.method == "remove_image" and self._acceptances > 1:
             self.done, self.result = True, 0  # The agent that we lost got that far.
         else:
             raise error

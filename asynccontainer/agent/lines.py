@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import fcntl
 import os
+import select
 import struct
 import termios
 
 from asynccontainer.errors import Error
+from asynccontainer.linux.terminals import open_slave
 from asynccontainer.runtime import channel
 
 TYPE_CHECKING = False
@@ -18,6 +20,8 @@ READ_SIZE = 1 << 20
 _MOST_DESCRIPTORS = 3
 # A terminal's count leaves out what is on its way, but it never holds as much as this.
 _MOST_IN_TERMINAL = 256 << 10
+_CTRL_D = b"\x04"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1
 
 
 def hear(line: socket.socket) -> channel.Message:
@@ -43,12 +47,62 @@ def left_in(descriptor: int) -> int:
     return count
 
 
+class EndOfInput:
+    """The end of a terminal's input: Ctrl-D, typed again whenever all input has been read.
+
+    One is not enough. A shell that turns on line editing reads a waiting Ctrl-D as a NUL, and a
+    program that the shell runs uses one up.
+    """
+
+    def __init__(self, master: int, last_byte: bytes) -> None:
+        self._master = os.dup(master)
+        self._is_mid_line = last_byte not in (b"", b"\n", b"\r")
+        self._pause: float = 0
+
+    def type(self) -> float | None:
+        """Type it if it is due. Gives the seconds until the next call, or None if none helps."""
+        try:
+            if not self._pause:
+                # After part of a line, the first Ctrl-D only ends that.
+                keys = _CTRL_D * (2 if self._is_mid_line else 1)
+            elif self._has_unread_input():
+                keys = b""
+            elif self._is_mid_line and not termios.tcgetattr(self._master)[3] & termios.ICANON:
+                # A line editor takes Ctrl-D for the end only on an empty line.
+                keys, self._is_mid_line = b"\n", False
+            else:
+                keys = _CTRL_D
+            os.write(self._master, keys)
+        except BlockingIOError:
+            pass  # The terminal is full, and a later call gets through.
+        except (OSError, termios.error):
+            return None
+        self._pause = min(max(1.5 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+        return self._pause
+
+    def close(self) -> None:
+        os.close(self._master)
+
+    def _has_unread_input(self) -> bool:
+        slave = open_slave(self._master)  # Only for a moment, or the master would never hang up.
+        try:
+            unread = select.poll()
+            unread.register(slave, select.POLLIN)
+            return bool(unread.poll(0))
+        finally:
+            os.close(slave)
+
+
 def outcome(last: channel.Message) -> dict[str, object]:
     """What a line's last message means, in the keys of a status."""
     if last["kind"] == "ended":
         signal = last.get("signal")
         reason = "timeout" if last.get("timed_out") else "signaled" if signal else "exited"
-        return _keys(reason, exit_code=128 + signal if signal else last["code"], signal=signal)
+        code = 128 + signal if signal else last["code"]
+        if last.get("out_of_memory") and reason != "timeout":
+            message = "the container ran out of memory while the command ran"
+            return _keys("oom", exit_code=code, signal=signal, message=message)
+        return _keys(reason, exit_code=code, signal=signal)
     if last["kind"] == "failed":
         cause = last.get("exec_error")
         code = {"not_executable": 126, "not_found": 127}.get(cause or "")

@@ -1,7 +1,9 @@
 """The `Service` of an agent, for asyncio. Every call rides through a restart of the agent."""
 
 import asyncio
+import logging
 import socket
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 import anyio.to_thread
 import msgspec
 
+from asynccontainer.agent import stalls
+from asynccontainer.agent.budget import ConnectionBudget, StatusPoller
 from asynccontainer.agent.exchange import Exchange
 from asynccontainer.agent.link import Gone, Link
 from asynccontainer.agent.locator import Locator
@@ -26,9 +30,17 @@ from asynccontainer.status import (
     LayerProgress,
     LogChunk,
     Pruned,
+    State,
     Status,
     Usage,
 )
+
+# A reader with no connection of its own fetches a log in pieces of this size.
+_PIECE_BYTES = 1 << 20
+# A reader that holds the log only collects it, so it need not be prompt.
+_HELD_LOG_SECONDS = 5
+
+_log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -42,8 +54,16 @@ class Remote:
         self._locator = Locator(explicit)
         self._search: asyncio.Task[None] | None = None
         self._submissions = Submissions()
+        self._budget = ConnectionBudget()
+        self._poller = StatusPoller(self.containers)
+        self._connected: set[Exchange] = set()
+        self._stall_check: asyncio.TimerHandle | None = None
+        self._stall: str | None = None
 
     def close(self) -> None:
+        self._poller.close()
+        if self._stall_check:
+            self._stall_check.cancel()
         if self._search:
             self._search.cancel()
 
@@ -84,12 +104,27 @@ class Remote:
         return _status(await self._call("status", ref=ref))
 
     async def changes(self, ref: str) -> AsyncGenerator[Status, None]:
-        async with aclosing(self._run(self._exchange("changes", ref=ref))) as items:
-            async for status in items:
-                yield _status(status)
+        told = None
+        while self._budget.watches.locked():
+            status = await (self._poll(told.id) if told else self.status(ref))
+            if status != told:
+                yield (told := status)
+            if status.state == State.TERMINATED:
+                return
+        async with aclosing(self._watch(self._exchange("changes", ref=ref))) as items:
+            async for item in items:
+                yield _status(item)
 
     async def wait(self, ref: str) -> Status:
-        return _status(await self._call("wait", ref=ref))
+        status = None
+        while self._budget.watches.locked():
+            status = await (self._poll(status.id) if status else self.status(ref))
+            if status.state == State.TERMINATED:
+                return status
+        exchange = self._exchange("wait", ref=ref)
+        async for _ in self._watch(exchange):
+            pass
+        return _status(exchange.result)
 
     async def logs(
         self,
@@ -101,12 +136,49 @@ class Remote:
         hold: bool = False,
         since: float | None = None,
     ) -> AsyncGenerator[LogChunk, None]:
+        status, due = None, 0.0
+        while follow and self._budget.watches.locked():
+            status = await (self._poll(status.id) if status else self.status(ref))
+            has_ended = status.state == State.TERMINATED
+            if has_ended or (status.started and time.monotonic() >= due):
+                while chunks := await self._read_piece(ref, offset, tail, hold):
+                    for chunk in chunks:
+                        if tail != 0 and chunk.time >= (since or 0):
+                            yield chunk
+                    offset, tail = chunks[-1].offset, None
+                due = time.monotonic() + (_HELD_LOG_SECONDS if hold else 0)
+            if has_ended:
+                return
+            tail = None  # All that it writes from now on is new.
         exchange = self._exchange(
             "logs", ref=ref, offset=offset, follow=follow, tail=tail, hold=hold, since=since
         )
+        async with aclosing((self._watch if follow else self._run)(exchange)) as items:
+            async for item in items:
+                yield _chunk(item)
+
+    async def _read_piece(
+        self, ref: str, offset: int, tail: int | None, hold: bool
+    ) -> list[LogChunk]:
+        """The next part of a log. The connection is given back before the caller sees any."""
+        # An empty tail would give no offset to go on from, so it is read as one whole line.
+        lines = 1 if tail == 0 else tail
+        exchange = self._exchange("logs", ref=ref, offset=offset, tail=lines, hold=hold)
+        chunks, size = [], 0
         async with aclosing(self._run(exchange)) as items:
-            async for stream, data, time, end in items:
-                yield LogChunk(stream=stream, data=data, time=time, offset=end)
+            async for item in items:
+                chunks.append(chunk := _chunk(item))
+                size += len(chunk.data)
+                if size >= _PIECE_BYTES and tail != 0:
+                    break
+        return chunks
+
+    async def _poll(self, id: str) -> Status:
+        """The container's status after a pause."""
+        status = await self._poller.next(id)
+        if status is None or self._submissions.is_owed(id):
+            return await self.status(id)
+        return status
 
     async def exec(self, ref: str, request: ExecRequest) -> socket.socket:
         line: socket.socket = await self._call(
@@ -157,7 +229,7 @@ class Remote:
 
     async def events(self, after: int, *, follow: bool = True) -> AsyncGenerator[Event, None]:
         exchange = self._exchange("events", after=after, follow=follow)
-        async with aclosing(self._run(exchange)) as items:
+        async with aclosing((self._carry if follow else self._run)(exchange)) as items:
             async for event in items:
                 yield msgspec.convert(event, Event)
 
@@ -198,17 +270,46 @@ class Remote:
         return exchange.result
 
     async def _run(self, exchange: Exchange) -> AsyncGenerator[Any, None]:
-        while True:
-            connection = await self._connect(after_loss=exchange.losses > 0)
-            with connection:
-                if params := self._submissions.to_repeat(exchange, connection):
-                    await self._resubmit(params)
-                async with aclosing(converse(connection, exchange)) as items:
-                    async for item in items:
-                        yield item
-            if exchange.done:
-                return
-            exchange.lost()
+        async with self._budget.call(exchange.method), aclosing(self._carry(exchange)) as items:
+            async for item in items:
+                yield item
+
+    async def _watch(self, exchange: Exchange) -> AsyncGenerator[Any, None]:
+        async with self._budget.watches, aclosing(self._carry(exchange)) as items:
+            async for item in items:
+                yield item
+
+    async def _carry(self, exchange: Exchange) -> AsyncGenerator[Any, None]:
+        self._connected.add(exchange)
+        self._check_for_stall_soon()
+        try:
+            while True:
+                connection = await self._connect(after_loss=exchange.losses > 0)
+                with connection:
+                    if params := self._submissions.to_repeat(exchange, connection):
+                        await self._resubmit(params)
+                    async with aclosing(converse(connection, exchange)) as items:
+                        async for item in items:
+                            yield item
+                if exchange.done:
+                    return
+                exchange.lost()
+        finally:
+            self._connected.remove(exchange)
+
+    def _check_for_stall_soon(self) -> None:
+        if self._stall_check is None:
+            loop = asyncio.get_running_loop()
+            self._stall_check = loop.call_later(stalls.CHECK_SECONDS, self._check_for_stall)
+
+    def _check_for_stall(self) -> None:
+        stall = self._stall_check = None
+        if self._connected:
+            stall = max(self._connected, key=Exchange.seconds_unanswered).stall()
+            self._check_for_stall_soon()
+        if stall and stall != self._stall:
+            _log.warning("%s", stall)
+        self._stall = stall
 
     async def _resubmit(self, params: dict[str, object]) -> None:
         """Give a new agent the environment for a pull, which no agent stores."""
@@ -249,6 +350,11 @@ async def converse(connection: Connection, exchange: Exchange) -> AsyncGenerator
         while not exchange.done:
             for _, item in exchange.feed(await link.receive(exchange.keep)):
                 yield item
+
+
+def _chunk(item: tuple[Any, bytes, float, int]) -> LogChunk:
+    stream, data, written, end = item
+    return LogChunk(stream=stream, data=data, time=written, offset=end)
 
 
 def _status(data: dict[str, Any]) -> Status:

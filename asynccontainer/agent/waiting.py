@@ -19,13 +19,15 @@ def wake_on_signals() -> None:
     _alarms[get_ident()] = alarm
 
 
-def readable(*descriptors: int) -> list[int]:
-    """Wait until some can be read, or have hung up."""
+def readable(*descriptors: int, seconds: float | None = None) -> list[int]:
+    """Wait until some can be read, or have hung up. It gives none once `seconds` have passed."""
     watched, alarm = select.poll(), _alarms.get(get_ident())
     for each in descriptors if alarm is None else (*descriptors, alarm):
         watched.register(each, select.POLLIN)
     while True:
-        ready = [each for each, _ in watched.poll()]
+        ready = [each for each, _ in watched.poll(None if seconds is None else seconds * 1000)]
+        if not ready:
+            return []
         if alarm is not None and alarm in ready:
             os.read(alarm, 4096)
             ready.remove(alarm)

@@ -2,19 +2,26 @@
 
 from io import BytesIO
 
-from asynccontainer.errors import Error
-from asynccontainer.status import LogChunk, Result, Status
+from asynccontainer.errors import Error, OutputLimitError
+from asynccontainer.status import LogChunk, Reason, Result, Status
 
 MAX_OUTPUT = 128 << 20
+# As on the command line: a command that was cut short has not succeeded, whatever it returned.
+_CODE_BY_REASON: dict[Reason | None, int] = {Reason.TIMEOUT: 124, Reason.OOM: 137}
+
+
+def check_max_output(most: object) -> None:
+    if most is not None and (type(most) is not int or most < 0):
+        raise Error(f"max_output must be a number of bytes, 0 or more, not {most!r:.80}")
 
 
 class Collector:
-    """Keeps the first `most` bytes of each stream."""
+    """Keeps the first `most` bytes of each stream. With None, more than the default is an error."""
 
-    def __init__(self, most: int) -> None:
-        if type(most) is not int or most < 0:
-            raise Error(f"max_output must be a number of bytes, 0 or more, not {most!r:.80}")
-        self._most = most
+    def __init__(self, most: int | None) -> None:
+        check_max_output(most)
+        self._may_truncate = most is not None
+        self._most = MAX_OUTPUT if most is None else most
         self._kept = {"stdout": BytesIO(), "stderr": BytesIO()}
         self._truncated = False
 
@@ -25,10 +32,17 @@ class Collector:
         self._truncated |= len(chunk.data) > room
 
     def result(self, status: Status) -> Result:
-        return Result(
-            exit_code=status.exit_code,
+        result = Result(
+            exit_code=_CODE_BY_REASON.get(status.reason, status.exit_code),
             stdout=self._kept["stdout"].getvalue(),
             stderr=self._kept["stderr"].getvalue(),
             status=status,
             truncated=self._truncated,
         )
+        if self._truncated and not self._may_truncate:
+            raise OutputLimitError(
+                f"the command printed more than {MAX_OUTPUT >> 20} MiB on one stream\n"
+                "Give max_output to keep more or to accept a cut, or stream the output.",
+                result,
+            )
+        return result

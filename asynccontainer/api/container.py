@@ -3,10 +3,10 @@
 import math
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
-from signal import SIGKILL
+from signal import SIGINT, SIGKILL, SIGQUIT, SIGTERM
 
 from asynccontainer.api import inputs
-from asynccontainer.api.collecting import MAX_OUTPUT, Collector
+from asynccontainer.api.collecting import Collector
 from asynccontainer.api.files import WithFiles
 from asynccontainer.api.pipes import as_bytes
 from asynccontainer.api.process import Process, spawned
@@ -50,17 +50,22 @@ class Container(WithFiles):
         if grace is not None and not (isinstance(grace, int | float) and 0 <= grace < math.inf):
             raise Error(f"grace must be a number of seconds, 0 or more, not {grace!r:.80}")
         with self._session.calling() as service:
+            await self._session.cancel_if_waiting(self._id)
             return await service.stop(self._id, grace and float(min(grace, 1e18)))
 
     async def kill(self, signal: int | str = SIGKILL) -> None:
         """Send a signal, by number or name, to the command."""
         number = signal_number(signal)
         with self._session.calling() as service:
-            await service.kill(self._id, number)
+            ends = number in (SIGKILL, SIGTERM, SIGINT, SIGQUIT)
+            if not (ends and await self._session.cancel_if_waiting(self._id)):
+                await service.kill(self._id, number)
 
     async def remove(self, *, force: bool = False) -> None:
         """Delete its status, logs and writable layer. A live one needs `force`, which kills it."""
         with self._session.calling() as service:
+            if force:
+                await self._session.cancel_if_waiting(self._id)
             await service.remove(self._id, bool(force))
 
     async def exec(
@@ -72,7 +77,7 @@ class Container(WithFiles):
         workdir: str | None = None,
         stdin: bytes | str | None = None,
         timeout: float | str | None = None,
-        max_output: int = MAX_OUTPUT,
+        max_output: int | None = None,
     ) -> Result:
         """Run a further command inside. A timeout or cancellation kills it and its descendants."""
         data = None if stdin is None else as_bytes(stdin, "stdin")
@@ -98,7 +103,7 @@ class Container(WithFiles):
         workdir: str | None = None,
         stdin: bool = False,
         timeout: float | str | None = None,
-        max_output: int = MAX_OUTPUT,
+        max_output: int | None = None,
     ) -> AbstractAsyncContextManager[Process]:
         """`exec` with streams, for `async with`. Leaving the block kills it, if it still runs."""
         fields = {"env": env, "user": user, "workdir": workdir, "stdin": stdin, "timeout": timeout}
@@ -108,8 +113,8 @@ class Container(WithFiles):
     async def write_stdin(self, data: bytes | str, *, close: bool = False) -> None:
         """Write to the command of a spec with `"stdin": true`. `close` then ends its input."""
         rest = as_bytes(data, "data")
-        with self._session.calling() as service:
-            if not await inputs.write(service, self._id, rest, close=bool(close)):
+        with self._session.calling():
+            if not await inputs.write(self._session, self._id, rest, close=bool(close)):
                 raise Error(f"the container {self._id} has stopped reading its input")
 
     async def logs(

@@ -5,6 +5,7 @@ import builtins
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import msgspec
@@ -14,12 +15,13 @@ from asynccontainer.agent.environment import pull_environment
 from asynccontainer.agent.refusals import with_pool
 from asynccontainer.agent.remote import open_remote
 from asynccontainer.api import inputs
-from asynccontainer.api.collecting import MAX_OUTPUT, Collector
+from asynccontainer.api.claims import Claim
+from asynccontainer.api.collecting import Collector
 from asynccontainer.api.container import Container
 from asynccontainer.api.pipes import as_bytes
 from asynccontainer.api.session import Session, not_open
 from asynccontainer.engine.service import Service
-from asynccontainer.errors import Error, LaunchError, SpecError
+from asynccontainer.errors import Error, LaunchError, NotFoundError, SpecError
 from asynccontainer.settings import sources
 from asynccontainer.spec import Spec, parse_spec
 from asynccontainer.status import Event, Gpu, Image, Reason, Result, State, Status
@@ -58,7 +60,7 @@ class Containerizer:
         spec: Spec | Mapping[str, Any],
         *,
         stdin: bytes | str | None = None,
-        max_output: int = MAX_OUTPUT,
+        max_output: int | None = None,
     ) -> Result:
         """Run a container to its end. It is removed afterwards, and if the call is cancelled."""
         session = self._session
@@ -68,25 +70,27 @@ class Containerizer:
         if data is not None:
             checked = msgspec.structs.replace(checked, stdin=True)
         async with session.claiming(checked, "tied", attached=True) as claim:
-            id = claim.id
             with session.calling() as service:
-                writing = None if data is None else inputs.deliver(service, id, data)
-                async with (
-                    inputs.meanwhile(writing),
-                    aclosing(service.logs(id, follow=True, hold=True)) as chunks,
-                ):
-                    async for chunk in chunks:
-                        output.add(chunk)
-                status = await service.wait(id)
+                writing = None if data is None else inputs.deliver(session, claim.id, data)
+                async with inputs.meanwhile(writing):
+                    try:
+                        status, is_whole = await _collect(service, claim, output)
+                        claim.has_ended = True
+                    finally:
+                        claim.release()  # With the others that were cancelled, and not turns later.
         _check_ran(status)
-        return output.result(status)
+        result = output.result(status)
+        return result if is_whole else replace(result, truncated=True)
 
     async def launch(self, spec: Spec | Mapping[str, Any]) -> Container:
         """Start a container that outlives this program. Returns once it runs or is queued."""
         session = self._session
         async with session.claiming(await self._read(spec), "kept") as claim:
             with session.calling() as service:
-                _check_ran(await service.launched(claim.id))
+                try:
+                    _check_ran(await service.launched(claim.id))
+                except NotFoundError as gone:
+                    _check_ran(await claim.recall_end(gone))
             claim.handed_over = True
         return Container(session, claim.id)
 
@@ -96,11 +100,14 @@ class Containerizer:
         session = self._session
         async with session.claiming(await self._read(spec), "tied") as claim:
             with session.calling() as service:
-                async with aclosing(service.changes(claim.id)) as changes:
-                    async for status in changes:
-                        _check_ran(status)
-                        if status.state == State.RUNNING:
-                            break
+                try:
+                    async with aclosing(service.changes(claim.id)) as changes:
+                        async for status in changes:
+                            _check_ran(status)
+                            if status.state == State.RUNNING:
+                                break
+                except NotFoundError as gone:
+                    _check_ran(await claim.recall_end(gone))
             yield Container(session, claim.id)
 
     async def get(self, id: str) -> Container:
@@ -203,6 +210,22 @@ async def _events(
             if event is None:
                 return
             yield event
+
+
+async def _collect(service: Service, claim: Claim, output: Collector) -> tuple[Status, bool]:
+    """The final status, and whether all output was read before anybody removed the container."""
+    is_whole = False
+    try:
+        async with aclosing(service.logs(claim.id, follow=True, hold=True)) as chunks:
+            async for chunk in chunks:
+                output.add(chunk)
+        is_whole = True
+        return await service.wait(claim.id), True
+    except NotFoundError as gone:
+        status = await claim.recall_end(gone)
+    if not is_whole and status.exit_code == 0:  # It would pass for a success with less output.
+        raise NotFoundError(f"{status.name} was removed before its output could be read")
+    return status, is_whole
 
 
 def _check_ran(status: Status) -> None:

@@ -55,12 +55,13 @@ class WithFiles:
             with worker.dup() as own:  # After a cancellation, it outlasts the original.
                 return work(own, *arguments)
 
-        with self._session.calling() as service, await service.files(self._id) as worker:
-            try:
-                return await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True)
-            finally:
-                with suppress(OSError):
-                    worker.shutdown(socket.SHUT_RDWR)
+        async with self._session.transferring():
+            with self._session.calling() as service, await service.files(self._id) as worker:
+                try:
+                    return await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True)
+                finally:
+                    with suppress(OSError):
+                        worker.shutdown(socket.SHUT_RDWR)
 
 
 def _text(path: object) -> str:

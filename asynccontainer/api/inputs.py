@@ -4,29 +4,31 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 
 from asynccontainer.agent import lines
+from asynccontainer.agent.lines import EndOfInput
 from asynccontainer.agent.link import readable
 from asynccontainer.api.pipes import Inlet
-from asynccontainer.api.session import outwait
+from asynccontainer.api.session import Session, outwait
 from asynccontainer.engine.service import Service
 from asynccontainer.errors import Error
 from asynccontainer.status import State
 
 _log = logging.getLogger(__name__)
-_CTRL_D = b"\x04"
 
 
-async def write(service: Service, id: str, data: memoryview, *, close: bool) -> bool:
+async def write(session: Session, id: str, data: memoryview, *, close: bool) -> bool:
     """Wait until the container runs, and write. False if it stopped reading before it had all."""
-    async with aclosing(service.changes(id)) as changes:
-        async for status in changes:
-            if status.state == State.RUNNING:
-                break
-    with await service.input(id, close) as line:
-        await readable(line)
-        answer = lines.hear(line)
+    with session.calling() as service:
+        async with aclosing(service.changes(id)) as changes:
+            async for status in changes:
+                if status.state == State.RUNNING:
+                    break
+        async with session.transferring():
+            with await service.input(id, close) as line:
+                await readable(line)
+                answer = lines.hear(line)
     if answer["kind"] == "failed":
         raise Error(f"cannot write to the container {id}: {answer['text']}")
     if not answer["descriptors"]:
@@ -35,19 +37,36 @@ async def write(service: Service, id: str, data: memoryview, *, close: bool) -> 
     with closing(Inlet(descriptor)) as inlet:
         is_taken = await inlet.write(data)
         if close and os.isatty(descriptor):
-            # Closing ends no terminal's input. After part of a line, one Ctrl-D only ends that.
-            await inlet.write(memoryview(_CTRL_D * (1 if bytes(data[-1:]) == b"\n" else 2)))
+            end = EndOfInput(descriptor, bytes(data[-1:]))
+            end.type()  # At once, since the program may leave its session next.
+            session.start_soon(_keep_ending(service, id, end))
         return is_taken
 
 
-async def deliver(service: Service, id: str, data: memoryview) -> None:
+async def _keep_ending(service: Service, id: str, end: EndOfInput) -> None:
+    async def wait() -> None:
+        with suppress(Error):
+            await service.wait(id)
+
+    with closing(end):
+        ended = asyncio.create_task(wait())
+        try:
+            while not ended.done() and (pause := end.type()):
+                await asyncio.wait([ended], timeout=pause)
+        finally:
+            ended.cancel()
+            await outwait(ended)
+
+
+async def deliver(session: Session, id: str, data: memoryview) -> None:
     """A container's whole input. One that cannot get it is stopped, or it would wait for ever."""
-    try:
-        await write(service, id, data, close=True)
-    except (Error, OSError) as error:
-        if (await service.status(id)).state == State.RUNNING:
-            _log.warning("stopping the container %s, which cannot get its input: %s", id, error)
-            await service.stop(id, 0)
+    with session.calling() as service:
+        try:
+            await write(session, id, data, close=True)
+        except (Error, OSError) as error:
+            if (await service.status(id)).state == State.RUNNING:
+                _log.warning("stopping the container %s, which cannot get its input: %s", id, error)
+                await service.stop(id, 0)
 
 
 @asynccontextmanager

@@ -187,6 +187,14 @@ async def spawned(
     session: Session, id: str, request: ExecRequest, collector: Collector
 ) -> AsyncIterator[Process]:
     """A command that has not ended with the block is killed, and waited for."""
+    async with session.transferring(), _running(session, id, request, collector) as process:
+        yield process
+
+
+@asynccontextmanager
+async def _running(
+    session: Session, id: str, request: ExecRequest, collector: Collector
+) -> AsyncIterator[Process]:
     process = Process(session, collector)
     with session.calling() as service:
         task = asyncio.create_task(process._attend(service, id, request))

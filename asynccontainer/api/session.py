@@ -6,16 +6,15 @@ task of the session. That also keeps the caller's code out of our task groups.
 
 import asyncio
 import logging
-import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 
 import anyio
 
-from asynccontainer.agent.environment import pull_environment
-from asynccontainer.agent.protocol import new_id
+from asynccontainer.api.claims import Claim, Claims
 from asynccontainer.engine.service import Lifetime, Service
-from asynccontainer.errors import Error, NotFoundError
+from asynccontainer.errors import Error
+from asynccontainer.linux.limits import make_room, open_files_limit
 from asynccontainer.spec import Spec
 
 # Takes the event that is set when the session is to end.
@@ -23,62 +22,15 @@ Opener = Callable[[asyncio.Event], AbstractAsyncContextManager[Service]]
 
 # A removal that takes longer is not waited for; the engine finishes it.
 _REMOVAL_SECONDS = 30
+# The descriptors that an exec or a file transfer may take, and those that none of them gets.
+_FOR_A_TRANSFER, _RESERVED = 4, 64
+_RECHECK_SECONDS = 0.02
 
 _log = logging.getLogger(__name__)
 
 
 def not_open() -> Error:
     return Error("the Containerizer is not open; use it inside its `async with` block")
-
-
-class Claim:
-    """A container from before its submission until it is removed, or handed to the caller."""
-
-    def __init__(self, service: Service, spec: Spec, lifetime: Lifetime, attached: bool) -> None:
-        self.id = new_id()
-        self.handed_over = False
-        self._attached = attached
-        self._answered = asyncio.Event()
-        self._refusal: Exception | None = None
-        self._released = asyncio.Event()
-        self.task = asyncio.create_task(self._hold(service, spec, lifetime))
-
-    async def accepted(self) -> None:
-        await self._answered.wait()
-        if self._refusal:
-            raise self._refusal
-
-    def release(self) -> None:
-        self._released.set()
-
-    async def _hold(self, service: Service, spec: Spec, lifetime: Lifetime) -> None:
-        if self._released.is_set():
-            return
-        caller = None if lifetime == "kept" else os.getpid()
-        environment = pull_environment() if spec.image or spec.fetch else {}
-        try:
-            # Never cut short: a removal must not overtake it.
-            await service.submit(
-                spec,
-                id=self.id,
-                lifetime=lifetime,
-                caller=caller,
-                environment=environment,
-                attached=self._attached,
-            )
-        except Exception as error:
-            self._refusal = error
-            return
-        finally:
-            self._answered.set()
-        await self._released.wait()
-        try:
-            if not self.handed_over:
-                await service.remove(self.id, force=True)
-        except NotFoundError:
-            return  # Somebody else was quicker.
-        except Error as error:
-            _log.warning("cannot remove the container %s yet: %s", self.id, error)
 
 
 class Session:
@@ -88,7 +40,10 @@ class Session:
         self._leaving = asyncio.Event()
         self._calls: set[anyio.CancelScope] = set()
         self._call_ended = asyncio.Event()
-        self._claims: set[Claim] = set()
+        self._background: set[asyncio.Task[None]] = set()
+        self._transfers = 0
+        self._room_turn = asyncio.Lock()
+        self._has_warned_of_room = False
         self._owner = asyncio.create_task(self._own(opener))
 
     async def opened(self) -> None:
@@ -127,10 +82,8 @@ class Session:
         self, spec: Spec, lifetime: Lifetime, *, attached: bool = False
     ) -> AsyncIterator[Claim]:
         """Submit a container, and remove it after the block unless it was handed over."""
-        with self.calling() as service:
-            claim = Claim(service, spec, lifetime, attached)
-        self._claims.add(claim)
-        claim.task.add_done_callback(lambda _: self._claims.remove(claim))
+        with self.calling():
+            claim = self._claims.add(spec, lifetime, attached)
         try:
             with self.calling():
                 await claim.accepted()
@@ -140,9 +93,44 @@ class Session:
             if not claim.handed_over:
                 await outwait(claim.task, _REMOVAL_SECONDS)
 
+    async def cancel_if_waiting(self, id: str) -> bool:
+        """Call this before ending a container. True if its command had not started, nor will."""
+        return await self._claims.canceller.cancel(id)
+
+    @asynccontextmanager
+    async def transferring(self) -> AsyncIterator[None]:
+        """The block of an exec or a file transfer, which waits until it can open its files."""
+        with self.calling():
+            async with self._room_turn:
+                while not make_room(_RESERVED + _FOR_A_TRANSFER * (self._transfers + 1)):
+                    if not self._transfers:
+                        break  # No wait would help, and it may fit even so.
+                    self._warn_of_room()
+                    await asyncio.sleep(_RECHECK_SECONDS)
+        self._transfers += 1
+        try:
+            yield
+        finally:
+            self._transfers -= 1
+
+    def start_soon(self, work: Coroutine[None, None, None]) -> None:
+        """Run a coroutine until it returns or the session ends."""
+        self._background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._background.remove)
+
+    def _warn_of_room(self) -> None:
+        if not self._has_warned_of_room:
+            self._has_warned_of_room = True
+            _log.warning(
+                "further execs and file transfers wait for earlier ones, "
+                "since this program is near its limit of %d open files",
+                open_files_limit(),
+            )
+
     async def _own(self, opener: Opener) -> None:
         try:
             async with opener(self._leaving) as self._service:
+                self._claims = Claims(self._service)
                 self._settled.set()
                 try:
                     await self._leaving.wait()
@@ -159,12 +147,11 @@ class Session:
         while self._calls:
             self._call_ended.clear()
             await self._call_ended.wait()
-        for claim in self._claims:
-            claim.release()
-        if tasks := [claim.task for claim in self._claims]:
-            _, late = await asyncio.wait(tasks, timeout=_REMOVAL_SECONDS)
-            for task in late:
-                task.cancel()
+        for task in self._background:
+            task.cancel()
+        await self._claims.close(_REMOVAL_SECONDS)
+        if self._background:
+            await asyncio.wait(self._background)
 
 
 async def outwait(task: asyncio.Task[object], seconds: float | None = None) -> None:

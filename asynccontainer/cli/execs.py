@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ from asynccontainer.agent.client import Client
 from asynccontainer.agent.waiting import readable
 from asynccontainer.cli import codes, output, terminals
 from asynccontainer.cli.commands import UsageError
+from asynccontainer.cli.interrupts import ExecSignals
 from asynccontainer.runtime import channel
 
 TYPE_CHECKING = False
@@ -28,7 +28,7 @@ def execute(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
         readable(line.fileno())
         last = lines.hear(line)
         if last["kind"] == "started":
-            _pass_on_interrupts(line)
+            ExecSignals(line)
             last = _relay(line, lines.streams(last), arguments.interactive)
     outcome = lines.outcome(last)
     if outcome["reason"] == "timeout":
@@ -56,20 +56,6 @@ def _request(arguments: SimpleNamespace) -> dict[str, object]:
         "tty": arguments.tty,
         "window": terminals.window() if arguments.tty else None,
     }
-
-
-def _pass_on_interrupts(line: socket.socket) -> None:
-    """The first Ctrl-C is the command's, the second kills it, and the third leaves."""
-
-    def interrupt(*_signal: object) -> None:
-        signal.signal(signal.SIGINT, kill)
-        channel.send(line, "signal", number=int(signal.SIGINT))
-
-    def kill(*_signal: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        channel.send(line, "kill")
-
-    signal.signal(signal.SIGINT, interrupt)
 
 
 def _relay(line: socket.socket, streams: dict[str, int], interactive: bool) -> channel.Message:

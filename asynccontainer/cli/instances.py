@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
 from types import SimpleNamespace
@@ -12,9 +13,10 @@ from asynccontainer.agent.client import Client
 from asynccontainer.agent.waiting import readable
 from asynccontainer.cli import codes, output
 from asynccontainer.cli.commands import UsageError
-from asynccontainer.cli.interrupts import Interrupts
+from asynccontainer.cli.interrupts import ContainerSignals
 from asynccontainer.cli.specs import Source
 from asynccontainer.errors import Error, NotFoundError
+from asynccontainer.linux.limits import open_files_limit
 from asynccontainer.linux.process import allow_most_open_files
 
 Status = dict[str, Any]
@@ -36,16 +38,19 @@ def launch_instances(
         return 0
     if not arguments.detach and (arguments.interactive or arguments.tty):
         raise UsageError("launch", f"-i and -t cannot join {len(specs)} instances; add -d")
-    allow_most_open_files()  # Each instance takes one, and another to be stopped.
-    interrupts = Interrupts(settings)
-    clients = _submit(specs, source, arguments, settings, interrupts)
+    allow_most_open_files()  # Each instance that is followed takes one.
+    signals = ContainerSignals(settings)
+    clients = _submit(specs, source, arguments, settings, signals)
+    if len(clients) < len(specs):
+        return signals.code_if_not_run
     if arguments.detach:
-        statuses = [client.launched(id, lambda _: None) for id, client in clients.items()]
+        said: set[str] = set()
+        statuses = [client.launched(id, partial(_tell, said)) for id, client in clients.items()]
         finals = [
             each for each in statuses if each["state"] == "terminated" and not each["started"]
         ]
         for status in statuses:
-            _tell(status)
+            _tell(said, status)
         if arguments.json:
             output.write_json(statuses)
         else:
@@ -56,7 +61,7 @@ def launch_instances(
         for final in finals:
             with suppress(NotFoundError):
                 clients[final["id"]].call("remove", ref=final["id"])
-    unknown = codes.INTERRUPTED if interrupts.count else codes.NOT_RUN
+    unknown = signals.code_if_not_run
     return next(filter(None, (codes.of_container(final, unknown) for final in finals)), 0)
 
 
@@ -65,14 +70,15 @@ def _submit(
     source: Source,
     arguments: SimpleNamespace,
     settings: dict[str, str],
-    interrupts: Interrupts,
+    signals: ContainerSignals,
 ) -> dict[str, Client]:
     """All of them, or none. Each gets a client, which is for one thread."""
     clients: dict[str, Client] = {}
     try:
         for number, spec in enumerate(specs, 1):
-            if interrupts.count:
-                raise KeyboardInterrupt
+            if signals.received:
+                _withdraw(clients)
+                return {}
             client = Client(settings)
             status = client.submit(
                 json.dumps(spec).encode(),
@@ -85,13 +91,21 @@ def _submit(
                 tty=arguments.tty,
             )
             clients[status["id"]] = client
-            interrupts.aim_at(status["id"])
+            signals.aim_at(status["id"])
     except BaseException:
-        for id, client in clients.items():
-            with suppress(Error, OSError):
-                client.call("remove", ref=id, force=True)
+        _withdraw(clients)
         raise
     return clients
+
+
+def _withdraw(clients: dict[str, Client]) -> None:
+    """Those that wait are cancelled first, or they would start as the others are removed."""
+    if clients:
+        with suppress(Error, OSError):
+            next(iter(clients.values())).call("cancel", refs=list(clients))
+    for id, client in clients.items():
+        with suppress(Error, OSError):
+            client.call("remove", ref=id, force=True)
 
 
 def _stream_all(clients: dict[str, Client]) -> list[Status]:
@@ -99,15 +113,19 @@ def _stream_all(clients: dict[str, Client]) -> list[Status]:
     outcomes: SimpleQueue[Status | Exception] = SimpleQueue()
     ended = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # Waiting for this misses no Ctrl-C.
 
-    def follow(id: str) -> None:
-        try:
-            outcomes.put(_stream(clients[id], id, lock))
-        except Exception as error:
-            outcomes.put(error)
-        os.eventfd_write(ended, 1)
+    ids = iter(clients)
 
-    for id in clients:
-        Thread(target=follow, args=(id,), daemon=True).start()
+    def follow() -> None:
+        for id in ids:
+            try:
+                outcomes.put(_stream(clients[id], id, lock))
+            except Exception as error:
+                outcomes.put(error)
+            os.eventfd_write(ended, 1)
+
+    # An agent that we started has our limit too, and needs the rest for the containers.
+    for _ in range(min(len(clients), open_files_limit() // 4)):
+        Thread(target=follow, daemon=True).start()
     finals = {}
     for _ in clients:
         readable(ended)
@@ -121,6 +139,7 @@ def _stream_all(clients: dict[str, Client]) -> list[Status]:
 def _stream(client: Client, id: str, lock: Lock) -> Status:
     """Whole lines, so that instances do not cut into each other's. A terminal is told whose."""
     status: Status = {}
+    said: set[str] = set()
     held = dict.fromkeys(output.STREAMS, b"")
 
     def write(stream: str, data: bytes) -> None:
@@ -138,21 +157,22 @@ def _stream(client: Client, id: str, lock: Lock) -> Status:
             write(kind, data[:end])
             held[kind] = data[end:]
             continue
-        is_news = any(content[key] != status.get(key) for key in ("state", "message"))
         status = content
-        if is_news and status["state"] == "queued":
+        if status["state"] != "terminated":
             with lock:
-                _tell(status)
+                _tell(said, status)
     for stream, rest in held.items():
         write(stream, rest and rest + b"\n")
     with lock:
-        _tell(status)
+        _tell(said, status)
     return status
 
 
-def _tell(status: Status) -> None:
-    if status["state"] == "queued" and status["message"]:
-        output.note(f"{status['name']} is queued: {status['message']}")
-    elif status["state"] == "terminated" and (status["message"] or status["exit_code"]):
-        cause = status["message"] or f"exit code {status['exit_code']}"
-        output.note(f"{status['name']}: {cause}")
+def _tell(said: set[str], status: Status) -> None:
+    name, state, message = status["name"], status["state"], status["message"]
+    if state == "terminated" and not message and status["exit_code"]:
+        message = f"exit code {status['exit_code']}"
+    line = f"{name} is queued: {message}" if state == "queued" else f"{name}: {message}"
+    if message and state in ("provisioning", "queued", "running", "terminated") and line not in said:
+        said.add(line)
+        output.note(line)

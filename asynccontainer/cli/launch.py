@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from asynccontainer.agent.client import Client
 from asynccontainer.cli import codes, output
 from asynccontainer.cli.commands import UsageError
-from asynccontainer.cli.interrupts import Detached, Interrupts
+from asynccontainer.cli.interrupts import ContainerSignals, Detached
 from asynccontainer.cli.specs import Source
 from asynccontainer.errors import NotFoundError, SpecError
 
@@ -22,17 +22,20 @@ if TYPE_CHECKING:
 
     Status = dict[str, Any]
 
+# In the others, a message is left over from the last state or is about to be final.
+_TOLD_STATES = ("provisioning", "queued", "running", "terminated")
+
 
 class Narrator:
     """Shows a container's pull, and says what it waits for and why it ended, each thing once."""
 
-    def __init__(self, interrupts: Interrupts | None = None) -> None:
-        self._interrupts = interrupts
+    def __init__(self, signals: ContainerSignals | None = None) -> None:
+        self._signals = signals
         self._said: set[str] = set()
         self._progress: Progress | None = None
 
-    def follow_pull(self, status: Status) -> None:
-        if self._interrupts and self._interrupts.count:
+    def _follow_pull(self, status: Status) -> None:
+        if self._signals and self._signals.received:
             return  # Bars would be drawn over what Ctrl-C has printed.
         if status["progress"]:
             from asynccontainer.cli.progress import Progress
@@ -45,17 +48,19 @@ class Narrator:
             self._progress = None
 
     def tell(self, status: Status) -> None:
-        self.follow_pull(status)
+        self._follow_pull(status)
+        if status["state"] not in _TOLD_STATES:
+            return
         message = status["message"]
         if not message and status["reason"] == "stopped" and status["exit_code"] is None:
             message = f"{status['name']} was stopped before it ran"
-        if not message or message in self._said:
-            return
-        if status["state"] == "queued":
+        # A warning may have been part of an earlier message.
+        is_warning = status["state"] == "running"
+        if message and not any(
+            message in earlier if is_warning else message == earlier for earlier in self._said
+        ):
             self._said.add(message)
-            output.note(f"queued: {message}")
-        elif status["state"] == "terminated":
-            output.note(message)
+            output.note(f"queued: {message}" if status["state"] == "queued" else message)
 
 
 def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
@@ -115,7 +120,7 @@ def launch_spec(
 ) -> int:
     """Run a spec file's bytes, whose paths start at `base`, and which errors call `origin`."""
     client = Client(settings)
-    interrupts = Interrupts(settings)
+    signals = ContainerSignals(settings)
     options: dict[str, object] = {"attached": not detach, "stdin": interactive, "tty": tty}
     if tty:
         from asynccontainer.cli.terminals import window
@@ -123,12 +128,12 @@ def launch_spec(
         options["window"] = window()
     lifetime = "removed" if rm else "kept"
     id = client.submit(raw, base, origin, name=name, lifetime=lifetime, **options)["id"]
-    interrupts.aim_at(id)
-    narrator = Narrator(interrupts)
+    signals.aim_at(id)
+    narrator = Narrator(signals)
     if detach:
-        status = client.launched(id, narrator.follow_pull)
-        narrator.follow_pull(status)
-        if not interrupts.count and (status["state"] != "terminated" or status["started"]):
+        status = client.launched(id, narrator.tell)
+        narrator.tell(status)
+        if not signals.received and (status["state"] != "terminated" or status["started"]):
             return _detach(status, as_json)
     joins = not detach and (interactive or tty)
     final = _stream(client, id, narrator, joins=joins, interactive=interactive, once=interactive)
@@ -136,20 +141,27 @@ def launch_spec(
         return 0
     if rm:
         _remove(client, id)
-    return codes.of_container(final, codes.INTERRUPTED if interrupts.count else codes.NOT_RUN)
+    return codes.of_container(final, signals.code_if_not_run)
 
 
 def attach(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    client, ref, signals = Client(settings), arguments.ref, None
+    if arguments.sig_proxy:
+        ref = client.call("status", ref=ref)["id"]
+        signals = ContainerSignals(settings)
+        signals.aim_at(ref)
     final = _stream(
-        Client(settings),
-        arguments.ref,
-        Narrator(),
+        client,
+        ref,
+        Narrator(signals),
         joins=True,
         interactive=not arguments.no_stdin,
         once=False,
         tail=1 if os.isatty(output.STDOUT) else 0,  # A person needs to see the prompt.
     )
-    return 0 if final is None else codes.of_container(final)
+    if final is None:
+        return 0
+    return codes.of_container(final, signals.code_if_not_run if signals else codes.NOT_RUN)
 
 
 def wait(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
@@ -162,8 +174,6 @@ def wait(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
 
 
 def _detach(status: Status, as_json: bool) -> int:
-    if status["state"] == "queued":
-        Narrator().tell(status)
     if as_json:
         output.write_json(status)
     else:

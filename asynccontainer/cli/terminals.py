@@ -8,10 +8,12 @@ import select
 import signal
 import struct
 import termios
+import time
 import tty
 from _thread import start_new_thread
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
+from asynccontainer.agent.lines import EndOfInput
 from asynccontainer.cli import output
 from asynccontainer.cli.interrupts import Detached
 
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
 DETACH_KEYS = b"\x10\x11"  # Ctrl-P Ctrl-Q, as in Docker.
 
 _STDIN = 0
-_CTRL_D = b"\x04"
 _FATAL = ("SIGHUP", "SIGQUIT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _DETACH_SIGNAL = signal.SIGRTMIN
 
@@ -137,7 +138,9 @@ class Keyboard:
         if not self._is_terminal:
             os.close(self._target)
         elif self._once and self._active and not self._is_raw:  # A raw one has only hung up.
-            self._send(_CTRL_D * (1 if last == b"\n" else 2))  # The first only ends a line.
+            with closing(EndOfInput(self._target, last)) as end:
+                while self._active and (pause := end.type()):
+                    time.sleep(pause)
 
     def _send(self, data: bytes) -> bool:
         try:

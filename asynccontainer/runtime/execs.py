@@ -1,9 +1,9 @@
 """The supervisor's part in an exec, between its client outside and its keeper inside.
 
 to the client                                      from the client
-started  names, and their descriptors              signal  number
+started  names, and their descriptors              signal  number, group
 failed   text, exec_error                          kill    as hanging up does, but answered
-ended    code, signal, timed_out
+ended    code, signal, timed_out, out_of_memory
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import os
 import signal
 import socket
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -43,6 +44,7 @@ class Exec:
         self._has_started = self._is_killed = self._timed_out = self._client_left = False
         self._failure: Message | None = None
         self._wait_status: int | None = None
+        self._met_oom: Callable[[], bool] = lambda: False
         running.add(self)
         client.setblocking(False)
         loop.on(client.fileno(), self._hear_client)
@@ -51,6 +53,9 @@ class Exec:
         self._has_stand_in = isinstance(porters, Ushers)
         try:
             with step("start a process in the container"):
+                if isinstance(porters, Porters):
+                    before = porters.count_oom_kills()
+                    self._met_oom = lambda: porters.count_oom_kills() > before
                 self._line, theirs = channel.pair()
                 with theirs:
                     porters.send(order["user"], theirs.fileno(), request_file)
@@ -97,12 +102,16 @@ class Exec:
             text = "the container ended, or ran out of memory, before the command could start"
             failure = self._failure or {"text": text, "exec_error": None}
             channel.send(self._client, "failed", **failure)
-        elif os.WIFSIGNALED(status):
-            number = os.WTERMSIG(status)
-            channel.send(self._client, "ended", code=None, signal=number, timed_out=self._timed_out)
-        else:
-            code = os.WEXITSTATUS(status)
-            channel.send(self._client, "ended", code=code, signal=None, timed_out=False)
+            return
+        number = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
+        channel.send(
+            self._client,
+            "ended",
+            code=None if number else os.WEXITSTATUS(status),
+            signal=number,
+            timed_out=self._timed_out and bool(number),
+            out_of_memory=not self._is_killed and self._met_oom(),
+        )
 
     def _hear_keeper(self) -> None:
         assert self._line
@@ -166,6 +175,11 @@ class Exec:
             case {"kind": "signal", "number": int(number)} if self._has_stand_in:
                 if 0 < number < signal.NSIG and self._line:
                     channel.send(self._line, "signal", number=number)
+            case {"kind": "signal", "number": int(number), "group": True} if self._command:
+                # The command leads a session, so its pid names its group for as long as it lives.
+                if 0 < number < signal.NSIG and not has_ended(self._command[1]):
+                    with suppress(OSError):
+                        os.killpg(self._command[0], number)
             case {"kind": "signal", "number": int(number)} if self._command:
                 if 0 < number < signal.NSIG:
                     send_signal(self._command[1], number)

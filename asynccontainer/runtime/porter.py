@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from asynccontainer.linux import attributes, namespaces
+from asynccontainer.linux import attributes, cgroups, namespaces
 from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.ids import own_ids
 from asynccontainer.linux.paths import open_in_root
@@ -73,6 +73,16 @@ class Porters:
             self._user = user
             self._loop.later(_STAY_SECONDS, self.dismiss)
             self._fork(theirs, user)
+
+    def count_oom_kills(self) -> int:
+        """How many of the container's processes the kernel has killed for memory."""
+        files = [(folder, "memory.oom_control") for folder in self._plan.cgroups_v1]
+        if self._plan.cgroup_v2:
+            files.append((self._plan.cgroup_v2, "memory.events"))
+        for folder, name in files:
+            with suppress(OSError):  # Only the memory controller's hierarchy has the file.
+                return cgroups.counters(cgroups.read(folder, name)).get("oom_kill", 0)
+        return 0
 
     def dismiss(self) -> None:
         """It first carries out the orders that it has."""

@@ -110,7 +110,7 @@ async def test_a_timeout_or_cancellation_kills_the_descendants_and_nothing_else(
     async with engine.open(gate.spec("exec sleep 1000", "begun")) as box:
         await box.exec("sleep 600 &")
         result = await box.exec(FAMILY, timeout=0.5)
-        assert (result.status.reason, result.exit_code) == ("timeout", 137)
+        assert (result.status.reason, result.exit_code) == ("timeout", 124)
         assert await sleepers(box) == [600, 1000]
 
         async with box.spawn(FAMILY) as process:

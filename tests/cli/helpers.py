@@ -4,8 +4,8 @@ import json
 from subprocess import PIPE
 
 # Says when its trap is set, and then waits without holding the trap back.
-POLITE = "trap 'echo bye; exit 7' TERM; echo up; sleep 1000 & wait"
-STUBBORN = "trap 'echo no' TERM; echo up; while :; do sleep 1000 & wait; done"
+POLITE = "trap 'echo bye; exit 7' TERM INT; echo up; sleep 1000 & wait"
+STUBBORN = "trap 'echo no' TERM INT; echo up; while :; do sleep 1000 & wait; done"
 
 
 def spec(site, command, **fields):

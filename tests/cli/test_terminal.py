@@ -10,14 +10,14 @@ from tests.cli.terminal import CTRL_C, on_terminal
 from tests.support.driver import StandInGpu, make_driver
 
 
-def test_ctrl_c_stops_the_container_and_spares_the_agent_it_started(site):
+def test_ctrl_c_reaches_the_container_and_spares_the_agent_it_started(site):
     with on_terminal(site, "launch", spec(site, POLITE, name="job")) as terminal:
         terminal.expect("up")
         terminal.press(CTRL_C)
         assert terminal.finish() == 7
     assert b"bye" in terminal.screen
     assert site.cli("agent", "stop").stderr == ""
-    assert ask(site, "inspect", "job")["reason"] == "stopped"
+    assert ask(site, "inspect", "job")["reason"] == "exited"
 
 
 def test_a_second_ctrl_c_kills(site):

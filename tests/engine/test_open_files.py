@@ -1,5 +1,6 @@
 """An engine whose program has too low a limit on open files for its containers."""
 
+import asyncio
 import gc
 import os
 import resource
@@ -9,6 +10,7 @@ import pytest
 
 from asynccontainer import Error
 from asynccontainer.engine import open_files
+from asynccontainer.linux import limits
 from asynccontainer.linux.process import identify, open_process
 from tests.support.site import launch, sh
 
@@ -24,31 +26,42 @@ def lowest_free():
 def room_for(count):
     """Gaps below the highest descriptor are filled, so that the room is exact."""
     gc.collect()  # Or a file that an earlier test dropped could open a gap later.
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
     highest = max(map(int, os.listdir("/proc/self/fd")))
     fillers = []
     while lowest_free() <= highest:
         fillers.append(os.open(os.devnull, os.O_RDONLY))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free() + count, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free() + count, before[1]))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
         for filler in fillers:
             os.close(filler)
 
 
 @pytest.mark.anyio
-async def test_near_the_limit_a_launch_and_a_recovery_are_refused_and_nothing_is_lost(
-    site, monkeypatch
-):
+async def test_the_soft_limit_is_raised_only_when_a_launch_needs_it(site):
+    async with site.engine() as engine:
+        for room, is_raised in ((600, False), (open_files.FOR_A_LAUNCH // 2, True)):
+            with room_for(room):
+                assert (await launch(engine, SLEEP)).state == "running"
+                soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+                assert (soft == hard) == is_raised
+
+
+@pytest.mark.anyio
+async def test_near_the_limit_a_launch_waits_and_a_recovery_is_refused(site, monkeypatch):
+    # A hard limit, once lowered, could not be raised again for the other tests.
+    monkeypatch.setattr(limits, "allow_most_open_files", lambda: None)
     async with site.engine() as engine:
         first = await launch(engine, SLEEP)
         with room_for(open_files.FOR_A_LAUNCH // 2):
-            refused = await launch(engine, SLEEP)
-            await engine.remove(refused.id)
-        assert refused.reason == "launch_failed"
-        assert "ulimit -n" in refused.message
+            waiting = await launch(engine, sh("exit 3"))
+        assert waiting.state == "queued"
+        assert "ulimit -n" in waiting.message
+        assert (await asyncio.wait_for(engine.wait(waiting.id), 60)).exit_code == 3
+        await engine.remove(waiting.id)
     # Asking for more stands for many containers.
     with monkeypatch.context() as patch, room_for(100):
         patch.setattr(open_files, "FOR_RECOVERY", 200)

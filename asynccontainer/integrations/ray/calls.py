@@ -1,13 +1,15 @@
 """The caller's side: a Ray task for each spec, and their end when the caller leaves."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio.to_thread
 import ray
 
+from asynccontainer.api.collecting import check_max_output
 from asynccontainer.api.session import outwait
 from asynccontainer.errors import Error, SpecError
 from asynccontainer.integrations.ray.demands import Demand, demand_of, read_placement, read_spec
@@ -24,19 +26,34 @@ _TASK = ray.remote(max_calls=0)(run_container)
 _Outcome = asyncio.Future[Result | Error]
 
 
+class _Task(NamedTuple):
+    """A Ray task, and its place among all that this program has submitted."""
+
+    number: int
+    reference: Any
+
+
+_numbers = itertools.count()
+# For each event loop: the tasks that are about to be cancelled together, and what does that.
+_batches: dict[asyncio.AbstractEventLoop, tuple[dict[_Outcome, _Task], asyncio.Task[None]]] = {}
+
+
 async def run(
     spec: Spec | Mapping[str, Any],
     *,
     retries: int = 0,
     placement: Mapping[str, Any] | None = None,
     wait_for_nodes: bool = False,
+    max_output: int | None = None,
 ) -> Result:
     """Run a container to its end on some node. It is removed afterwards, and on cancellation.
 
     `retries` is how often it may start again after its worker or node was lost.
     """
     jobs = [_job(spec)]
-    async with aclosing(_outcomes(jobs, retries, placement, wait_for_nodes)) as outcomes:
+    async with aclosing(
+        _outcomes(jobs, retries, placement, wait_for_nodes, max_output)
+    ) as outcomes:
         _, outcome = await anext(outcomes)
     if isinstance(outcome, Error):
         raise outcome
@@ -49,6 +66,7 @@ def run_many(
     retries: int = 0,
     placement: Mapping[str, Any] | None = None,
     wait_for_nodes: bool = False,
+    max_output: int | None = None,
 ) -> AsyncGenerator[tuple[int, Result | Error], None]:
     """As each container ends: its place in `specs`, and its result or what `run` would raise.
 
@@ -62,7 +80,7 @@ def run_many(
             jobs.append(_job(spec))
         except SpecError as error:
             raise SpecError(f"specs[{index}]: {error}") from None
-    return _outcomes(jobs, retries, placement, wait_for_nodes)
+    return _outcomes(jobs, retries, placement, wait_for_nodes, max_output)
 
 
 def _job(data: Spec | Mapping[str, Any]) -> tuple[Spec, Demand]:
@@ -75,25 +93,26 @@ async def _outcomes(
     retries: int,
     placement: Mapping[str, Any] | None,
     wait_for_nodes: bool,
+    max_output: int | None,
 ) -> AsyncGenerator[tuple[int, Result | Error], None]:
+    check_max_output(max_output)
     tasks = await _tasks_for({demand for _, demand in jobs}, retries, placement, wait_for_nodes)
-    pending: dict[_Outcome, tuple[int, Any]] = {}
+    pending: dict[_Outcome, tuple[int, _Task]] = {}
     finished: asyncio.Queue[_Outcome] = asyncio.Queue()
     try:
         for index, (spec, demand) in enumerate(jobs):
-            reference = _submit(tasks[demand], spec)
+            reference = _submit(tasks[demand], spec, max_output)
             future = asyncio.wrap_future(reference.future())
             future.add_done_callback(finished.put_nowait)
             future.add_done_callback(lambda done: done.cancelled() or done.exception())
-            pending[future] = index, reference
+            pending[future] = index, _Task(next(_numbers), reference)
             await asyncio.sleep(0)  # A long list would starve the caller's other tasks.
         while pending:
             future = await finished.get()
             yield pending.pop(future)[0], _outcome(future)
     finally:
-        if left := {future: reference for future, (_, reference) in pending.items()}:
-            running = _ask_to_end(left, force=False)
-            await outwait(asyncio.create_task(_see_them_end(running)))
+        if left := {future: task for future, (_, task) in pending.items()}:
+            await outwait(_end_with_others(left))
 
 
 async def _tasks_for(
@@ -115,9 +134,9 @@ async def _tasks_for(
         raise Error(f"Ray refuses this placement: {error}") from None
 
 
-def _submit(task: Any, spec: Spec) -> Any:
+def _submit(task: Any, spec: Spec, max_output: int | None) -> Any:
     try:
-        return task.remote(spec.to_dict())
+        return task.remote(spec.to_dict(), max_output)
     except (TypeError, ValueError) as error:
         raise Error(f"Ray refuses this placement: {error}") from None
 
@@ -144,8 +163,20 @@ def _outcome(future: _Outcome) -> Result | Error:
     return error
 
 
-async def _see_them_end(running: dict[_Outcome, Any]) -> None:
+def _end_with_others(tasks: dict[_Outcome, _Task]) -> asyncio.Task[None]:
+    """Calls that are cancelled together end their tasks together, so that no other starts."""
+    loop = asyncio.get_running_loop()
+    if loop not in _batches or _batches[loop][1].done():
+        _batches[loop] = {}, asyncio.create_task(_end_batch())
+    batch, ending = _batches[loop]
+    batch.update(tasks)
+    return ending
+
+
+async def _end_batch() -> None:
     """Returns once the nodes have removed the containers."""
+    await asyncio.sleep(0)  # The other cancelled calls get their turn first.
+    running = _ask_to_end(_batches.pop(asyncio.get_running_loop())[0], force=False)
     # Ray can miss a cancellation that comes just as the task starts, so it is repeated.
     for _ in range(_CANCEL_SECONDS):
         if not running:
@@ -156,12 +187,12 @@ async def _see_them_end(running: dict[_Outcome, Any]) -> None:
         future.cancel()
 
 
-def _ask_to_end(tasks: dict[_Outcome, Any], *, force: bool) -> dict[_Outcome, Any]:
+def _ask_to_end(tasks: dict[_Outcome, _Task], *, force: bool) -> dict[_Outcome, _Task]:
     """Gives those that have not ended yet."""
     if not ray.is_initialized():
         return {}  # Ray ends the workers of a program that has left.
-    running = {future: reference for future, reference in tasks.items() if not future.done()}
+    running = {future: task for future, task in tasks.items() if not future.done()}
     # The last first, or those that wait would start as the others end.
-    for reference in reversed(running.values()):
-        ray.cancel(reference, force=force)
+    for task in sorted(running.values(), reverse=True):
+        ray.cancel(task.reference, force=force)
     return running

@@ -20,7 +20,7 @@ from asynccontainer.status import Result
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-def run_container(spec: dict[str, Any]) -> Result | Error:
+def run_container(spec: dict[str, Any], max_output: int | None) -> Result | Error:
     """An error is returned, since Ray would wrap a raised one in a class of its own.
 
     The agent ties the container to this process, so it ends however the worker does.
@@ -33,7 +33,7 @@ def run_container(spec: dict[str, Any]) -> Result | Error:
         with _signals() as signals, _devices_of_the_node():
             if context.is_canceled():  # Python drops an interrupt that lands in a finalizer.
                 raise KeyboardInterrupt
-            return _client().run(spec, signals)
+            return _client().run(spec, max_output, signals)
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None  # As Ray expects of a cancelled task.
     except Error as error:
@@ -108,10 +108,12 @@ class _Client:
         self._engine: Containerizer | None = None
         atexit.register(self._runner.close)
 
-    def run(self, spec: dict[str, Any], signals: socket.socket) -> Result:
-        return self._runner.run(self._run(spec, signals))
+    def run(self, spec: dict[str, Any], max_output: int | None, signals: socket.socket) -> Result:
+        return self._runner.run(self._run(spec, max_output, signals))
 
-    async def _run(self, spec: dict[str, Any], signals: socket.socket) -> Result:
+    async def _run(
+        self, spec: dict[str, Any], max_output: int | None, signals: socket.socket
+    ) -> Result:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task
 
@@ -122,7 +124,7 @@ class _Client:
         loop.add_reader(signals, cancel_if_interrupted)
         try:
             self._engine = self._engine or await connect().__aenter__()
-            return await self._engine.run(spec)
+            return await self._engine.run(spec, max_output=max_output)
         finally:
             loop.remove_reader(signals)
 

@@ -1,0 +1,208 @@
+"""Containers that a session submits, and ends again, without letting the queue start them."""
+
+import asyncio
+import logging
+import os
+from dataclasses import replace
+from datetime import datetime
+
+from asynccontainer.agent.environment import pull_environment
+from asynccontainer.agent.protocol import new_id
+from asynccontainer.engine.service import Lifetime, Service
+from asynccontainer.errors import Error, NotFoundError
+from asynccontainer.spec import Spec
+from asynccontainer.status import Reason, State, Status
+
+# Enough to share a commit. The rest wait here, where a cancellation costs nothing.
+_MOST_SUBMISSIONS = 64
+# A submission can hang on a file server, and must not hold up others' removal for long.
+_SUBMISSION_SECONDS = 5
+_SETTLING_SECONDS = 15
+_MOST_IN_ONE_REQUEST = 50_000
+
+_log = logging.getLogger(__name__)
+
+
+class Canceller:
+    """Takes containers out of the queue in one step, before any that runs is ended.
+
+    A cancelled `gather` ends its containers one by one. Each that ran would otherwise hand its
+    GPU to one whose turn to be ended has yet to come.
+    """
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._wanted: dict[str, asyncio.Future[bool]] = {}
+        self._submitting: set[asyncio.Future[Status | None]] = set()
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, id: str) -> asyncio.Future[bool]:
+        """Put a container into the next step. The future says whether that step ended it."""
+        if id not in self._wanted:
+            self._wanted[id] = asyncio.get_running_loop().create_future()
+        self._start()
+        return self._wanted[id]
+
+    def add_once_accepted(self, submission: asyncio.Future[Status | None]) -> None:
+        def accepted(_: object) -> None:
+            self._submitting.discard(submission)
+            if status := submission.result():
+                self.add(status.id)
+
+        if submission.done():
+            accepted(submission)
+            return
+        self._submitting.add(submission)
+        submission.add_done_callback(accepted)
+        self._start()
+
+    async def settled(self) -> None:
+        """Wait until all that were added have left the queue, unless more and more are added."""
+        if self._task and not self._task.done():
+            await asyncio.wait([self._task], timeout=_SETTLING_SECONDS)
+
+    async def cancel(self, id: str) -> bool:
+        """Whether the container was ended, since its command had not started."""
+        ended = self.add(id)
+        await self.settled()
+        return ended.done() and ended.result()
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def _start(self) -> None:
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._work())
+
+    async def _work(self) -> None:
+        await asyncio.sleep(0)  # Tasks that were cancelled together each get their turn first.
+        while self._wanted or self._submitting:
+            if not self._wanted:
+                answered, _ = await asyncio.wait(
+                    self._submitting,
+                    timeout=_SUBMISSION_SECONDS,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                if not answered:
+                    self._submitting.clear()
+                continue
+            count = min(len(self._wanted), _MOST_IN_ONE_REQUEST)
+            batch = dict(self._wanted.popitem() for _ in range(count))
+            try:
+                ended = set(await self._service.cancel(list(batch)))
+            except Error:
+                ended = set()  # The call that ends each container meets the same trouble.
+            for id, answer in batch.items():
+                answer.set_result(id in ended)
+
+
+class Claims:
+    """A session's claims."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.canceller = Canceller(service)
+        self.submitting = asyncio.Semaphore(_MOST_SUBMISSIONS)
+        self._open: set[Claim] = set()
+
+    def add(self, spec: Spec, lifetime: Lifetime, attached: bool) -> "Claim":
+        claim = Claim(self, spec, lifetime, attached)
+        self._open.add(claim)
+        claim.task.add_done_callback(lambda _: self._open.remove(claim))
+        return claim
+
+    async def close(self, seconds: float) -> None:
+        """Release every claim, and wait that long for the removals."""
+        for claim in self._open:
+            claim.release()
+        if tasks := [claim.task for claim in self._open]:
+            _, late = await asyncio.wait(tasks, timeout=seconds)
+            for task in late:
+                task.cancel()
+        self.canceller.close()
+
+
+class Claim:
+    """A container from before its submission until it is removed, or handed to the caller."""
+
+    def __init__(self, claims: Claims, spec: Spec, lifetime: Lifetime, attached: bool) -> None:
+        self.id = new_id()
+        self.handed_over = False
+        self.has_ended = False
+        self._claims = claims
+        self._is_sent = False
+        # Its status, or None if it was refused.
+        self._submission: asyncio.Future[Status | None] = asyncio.Future()
+        self._refusal: Exception | None = None
+        self._released = asyncio.Event()
+        self.task = asyncio.create_task(self._hold(spec, lifetime, attached))
+
+    async def accepted(self) -> None:
+        await asyncio.shield(self._submission)
+        if self._refusal:
+            raise self._refusal
+
+    def release(self) -> None:
+        if self._released.is_set():
+            return
+        self._released.set()
+        if self._is_sent and not self.handed_over and not self.has_ended:
+            self._claims.canceller.add_once_accepted(self._submission)
+
+    async def recall_end(self, gone: NotFoundError) -> Status:
+        """The final status of a container that somebody else has removed, from its events."""
+        service, status = self._claims.service, self._submission.result()
+        assert status
+        after = await service.last_event(datetime.fromisoformat(status.created).timestamp())
+        async for event in service.events(after, follow=False):
+            if event.id == self.id and event.state == State.RUNNING:
+                status = replace(status, started=event.time)
+            elif event.id == self.id and event.state == State.TERMINATED:
+                code = event.exit_code or 0
+                status = replace(
+                    status,
+                    state=event.state,
+                    reason=event.reason,
+                    exit_code=event.exit_code,
+                    signal=code - 128 if code > 128 and event.reason != Reason.EXITED else None,
+                    message=event.message,
+                    restarts=event.restarts,
+                    finished=event.time,
+                    pid=None,
+                )
+        if status.state != State.TERMINATED:
+            raise gone
+        return status
+
+    async def _hold(self, spec: Spec, lifetime: Lifetime, attached: bool) -> None:
+        service, status = self._claims.service, None
+        try:
+            async with self._claims.submitting:
+                if self._released.is_set():
+                    return
+                self._is_sent = True
+                # Never cut short: a removal must not overtake it.
+                status = await service.submit(
+                    spec,
+                    id=self.id,
+                    lifetime=lifetime,
+                    caller=None if lifetime == "kept" else os.getpid(),
+                    environment=pull_environment() if spec.image or spec.fetch else {},
+                    attached=attached,
+                )
+        except Exception as error:
+            self._refusal = error
+            return
+        finally:
+            self._submission.set_result(status)
+        await self._released.wait()
+        if self.handed_over:
+            return
+        await self._claims.canceller.settled()
+        try:
+            await service.remove(self.id, force=True)
+        except NotFoundError:
+            return  # Somebody else was quicker.
+        except Error as error:
+            _log.warning("cannot remove the container %s yet: %s", self.id, error)
