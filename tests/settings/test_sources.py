@@ -7,7 +7,7 @@ from unittest.mock import ANY
 import pytest
 
 from asynccontainer import SettingsError
-from asynccontainer.settings.sources import OPTIONS, gather, state_dir
+from asynccontainer.settings.sources import OPTIONS, gather, state_dir, with_config
 
 
 def test_a_flag_beats_a_variable_which_beats_the_config_file(monkeypatch):
