@@ -150,8 +150,8 @@ def test_a_member_is_not_told_which_process_has_a_port():
 
 
 def test_roots_prune_takes_members_results_only_when_asked_for_all_users(team):
-    alice = team.member("alice")
-    team.start()
+    team.serve()
+    alice = team.alice
     ask(team, alice, submit(FIRST, "hers", ["true"]), ("wait", {"ref": "hers"}))
     own = team.cli("launch", "-d", team.spec_file({"command": ["true"]})).stdout
     team.cli("wait", own.strip())
