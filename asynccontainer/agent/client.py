@@ -5,10 +5,11 @@ from __future__ import annotations
 import binascii
 import os
 import select
+from _thread import allocate_lock, start_new_thread
 from contextlib import suppress
 from types import SimpleNamespace
 
-from asynccontainer.agent import protocol, sockets
+from asynccontainer.agent import protocol, sockets, stalls
 from asynccontainer.agent.directory import START_SECONDS
 from asynccontainer.agent.environment import pull_environment
 from asynccontainer.agent.exchange import Exchange
@@ -21,6 +22,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
+
+_reported: dict[str, Exchange | None] = {}
 
 
 class Client:
@@ -136,13 +139,25 @@ class Client:
 
     def _run(self, exchange: Exchange) -> Iterator[tuple[int, Any]]:
         while True:
-            with self._locator.reach(after_loss=exchange.losses > 0) as connection:
+            with self._locator.connect() or self._await_agent(exchange) as connection:
                 if params := self._submissions.to_repeat(exchange, connection):
                     self._resubmit(params)
                 yield from _converse(connection, exchange)
             if exchange.done:
                 return
             exchange.lost()
+
+    def _await_agent(self, exchange: Exchange) -> sockets.Connection:
+        """A connection to an agent that has yet to start, or to come back."""
+        searching = allocate_lock()
+
+        def report() -> None:
+            while not searching.acquire(timeout=stalls.CHECK_SECONDS):
+                _report_stall(exchange)
+
+        with searching:
+            start_new_thread(report, ())
+            return self._locator.reach(after_loss=exchange.losses > 0)
 
     def _resubmit(self, params: dict[str, object]) -> None:
         """Give a new agent the environment for a pull, which no agent stores."""
@@ -154,10 +169,12 @@ class Client:
 
 def _converse(connection: sockets.Connection, exchange: Exchange) -> Iterator[tuple[int, Any]]:
     """Carry the exchange until it is done or the connection ends."""
+    exchange.agent_pid = sockets.peer(connection)[0]
     with suppress(ConnectionError):  # A refusal may be waiting to be read.
         connection.sendall(exchange.begin(), sockets.NO_SIGPIPE)
     while not exchange.done:
-        readable(connection.fileno())
+        while not readable(connection.fileno(), seconds=stalls.CHECK_SECONDS):
+            _report_stall(exchange)
         try:
             data = sockets.receive(connection, protocol.READ_SIZE, exchange.keep)
         except ConnectionError:
@@ -165,3 +182,11 @@ def _converse(connection: sockets.Connection, exchange: Exchange) -> Iterator[tu
         if not data:
             return
         yield from exchange.feed(data)
+
+
+def _report_stall(exchange: Exchange) -> None:
+    """Each line is printed once, however many threads wait."""
+    if (stall := exchange.stall()) and _reported.setdefault(stall, exchange) is exchange:
+        _reported[stall] = None
+        with suppress(OSError):
+            os.write(2, os.fsencode(f"asynccontainer: {stall}\n"))
