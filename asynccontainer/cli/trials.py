@@ -19,7 +19,8 @@ from asynccontainer.cli import host, output, table, views
 from asynccontainer.errors import Error, LaunchError
 from asynccontainer.gpu.discovery import discover
 from asynccontainer.gpu.places import Places
-from asynccontainer.isolators.network import firewalls, nft, usermode_programs
+from asynccontainer.isolators.network import firewalls, nft, subnets, usermode_programs
+from asynccontainer.isolators.network.endpoint import bridge_name
 from asynccontainer.linux import kernel
 from asynccontainer.linux.cgroups import can_filter_devices
 from asynccontainer.settings import Settings
@@ -65,7 +66,7 @@ async def examine(explicit: dict[str, str]) -> AsyncIterator[Check]:
         yield _failed("settings", error)
         return
     yield _check_cgroups()
-    for check in (*_check_user(settings.state_dir), *_check_bridge()):
+    for check in (*_check_user(settings.state_dir), *_check_bridge(settings)):
         yield check
     try:
         with _beside(settings.state_dir) as scratch:
@@ -219,7 +220,7 @@ def _check_user(state_dir: Path) -> Iterator[Check]:
         )
 
 
-def _check_bridge() -> Iterator[Check]:
+def _check_bridge(settings: Settings) -> Iterator[Check]:
     """It only looks, since a bridge would change the host. The other networks need none of this."""
     name = "bridge"
     try:
@@ -229,14 +230,15 @@ def _check_bridge() -> Iterator[Check]:
         nft.run("", "list", "tables")
         yield Check(name, "ok", f"{nft.program()} works, and the kernel has nftables")
         name = "firewall"
-        found = firewalls.obstacles()
+        subnet = settings.bridge_subnet or subnets.FIRST_CHOICE
+        found = firewalls.obstacles(firewalls.read(), bridge_name("0" * 8), subnet)
     except (Error, OSError) as error:
         yield Check(name, "warning", output.one_line(str(error)))
         return
     if found:
         yield Check(name, "warning", "for the bridge: " + ". Also, ".join(found))
     else:
-        yield Check(name, "ok", "no chain drops the bridge's traffic by default")
+        yield Check(name, "ok", "the host's rules let the bridge's traffic through")
 
 
 async def _try(engine: Containerizer, name: str, spec: dict[str, Any], success: str) -> Check:

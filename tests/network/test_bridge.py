@@ -44,12 +44,18 @@ def test_the_subnet_avoids_the_routes_of_the_host_and_other_engines(world, host_
     assert world.host.run("cat /proc/sys/net/ipv4/conf/uplink/forwarding") == "0\n"
 
 
-def test_a_full_subnet_is_named_and_an_address_comes_back(host_site):
+def test_a_request_waits_for_an_address_of_a_full_subnet(host_site):
     host_site.settings["bridge_subnet"] = "10.77.0.0/30"
     guest = host_site.guest()
     assert guest.address == "10.77.0.2"
-    refusal = host_site.refusal()
-    assert "10.77.0.0/30" in refusal
-    assert "--bridge-subnet" in refusal
+    waiting = host_site.queued()
+    assert "--bridge-subnet 10.77.0.0/30" in waiting["message"]
+    assert host_site.launch("true", "--rm", network="none").returncode == 0
     host_site.ok("rm", "-f", guest.id)
-    assert host_site.guest().address == "10.77.0.2"
+    assert host_site.once_running(waiting["id"]).address == "10.77.0.2"
+
+
+def test_a_subnet_that_the_host_uses_is_refused_at_once(host_site):
+    host_site.settings["bridge_subnet"] = "198.51.0.0/16"
+    assert "overlaps the host's route" in host_site.refusal()
+    assert host_site.ok("ps", "-a", "-q") == ""

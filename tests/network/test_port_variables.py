@@ -1,6 +1,7 @@
 import json
 
 from tests.network.traffic import ask
+from tests.support.agents import kill_agent
 from tests.support.site import sh
 
 SAME = {"container": 0, "env": ["PORT1", "PORTS"]}
@@ -26,9 +27,8 @@ def test_on_the_hosts_network_no_port_is_given_twice(host_site):
     agent = host_site.start_agent()
     assert launch("first", SAME).returncode == 0
     port, _ = variables(host_site, "first")
-    agent.kill()
-    agent.wait()
-    assert "taken by the container first" in launch("second", SAME | {"host": port}).stderr
+    kill_agent(host_site, agent)
+    assert "the container first has" in launch("second", SAME | {"host": port}).stderr
     host_site.cli("stop", "first")
-    assert launch("third", SAME | {"host": port}).returncode == 0
-    assert variables(host_site, "third") == [port, port]
+    host_site.once_running("second")
+    assert variables(host_site, "second") == [port, port]

@@ -5,6 +5,7 @@ import pytest
 
 from tests.network.traffic import TCP, UDP, ask, dial, is_shut, talk
 from tests.network.world import HOST, OUTSIDE
+from tests.support.agents import kill_agent
 
 
 def test_a_port_is_open_where_it_was_published_and_nowhere_else(world, host_site, servers):
@@ -23,10 +24,10 @@ def test_a_port_is_open_where_it_was_published_and_nowhere_else(world, host_site
     assert is_shut(world.host, OUTSIDE, 8002)
 
 
-def test_a_taken_port_fails_the_launch_and_names_its_holder(world, host_site, servers):
+def test_the_holder_of_a_taken_port_is_named(world, host_site, servers):
     guest = host_site.guest(name="notebook", ports=["8888:80"])
     servers.start(guest, 80)
-    refusal = host_site.refusal(ports=["0.0.0.0:8888:80"])
+    refusal = host_site.refusal(ports=["0.0.0.0:8888:80"], queue_timeout=0)
     assert "8888" in refusal
     assert "notebook" in refusal
     assert ask(world.host, "127.0.0.1", 8888)
@@ -66,8 +67,7 @@ def test_connections_work_while_the_agent_is_dead_and_after(world, host_site, se
             return all(map(talk, clients)) and all(ask(*way) for way in ways)
 
         assert all_work()
-        agent.kill()
-        agent.wait()
+        kill_agent(host_site, agent)
         assert all_work()
         status = host_site.status(guest.id)
         assert (status["address"], status["ports"]) == (guest.address, guest.status["ports"])

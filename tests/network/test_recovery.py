@@ -8,6 +8,7 @@ import pytest
 
 from tests.network.traffic import ask
 from tests.network.world import FAR, HOST
+from tests.support.agents import kill_agent
 from tests.support.gate import Watched
 from tests.support.site import sh
 
@@ -15,18 +16,17 @@ from tests.support.site import sh
 NEWS = {"link": (0, 0x1), "address": (0, 0x10), "rule": (12, 1 << 6)}
 
 
-def kill_at_news(world, agent, news, start):
+def kill_at_news(site, agent, news, start):
     """Kill the agent as soon as the command from `start` has made it change such a thing."""
     protocol, groups = NEWS[news]
-    with world.host.socket(socket.SOCK_RAW, socket.AF_NETLINK, protocol) as listener:
+    with site.host.socket(socket.SOCK_RAW, socket.AF_NETLINK, protocol) as listener:
         listener.bind((0, groups))
         listener.settimeout(30)
         command = start()
         listener.recv(1)
         # The command goes first, or it would start another agent.
         command.kill()
-        agent.kill()
-    agent.wait()
+        kill_agent(site, agent)
 
 
 def empty(site):
@@ -40,7 +40,7 @@ def test_a_kill_while_the_bridge_is_built_leaves_nothing(world, host_site, news)
     before = world.traces()
     spec = host_site.spec_file(sh("exec sleep 600", network="bridge", ports=["8000:80"]))
     kill_at_news(
-        world, host_site.start_agent(), news, lambda: host_site.popen("launch", "-d", spec)
+        host_site, host_site.start_agent(), news, lambda: host_site.popen("launch", "-d", spec)
     )
     empty(host_site)
     assert world.traces() == before
@@ -53,7 +53,7 @@ def test_kills_in_a_launch_and_a_removal_spare_the_others(world, host_site, serv
     servers.start(world.outside, 80)
     spec = host_site.spec_file(sh("exec sleep 600", network="bridge", ports=["8002:80"]))
     for news, command in [("link", ["launch", "-d", spec]), ("rule", ["rm", "-f", doomed.id])]:
-        kill_at_news(world, agent, news, partial(host_site.popen, *command))
+        kill_at_news(host_site, agent, news, partial(host_site.popen, *command))
         agent = host_site.start_agent()
         assert ask(world.host, "127.0.0.1", 8000)
         assert ask(kept, FAR, 80) == HOST
@@ -72,8 +72,7 @@ def test_what_a_container_held_goes_though_it_ended_unseen(world, host_site):
     guest = host_site.guest(ports=["8000:80"])
     # A socket keeps the container's namespace, and so its link, from going by itself.
     with guest.socket():
-        agent.kill()
-        agent.wait()
+        kill_agent(host_site, agent)
         process = Watched(guest.pid)
         os.kill(guest.pid, signal.SIGKILL)
         process.wait()
@@ -94,7 +93,23 @@ def test_a_new_agent_puts_back_rules_that_were_flushed(world, host_site, servers
     assert ask(world.host, "127.0.0.1", 8000)
 
 
-def test_a_launch_mends_the_bridge_after_ip_forward_was_turned_off(world, host_site, servers):
+def test_flushed_rules_come_back_with_no_command_after_the_agent_is_killed(
+    world, host_site, servers
+):
+    agent = host_site.start_agent()
+    servers.start(host_site.guest(ports=["8000:80"]), 80)
+    agent.send_signal(signal.SIGSTOP)
+    world.host.run("nft flush ruleset")
+    protocol, groups = NEWS["rule"]
+    with world.host.socket(socket.SOCK_RAW, socket.AF_NETLINK, protocol) as news:
+        news.bind((0, groups))
+        news.settimeout(30)
+        agent.kill()
+        news.recv(1)
+    assert ask(world.host, "127.0.0.1", 8000)
+
+
+def test_a_launch_fixes_the_bridge_after_ip_forward_was_turned_off(world, host_site, servers):
     servers.start(world.outside, 80)
     world.host.run("echo 1 > /proc/sys/net/ipv4/ip_forward")
     earlier = host_site.guest()

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from tests.network.traffic import TCP, UDP, ask, dial, is_shut, talk
-from tests.network.world import FAR, HOST, LINK_LOCAL, Guest, HostSite
+from tests.network.world import FAR, HOST, KILLED_ONCE, LINK_LOCAL, Guest, HostSite
+from tests.support.agents import kill_agent
 from tests.support.gate import Watched
 from tests.support.registry import require
 from tests.support.site import UserSite
@@ -35,14 +36,6 @@ class UserHostSite(HostSite, UserSite):
             and each.info["cwd"].startswith(str(self.state_dir))
         ]
         return [Watched(each.pid) for each in (parent, *parent.children(recursive=True))]
-
-    def kill_agent(self):
-        with socket.socket(socket.AF_UNIX) as link:
-            folder = os.open(self.state_dir, os.O_PATH)
-            link.connect(f"/proc/self/fd/{folder}/agent.sock")
-            os.close(folder)
-            credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        kill(Watched(memoryview(credentials).cast("i")[0]))
 
 
 def kill(process):
@@ -98,7 +91,7 @@ def test_ports_outlive_the_agent_and_end_with_the_container(user, world, servers
     carriers = user.carriers()
     with dial(world.host, "127.0.0.1", 8080) as connection:
         assert talk(connection)
-        user.kill_agent()
+        kill_agent(user)
         assert talk(connection)
     assert ask(world.host, "127.0.0.1", 5000, UDP)
     assert ask(world.host, HOST, public)
@@ -109,8 +102,8 @@ def test_ports_outlive_the_agent_and_end_with_the_container(user, world, servers
     assert is_shut(guest, "10.0.2.2", 7000, UDP)
 
     assert user.status("first")["ports"] == guest.status["ports"]
-    assert "taken by the container first" in user.launch("true", "--rm", ports=["8080:80"]).stderr
-    user.kill_agent()
+    assert "the container first has" in user.refusal(ports=["8080:80"], queue_timeout=0)
+    kill_agent(user)
     kill(Watched(guest.pid))
     for process in carriers:
         process.wait()
@@ -126,14 +119,53 @@ def test_a_picked_udp_port_works_or_is_refused(user, world, servers):
         assert ask(world.host, "127.0.0.1", guest.ports[0], UDP)
 
 
-def test_a_container_that_loses_its_network_ends(user):
+def test_a_container_whose_network_helper_is_killed_is_connected_again(user, world, servers):
+    guest = user.guest(ports=["8080:80"])
+    servers.start(guest, 80)
+    for machine in (world.host, world.outside):
+        servers.start(machine, 7000)
+    for victim in (0, 1):
+        carriers = user.carriers()
+        kill(carriers[victim])
+        for process in carriers:
+            process.wait()
+        user.until(guest.id, lambda _: not is_shut(world.host, "127.0.0.1", 8080))
+        assert ask(guest, FAR, 7000) == HOST
+        assert is_shut(guest, HOST, 7000)
+    assert user.status(guest.id)["pid"] == guest.pid
+
+
+def test_a_launch_whose_network_helper_is_killed_is_attempted_again(user, request):
+    program = request.node.callspec.params["user"]
+    user.shadow(program, KILLED_ONCE)
+    done = user.launch("echo ran", "--rm")
+    assert (done.returncode, done.stdout) == (0, "ran\n"), done.stderr
+    assert (user.path / "bin" / f"{program}.killed").exists()
+
+
+def test_a_request_waits_for_the_port_of_another_container(user, world, servers):
+    first = user.guest(ports=["8080:80"])
+    second = user.queued(ports=["8080:81"])
+    user.ok("rm", "-f", first.id)
+    servers.start(user.once_running(second["id"]), 81)
+    assert ask(world.host, "127.0.0.1", 8080)
+
+
+def test_an_address_that_the_host_gains_is_closed_too(user, world, servers):
     guest = user.guest()
-    carriers = user.carriers()
-    kill(carriers[0])
-    for process in carriers:
-        process.wait()
-    user.cli("wait", guest.id)
-    assert "carried its network" in user.status(guest.id)["message"]
+    servers.start(world.host, 7000)
+    world.host.run("ip address add 192.0.2.77 dev uplink")
+    user.until(guest.id, lambda _: is_shut(guest, "192.0.2.77", 7000))
+    assert ask(user.guest(allow=["host"]), "192.0.2.77", 7000)
+
+
+@pytest.mark.parametrize("user", ["pasta"], indirect=True)
+def test_pasta_reads_the_namespace_where_its_apparmor_profile_allows(user):
+    user.guest()
+    command = psutil.Process(user.carriers()[1].pid).cmdline()
+    path = command[command.index("--netns") + 1]
+    assert os.path.dirname(path) == f"/run/user/{user.account.uid}/netns"
+    assert not user.account.outside(os.path.dirname(path)).exists()
 
 
 @pytest.mark.parametrize("user", ["pasta"], indirect=True)

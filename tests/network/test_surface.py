@@ -1,9 +1,8 @@
-"""The bridge as people meet it: `run`, `ps`, `stats`, `doctor` and the example."""
+"""The bridge as people meet it: `run`, `ps`, `stats` and the example."""
 
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,12 +14,6 @@ from tests.support.driver import make_driver
 from tests.support.images import busybox_image
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "web_service.py"
-needs_iptables = pytest.mark.skipif(not shutil.which("iptables-nft"), reason="needs iptables")
-
-
-def firewall(site):
-    checks = json.loads(site.cli("doctor", "--json", "--isolation=").stdout)["checks"]
-    return next(check for check in checks if check["name"] == "firewall")
 
 
 def test_run_is_on_the_bridge_and_the_tables_show_it(host_site):
@@ -55,38 +48,3 @@ def test_the_example_of_a_web_service(world, host_site):
     done = subprocess.run(command, env=host_site.env, capture_output=True, text=True)
     assert re.match(r"http://127.0.0.1:\d+/ answers: GPU 0: ", done.stdout), done
     assert host_site.ok("ps", "-aq") == ""
-
-
-@pytest.mark.parametrize(
-    ("rules", "cause"),
-    [
-        pytest.param(
-            "iptables-nft -N DOCKER-USER; iptables-nft -P FORWARD DROP",
-            "Docker's rules drop forwarded",
-            marks=needs_iptables,
-        ),
-        (
-            "nft 'add table inet own; "
-            "add chain inet own through { type filter hook forward priority 0; policy drop; }'",
-            "inet own through drops forwarded",
-        ),
-    ],
-    ids=["docker", "nftables"],
-)
-def test_doctor_gives_the_remedy_for_rules_that_drop(world, host_site, rules, cause):
-    world.host.run(rules)
-    before = world.traces()
-    check = firewall(host_site)
-    assert (check["result"], world.traces()) == ("warning", before)
-    assert cause in check["message"]
-    world.host.run(check["message"].split("`")[1])
-    assert firewall(host_site)["result"] == "ok"
-    world.host.run("nft flush ruleset")
-
-
-@needs_iptables
-def test_doctor_speaks_to_ufw_in_its_own_words(world, host_site):
-    world.host.run("iptables-nft -N ufw-user-forward; iptables-nft -P FORWARD DROP")
-    remedy = "`ufw route allow in on acb-+ && ufw route allow out on acb-+`"
-    assert remedy in firewall(host_site)["message"]
-    world.host.run("nft flush ruleset")

@@ -2,8 +2,10 @@
 
 import ctypes
 import json
+import shutil
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.site import Site, sh
@@ -11,6 +13,9 @@ from tests.support.site import Site, sh
 HOST, OUTSIDE = "198.51.100.2", "198.51.100.1"
 # Held by the outside, and reached from the host by its default route.
 FAR, LINK_LOCAL = "203.0.113.9", "169.254.77.7"
+
+# For `HostSite.shadow`: the first call of the program is killed.
+KILLED_ONCE = 'if mkdir "$0.killed" 2>/dev/null; then kill -KILL $$; fi'
 
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -156,6 +161,19 @@ class HostSite(Site):
     def command(self, *arguments):
         return self.host.command(*super().command(*arguments))
 
+    @property
+    def env(self):
+        env = super().env
+        return env | {"PATH": f"{self.path / 'bin'}:{env['PATH']}"}
+
+    def shadow(self, program, script):
+        """Have the script run before each call of the real program."""
+        wrapper = self.path / "bin" / program
+        wrapper.parent.mkdir(exist_ok=True)
+        wrapper.parent.chmod(0o777)
+        wrapper.write_text(f'#!/bin/sh\n{script}\nexec {shutil.which(program)} "$@"\n')
+        wrapper.chmod(0o755)
+
     def ok(self, *arguments):
         done = self.cli(*arguments)
         assert done.returncode == 0, done.stderr
@@ -171,6 +189,25 @@ class HostSite(Site):
         assert done.returncode == 0, done.stderr
         return Guest(json.loads(done.stdout))
 
+    def queued(self, script="exec sleep 600", **fields):
+        """The status of a bridged container that has to wait."""
+        done = self.launch(script, "--detach", "--json", **fields)
+        assert done.returncode == 0, done.stderr
+        status = json.loads(done.stdout)
+        assert status["state"] == "queued", status
+        return status
+
+    def until(self, ref, condition):
+        """Its first status that meets the condition, for a change that no event announces."""
+        deadline = time.monotonic() + 30
+        while not condition(status := self.status(ref)):
+            assert status["state"] != "terminated", status
+            assert time.monotonic() < deadline, status
+        return status
+
+    def once_running(self, ref):
+        return Guest(self.until(ref, lambda status: status["state"] == "running"))
+
     def refusal(self, **fields):
         done = self.launch("true", "--rm", **fields)
         assert done.returncode != 0
@@ -181,7 +218,7 @@ class HostSite(Site):
         return json.loads(self.ok("inspect", ref))
 
     def _empty(self):
-        if containers := [path.name for path in self.state_dir.glob("containers/*")]:
-            self.cli("rm", "-f", *containers)
         if (self.state_dir / "state.db").exists():
+            if containers := self.cli("ps", "-a", "-q").stdout.split():
+                self.cli("rm", "-f", *containers)
             self.cli("agent", "stop")

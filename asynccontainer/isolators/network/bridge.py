@@ -1,7 +1,9 @@
 """The network of bridged containers, for root."""
 
 import asyncio
+import errno
 import logging
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,15 +11,17 @@ from ipaddress import IPv4Address, ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import anyio
 import msgspec
+from msgspec.structs import replace
 
-from asynccontainer.errors import Error
-from asynccontainer.isolators.base import Host, Workload
-from asynccontainer.isolators.network import flushes, names, nft
-from asynccontainer.isolators.network.endpoint import Endpoint, Forward
+from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
+from asynccontainer.isolators.base import Host, Waiting, Workload
+from asynccontainer.isolators.network import changes, firewalls, host_ports, names, nft, subnets
+from asynccontainer.isolators.network.endpoint import Endpoint, Owner, bridge_name
 from asynccontainer.linux.process import boot_id
 from asynccontainer.runtime.plan import LaunchPlan
-from asynccontainer.spec import Spec
+from asynccontainer.userns.members import Member
 
 if TYPE_CHECKING:
     from asynccontainer.isolators.network.wiring import Wiring
@@ -26,6 +30,10 @@ _Result = TypeVar("_Result")
 _log = logging.getLogger("asynccontainer")
 # Each is a descriptor in the supervisor's order.
 _MOST_PORTS = 200
+# With these, the kernel says that it will never make the link.
+_LASTING_ERRNOS = (errno.EOPNOTSUPP, errno.EPERM)
+# How long a launch waits for the host's firewall rules, and how long a reading of them is used.
+_FIREWALL_PATIENCE_SECONDS, _FIREWALL_FRESH_SECONDS = 2, 5
 _RESOLVED_STUBS = ("127.0.0.53", "127.0.0.54")
 _RESOLVED_UPSTREAMS = Path("/run/systemd/resolve/resolv.conf")
 
@@ -41,12 +49,15 @@ class BridgeNetwork:
         self._marking = asyncio.Lock()
         self._saved: object = None
         self._is_guarded = False
+        # The latest reading of the host's firewall rules, and when it began.
+        self._firewalls: asyncio.Future[list[firewalls.Firewall]] | None = None
+        self._firewalls_read = 0.0
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
         if not (mark := self._host.state.get("bridge")):
             return
         live = {
-            each.id: (each.name, msgspec.convert(_state(each)["endpoint"], Endpoint))
+            each.id: (each.name, _stored_endpoint(each))
             for each in workloads
             if each.pid and "endpoint" in _state(each)
         }
@@ -72,20 +83,38 @@ class BridgeNetwork:
                     f"the bridge has IPv4 only, and cannot reach the name server {server}\n"
                     "Give an IPv4 address in dns."
                 )
+        # A host that can have no bridge is found out now, so that any later failure may pass.
+        if not (self._wiring and self._wiring.subnet):
+            with suppress(HostError):
+                await self._mark()  # First, so that the next engine looks for what a crash leaves.
+                await self._do(lambda wiring: wiring.set_up())
+                self._guard()
+                await self._mark()
+
+    def obstacle(self, admitted: int) -> Waiting | None:
+        """Why one more container must wait, when so many have been promised an address."""
+        built = self._wiring and self._wiring.subnet
+        subnet = built or self._host._settings.bridge_subnet or subnets.FIRST_CHOICE
+        if admitted < subnets.capacity(subnet):
+            return None
+        return Waiting(
+            message=f"waiting for an address on the bridge, since all {admitted} "
+            f"of its --bridge-subnet {subnet} are in use"
+        )
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
-        state, wanted = _state(workload), _wanted(workload.spec)
+        state, wanted = _state(workload), _wanted(workload)
+        self._read_firewalls()
         if self._saved is None:
-            await self._mark()  # First, so that the next engine looks for what a crash leaves.
-        endpoint, descriptors = await self._do(
-            lambda wiring: wiring.add(
-                workload.id,
-                workload.name,
-                wanted,
-                state.get("picked", ()),
-                workload.member is not None,
+            await self._mark()
+        try:
+            endpoint, descriptors = await self._do(
+                lambda wiring: wiring.add(
+                    workload.id, workload.name, wanted, state.get("picked", ())
+                )
             )
-        )
+        except Error as error:
+            raise HostError(str(error)) from None
         self._guard()
         await self._mark()
         state["endpoint"] = msgspec.to_builtins(endpoint)
@@ -97,7 +126,32 @@ class BridgeNetwork:
         return LaunchPlan(namespaces=["net"], files=files, held_descriptors=descriptors)
 
     async def isolate(self, workload: Workload, pid: int) -> None:
-        await self._do(lambda wiring: wiring.connect(workload.id, pid))
+        await self._do(
+            lambda wiring: wiring.connect(workload.id, pid),
+            may_pass=lambda number: number not in _LASTING_ERRNOS,
+        )
+        await self._warn_of_firewalls(workload)
+
+    def _read_firewalls(self) -> "asyncio.Future[list[firewalls.Firewall]]":
+        reading, age = self._firewalls, time.monotonic() - self._firewalls_read
+        if not reading or (reading.done() and age > _FIREWALL_FRESH_SECONDS):
+            reading = asyncio.get_running_loop().run_in_executor(None, _firewalls_if_readable)
+            self._firewalls, self._firewalls_read = reading, time.monotonic()
+        return reading
+
+    async def _warn_of_firewalls(self, workload: Workload) -> None:
+        assert self._wiring
+        assert self._wiring.subnet
+        bridge, subnet = bridge_name(self._host.engine_id), self._wiring.subnet
+        needs = _needs(_stored_endpoint(workload))
+        with anyio.move_on_after(_FIREWALL_PATIENCE_SECONDS):
+            read = await asyncio.shield(self._read_firewalls())
+            found = await anyio.to_thread.run_sync(
+                firewalls.obstacles, read, bridge, subnet, needs, abandon_on_cancel=True
+            )
+            for obstacle in found:
+                workload._warn(f"its network is cut off: {obstacle}")
+                self._firewalls = None  # The next launch may come right after the remedy.
 
     async def cleanup(self, workload: Workload) -> None:
         if "bridge" in self._host.state:
@@ -117,14 +171,16 @@ class BridgeNetwork:
 
     def _guard(self) -> None:
         async def repair() -> None:
-            try:
-                await self._do(lambda wiring: wiring.repair())
-            except Error as error:
-                _log.warning("%s", error)
+            await self._do(lambda wiring: wiring.repair())
+
+        async def follow_routes() -> None:
+            await self._do(lambda wiring: wiring.follow_routes())
+            await self._mark()
 
         if not self._is_guarded:
             self._is_guarded = True
-            self._host.start_soon(lambda: flushes.follow(repair))
+            self._host.start_soon(lambda: changes.follow_rules(repair))
+            self._host.start_soon(lambda: changes.follow_routes(follow_routes))
 
     async def _mark(self) -> None:
         async with self._marking:
@@ -140,7 +196,13 @@ class BridgeNetwork:
                 await self._host.checkpoint()
                 self._saved = mark
 
-    async def _do(self, step: "Callable[[Wiring], _Result]") -> _Result:
+    async def _do(
+        self,
+        step: "Callable[[Wiring], _Result]",
+        may_pass: Callable[[int | None], bool] = lambda number: number in PASSING_ERRNOS,
+    ) -> _Result:
+        """Run the step in the thread. `may_pass` says which errnos make a `HostError`."""
+
         def work() -> _Result:
             if not self._wiring:
                 from asynccontainer.isolators.network.wiring import Wiring  # Loads pyroute2.
@@ -151,6 +213,8 @@ class BridgeNetwork:
         try:
             return await asyncio.wrap_future(self._thread.submit(work))
         except OSError as error:
+            if may_pass(error.errno):
+                raise HostError(f"cannot set up the bridge: {error.strerror or error}") from None
             raise Error(
                 f"cannot set up the bridge: {error}\nIt needs CAP_NET_ADMIN, a writable /proc/sys, "
                 f"and bridge, veth and nftables in the kernel; or {nft.OTHER_NETWORKS}."
@@ -162,19 +226,47 @@ def _state(workload: Workload) -> dict[str, Any]:
     return state
 
 
-def _wanted(spec: Spec) -> Endpoint:
+def _stored_endpoint(workload: Workload) -> Endpoint:
+    """The container's record says whose it is, also where the stored endpoint does not."""
+    stored = msgspec.convert(_state(workload)["endpoint"], Endpoint)
+    return replace(stored, owner=_owner(workload.member))
+
+
+def _owner(member: Member | None) -> Owner | None:
+    if not member:
+        return None
+    return Owner(member.uid, tuple((first, first + count - 1) for _, first, count in member.uids))
+
+
+def _needs(endpoint: Endpoint) -> list[firewalls.Need]:
+    needs: list[firewalls.Need] = ["outside"]
+    if any(not IPv4Address(each.address).is_loopback for each in endpoint.forwards):
+        needs.append("published")
+    if "host" in endpoint.allow or (endpoint.relay and IPv4Address(endpoint.relay).is_loopback):
+        needs.append("host")
+    return needs
+
+
+def _firewalls_if_readable() -> list[firewalls.Firewall]:
+    try:
+        return firewalls.read()
+    except (Error, OSError) as error:
+        _log.warning("cannot read the host's firewall rules: %s", error)
+        return []
+
+
+def _wanted(workload: Workload) -> Endpoint:
+    spec = workload.spec
     relay = None if spec.dns else _relay()
     servers = map(IPv4Address, spec.dns) if spec.dns else names.host_resolvers()
     resolvers = [str(server) for server in servers if not server.is_loopback]
     return Endpoint(
         address="",
-        forwards=[
-            Forward(port.address, port.host or 0, port.container, port.protocol)
-            for port in spec.ports
-        ],
+        forwards=host_ports.requested(spec),
         allow=list(spec.allow),
         resolvers=resolvers + ([relay] if relay else []),
         relay=relay,
+        owner=_owner(workload.member),
     )
 
 

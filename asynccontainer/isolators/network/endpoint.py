@@ -1,6 +1,7 @@
 """What one container has on the bridge, and the names that follow from it."""
 
 from ipaddress import IPv4Address
+from pathlib import Path
 
 import msgspec
 
@@ -19,6 +20,14 @@ class Forward(msgspec.Struct, frozen=True):
         return overlap and (host, protocol) == (self.host, self.protocol)
 
 
+class Owner(msgspec.Struct, frozen=True):
+    """The member whose container it is."""
+
+    uid: int
+    # The first and last of each range of host uids that are the member's, its own included.
+    uids: tuple[tuple[int, int], ...]
+
+
 class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     address: str
     forwards: list[Forward]
@@ -26,6 +35,14 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     # The name servers that it may ask wherever they are, and the one behind the bridge's address.
     resolvers: list[str]
     relay: str | None
+    # None for root.
+    owner: Owner | None = None
+
+
+def uplinks() -> list[str]:
+    """The host's interfaces that have a default route, or half of one as a VPN's has."""
+    routes = map(str.split, Path("/proc/thread-self/net/route").read_text().splitlines()[1:])
+    return [route[0] for route in routes if route[7] in ("00000000", "00000080")]
 
 
 def bridge_name(engine_id: str) -> str:

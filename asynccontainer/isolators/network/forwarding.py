@@ -9,7 +9,9 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from asynccontainer.errors import PASSING_ERRNOS
 from asynccontainer.isolators.network import nft
 from asynccontainer.isolators.network.endpoint import BRIDGES, VETHS
 
@@ -39,16 +41,30 @@ def closed() -> set[str]:
         if not name.startswith((BRIDGES, VETHS))
         and name not in ("all", "default", "lo")
         and not set(name) & set('"*\\')
-        and _forwards(name) is False
+        and forwards(name) is False
     }
 
 
+def is_router() -> bool:
+    """Whether the administrator has set `ip_forward`, and so wants every interface to forward."""
+    return bool(forwards("all"))
+
+
 def opened() -> set[str]:
+    return {name for item in _listing() for name in item.get("set", {}).get("elem", ())}
+
+
+def is_guarded() -> bool:
+    return any("rule" in item for item in _listing())
+
+
+def _listing() -> list[dict[str, Any]]:
     try:
-        listing = json.loads(nft.run("", "-j", "list", "set", *TABLE.split(), "opened"))
-    except OSError:
-        return set()
-    return {name for item in listing["nftables"] for name in item.get("set", {}).get("elem", ())}
+        return list(json.loads(nft.run("", "-j", "list", "table", *TABLE.split()))["nftables"])
+    except OSError as error:
+        if error.errno in PASSING_ERRNOS:
+            raise
+        return []  # There is no such table.
 
 
 def turn_on(interfaces: Collection[str]) -> None:
@@ -62,8 +78,12 @@ def put_back(known: Collection[str]) -> None:
     """Unless another engine's bridge needs it, or the whole host has been made a router since."""
     if any(name.startswith(BRIDGES) for name in os.listdir(_SETTINGS)):
         return
-    if not _forwards("all"):
+    if not is_router():
         _set_all({*known, *opened()}, 0)
+    drop_guard()
+
+
+def drop_guard() -> None:
     nft.run(f"add table {TABLE}\ndelete table {TABLE}\n")
 
 
@@ -73,7 +93,7 @@ def _set_all(interfaces: Collection[str], value: int) -> None:
             set_option(name, "forwarding", value)
 
 
-def _forwards(interface: str) -> bool | None:
+def forwards(interface: str) -> bool | None:
     with suppress(FileNotFoundError):
         return (_SETTINGS / interface / "forwarding").read_text().strip() != "0"
     return None

@@ -15,7 +15,7 @@ from pyroute2 import AsyncIPRoute, NetlinkError
 from pyroute2.conntrack import AsyncConntrack
 from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
 
-from asynccontainer.isolators.network.endpoint import mac_of
+from asynccontainer.isolators.network.endpoint import mac_of, uplinks
 from asynccontainer.linux import namespaces
 
 _Result = TypeVar("_Result")
@@ -40,8 +40,7 @@ def taken_networks(ignored: str) -> list[IPv4Network]:
 
 def uplink_mtu() -> int:
     """The least among the interfaces that have a default route."""
-    routes = map(str.split, Path("/proc/thread-self/net/route").read_text().splitlines()[1:])
-    indexes = {index_of(route[0]) for route in routes if route[7] in ("00000000", "00000080")}
+    indexes = set(map(index_of, uplinks()))
 
     async def read(netlink: Any) -> int:
         links = [await netlink.link("get", index=index) for index in indexes if index]

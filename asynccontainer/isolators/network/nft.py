@@ -1,5 +1,6 @@
 """Running the `nft` program."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -25,10 +26,16 @@ def run(script: str, *options: str) -> str:
     command = [program(), *options, *(["-f", "-"] if script else [])]
     try:
         done = subprocess.run(
-            command, input=script, capture_output=True, text=True, timeout=_SECONDS
+            command,
+            input=script,
+            capture_output=True,
+            errors="replace",
+            timeout=_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise OSError(f"nft did not answer in {_SECONDS} s") from None
+        raise OSError(errno.ETIMEDOUT, f"nft did not answer in {_SECONDS} s") from None
+    if done.returncode < 0:
+        raise OSError(errno.EAGAIN, f"nft was killed by signal {-done.returncode}")
     if done.returncode:
         cause = done.stderr.strip().partition("\n")[0].rpartition("Error: ")[2]
         raise OSError(f"nft says: {cause}")

@@ -5,10 +5,14 @@ import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import HostError
 from asynccontainer.isolators.network.endpoint import Forward
 
 _ANOTHER = "Choose another port, or leave the host's port out to have one picked."
+
+
+class PortTakenError(HostError):
+    """Another socket is bound to the port."""
 
 
 def reserve_all(
@@ -57,18 +61,18 @@ def _reserve(
                 port = 0
                 continue
             if error.errno == errno.EADDRNOTAVAIL:
-                raise Error(
+                raise HostError(
                     f"{subject}: the host has no such address\nName one of its own, or 0.0.0.0."
                 ) from None
             if error.errno == errno.EACCES:
-                raise Error(
+                raise HostError(
                     f"{subject}: only root may use ports below net.ipv4.ip_unprivileged_port_start"
                     f"\n{_ANOTHER}"
                 ) from None
             if error.errno == errno.EADDRINUSE and port:
                 taker = owner(port) or ("a process" if is_members else _process_on(wanted))
-                raise Error(f"{subject}: it is taken by {taker}\n{_ANOTHER}") from None
-            raise Error(f"{subject}: {error.strerror}") from None
+                raise PortTakenError(f"{subject}: it is taken by {taker}\n{_ANOTHER}") from None
+            raise HostError(f"{subject}: {error.strerror}") from None
         if not owner(bound := holder.getsockname()[1]):
             return Forward(address, bound, wanted.container or bound, protocol), holder.fileno()
 
@@ -87,18 +91,29 @@ def _bind(address: str, port: int, protocol: str) -> socket.socket:
     return holder
 
 
-def _process_on(port: Forward) -> str:
+def bound_to(port: Forward) -> list[int]:
+    """The pids of the visible processes that have a socket on the port, listeners first."""
     import psutil  # Slow to load, and seldom needed.
 
+    pids = []
     with suppress(psutil.Error, OSError):
         found = psutil.net_connections("tcp" if port.protocol == "tcp" else "udp")
         for each in sorted(found, key=lambda each: bool(each.raddr)):
             if each.pid and each.laddr:
                 address = "0.0.0.0" if each.laddr.ip == "::" else each.laddr.ip
                 if port.meets(address.removeprefix("::ffff:"), each.laddr.port, port.protocol):
-                    process = psutil.Process(each.pid)
-                    match " ".join(process.cmdline()).split():
-                        case [title, "supervisor", id] if "asynccontainer" in title:
-                            return f"the container {id} of another engine (pid {each.pid})"
-                    return f"{process.name()!r} (pid {each.pid})"
+                    pids.append(each.pid)
+    return pids
+
+
+def _process_on(port: Forward) -> str:
+    import psutil
+
+    for pid in bound_to(port):
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            match " ".join(process.cmdline()).split():
+                case [title, "supervisor", id] if "asynccontainer" in title:
+                    return f"the container {id} of another engine (pid {pid})"
+            return f"{process.name()!r} (pid {pid})"
     return "a process that the engine cannot see"

@@ -1,15 +1,17 @@
-"""An engine's nftables tables, as scripts. The rules are fixed; a container only adds elements.
+"""An engine's nftables tables, as scripts. A container only adds elements to their sets.
 
 Containers exchange frames with the host alone, which routes between them. So the `bridge` table
-only stops forgery, and the `ip` table holds all the policy.
+only stops forgery, and the `ip` table holds all the policy. Each member has one chain,
+which says who may reach the addresses of that member's containers.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from ipaddress import IPv4Network
 
 from asynccontainer.isolators.network.endpoint import (
     BRIDGES,
     Endpoint,
+    Owner,
     bridge_name,
     mac_of,
     veth_name,
@@ -34,6 +36,8 @@ table bridge {table} {{
 }}
 table ip {table} {{
   set may_containers {{ type ipv4_addr; }}
+  set may_every_owner {{ type ipv4_addr; }}
+  map owners {{ type ipv4_addr : verdict; }}
   set may_host {{ type ipv4_addr; }}
   set may_link_local {{ type ipv4_addr; }}
   set resolvers {{ type ipv4_addr . ipv4_addr; }}
@@ -84,6 +88,15 @@ table ip {table} {{
   chain output {{
     type filter hook output priority -1;
     oifname "{bridge}" icmp type redirect drop
+    oifname != "{bridge}" accept
+    ct direction reply accept
+    ct status dnat accept
+    # What the kernel itself sends has no uid, and passes as root's does.
+    meta skuid > 0 goto private
+  }}
+  chain private {{
+    ip daddr vmap @owners
+    goto refuse
   }}
   chain forward {{
     type filter hook forward priority -1;
@@ -93,10 +106,17 @@ table ip {table} {{
     ct status dnat accept
     drop
   }}
+  # Every packet is judged, since a flow may be older than the holder of its address.
+  chain across {{
+    ip saddr @may_every_owner accept
+    goto private
+  }}
   chain outward {{
-    ct state established,related accept
+    ct state related accept
+    oifname "{bridges}*" ct direction original ct status & dnat == 0 goto across
+    ct state established accept
     ct state invalid drop
-    oifname "{bridges}*" ip saddr @may_containers accept
+    oifname "{bridges}*" ct status dnat ip saddr @may_containers accept
     oifname != "{bridges}*" {dns} ip saddr . ip daddr @resolvers accept
     ip daddr 169.254.0.0/16 ip saddr != @may_link_local goto refuse
     ct status dnat ip saddr @may_host accept
@@ -109,9 +129,19 @@ table ip {table} {{
   }}
 }}
 """
+_MEMBER = """
+add set ip {table} peers_{uid} {{ type ipv4_addr; }}
+add chain ip {table} owner_{uid}
+add rule ip {table} owner_{uid} iifname "{bridge}" ip saddr @peers_{uid} accept
+"""
 
 
-def load(engine_id: str, subnet: IPv4Network, endpoints: Iterable[Endpoint]) -> str:
+def load(
+    engine_id: str,
+    subnet: IPv4Network,
+    owners: Collection[Owner],
+    endpoints: Collection[Endpoint],
+) -> str:
     """Replaces whatever the tables held. Open connections are the kernel's, and go on."""
     tables = _TABLES.format(
         table=_table(engine_id),
@@ -123,7 +153,16 @@ def load(engine_id: str, subnet: IPv4Network, endpoints: Iterable[Endpoint]) -> 
         mac=mac_of(str(subnet[1])),
         dns="meta l4proto { tcp, udp } th dport 53",
     )
+    tables += "".join(_owner_rules(engine_id, each) for each in owners)
     return unload(engine_id) + tables + "".join(add(engine_id, each) for each in endpoints)
+
+
+def _owner_rules(engine_id: str, owner: Owner) -> str:
+    table, uid = _table(engine_id), owner.uid
+    ranges = (f"{first}-{last}" if last > first else first for first, last in owner.uids)
+    return _MEMBER.format(table=table, uid=uid, bridge=bridge_name(engine_id)) + "".join(
+        f"add rule ip {table} owner_{uid} meta skuid {each} accept\n" for each in ranges
+    )
 
 
 def unload(engine_id: str) -> str:
@@ -160,6 +199,11 @@ def _elements(engine_id: str, endpoint: Endpoint) -> Iterator[tuple[str, str, st
     yield "bridge", "senders", f'"{veth_name(engine_id, address)}" . {mac_of(address)} . {address}'
     for what in set(endpoint.allow):
         yield "ip", f"may_{what.replace('-', '_')}", address
+    owner = endpoint.owner
+    if owner:
+        yield "ip", "owners", f"{address} : jump owner_{owner.uid}"
+    if "containers" in endpoint.allow:
+        yield "ip", f"peers_{owner.uid}" if owner else "may_every_owner", address
     for resolver in set(endpoint.resolvers):
         yield "ip", "resolvers", f"{address} . {resolver}"
     if endpoint.relay:

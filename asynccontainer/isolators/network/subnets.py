@@ -6,8 +6,9 @@ from ipaddress import IPv4Network
 from asynccontainer.errors import Error
 
 _RANGES = ("10.213.0.0/16", "172.29.0.0/16", "192.168.224.0/19")
-# A bridge takes 1023 ports.
 _PREFIX = 22
+_MOST_BRIDGE_PORTS = 1023
+FIRST_CHOICE = next(IPv4Network(_RANGES[0]).subnets(new_prefix=_PREFIX))
 
 
 def choose(stated: IPv4Network | None, taken: Sequence[IPv4Network]) -> IPv4Network:
@@ -27,6 +28,11 @@ def choose(stated: IPv4Network | None, taken: Sequence[IPv4Network]) -> IPv4Netw
         f"the host's routes leave no subnet for a bridge in {', '.join(_RANGES)}\n"
         'Name one with --bridge-subnet, or use the network "host" or "none".'
     )
+
+
+def capacity(subnet: IPv4Network) -> int:
+    """How many containers a bridge with this subnet takes."""
+    return min(subnet.num_addresses - 3, _MOST_BRIDGE_PORTS)
 
 
 def next_address(subnet: IPv4Network, used: Collection[str], turn: int) -> str:

@@ -3,9 +3,8 @@
 import json
 import os
 import signal
-import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -13,10 +12,11 @@ from typing import Any
 
 import anyio
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import PASSING_ERRNOS, Error, HostError, error_for
 from asynccontainer.isolators.base import Host, Verdict, Workload
 from asynccontainer.isolators.network import host_ports
 from asynccontainer.isolators.network import usermode_programs as programs
+from asynccontainer.isolators.network.endpoint import uplinks
 from asynccontainer.isolators.network.names import host_resolvers, name_files
 from asynccontainer.linux.descriptors import pidfd_open
 from asynccontainer.linux.process import Identity, identify, is_alive, open_process, send_signal
@@ -31,6 +31,7 @@ from asynccontainer.userns.interpreter import python_command, python_environment
 _ALWAYS_CLOSED = ("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", programs.SUBNET)
 _LINK_LOCAL = "169.254.0.0/16"
 _PAST_THE_RULES = ("ALL", "NET_ADMIN", "NET_RAW")
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 10
 
 
 class UserModeNetwork:
@@ -47,6 +48,10 @@ class UserModeNetwork:
     async def check(self, workload: Workload) -> None:
         _refuse_the_impossible(workload.spec)
         programs.find_program(workload.spec.ports)
+        workload._states.setdefault("network", {}).setdefault("had_uplink", bool(uplinks()))
+
+    def obstacle(self, admitted: int) -> None:
+        """None ever waits for an address, since each has a network to itself."""
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         workload.address, workload.ports = programs.ADDRESS, []
@@ -57,10 +62,22 @@ class UserModeNetwork:
         )
 
     async def isolate(self, workload: Workload, pid: int) -> None:
+        try:
+            await self._connect(workload, pid)
+        except OSError as error:
+            if isinstance(error, ProcessLookupError):
+                raise HostError("it was killed while it was being connected") from None
+            raise error_for(error, f"cannot connect the container: {error.strerror}") from None
+
+    async def _connect(self, workload: Workload, pid: int) -> None:
         spec, state = workload.spec, _state(workload)
-        program = programs.find_program(spec.ports)
+        try:
+            program = programs.find_program(spec.ports)
+        except Error as error:  # `check` found it.
+            raise HostError(str(error)) from None
         order = programs.instructions(program, workload.folder, workload.ports) | {
             "closed": _closed_networks(spec),
+            "closes_host": "host" not in spec.allow,
             "name_servers": _name_servers(spec),
         }
         child = self._children[workload.id] = _start_uplink(workload.folder, pid)
@@ -69,7 +86,10 @@ class UserModeNetwork:
         with child.stdout, suppress(BrokenPipeError), child.stdin:
             state.update(init=list(identify(pid)), uplink=list(identify(child.pid)))
             await self._host._place(child.pid)
-            await workload.checkpoint()
+            try:
+                await workload.checkpoint()
+            except Error as error:
+                raise HostError(str(error)) from None
             child.stdin.write(json.dumps(order).encode() + b"\n")
             child.stdin.close()
             await anyio.wait_readable(child.stdout.fileno())
@@ -77,21 +97,39 @@ class UserModeNetwork:
             if "program" in answer:
                 state["program"] = answer["program"]
                 return
-            cause = answer.get("failure", "it was killed")
-            raise Error(
-                f"{os.path.basename(program)} cannot connect the container: {cause}\n"
-                f"Try again once that is mended, {programs.OTHER_NETWORKS}."
-            )
-        raise Error(f"{os.path.basename(program)} was killed as it started")
+            if "failure" in answer:
+                raise _failure(workload, os.path.basename(program), answer)
+        raise HostError(f"{os.path.basename(program)} was killed as it started")
 
     async def watch(self, workload: Workload) -> Verdict | None:
-        state = _state(workload)
-        await _wait_for_end(state["uplink"])
-        if not is_alive(Identity(*state["init"])):
-            return None
-        return Verdict(reason=Reason.LOST, message="the program that carried its network has ended")
+        """Connect the container again whenever the program that carries its traffic ends."""
+        state, delay = _state(workload), _FIRST_RETRY_SECONDS
+        init = Identity(*state["init"])
+        while True:
+            began = anyio.current_time()
+            await _wait_for_end(state["uplink"])
+            if anyio.current_time() - began > _LONGEST_RETRY_SECONDS:
+                delay = _FIRST_RETRY_SECONDS
+            await anyio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+            if not is_alive(init):
+                return None
+            await self._disconnect(workload)
+            try:
+                await self.isolate(workload, init.pid)
+            except Error as error:
+                if not is_alive(init):
+                    return None
+                cause = str(error).partition("\n")[0]
+                if not isinstance(error, HostError):
+                    return Verdict(reason=Reason.LOST, message=f"it lost its network: {cause}")
+                workload._warn(f"it was without its network for a time: {cause}")
+                await self._disconnect(workload)
+            else:
+                with suppress(Error):  # A full disk must not end the watch.
+                    await workload.checkpoint()
 
-    async def cleanup(self, workload: Workload) -> None:
+    async def _disconnect(self, workload: Workload) -> None:
         state = _state(workload)
         for name in ("program", "uplink"):
             if name in state:
@@ -99,12 +137,29 @@ class UserModeNetwork:
         if child := self._children.pop(workload.id, None):
             child.kill()
             child.wait()
-        state.clear()
+
+    async def cleanup(self, workload: Workload) -> None:
+        await self._disconnect(workload)
+        _state(workload).clear()
         self._publishers.pop(workload.id, None)
         workload.address, workload.ports = None, []
 
     async def close(self) -> None:
         """The programs go on with their containers."""
+
+
+def _failure(workload: Workload, program: str, answer: Mapping[str, Any]) -> Error:
+    """The program gives its reason only in words, so the causes that pass are looked for here."""
+    text = f"{program} cannot connect the container: {answer['failure']}"
+    if answer["is_hosts"] or answer["errno"] in PASSING_ERRNOS:
+        return HostError(text)
+    if workload._states["network"].get("had_uplink") and not uplinks():
+        return HostError(f"{program} needs a default route, which the host has lost")
+    try:
+        host_ports.check_still_free(workload)
+    except HostError as error:
+        return error
+    return Error(f"{text}\nTry again once that is fixed, {programs.OTHER_NETWORKS}.")
 
 
 def _name_servers(spec: Spec) -> list[str]:
@@ -143,13 +198,7 @@ def _refuse_the_impossible(spec: Spec) -> None:
 
 
 def _closed_networks(spec: Spec) -> list[str]:
-    closed = [*_ALWAYS_CLOSED, *([] if "link-local" in spec.allow else [_LINK_LOCAL])]
-    if "host" not in spec.allow:
-        import psutil  # Slow to load, and seldom needed.
-
-        own = [each for link in psutil.net_if_addrs().values() for each in link]
-        closed += sorted({each.address for each in own if each.family == socket.AF_INET})
-    return closed
+    return [*_ALWAYS_CLOSED, *([] if "link-local" in spec.allow else [_LINK_LOCAL])]
 
 
 def _start_uplink(folder: Path, pid: int) -> subprocess.Popen[bytes]:

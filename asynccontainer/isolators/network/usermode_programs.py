@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asynccontainer.errors import Error
-from asynccontainer.runtime.uplink import NAMESPACE, SOCKET
+from asynccontainer.runtime.uplink import NAMESPACE, RUNTIME_DIRECTORIES, SOCKET
 from asynccontainer.spec.network import Port
 
 # Every container has this network to itself. The numbers are fixed in slirp4netns.
@@ -55,7 +55,11 @@ def instructions(program: str, folder: Path, ports: Sequence[Mapping[str, Any]])
     """Its command line, and the ports that it is to be told of once it runs."""
     namespace = str(folder / NAMESPACE)
     if os.path.basename(program) == "pasta":
-        return {"command": [program, *_pasta(namespace, ports)], "forwards": []}
+        # Its AppArmor profile lets it read a namespace's file in /run/user/UID/netns alone.
+        if os.path.isdir(RUNTIME_DIRECTORIES):
+            namespace = f"{RUNTIME_DIRECTORIES}/{os.geteuid()}/netns/{folder.name}"
+        command = [program, *_pasta(namespace, ports)]
+        return {"command": command, "namespace": namespace, "forwards": []}
     forwards = [
         {
             "proto": port["protocol"],
@@ -66,7 +70,8 @@ def instructions(program: str, folder: Path, ports: Sequence[Mapping[str, Any]])
         }
         for port in ports
     ]
-    return {"command": [program, *_slirp4netns(namespace, ports)], "forwards": forwards}
+    command = [program, *_slirp4netns(namespace, ports)]
+    return {"command": command, "namespace": namespace, "forwards": forwards}
 
 
 def _pasta(namespace: str, ports: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from asynccontainer.isolators.network import forwarding, links, nft, ports, rules, subnets
 from asynccontainer.isolators.network.endpoint import (
     Endpoint,
+    Owner,
     bridge_name,
+    uplinks,
     veth_name,
     veth_prefix,
 )
@@ -33,6 +35,11 @@ class Wiring:
         self._names: dict[str, str] = {}
         self._sockets: dict[str, ExitStack] = {}
         self._turn = 0
+        self._was_router = forwarding.is_router()
+        # The members who have a chain in the tables.
+        self._owners: set[Owner] = set()
+        # The tables as they were listed once built. None if the last build did not finish.
+        self._built: list[str] | None = None
 
     def recover(
         self, subnet: str | None, opened: Sequence[str], live: Mapping[str, tuple[str, Endpoint]]
@@ -48,11 +55,17 @@ class Wiring:
         self._build()
         self._remove_stray_veths()
 
+    def set_up(self) -> None:
+        """Build the bridge, unless it is there."""
+        if not self._built or not links.index_of(self._bridge):
+            self._build()
+
     def add(
-        self, id: str, name: str, wanted: Endpoint, earlier: Sequence[int], is_members: bool = False
+        self, id: str, name: str, wanted: Endpoint, earlier: Sequence[int]
     ) -> tuple[Endpoint, list[int]]:
         """Fill in the address and the picked ports. The descriptors are open until `connect`."""
         sockets = self._sockets[id] = ExitStack()
+        is_members = wanted.owner is not None
         published = {
             forward: other if is_members else self._names[other]
             for other, endpoint in self._endpoints.items()
@@ -60,9 +73,8 @@ class Wiring:
         }
         reserved = ports.reserve_all(wanted.forwards, earlier, published, sockets, is_members)
 
-        if not self.subnet or not links.index_of(self._bridge):
-            self._build()
-        elif forwarding.closed():
+        self.set_up()
+        if forwarding.closed():
             with _host_lock():
                 self._open_interfaces()
         assert self.subnet
@@ -72,7 +84,10 @@ class Wiring:
         forwards = [forward for forward, _ in reserved]
         endpoint = self._endpoints[id] = replace(wanted, address=address, forwards=forwards)
         self._names[id] = name
-        self._change(rules.add(self._id, endpoint))
+        if endpoint.owner and endpoint.owner not in self._owners:
+            self._build()
+        else:
+            self._change(rules.add(self._id, endpoint))
         _forget_datagrams(endpoint)
         return endpoint, [descriptor for _, descriptor in reserved]
 
@@ -96,12 +111,27 @@ class Wiring:
         _forget_datagrams(endpoint)
 
     def repair(self) -> None:
+        """Put the tables back if they were deleted, emptied, or replaced by a saved copy."""
         if not self.subnet:
             return
-        listed = set(nft.run("", "list", "tables").splitlines())
-        needed = [*rules.tables(self._id), *([forwarding.TABLE] if self.opened else [])]
-        if not listed.issuperset(f"table {each}" for each in needed):
-            self._build()
+        with suppress(OSError):
+            if self._list_tables() == self._built and (not self.opened or forwarding.is_guarded()):
+                return
+        self._build()
+
+    def follow_routes(self) -> None:
+        """Keep the way out open as the host gains an uplink, or `ip_forward` is turned on or off.
+
+        Other new interfaces are left to the next launch, since their makers may still be at work.
+        """
+        if not self._built:
+            return
+        is_cut_off = forwarding.forwards(self._bridge) is False or any(
+            name in forwarding.closed() for name in uplinks()
+        )
+        if is_cut_off or forwarding.is_router() != self._was_router:
+            with _host_lock():
+                self._open_interfaces()
 
     def take_down(self) -> bool:
         """False if containers still use it."""
@@ -112,7 +142,7 @@ class Wiring:
         self._remove_stray_veths()
         with _host_lock():
             links.remove(self._bridge)
-            self.subnet = None
+            self.subnet = self._built = None
             nft.run(rules.unload(self._id))
             forwarding.put_back(self.opened)
         self.opened = frozenset()
@@ -122,15 +152,31 @@ class Wiring:
         """Each guard is in place before what it guards."""
         with _host_lock():
             subnet = self.subnet or subnets.choose(self._stated, links.taken_networks(self._bridge))
-            nft.run(rules.load(self._id, subnet, self._endpoints.values()))
+            self._built = None
+            endpoints = self._endpoints.values()
+            self._owners |= {each.owner for each in endpoints if each.owner}
+            nft.run(rules.load(self._id, subnet, self._owners, endpoints))
+            listed = self._list_tables()
             links.make_bridge(self._bridge, subnet)
             forwarding.set_option(self._bridge, "route_localnet", 1)
             # Or the host may ask for a neighbour from an address whose answer the rules drop.
             forwarding.set_option(self._bridge, "arp_announce", 2)
             self._open_interfaces()
-            self.subnet = subnet
+            self.subnet, self._built = subnet, listed
+
+    def _list_tables(self) -> list[str]:
+        """Without the sets' elements, and with the numbers that the kernel gave each part."""
+        return [
+            nft.run("", "--terse", "--handle", "list", "table", *table.split())
+            for table in rules.tables(self._id)
+        ]
 
     def _open_interfaces(self) -> None:
+        is_router = forwarding.is_router()
+        if is_router and not self._was_router:  # Now the administrator has opened them all.
+            forwarding.drop_guard()
+            self.opened = frozenset()
+        self._was_router = is_router
         self.opened |= forwarding.opened() | forwarding.closed()
         forwarding.turn_on(self.opened)
         # Whoever turns `ip_forward` off does so for the bridge too.
