@@ -28,6 +28,7 @@ _reported: dict[str, Exchange | None] = {}
 
 class Client:
     def __init__(self, explicit: dict[str, str]) -> None:
+        self._explicit = explicit
         self._locator = Locator(explicit)
         self._submissions = Submissions()
 
@@ -49,7 +50,7 @@ class Client:
             "file": {"data": data, "base": base, "origin": origin},
             "name": name,
             "lifetime": lifetime,
-            "environment": pull_environment(),
+            "environment": pull_environment(self._explicit),
             **more,
         }
         exchange = self._exchange("submit", **params)
@@ -64,7 +65,7 @@ class Client:
 
     def pull(self, image: str, tell: Callable[[list[dict[str, Any]]], None]) -> Any:
         """The stored image. `tell` gets snapshots of its layers."""
-        exchange = self._exchange("pull", image=image, environment=pull_environment())
+        exchange = self._exchange("pull", image=image, environment=pull_environment(self._explicit))
         return self._follow(exchange, tell)
 
     def changes(self, ref: str) -> Iterator[dict[str, Any]]:
@@ -77,9 +78,9 @@ class Client:
         for chunk in self.timed_logs(ref, follow=follow, tail=tail):
             yield chunk[:2]
 
-    def timed_logs(self, ref: str, **options: object) -> Iterator[tuple[str, bytes, float]]:
+    def timed_logs(self, ref: str, **options: object) -> Iterator[tuple[str, bytes, float, bool]]:
         for _, chunk in self._run(self._exchange("logs", ref=ref, **options)):
-            yield chunk[:3]
+            yield chunk[0], chunk[1], chunk[2], chunk[4]
 
     def attach(self, id: str, *, tail: int | None = None) -> Iterator[tuple[str, Any]]:
         """("status", dict), ("stdout", bytes) and ("stderr", bytes); the final status is last."""

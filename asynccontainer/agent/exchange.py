@@ -81,7 +81,7 @@ class Exchange:
         while not self.done and (frame := self._decoder.take()):
             kind, payload = frame
             if kind == protocol.OUTPUT:
-                _, output, _, offset = chunk = protocol.read_output(payload)
+                _, output, _, offset, _ = chunk = protocol.read_output(payload)
                 self._params["offset"] = offset
                 self._params.pop("tail", None)
                 if output:

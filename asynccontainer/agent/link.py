@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from asynccontainer.agent import protocol, sockets
+from asynccontainer.runtime import channel
 
 
 class Gone(Exception):
@@ -65,6 +66,9 @@ class Link:
             yield
         finally:
             self._loop.remove_reader(self._socket.fileno())
+
+    def has_hung_up(self) -> bool:
+        return channel.has_hung_up(self._socket)
 
     def close(self) -> None:
         # Closing alone would leave the connection with any forked child.

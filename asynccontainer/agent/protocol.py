@@ -23,6 +23,8 @@ REQUEST, ACCEPTED, STATUS, OUTPUT, RESULT, ERROR, PROGRESS = range(1, 8)
 _MAGIC = b"AC"
 _HEADER = struct.Struct("!2sBBI")  # magic, version, kind, length
 _OUTPUT = struct.Struct("!BQd")  # descriptor, offset, time
+# In place of a descriptor: a notice of missing output, which older clients show as stderr.
+_GAP = 3
 _ERRORS = (
     errors.SpecError,
     errors.SettingsError,
@@ -52,14 +54,16 @@ def read_json(payload: bytes) -> Any:
         raise errors.Error("a frame on the agent's socket does not hold valid JSON") from None
 
 
-def output_frame(stream: str, data: bytes, time: float, offset: int) -> bytes:
-    return frame(OUTPUT, _OUTPUT.pack(1 if stream == "stdout" else 2, offset, time) + data)
+def output_frame(stream: str, data: bytes, time: float, offset: int, is_gap: bool = False) -> bytes:
+    descriptor = _GAP if is_gap else 1 if stream == "stdout" else 2
+    return frame(OUTPUT, _OUTPUT.pack(descriptor, offset, time) + data)
 
 
-def read_output(payload: bytes) -> tuple[Literal["stdout", "stderr"], bytes, float, int]:
-    """The stream, the data, its time, and the offset at which reading goes on."""
+def read_output(payload: bytes) -> tuple[Literal["stdout", "stderr"], bytes, float, int, bool]:
+    """The stream, the data, its time, the offset to read on from, and whether it marks a gap."""
     descriptor, offset, time = _OUTPUT.unpack_from(payload)
-    return "stdout" if descriptor == 1 else "stderr", payload[_OUTPUT.size :], time, offset
+    data = payload[_OUTPUT.size :]
+    return "stdout" if descriptor == 1 else "stderr", data, time, offset, descriptor == _GAP
 
 
 def describe_error(error: errors.Error) -> dict[str, Any]:

@@ -51,7 +51,7 @@ async def open_remote(explicit: dict[str, str]) -> AsyncIterator[Service]:
 
 class Remote:
     def __init__(self, explicit: dict[str, str]) -> None:
-        self._locator = Locator(explicit)
+        self._locator = Locator(explicit, by_program=True)
         self._search: asyncio.Task[None] | None = None
         self._submissions = Submissions()
         self._budget = ConnectionBudget()
@@ -141,11 +141,11 @@ class Remote:
             status = await (self._poll(status.id) if status else self.status(ref))
             has_ended = status.state == State.TERMINATED
             if has_ended or (status.started and time.monotonic() >= due):
-                while chunks := await self._read_piece(ref, offset, tail, hold):
-                    for chunk in chunks:
+                async with aclosing(self._read_so_far(ref, offset, tail, hold)) as chunks:
+                    async for chunk in chunks:
+                        offset = chunk.offset
                         if tail != 0 and chunk.time >= (since or 0):
                             yield chunk
-                    offset, tail = chunks[-1].offset, None
                 due = time.monotonic() + (_HELD_LOG_SECONDS if hold else 0)
             if has_ended:
                 return
@@ -157,21 +157,28 @@ class Remote:
             async for item in items:
                 yield _chunk(item)
 
-    async def _read_piece(
+    async def _read_so_far(
         self, ref: str, offset: int, tail: int | None, hold: bool
-    ) -> list[LogChunk]:
-        """The next part of a log. The connection is given back before the caller sees any."""
-        # An empty tail would give no offset to go on from, so it is read as one whole line.
+    ) -> AsyncGenerator[LogChunk, None]:
+        """A follower may pause for ever, so it gets its chunks once the connection is closed."""
+        # An empty tail would give no offset to go on from, so it is read as the last line.
         lines = 1 if tail == 0 else tail
-        exchange = self._exchange("logs", ref=ref, offset=offset, tail=lines, hold=hold)
-        chunks, size = [], 0
-        async with aclosing(self._run(exchange)) as items:
-            async for item in items:
-                chunks.append(chunk := _chunk(item))
-                size += len(chunk.data)
-                if size >= _PIECE_BYTES and tail != 0:
-                    break
-        return chunks
+        while True:
+            exchange = self._exchange("logs", ref=ref, offset=offset, tail=lines, hold=hold)
+            piece, size = [], 0
+            async with aclosing(self._run(exchange)) as items:
+                async for item in items:
+                    if hold:  # Hanging up would end the hold, and such a reader never pauses.
+                        yield _chunk(item)
+                        continue
+                    piece.append(chunk := _chunk(item))
+                    if (size := size + len(chunk.data)) >= _PIECE_BYTES:
+                        break
+            for chunk in piece:
+                yield chunk
+            if exchange.done:
+                return
+            offset, lines = piece[-1].offset, None
 
     async def _poll(self, id: str) -> Status:
         """The container's status after a pause."""
@@ -352,9 +359,9 @@ async def converse(connection: Connection, exchange: Exchange) -> AsyncGenerator
                 yield item
 
 
-def _chunk(item: tuple[Any, bytes, float, int]) -> LogChunk:
-    stream, data, written, end = item
-    return LogChunk(stream=stream, data=data, time=written, offset=end)
+def _chunk(item: tuple[Any, bytes, float, int, bool]) -> LogChunk:
+    stream, data, written, end, is_gap = item
+    return LogChunk(stream=stream, data=data, time=written, offset=end, is_gap=is_gap)
 
 
 def _status(data: dict[str, Any]) -> Status:

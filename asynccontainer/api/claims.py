@@ -100,8 +100,9 @@ class Canceller:
 class Claims:
     """A session's claims."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, explicit: dict[str, str]) -> None:
         self.service = service
+        self.explicit = explicit
         self.canceller = Canceller(service)
         self.submitting = asyncio.Semaphore(_MOST_SUBMISSIONS)
         self._open: set[Claim] = set()
@@ -177,6 +178,7 @@ class Claim:
 
     async def _hold(self, spec: Spec, lifetime: Lifetime, attached: bool) -> None:
         service, status = self._claims.service, None
+        downloads = spec.image or spec.fetch
         try:
             async with self._claims.submitting:
                 if self._released.is_set():
@@ -188,7 +190,7 @@ class Claim:
                     id=self.id,
                     lifetime=lifetime,
                     caller=None if lifetime == "kept" else os.getpid(),
-                    environment=pull_environment() if spec.image or spec.fetch else {},
+                    environment=pull_environment(self._claims.explicit) if downloads else {},
                     attached=attached,
                 )
         except Exception as error:

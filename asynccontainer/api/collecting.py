@@ -23,13 +23,14 @@ class Collector:
         self._may_truncate = most is not None
         self._most = MAX_OUTPUT if most is None else most
         self._kept = {"stdout": BytesIO(), "stderr": BytesIO()}
-        self._truncated = False
+        self._is_cut = self._has_gap = False
 
     def add(self, chunk: LogChunk) -> None:
         kept = self._kept[chunk.stream]
         room = self._most - kept.tell()
         kept.write(chunk.data[:room])
-        self._truncated |= len(chunk.data) > room
+        self._is_cut |= len(chunk.data) > room
+        self._has_gap |= chunk.is_gap
 
     def result(self, status: Status) -> Result:
         result = Result(
@@ -37,12 +38,18 @@ class Collector:
             stdout=self._kept["stdout"].getvalue(),
             stderr=self._kept["stderr"].getvalue(),
             status=status,
-            truncated=self._truncated,
+            truncated=self._is_cut or self._has_gap,
         )
-        if self._truncated and not self._may_truncate:
+        if self._is_cut and not self._may_truncate:
             raise OutputLimitError(
                 f"the command printed more than {MAX_OUTPUT >> 20} MiB on one stream\n"
                 "Give max_output to keep more or to accept a cut, or stream the output.",
+                result,
+            )
+        if self._has_gap and not self._may_truncate:
+            raise OutputLimitError(
+                "part of the command's output is missing from its log; stderr marks the place\n"
+                "Give max_output to accept that.",
                 result,
             )
         return result

@@ -40,7 +40,7 @@ class Containerizer:
     async def __aenter__(self) -> Self:
         if self._current:
             raise Error("this Containerizer is open already; share it, without entering it again")
-        self._current = Session(self._open_service)
+        self._current = Session(self._open_service, self._explicit)
         try:
             await self._current.opened()
             await self._greet()
@@ -144,7 +144,9 @@ class Containerizer:
         """Bring an image into the store, or up to date. Layers that are there are not fetched."""
         name = references.to_pull(image)
         with self._session.calling() as service:
-            async with aclosing(service.pull(name, environment=pull_environment())) as steps:
+            async with aclosing(
+                service.pull(name, environment=pull_environment(self._explicit))
+            ) as steps:
                 while not isinstance(step := await anext(steps), Image):
                     continue
         return step

@@ -34,7 +34,8 @@ def not_open() -> Error:
 
 
 class Session:
-    def __init__(self, opener: Opener) -> None:
+    def __init__(self, opener: Opener, explicit: dict[str, str]) -> None:
+        self._explicit = explicit
         self._service: Service | None = None
         self._settled = asyncio.Event()
         self._leaving = asyncio.Event()
@@ -130,7 +131,7 @@ class Session:
     async def _own(self, opener: Opener) -> None:
         try:
             async with opener(self._leaving) as self._service:
-                self._claims = Claims(self._service)
+                self._claims = Claims(self._service, self._explicit)
                 self._settled.set()
                 try:
                     await self._leaving.wait()

@@ -173,6 +173,7 @@ def _tell(said: set[str], status: Status) -> None:
     if state == "terminated" and not message and status["exit_code"]:
         message = f"exit code {status['exit_code']}"
     line = f"{name} is queued: {message}" if state == "queued" else f"{name}: {message}"
-    if message and state in ("provisioning", "queued", "running", "terminated") and line not in said:
+    is_lasting = state in ("provisioning", "queued", "running", "terminated")
+    if message and is_lasting and line not in said:
         said.add(line)
         output.note(line)

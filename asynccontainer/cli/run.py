@@ -9,12 +9,10 @@ from asynccontainer.cli import output, run_spec
 from asynccontainer.cli.launch import launch_spec
 from asynccontainer.cli.run_mounts import Mounts
 from asynccontainer.errors import SpecError
-from asynccontainer.settings.places import usual_state_dir
 
 
 def run(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
-    # Not a Slurm step's own state directory, which is removed with all that is in it.
-    mounts = Mounts(settings.get("state_dir") or usual_state_dir())
+    mounts = Mounts(settings.get("state_dir"))
     spec = run_spec.build(arguments, mounts)
     # The check is slow to import, so where a bad line can do no harm it is left to the agent.
     if arguments.print_spec or mounts.missing:

@@ -143,7 +143,7 @@ def test_following_from_the_end_says_at_once_where_to_resume(site, client):
         while OUTPUT not in frames:
             decoder.feed(connection.recv(1 << 16))
             frames.update(iter(decoder.take, None))
-    _, data, _, offset = protocol.read_output(frames[OUTPUT])
+    _, data, _, offset, _ = protocol.read_output(frames[OUTPUT])
     assert data == b""
 
     client.call("kill", ref=ID, signal=signal.SIGHUP)
