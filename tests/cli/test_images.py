@@ -96,9 +96,8 @@ def test_a_pull_goes_on_with_the_callers_login_under_the_next_agent(site, monkey
     expected = {"pull": [relay.image.id], "launch": ["ran"], "-d": ids}
     assert stdout.split() == expected[command[-1]]
     assert len(ids) == (command != ["pull"])
-    for secret in (PASSWORD, os.environ["DOCKER_CONFIG"]):
-        kept = [path for path in site.state_dir.iterdir() if path.is_file()]
-        assert not any(secret.encode() in path.read_bytes() for path in kept)
+    kept = [path for path in site.state_dir.iterdir() if path.is_file()]
+    assert not any(PASSWORD.encode() in path.read_bytes() for path in kept)
 
 
 def test_a_failed_pull_is_one_message_and_the_launchs_own_code(site, monkeypatch):

@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import os
 import shutil
+import subprocess
 import tarfile
 from contextlib import closing
+
+import pytest
 
 from asynccontainer.userns.members import find_member
 from tests.images.store import paced
 from tests.images.store.paced import PacedRegistry, bulky, layer_folders, until_reading
 from tests.support.images import Layer, busybox_image, device, file, layer, write_image
-from tests.support.registry import PASSWORD, USER, Registry, write_login
+from tests.support.registry import PASSWORD, USER, Registry, require, write_login
 from tests.support.team import LAB_GID, PROJECT_GID
 
 SECRET = layer(file("secret", "hers"), file("su", mode=0o4755), device("disk", 8, 0))
@@ -139,6 +143,10 @@ def test_certificates_and_credential_helpers_have_the_members_rights(team, tmp_p
         for trust in ({"SSL_CERT_FILE": str(authority)}, {"SSL_CERT_DIR": str(alice.path)}):
             succeeds(pull(alice, name, PATH=path, **trust))
             fails(pull(bob, name, **trust), "is not trusted")
+        named = {"PATH": path, "ASYNCCONTAINER_REGISTRY_CA": str(authority)}
+        succeeds(pull(alice, name, **named))
+        fails(pull(alice, name, PATH=path), "is not trusted")
+        fails(pull(bob, name, **named), "Permission denied")
         own_copy = bob.give(shutil.copy(registry.ca_file, bob.path))
         fails(pull(bob, name, PATH=path, SSL_CERT_FILE=own_copy), "is not in PATH")
 
@@ -172,3 +180,23 @@ async def test_a_members_stalled_pulls_hold_up_only_its_own(team, site, tmp_path
             await third
             assert (await engine.prune()).freed == 0
             assert len(layer_folders(site)) == 2
+
+
+def test_a_members_pull_leaves_root_its_reserved_blocks(team):
+    require("mkfs.ext4")
+    if not os.path.exists("/dev/loop-control"):
+        pytest.skip("needs loop devices")
+    disk = team.path / "disk"
+    subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-m", "50", disk, "96M"], check=True)
+    team.state_dir.mkdir()
+    subprocess.run(team.inside("mount", "-o", "loop", disk, team.state_dir), check=True)
+    subprocess.run(team.inside("chmod", "700", team.state_dir), check=True)
+    image = write_image(team.alice.path / "oci", layer(file("zeros", bytes(50 << 20))))
+    team.alice.give(team.alice.path)
+    agent = team.serve()
+    try:
+        fails(pull(team.alice, image.reference), "No space left")
+        succeeds(team.cli("pull", image.reference))
+    finally:
+        agent.terminate()
+        agent.wait()
