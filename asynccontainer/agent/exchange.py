@@ -52,6 +52,10 @@ class Exchange:
         """What the call is about, if it names a container or a stored image."""
         return str(self._params.get("ref", ""))
 
+    def await_agent(self) -> None:
+        """From now on it waits for an agent, which it has yet to reach."""
+        self.agent_pid, self._unanswered_since = 0, time.monotonic()
+
     def seconds_unanswered(self) -> float:
         """For how long no agent has accepted the request."""
         return 0 if self._unanswered_since is None else time.monotonic() - self._unanswered_since
@@ -105,7 +109,7 @@ class Exchange:
 
     def lost(self) -> None:
         """The connection ended before the answer. Raises unless the request may be sent again."""
-        self.agent_pid, self._unanswered_since = 0, time.monotonic()
+        self.await_agent()
         if self._passed:
             self._passed.close()
             self._passed = None

@@ -287,6 +287,7 @@ class Remote:
                 yield item
 
     async def _carry(self, exchange: Exchange) -> AsyncGenerator[Any, None]:
+        exchange.await_agent()  # Its wait for a connection was not the agent's doing.
         self._connected.add(exchange)
         self._check_for_stall_soon()
         try:

@@ -141,7 +141,7 @@ async def test_exec_has_streams_signals_and_a_kill_that_spares_nothing(dockerd, 
         for seconds in (1, 4, 16):  # On a loaded machine, Docker may not start it in time.
             with suppress(LaunchError):
                 late = late or await box.exec(["sleep", "2000"], timeout=seconds)
-        assert (late.exit_code, late.status.reason) == (137, "timeout")
+        assert (late.exit_code, late.status.reason) == (124, "timeout")
         assert b"2000" not in (await box.exec(["ps"])).stdout
         assert (await box.stats()).memory > 0
         with pytest.raises(Error, match="docker cp"):

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from asynccontainer import Error, LaunchError, SpecError, connect
+from asynccontainer import Error, LaunchError, OutputLimitError, SpecError, connect
 from asynccontainer.agent import sockets
 from asynccontainer.linux.namespaces import bring_up_loopback
 from tests.support.cluster import ray_cluster
@@ -257,6 +257,31 @@ async def test_closing_the_iterator_ends_what_runs_and_what_waits(cluster, gate)
         assert (await first)[0] == 0
     assert await cluster.b.leftovers() == []
     assert gate.marks == []
+
+
+async def test_calls_that_are_cancelled_together_start_none_that_waits(cluster, gate):
+    one_gpu = {"resources": {"gpus": 1}}
+    first = gate.spec(FOREVER.format("holder"), "holder", **one_gpu)
+    calls = [asyncio.create_task(run(first, placement=cluster.b.only))]
+    await reported(gate, "holder")
+    options = {"placement": cluster.b.only, "wait_for_nodes": True}  # It is submitted at once.
+    waiting = gate.spec("mark ran", **one_gpu)
+    calls += [asyncio.create_task(run(waiting, **options)) for _ in range(50)]
+    await asyncio.sleep(0)
+    for call in calls:
+        call.cancel()
+    await asyncio.wait(calls)
+    assert (gate.marks, await cluster.b.leftovers()) == ([], [])
+
+
+async def test_a_timeout_and_cut_output_do_not_pass_for_success(cluster):
+    late = await run(sh("trap 'exit 0' TERM; sleep 600 & wait", timeout=1))
+    assert (late.exit_code, late.status.exit_code) == (124, 0)
+    cut = await run(sh("echo 12345"), max_output=2)
+    assert (cut.stdout, cut.truncated) == (b"12", True)
+    with pytest.raises(OutputLimitError) as caught:
+        await run(sh(f"head -c {(128 << 20) + 1} /dev/zero"))
+    assert len(caught.value.result.stdout) == 128 << 20
 
 
 @pytest.mark.parametrize("how", ["kill", "force"])
