@@ -1,7 +1,6 @@
 """What `doctor` and a launch say of others' firewall rules, held against real packets."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -42,6 +41,14 @@ RULESETS = {
         policy="drop",
     ),
     "others only": nft('iifname != "acb-*" oifname != "acb-*" drop; meta mark 7 drop'),
+    "unusual matches": nft(
+        "tcp flags & (syn | ack) == (syn | ack) ip ttl < 2 drop; meta skuid 7 drop;"
+        "ip saddr . tcp dport { 192.0.2.0/24 . 1-1024 } drop; fib saddr . iif oif missing drop;"
+        "ip daddr & 0.0.0.255 == 255 drop; limit rate over 1000/second drop;"
+        "ct state new meta mark vmap { 5 : drop }; ip6 saddr ::/96 drop;"
+        "iifname . ip saddr @pairs drop",
+        "set pairs { type ifname . ipv4_addr; }",
+    ),
     "return": nft("jump sub", "chain sub { meta l4proto tcp return; drop; }"),
     "docker": iptables("-N DOCKER-USER", "-P FORWARD DROP"),
     "chain of iptables": iptables("-N last", "-A last -j REJECT", "-A FORWARD -j last"),
@@ -114,4 +121,5 @@ def test_doctor_and_the_command_speak_to_a_firewall_in_its_own_words(world, site
     assert remedy in doctors(site)["message"]
     done = site.launch("true", "--rm")
     assert done.returncode == 0
-    assert len(re.findall(re.escape(remedy), done.stderr)) == 1, done.stderr
+    assert done.stderr.count(remedy) == 1, done.stderr
+    assert remedy in site.launch("exec sleep 600", "--detach").stderr

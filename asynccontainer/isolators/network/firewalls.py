@@ -17,7 +17,13 @@ from typing import Literal, get_args
 
 from asynccontainer.isolators.network import names, nft
 from asynccontainer.isolators.network.endpoint import BRIDGES, uplinks
-from asynccontainer.isolators.network.rulesets import Packet, Table, read_iptables, read_nftables
+from asynccontainer.isolators.network.rulesets import (
+    UNREADABLE,
+    Packet,
+    Table,
+    read_iptables,
+    read_nftables,
+)
 
 # What a container may need: the way out, clients from other machines, and the host's name server.
 Need = Literal["outside", "published", "host"]
@@ -48,10 +54,9 @@ def read() -> list[Firewall]:
         if "filter" in Path("/proc/net/ip_tables_names").read_text().split():
             programs.append("iptables-legacy")
     try:
-        listing = json.loads(nft.run("", "--json", "list", "ruleset"))
-    except ValueError as error:
+        tables = read_nftables(json.loads(nft.run("", "--json", "list", "ruleset"))["nftables"])
+    except UNREADABLE as error:
         raise OSError(f"cannot read nft's list of rules: {error}") from None
-    tables = read_nftables(listing["nftables"])
     found = []
     for program in programs:
         is_nft = program == "iptables-nft"

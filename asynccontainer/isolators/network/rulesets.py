@@ -15,6 +15,8 @@ from typing import Any, Literal
 # Where a rule sends a packet: "accept", "drop" or "return", or "jump" or "goto" with a chain.
 _Verdict = tuple[str, str | None]
 _Rule = Callable[["Packet"], _Verdict | None]
+# What a form of rule that is unknown here may raise. Advice must never fail a launch.
+UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
 _NFT_ENDS = {"accept": "accept", "queue": "accept", "drop": "drop", "reject": "drop"}
 _IPTABLES_ENDS = {"ACCEPT": "accept", "NFQUEUE": "accept", "DROP": "drop", "REJECT": "drop"}
 _PROTOCOLS = {"tcp": 6, "udp": 17}
@@ -56,7 +58,11 @@ class Table:
 
     def _follow(self, chain: str, packet: Packet) -> str | None:
         for rule in self.chains.get(chain, ()):
-            match rule(packet):
+            try:
+                answer = rule(packet)
+            except UNREADABLE:
+                continue
+            match answer:
                 case ("return", _):
                     return None
                 case ("goto", str(target)):
