@@ -18,6 +18,7 @@ BUILT_IN = frozenset({*ALWAYS_ON, *OPTIONAL, *CONTAINERIZERS, "open-files"})
 # The hooks of those isolators that serve such containers too: the budget and the pool.
 SHARED_HOOKS = {
     "cgroups": {"admit", "release"},
+    "network": {"check", "admit", "release"},
     "open-files": {"admit", "isolate", "release"},
     "gpu/nvidia": {
         *("check", "admit", "release", "prepare", "isolate", "watch", "usage", "explain"),
