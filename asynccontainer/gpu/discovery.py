@@ -54,11 +54,11 @@ async def discover(settings: Settings) -> Discovery:
         if error.code == DRIVER_NOT_LOADED:
             absence = "The NVIDIA kernel module is not loaded; run `modprobe nvidia`."
             return Discovery(_restrict([], settings, absence))
-        absence = f"The NVIDIA driver failed ({error}); mend it until nvidia-smi works."
+        absence = f"The NVIDIA driver failed ({error}); fix it until nvidia-smi works."
         if isinstance(error, SlowError):
             absence += " If that is only slow, turn on persistence mode with `nvidia-smi -pm 1`."
         _log.warning("The GPU pool is empty. %s", absence)
-        return Discovery(Pool([], absence))
+        return Discovery(Pool([], absence, is_down=True))
     absence = "NVML finds no GPU on this host."
     if step and cards:
         from asynccontainer.gpu.gres import own_cards

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import anyio.to_thread
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import error_for
 from asynccontainer.gpu import compat, loader, manifests, volume
 from asynccontainer.gpu.cards import Card
 from asynccontainer.gpu.discovery import Discovery
@@ -131,9 +131,10 @@ async def _in_thread(work: Callable[[_Question], _Result], question: _Question) 
     try:
         return await anyio.to_thread.run_sync(work, question, abandon_on_cancel=True)
     except OSError as error:
-        raise Error(
+        raise error_for(
+            error,
             f"cannot fit the NVIDIA driver to the container's root: {error}\n"
-            "Check that path, and launch the container again."
+            "Check that path, and launch the container again.",
         ) from None
 
 

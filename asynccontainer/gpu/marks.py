@@ -1,8 +1,11 @@
 """Which GPUs are faulty or drained, and which events make one faulty. No I/O."""
 
+import time
+from collections.abc import Mapping
 from typing import Any
 
 from asynccontainer.gpu.cards import Card
+from asynccontainer.gpu.records import Mark, MarkKey
 from asynccontainer.gpu.sentry import Report
 
 # They end one program, and the GPU needs no reset: RESTART_APP in NVIDIA's Xid catalog, less the
@@ -42,32 +45,84 @@ def whole(card: Card) -> str:
 
 
 class Marks:
-    """Kept in `state` by UUID. A mark on a GPU covers its slices, also those made later."""
+    """The drains and faults that bind an engine: its user's, from any engine, and root's.
+
+    `state` keeps those that this engine made. A mark on a GPU covers its slices, also later ones.
+    """
 
     def __init__(self, state: dict[str, Any]) -> None:
-        self._faults: dict[str, str] = state.setdefault("faults", {})
-        self._drained: dict[str, bool] = state.setdefault("drained", {})
+        self._own: dict[str, dict[str, Any]] = {
+            "fault": state.setdefault("faults", {}),
+            "drain": state.setdefault("drained", {}),
+        }
+        self._stamps: dict[str, dict[str, int]] = state.setdefault("stamps", {})
+        # What the lease directory should hold for this user.
+        self.of_user: dict[MarkKey, Mark] = {}
+        self._of_root: dict[MarkKey, Mark] = {}
+        for kind, own in self._own.items():
+            stamps = self._stamps.get(kind, {})
+            for uuid in own.keys() | stamps.keys():
+                cause = "drained" if kind == "drain" and uuid in own else own.get(uuid)
+                self.of_user[MarkKey(uuid, kind)] = Mark(cause, stamps.get(uuid, 0))
 
     def fault(self, *uuids: str) -> str | None:
-        return next(filter(None, map(self._faults.get, uuids)), None)
+        return _cause(self.of_user, "fault", uuids) or _cause(self._of_root, "fault", uuids)
+
+    def witnessed_fault(self, *uuids: str) -> str | None:
+        """A fault that this engine saw. Another's may be older than the GPU's present holders."""
+        return next(filter(None, map(self._own["fault"].get, uuids)), None)
 
     def is_drained(self, *uuids: str) -> bool:
-        return not self._drained.keys().isdisjoint(uuids)
+        return any(_cause(marks, "drain", uuids) for marks in (self.of_user, self._of_root))
+
+    def is_roots(self, *uuids: str) -> bool:
+        """Whether root has marked one of these, and this engine is not root's."""
+        return any(_cause(self._of_root, kind, uuids) for kind in self._own)
 
     def covers(self, uuid: str) -> bool:
-        return uuid in self._faults or uuid in self._drained
+        return bool(self.fault(uuid)) or self.is_drained(uuid)
 
     def add_fault(self, uuid: str, fault: str) -> bool:
         """True if that is news. The first Xid stands, since later ones mostly follow from it."""
-        known = self._faults.get(uuid)
+        known = self.witnessed_fault(uuid)
         if known and (known.startswith("Xid") or not fault.startswith("Xid")):
             return False
-        self._faults[uuid] = fault
+        self._own["fault"][uuid] = fault
+        self._stamp(MarkKey(uuid, "fault"), fault)
         return True
 
     def drain(self, uuid: str) -> None:
-        self._drained[uuid] = True
+        self._own["drain"][uuid] = True
+        self._stamp(MarkKey(uuid, "drain"), "drained")
 
     def clear(self, uuid: str) -> None:
-        self._faults.pop(uuid, None)
-        self._drained.pop(uuid, None)
+        for kind, own in self._own.items():
+            if _cause(self.of_user, kind, (uuid,)):
+                own.pop(uuid, None)
+                self._stamp(MarkKey(uuid, kind), None)
+
+    def learn(self, key: MarkKey, mark: Mark, *, is_users: bool) -> bool:
+        """Take in a mark from the lease directory, this user's or root's. True if it is news."""
+        marks = self.of_user if is_users else self._of_root
+        if key in marks and marks[key].stamp >= mark.stamp:
+            return False
+        marks[key] = mark
+        if is_users and mark.cause is None and self._own[key.kind].pop(key.uuid, None):
+            self._stamps.setdefault(key.kind, {})[key.uuid] = mark.stamp
+        return True
+
+    @property
+    def roots_keys(self) -> set[MarkKey]:
+        """The marks of root's that are in force."""
+        return {key for key, mark in self._of_root.items() if mark.cause}
+
+    def _stamp(self, key: MarkKey, cause: str | None) -> None:
+        last = self.of_user.get(key)
+        stamp = max(time.time_ns(), last.stamp + 1 if last else 0)  # The clock may step back.
+        self.of_user[key] = Mark(cause, stamp)
+        self._stamps.setdefault(key.kind, {})[key.uuid] = stamp
+
+
+def _cause(marks: Mapping[MarkKey, Mark], kind: str, uuids: tuple[str, ...]) -> str | None:
+    found = (marks.get(MarkKey(uuid, kind)) for uuid in uuids) if marks else ()
+    return next((mark.cause for mark in found if mark and mark.cause), None)

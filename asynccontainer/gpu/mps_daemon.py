@@ -13,7 +13,7 @@ from typing import Any, Self
 import anyio
 import anyio.to_thread
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import HostError
 from asynccontainer.gpu import mps_home
 from asynccontainer.gpu.driver import Driver
 from asynccontainer.gpu.mps_entry import PIPES, SHM
@@ -32,7 +32,7 @@ _QUIT_SECONDS = 5
 def programs(driver: Driver) -> tuple[Path, Path]:
     control, server = driver.program(CONTROL), driver.program(SERVER)
     if control is None or server is None:
-        raise Error(
+        raise HostError(
             f"cannot use MPS: the driver under {driver.root} has no "
             f"{SERVER if control else CONTROL}\n"
             "Install the driver's compute utilities, or leave out resources.gpus.mps."
@@ -108,7 +108,7 @@ class Daemon:
                 await adopt(pid)
                 os.write(go, b"!")
         except OSError as error:
-            raise Error(f"cannot start the MPS daemon: {error}") from None
+            raise HostError(f"cannot start the MPS daemon: {error}") from None
         await self._until_ready()
 
     async def answers(self) -> bool:
@@ -163,7 +163,7 @@ class Daemon:
     def _make_folder(self) -> str:
         """Gives the path for the daemon's output."""
         if not mps_home.make():
-            raise Error(
+            raise HostError(
                 f"cannot start the MPS daemon: {mps_home.path()} is not a private folder of "
                 "this user\nRemove it, or leave out resources.gpus.mps."
             )
@@ -172,7 +172,9 @@ class Daemon:
             os.mkdir(self.shared)
             os.chmod(self.shared, 0o1777)
         elif not self._owns_folder():
-            raise Error(f"cannot start the MPS daemon: {self.record['folder']} has been removed")
+            raise HostError(
+                f"cannot start the MPS daemon: {self.record['folder']} has been removed"
+            )
         return f"{self.record['folder']}/output"
 
     async def _until_ready(self) -> None:
@@ -185,7 +187,7 @@ class Daemon:
                 await anyio.sleep(pause := min(2 * pause, 0.1))  # It announces nothing.
         cause = "does not answer" if self.is_alive() else "ended as it started"
         await self.kill()
-        raise Error(
+        raise HostError(
             f"the MPS daemon {cause}{self._last_words()}\n"
             f"Check that {CONTROL} works on this host, or leave out resources.gpus.mps."
         )

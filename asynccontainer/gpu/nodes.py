@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import HostError
 from asynccontainer.gpu.cards import Card
 from asynccontainer.gpu.mig import capability_files
 from asynccontainer.runtime.plan import Node
@@ -63,6 +63,19 @@ def container_nodes(dev: Path, minors: Iterable[int], capabilities: Collection[s
     return nodes if os.geteuid() == 0 else _bindable(dev, nodes)
 
 
+def missing_nodes(root: Path, dev: Path, cards: Iterable[Card]) -> dict[str, HostError]:
+    """By UUID, why this user cannot give a container the card's own nodes."""
+    missing = {}
+    for card in cards:
+        try:
+            slice_nodes(root, dev, [card])
+            if os.geteuid():
+                container_nodes(dev, [card.minor], ())
+        except HostError as error:
+            missing[card.uuid] = error
+    return missing
+
+
 def slice_nodes(root: Path, dev: Path, cards: Iterable[Card]) -> list[Node]:
     """The capability nodes of the MIG slices among these cards. `root` is the driver's."""
     nodes = {}  # Compute instances of one GPU instance share its node.
@@ -79,7 +92,7 @@ def _capability_node(dev: Path, minor: int, file: Path) -> Node:
     major = _major("nvidia-caps", dev, name)
     source = str(dev / name) if is_current(dev / name, major or 0, minor) else None
     if source is None and (major is None or os.geteuid()):
-        raise Error(f"{dev / name} is missing or out of date\nRun `nvidia-modprobe -f {file}`.")
+        raise HostError(f"{dev / name} is missing or out of date\nRun `nvidia-modprobe -f {file}`.")
     return Node(path=f"/dev/{name}", major=major or 0, minor=minor, source=source)
 
 
@@ -89,7 +102,7 @@ def _bindable(dev: Path, nodes: list[Node]) -> list[Node]:
         name = os.path.basename(node.path)
         if node.source is None and name not in _SELDOM_OPENED:
             flags = "-u -c 0" if name == "nvidia-uvm" else f"-c {node.minor}"
-            raise Error(
+            raise HostError(
                 f"{dev / name} is missing or out of date, and only root can make a device node\n"
                 f"Run `nvidia-modprobe {flags}`."
             )

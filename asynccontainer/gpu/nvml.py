@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import HostError
 from asynccontainer.userns.interpreter import python_command
 
 # Without persistence mode, waking the GPUs takes seconds.
@@ -21,7 +21,7 @@ _LONGEST_ANSWER = 16 << 20
 _TRIES = 3
 
 
-class NvmlError(Error):
+class NvmlError(HostError):
     """A call failed. `code` is NVML's, if it gave one."""
 
     def __init__(self, message: str, code: int | None = None) -> None:
@@ -137,12 +137,15 @@ async def spawn(module: str) -> asyncio.subprocess.Process:
     if binding is None or binding.origin is None:
         raise NvmlError("the Python package nvidia-ml-py is not installed")
     libraries = [os.path.dirname(binding.origin)]
-    return await asyncio.create_subprocess_exec(
-        *python_command(f"gpu.{module}:main", str(os.getpid()), libraries=libraries),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.DEVNULL,
-        limit=_LONGEST_ANSWER,
-        cwd="/",
-        start_new_session=True,
-    )
+    try:
+        return await asyncio.create_subprocess_exec(
+            *python_command(f"gpu.{module}:main", str(os.getpid()), libraries=libraries),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+            limit=_LONGEST_ANSWER,
+            cwd="/",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise NvmlError(f"cannot start the NVML helper: {error.strerror}") from None

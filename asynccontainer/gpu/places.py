@@ -3,53 +3,59 @@
 A folder's owner can remove whatever is in it, so an engine writes only in one that is its user's
 or root's. Where anybody may make folders, as in /tmp, each further user keeps one beside the
 first: DIR.SUFFIX. Every engine reads them all.
+
+By default, root's and the users' lease directories count as one. Each file then has backups, which
+outlast a cleaning of /tmp or /run while no engine is there to write the file again.
 """
 
 import errno
 import os
 import secrets
 import stat
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
+from asynccontainer.gpu.records import OUR_SHORTAGES
 from asynccontainer.settings.parsed import ROOT_LEASE_DIR, USER_LEASE_DIR
 
+# The first outlasts a reboot. The second is seen from a service or login with a private /tmp.
+BACKUP_DIRS = (Path("/var/tmp/asynccontainer-leases"), Path("/run/lock/asynccontainer-leases"))
+_DEFAULTS = (ROOT_LEASE_DIR, USER_LEASE_DIR)
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MOST_LINKS = 40
 # Root looks no further in a folder that anybody can fill.
 _MOST_NEIGHBOURS = 20_000
+# An engine needs one, and a user who makes thousands must not slow the others down.
+_MOST_OF_A_USER = 4
 
 
 class Places:
+    """The directories that one engine writes and reads."""
+
     def __init__(self, lease_dir: Path) -> None:
         self._lease_dir = lease_dir
+        self.backups = [Places(path) for path in BACKUP_DIRS if lease_dir in _DEFAULTS]
         # Where this engine writes, once `open_own` has run.
         self.own = lease_dir
 
     @contextmanager
     def open_own(self) -> Iterator[int]:
         """This engine's folder, made if need be."""
-        with _closing(_walk(self._lease_dir.parent, create=True)) as parent:
+        # A /var/tmp of our making would shut other users out.
+        create = self._lease_dir not in BACKUP_DIRS
+        with _closing(_walk(self._lease_dir.parent, create)) as parent:
             folder = self._choose(parent)
         with _closing(folder):
             yield folder
 
-    def binding(self) -> Iterator[tuple[Path, int]]:
-        """The other folders whose leases this engine waits for. For root, only root's."""
-        is_root = os.geteuid() == 0
-        yield from _members(self._lease_dir, self.own, roots=True if is_root else None)
-        if self._lease_dir == USER_LEASE_DIR:
-            yield from _members(ROOT_LEASE_DIR, self.own, roots=True)
-
-    def advisory(self) -> Iterator[tuple[Path, int]]:
-        """Users' folders, whose GPUs root leaves alone while it has a choice."""
-        if os.geteuid() == 0 and self._lease_dir == ROOT_LEASE_DIR:
-            yield from _members(USER_LEASE_DIR, None, roots=None)
-        elif os.geteuid() == 0:
-            yield from _members(self._lease_dir, None, roots=False)
+    def readable(self, but: Path | None = None) -> Iterator[tuple[Path, int]]:
+        """Every directory that this engine must heed and can read. None is made."""
+        for lease_dir in (*_DEFAULTS, *BACKUP_DIRS) if self.backups else (self._lease_dir,):
+            yield from _members(lease_dir, but)
 
     def _choose(self, parent: int) -> int:
         if not _is_common(parent):
@@ -71,32 +77,42 @@ class Places:
         yield path.with_name(f"{path.name}.{os.geteuid()}-{secrets.token_hex(8)}")
 
 
-def _members(path: Path, but: Path | None, roots: bool | None) -> Iterator[tuple[Path, int]]:
-    """The readable folders of a lease directory: root's, the others', or with None all."""
+def _members(path: Path, but: Path | None) -> Iterator[tuple[Path, int]]:
+    """The readable directories of a lease directory."""
     try:
         parent = _walk(path.parent)
     except (Error, FileNotFoundError, NotADirectoryError, PermissionError):
         return
+    counts: Counter[int] = Counter()
     with _closing(parent):
-        for name in {path.name, *(_names(parent, path.name) if _is_common(parent) else ())}:
+        for name in (path.name, *(_names(parent, path.name) if _is_common(parent) else ())):
             if (member := path.parent / name) == but:
                 continue
             try:
                 folder = _open_folder(parent, member)
             except (Error, OSError) as error:
-                if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                if isinstance(error, OSError) and error.errno in OUR_SHORTAGES:
                     raise
                 continue
             with _closing(folder):
-                if roots in (None, os.fstat(folder).st_uid == 0):
+                counts[owner := os.fstat(folder).st_uid] += 1
+                if counts[owner] <= _MOST_OF_A_USER or owner in trusted_uids():
                     yield member, folder
 
 
 def _names(parent: int, first: str) -> list[str]:
     most = _MOST_NEIGHBOURS if os.geteuid() == 0 else None
     with _closing(os.open(".", _FOLDER, dir_fd=parent)) as listed, os.scandir(listed) as entries:
-        names = (entry.name for entry in islice(entries, most))
-        return sorted(name for name in names if name.startswith(f"{first}."))
+        names = [entry.name for entry in islice(entries, most)]
+    if len(names) == most:  # A lease counts only while its owner has a process.
+        names += (f"{first}.{uid}" for uid in _uids_with_processes())
+    return sorted({name for name in names if name.startswith(f"{first}.")})
+
+
+def _uids_with_processes() -> set[int]:
+    import psutil  # Slow to load, and seldom needed.
+
+    return {uids.real for each in psutil.process_iter(["uids"]) if (uids := each.info["uids"])}
 
 
 def _open_trusted(parent: int, path: Path) -> int:
@@ -116,7 +132,7 @@ def _open_trusted(parent: int, path: Path) -> int:
     else:
         return folder
     os.close(folder)
-    raise Error(
+    raise HostError(
         f"cannot keep GPU leases in {path}: {cause}\n"
         f"To share it, run `sudo install -d -o root -m 1777 {path}`; or give another --lease-dir."
     )
@@ -175,16 +191,20 @@ def _trusted_link(parent: int, name: str, goal: Path) -> Path:
         if not stat.S_ISLNK(found.st_mode):
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), name)
         if not _is_trusted(found):
-            raise Error(
+            raise HostError(
                 f"the way to {goal} leads through {name!r}, a link that uid "
                 f"{found.st_uid} made\nRemove it, or give another --lease-dir."
             )
         return Path(os.readlink("", dir_fd=entry))
 
 
+def trusted_uids() -> set[int]:
+    """This user's and root's. In a user namespace, the host's root shows as the owner of /."""
+    return {0, os.geteuid(), os.stat("/").st_uid}
+
+
 def _is_trusted(found: os.stat_result) -> bool:
-    # In a user namespace, the host's root shows as the owner of /.
-    return found.st_uid in (0, os.geteuid(), os.stat("/").st_uid)
+    return found.st_uid in trusted_uids()
 
 
 def _is_common(folder: int) -> bool:

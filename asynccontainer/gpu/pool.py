@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.cards import Card as Card
 from asynccontainer.gpu.placement import best_set
 from asynccontainer.gpu.shares import Portion
@@ -61,9 +61,13 @@ class Demand:
 
 
 class Pool:
-    """`absence` says why there are no cards, and what to do about it."""
+    """The GPUs of one engine. `absence` says why there are none, and what to do about it.
 
-    def __init__(self, cards: Iterable[Card], absence: str = "") -> None:
+    With `is_down`, that is because the driver fails, which may pass.
+    """
+
+    def __init__(self, cards: Iterable[Card], absence: str = "", *, is_down: bool = False) -> None:
+        self.is_down = is_down
         self.cards = tuple(cards)
         self._absence = absence
         # A long queue asks about the same few requests again and again.
@@ -78,7 +82,8 @@ class Pool:
         """Raises Error if the pool could never meet the request."""
         wanted = _describe(request)
         if not self.cards:
-            raise Error(f"cannot grant {wanted}: the pool is empty\n{self._absence}")
+            kind = HostError if self.is_down else Error
+            raise kind(f"cannot grant {wanted}: the pool is empty\n{self._absence}")
         try:
             named = find_cards(self.cards, request.devices, "the pool")
         except LookupError as problem:

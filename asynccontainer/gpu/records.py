@@ -1,8 +1,9 @@
 """The lease directory's format, which engines of every release share.
 
 A lease is the file UUID.ENGINE.CONTAINER.json. Its name alone says what is held, so a record that
-cannot be read still keeps its GPU from being granted twice. Files are replaced whole, by rename.
-Other users may have written them, so reading is bounded and never waits.
+cannot be read can still keep its GPU from being granted twice. A drain or a fault is the file
+UUID.KIND.UID.mark. Files are replaced whole, by rename. Other users may have written them, so
+reading is bounded and never waits.
 """
 
 import errno
@@ -15,7 +16,7 @@ from contextlib import suppress
 from fractions import Fraction
 from functools import cache
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -24,11 +25,16 @@ from asynccontainer.linux.descriptors import pidfd_open
 from asynccontainer.linux.process import Identity, boot_id, has_ended, identify
 
 _NAME = re.compile(r"([\w-]+)\.([\w-]+)\.([\w-]+)\.json", re.ASCII)
+_MARK_NAME = re.compile(r"([\w-]+)\.(drain|fault)\.[0-9]+\.mark", re.ASCII)
 _SHARE = re.compile(r"[1-9][0-9]{0,23}/[1-9][0-9]{0,23}")
 _MAX_SIZE = 1 << 12
 MOST_ENTRIES = 4096
+# A read that fails with one of these says nothing about what was to be read.
+OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # The sticky bit keeps a file from the cleaner of /tmp.
 _MODE = 0o1644
+_UNSEEN = (FileNotFoundError, ProcessLookupError, PermissionError)
+_Content = TypeVar("_Content")
 
 
 class Key(NamedTuple):
@@ -46,8 +52,34 @@ class Key(NamedTuple):
         return f"{self.uuid}.{self.engine}.{self.container}.json"
 
 
+class MarkKey(NamedTuple):
+    """What a mark is about. `kind` is "drain" or "fault"."""
+
+    uuid: str
+    kind: str
+
+    @classmethod
+    def parse(cls, name: str) -> "MarkKey | None":
+        match = _MARK_NAME.fullmatch(name)
+        return cls(*match.groups()) if match else None
+
+    @property
+    def name(self) -> str:
+        return f"{self.uuid}.{self.kind}.{os.geteuid()}.mark"
+
+
+class Mark(msgspec.Struct, frozen=True):
+    """A drain or a fault. Of one user's marks for a key, the one with the highest `stamp` holds.
+
+    A resumed GPU keeps a mark with no `cause`, since a missing file may have been cleaned away.
+    """
+
+    cause: str | None
+    stamp: int
+
+
 class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """A lease is live while `engine` or `init`, its container's pid 1, is."""
+    """A lease is live while `engine`, `init` (its container's pid 1) or `shim` is."""
 
     version: Literal[1]
     # An exact fraction of the GPU, such as "1/10". Any share rules out a grant of the whole.
@@ -61,42 +93,50 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     group: str = ""
     # When it was granted, in Unix time.
     since: float | None = None
+    # The owner's own process that stands for a container of Docker's, whose pid 1 is root's.
+    shim: Identity | None = None
 
     def __post_init__(self) -> None:
         if not all(0 < process.pid < 1 << 31 for process in self.processes):
             raise ValueError("no pid")
 
     @classmethod
-    def whole(cls, engine: Identity | None, init: Identity | None) -> "Record":
-        place = _pid_namespace()
+    def whole(
+        cls, engine: Identity | None, init: Identity | None, shim: Identity | None = None
+    ) -> "Record":
         return cls(
-            version=1, share="1", boot=boot_id(), pid_namespace=place, engine=engine, init=init
+            version=1,
+            share="1",
+            boot=boot_id(),
+            pid_namespace=_pid_namespace(),
+            engine=engine,
+            init=init,
+            shim=None if shim == init else shim,
         )
 
     def of(self, holding: Holding) -> "Record":
         share, group = str(holding.portion.share), holding.portion.group
         return msgspec.structs.replace(self, share=share, group=group, since=holding.since)
 
-    def holding(self, container: str) -> Holding:
+    def holding(self, container: str, owner: int | None = None) -> Holding:
         """A share that cannot be read counts as the whole."""
         share = Fraction(self.share if _SHARE.fullmatch(self.share) else 1)
         since = self.since if self.since and 0 < self.since <= time.time() else None
-        return Holding(container, Portion(min(share, Fraction(1)), self.group), since)
+        return Holding(container, Portion(min(share, Fraction(1)), self.group), since, owner)
 
     @property
     def processes(self) -> list[Identity]:
-        return [process for process in (self.engine, self.init) if process]
+        return [process for process in (self.engine, self.init, self.shim) if process]
 
     @property
     def is_out_of_sight(self) -> bool:
         return self.boot == boot_id() and self.pid_namespace != _pid_namespace()
 
 
-def list_keys(folder: int) -> list[Key] | None:
-    """None if the folder is too full to be read in a moment."""
+def list_names(folder: int) -> list[str]:
+    """The directory's entries. It stops at one more than `MOST_ENTRIES`."""
     with os.scandir(folder) as entries:
-        names = [entry.name for entry in islice(entries, MOST_ENTRIES + 1)]
-    return None if len(names) > MOST_ENTRIES else [key for n in names if (key := Key.parse(n))]
+        return [entry.name for entry in islice(entries, MOST_ENTRIES + 1)]
 
 
 def open_holder(process: Identity) -> int | None:
@@ -118,33 +158,66 @@ def open_holder(process: Identity) -> int | None:
     return None
 
 
-def read_record(folder: int, key: Key) -> Record | Literal["damaged"] | None:
-    """None if there is no such record: a link or a FIFO is none, nor is what a power cut left."""
+def is_process_of(uid: int, pid: int) -> bool:
+    """Whether that user runs the process, or its parent: a pid 1 may have a subordinate id.
+
+    Where /proc hides other users' processes, any process may be theirs.
+    """
     try:
-        found = os.stat(key.name, dir_fd=folder, follow_symlinks=False)
+        its_uid, parent = _uid_and_parent(pid)
+    except _UNSEEN:
+        return os.geteuid() != 0
+    with suppress(*_UNSEEN):
+        return its_uid == uid or _uid_and_parent(parent)[0] == uid
+    return False
+
+
+def _uid_and_parent(pid: int) -> tuple[int, int]:
+    with open(f"/proc/{pid}/status", "rb") as file:
+        fields = dict(line.split(b":", 1) for line in file)
+    return int(fields[b"Uid"].split()[0]), int(fields[b"PPid"])
+
+
+def read_file(folder: int, name: str, kind: type[_Content]) -> tuple[_Content | None, int] | None:
+    """Its content, which is None if it is damaged, and its owner's uid.
+
+    None if there is no such file: a link or a FIFO is none, nor is what a power cut left.
+    """
+    try:
+        found = os.stat(name, dir_fd=folder, follow_symlinks=False)
         if not stat.S_ISREG(found.st_mode):
             return None
-        with suppress(OSError, msgspec.DecodeError, RecursionError, UnicodeError):
-            file = os.open(key.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        try:
+            file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
             try:
-                return msgspec.json.decode(os.read(file, _MAX_SIZE), type=Record)
+                content = msgspec.json.decode(os.read(file, _MAX_SIZE), type=kind)
+                return content, os.fstat(file).st_uid
             finally:
                 os.close(file)
-        os.stat(key.name, dir_fd=folder, follow_symlinks=False)  # It may just have been released.
+        except (OSError, msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            if isinstance(error, OSError) and error.errno in OUR_SHORTAGES:
+                raise
+        os.stat(name, dir_fd=folder, follow_symlinks=False)  # It may just have been released.
     except (FileNotFoundError, PermissionError):
         return None
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    return "damaged" if found.st_mtime >= booted else None
+    return (None, found.st_uid) if found.st_mtime >= booted else None
 
 
-def write_record(folder: int, key: Key, record: Record) -> None:
-    draft = f".{key.engine}.{secrets.token_hex(8)}"  # Nobody can have taken this name.
+def read_own(folder: int, name: str, kind: type[_Content]) -> _Content | None:
+    """The content of a file of this user's, if it is whole."""
+    content, uid = read_file(folder, name, kind) or (None, None)
+    return content if uid == os.geteuid() else None
+
+
+def write_file(folder: int, name: str, content: Record | Mark, engine: str) -> None:
+    draft = f".{engine}.{secrets.token_hex(8)}"  # Nobody can have taken this name.
     try:
         created = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder, mode=0o644)
         with open(created, "wb") as file:
             os.fchmod(created, _MODE)
-            file.write(msgspec.json.encode(record))
-        os.rename(draft, key.name, src_dir_fd=folder, dst_dir_fd=folder)
+            file.write(msgspec.json.encode(content))
+        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
     except OSError:
         remove_file(folder, draft)
         raise

@@ -1,7 +1,7 @@
 """How much of a GPU a holder has, and who may join it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 
@@ -26,6 +26,8 @@ class Holding:
     container: str
     portion: Portion = WHOLE
     since: float | None = None
+    # The uid of the engine that granted it, if that is another user's.
+    owner: int | None = field(default=None, compare=False)
 
 
 def add_up(holdings: Iterable[tuple[str, Holding]]) -> dict[str, Portion]:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.driver import NVML, Driver
 from asynccontainer.spec import GpuRequest
 from asynccontainer.spec.problems import advice, show
@@ -83,13 +83,23 @@ def search_paths(capabilities: Set[str]) -> dict[str, list[str]]:
     return {"PATH": [f"{TARGET}/bin"], "LD_LIBRARY_PATH": [f"{TARGET}/{name}" for name in folders]}
 
 
+def check_store(store: Path) -> None:
+    """Raise if no volume could run from that directory, which need not exist yet."""
+    nearest = next(filter(os.path.exists, (store, *store.parents)))
+    if os.statvfs(nearest).f_flag & os.ST_NOEXEC:
+        raise HostError(
+            f"the driver volume cannot run from {store}, which is mounted noexec\n"
+            "Put --state-dir on another file system."
+        )
+
+
 def build_volume(
     store: Path, driver: Driver, version: str, capabilities: Set[str], builds_in_use: Set[str]
 ) -> Path:
     """Give the volume, made if need be, and remove builds that are out of date. It blocks."""
     try:
         if not driver.nvml.exists():
-            raise Error(
+            raise HostError(
                 f"the files of the running NVIDIA driver, {version}, have been removed\n"
                 "Reboot, or reload the driver's kernel modules, to finish its upgrade."
             )
@@ -99,11 +109,7 @@ def build_volume(
         build = f"{version}-{_fingerprint([*libraries, *programs.values()])}"
         volume = store / build / "+".join(sorted(capabilities))
         volume.parent.mkdir(parents=True, exist_ok=True)
-        if os.statvfs(store).f_flag & os.ST_NOEXEC:
-            raise Error(
-                f"the driver volume cannot run from {store}, which is mounted noexec\n"
-                "Put --state-dir on another file system."
-            )
+        check_store(store)
         for old in set(os.listdir(store)) - {build, *builds_in_use}:
             if _BUILD.fullmatch(old):
                 shutil.rmtree(store / old)
@@ -111,7 +117,7 @@ def build_volume(
             optix = driver.data("nvidia/nvoptix.bin")
             _assemble(volume, libraries, programs, optix, capabilities)
     except OSError as error:
-        raise Error(
+        raise HostError(
             f"cannot gather the driver's files: {error}\n"
             "Check the space in --state-dir, and wait for any upgrade of the driver to end."
         ) from None

@@ -45,7 +45,8 @@ def _public(job: Job) -> Status:
 
 
 def _named(holder: Holder, roster: Roster, member: Member | None) -> Holder:
-    if (job := roster.get(holder.id)) is None:
+    # Another user's lease may bear any id.
+    if holder.owner or (job := roster.get(holder.id)) is None:
         return holder
     attempt = job.record.attempt
     since = timestamp(attempt.started) if attempt else None

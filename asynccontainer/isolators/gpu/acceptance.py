@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
+
 from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.pool import Pool
 from asynccontainer.settings import Settings
@@ -40,21 +42,25 @@ class Acceptance:
         return cls(scope, uuids, pool.demand(request).count)
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(state["scope"], frozenset(state["uuids"]), state["count"])
+    def from_state(cls, state: object) -> Self | None:
+        """None if there is none, or a damaged one."""
+        try:
+            return msgspec.convert(state, cls)
+        except msgspec.ValidationError:
+            return None
 
     def to_state(self) -> dict[str, Any]:
         return {"scope": self.scope, "uuids": sorted(self.uuids), "count": self.count}
 
     def narrow(self, request: GpuRequest, pool: Pool, scope: str) -> Pool:
         """The part of `pool` that the request may use. Raises HostError if that is too small."""
-        part = pool if self.scope in ("", scope) else pool.within(self.uuids)
+        part = pool if self.scope in ("", scope) or pool.is_down else pool.within(self.uuids)
         # `all` leaves out faulty GPUs, but not those that another engine's settings leave out.
         faulty = sum(card.problem is not None for card in part.cards)
         try:
             found = part.demand(request).count
         except Error as error:
-            if scope == self.scope or not (scope or pool.cards):
+            if scope == self.scope or pool.is_down or not (scope or pool.cards):
                 raise HostError(str(error)) from None
             found, faulty = 0, 0
         if found + faulty >= self.count:

@@ -1,16 +1,24 @@
 """Reserving GPUs for a request, or saying what it waits for."""
 
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from fractions import Fraction
 from typing import Any
 
-from asynccontainer.gpu.leases import Leases
+import msgspec
+
+from asynccontainer.gpu.leases import Leases, user_name
 from asynccontainer.gpu.pool import Demand
 from asynccontainer.gpu.shares import Holding, Portion
 from asynccontainer.isolators.base import Waiting, Workload
-from asynccontainer.isolators.gpu.mps import user_of
+from asynccontainer.isolators.gpu.mps import daemon_key, user_of
 from asynccontainer.spec import GpuRequest
+
+
+class _StoredHolding(msgspec.Struct):
+    share: str
+    group: str
+    since: float | None
 
 
 def new_holding(workload: Workload, request: GpuRequest, engine_id: str) -> Holding:
@@ -25,9 +33,18 @@ def to_state(holding: Holding) -> dict[str, Any]:
     return {"share": str(portion.share), "group": portion.group, "since": holding.since}
 
 
-def from_state(container: str, state: Mapping[str, Any]) -> Holding:
-    portion = Portion(Fraction(state["share"]), state["group"])
-    return Holding(container, portion, state["since"])
+def from_state(container: str, state: Mapping[str, Any]) -> Holding | None:
+    """None if the state has no holding, or a damaged one."""
+    try:
+        stored = msgspec.convert(state, _StoredHolding)
+        return Holding(container, Portion(Fraction(stored.share), stored.group), stored.since)
+    except (msgspec.ValidationError, ValueError, ZeroDivisionError):
+        return None
+
+
+def mps_key(holding: Holding, uuid: str) -> str | None:
+    """The key of the MPS daemon that serves this holding, if one does."""
+    return daemon_key(uuid, holding.portion.group.split(":")[-1]) if holding.portion.group else None
 
 
 async def reserve(
@@ -36,17 +53,22 @@ async def reserve(
     holding: Holding,
     spoken_for: Set[str],
     unavailable: Mapping[str, str],
+    marked: Callable[[], Set[str]] = frozenset,
 ) -> Sequence[str] | Waiting:
-    """The UUIDs that are now leased. `unavailable` has, by UUID, why a card must be left out."""
+    """The UUIDs that are now leased. `unavailable` has, by UUID, why a card must be left out.
+
+    `marked` gives those that are drained or faulty by now, since a claim may learn of more.
+    """
 
     def choose(full: Set[str]) -> list[str]:
-        cards = demand.choose({*full, *unavailable}, spoken_for, leases.loads)
+        cards = demand.choose({*full, *unavailable, *marked()}, spoken_for, leases.loads)
         return [card.uuid for card in cards or ()]
 
     # Most of a long queue is turned away here, with no system call.
     can_be_met = demand.can_be_met({*leases.full(holding.portion), *unavailable}, spoken_for)
     if can_be_met and (uuids := await leases.claim(holding.container, choose, holding)):
         return uuids
+    unavailable = dict.fromkeys(marked(), "is drained or faulty") | dict(unavailable)
     return _waiting(leases, demand, holding.portion, unavailable)
 
 
@@ -57,6 +79,8 @@ def _waiting(
         causes = ["earlier requests come first"]
     else:
         causes, records = [], leases.unwatchable()
+        users = leases.other_users()
+        held: dict[str, list[str]] = {}
         for card in demand.candidates:
             load = leases.loads.get(card.uuid)
             if card.uuid in unavailable:
@@ -66,10 +90,16 @@ def _waiting(
                     f"GPU {card.label} has a lease that cannot be checked; "
                     f"if its container has gone, remove {records[card.uuid]}"
                 )
+            elif card.uuid in users and load and not portion.fits_beside(load):
+                names = " and ".join(sorted(map(user_name, users[card.uuid])))
+                held.setdefault(names, []).append(card.label)
             elif load and load.group != portion.group and load.share + portion.share <= 1:
                 mode = "without MPS" if not load.group else "through MPS"
                 whose = " by another user or engine" if load.group and portion.group else ""
                 causes.append(f"GPU {card.label} is shared {mode}{whose}")
+        for names, labels in held.items():
+            subject = f"GPUs {', '.join(labels)} are" if labels[1:] else f"GPU {labels[0]} is"
+            causes.append(f"{subject} held by an engine of {names}")
     cause = "; ".join(causes) or ("too few are free" if portion.share == 1 else "none has room")
     # If no holder's end can help it, keeping GPUs for it would only leave them idle.
     # A request for one keeps none idle then, and must be first when a stranger leaves.

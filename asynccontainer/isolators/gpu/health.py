@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.cards import Card
 from asynccontainer.gpu.discovery import Discovery
+from asynccontainer.gpu.leases import Leases
 from asynccontainer.gpu.marks import Marks, fault_in, whole
 from asynccontainer.gpu.pool import Demand
 from asynccontainer.gpu.sentry import Report, Sentry
@@ -34,10 +35,13 @@ _MOST_NAMED = 3
 class Health:
     """`held` gives the UUIDs that this engine's containers hold."""
 
-    def __init__(self, host: Host, held: Callable[[], Set[str]]) -> None:
+    def __init__(
+        self, host: Host, marks: Marks, leases: Leases, held: Callable[[], Set[str]]
+    ) -> None:
         self._host = host
         self._held = held
-        self._marks = Marks(host.state)
+        self._marks = marks
+        self._leases = leases
         self._cards: dict[str, Card] = {}
         self._found: Discovery | None = None
         self._sentry: Sentry | None = None
@@ -88,16 +92,27 @@ class Health:
     def verdict(self, uuids: Sequence[str]) -> Verdict | None:
         for uuid in uuids:
             card = self._cards.get(uuid)
-            if fault := self._marks.fault(uuid, whole(card) if card else uuid):
+            if fault := self._marks.witnessed_fault(uuid, whole(card) if card else uuid):
                 name = f"GPU {card.label}" if card else uuid
                 return Verdict(reason=Reason.GPU_FAULT, message=f"{name} is faulty ({fault})")
         return None
+
+    def check_sound(self, uuids: Sequence[str]) -> None:
+        """Raise HostError if one of these has become faulty since it was granted."""
+        for card in filter(None, map(self._cards.get, uuids)):
+            if fault := self._marks.fault(card.uuid, whole(card)):
+                raise HostError(f"GPU {card.label} became faulty before the start ({fault})")
 
     async def watch(
         self, discover: Callable[[], Awaitable[Discovery]], uuids: Sequence[str]
     ) -> Verdict:
         # A driver that failed as the engine started may come back.
-        while not self._stand_guard(await discover()) and not self.verdict(uuids):  # noqa: ASYNC110
+        while True:
+            with suppress(Error):
+                if self._stand_guard(await discover()):
+                    break
+            if self.verdict(uuids):
+                break
             await asyncio.sleep(_REDISCOVERY_SECONDS)
         while not (verdict := self.verdict(uuids)):
             await self._faulted.wait()
@@ -107,13 +122,17 @@ class Health:
         """All or none. Resuming a GPU resumes its slices too."""
         cards = found.pool.cards
         chosen = {_find(cards, name) for name in names}
+        with suppress(Error):  # A broken lease directory is reported below.
+            self._leases.refresh()
         for card in () if drained else cards:
             if card.problem and card.uuid in chosen:
                 raise Error(
                     f"GPU {card.label} could not be used when the engine started: {card.problem}\n"
-                    "Mend it, then run `asynccontainer agent stop`; containers go on."
+                    "Fix it, then run `asynccontainer agent stop`; containers go on."
                 )
             parent = whole(card)
+            if chosen & {card.uuid, parent} and self._marks.is_roots(card.uuid, parent):
+                raise Error(f"root has taken GPU {card.label} out of use; ask root to resume it")
             if card.uuid in chosen and parent not in chosen and self._marks.covers(parent):
                 raise Error(f"all of GPU {card.index} is out of the pool; resume {card.index}")
         if not drained:
@@ -121,7 +140,12 @@ class Health:
         for uuid in chosen:
             (self._marks.drain if drained else self._marks.clear)(uuid)
         self._host.wake()
-        await self._host.checkpoint()
+        try:
+            self._leases.publish_marks()
+        except Error as error:
+            raise HostError(f"only this engine knows of the change so far: {error}") from None
+        finally:
+            await self._host.checkpoint()
 
     def linger(self) -> None:
         """Keep the helper a while longer, for the next launch."""
@@ -140,7 +164,9 @@ class Health:
     def _mark(self, card: Card) -> str | None:
         if fault := self._marks.fault(card.uuid, whole(card)):
             return f"faulty ({fault})"
-        return "drained" if self._marks.is_drained(card.uuid, whole(card)) else None
+        if not self._marks.is_drained(card.uuid, whole(card)):
+            return None
+        return "drained by root" if self._marks.is_roots(card.uuid, whole(card)) else "drained"
 
     def _ask_again_soon(self) -> None:
         if self._recheck is None:
@@ -201,6 +227,10 @@ class Health:
     def _note_fault(self, uuid: str, fault: str) -> None:
         if self._marks.add_fault(uuid, fault):
             _log.warning("%s is faulty (%s), and leaves the pool.", uuid, fault)
+            try:
+                self._leases.publish_marks()
+            except Error as error:
+                _log.warning("%s", error)
             self._keep(asyncio.create_task(self._save()))
             self._faulted.set()
             self._faulted = asyncio.Event()

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Hashable, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -13,15 +15,18 @@ from weakref import WeakKeyDictionary
 import anyio
 import anyio.to_thread
 
-from asynccontainer.errors import Error, HostError
+from asynccontainer.errors import Error, HostError, SettingsError
 from asynccontainer.gpu import volume
 from asynccontainer.gpu.discovery import Discovery, discover
 from asynccontainer.gpu.driver import Driver
 from asynccontainer.gpu.drm import drm_nodes
 from asynccontainer.gpu.fitting import Fitter
 from asynccontainer.gpu.leases import Leases
-from asynccontainer.gpu.nodes import container_nodes, slice_nodes
+from asynccontainer.gpu.marks import Marks
+from asynccontainer.gpu.nodes import container_nodes, missing_nodes, slice_nodes
 from asynccontainer.gpu.pool import Pool
+from asynccontainer.gpu.records import Record
+from asynccontainer.gpu.shares import Holding
 from asynccontainer.gpu.uvm import ensure_uvm
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Waiting, Workload
 from asynccontainer.isolators.gpu import admission, limits, mps
@@ -33,13 +38,17 @@ from asynccontainer.linux.process import Identity, is_alive
 from asynccontainer.runtime.plan import Mount, Plan
 from asynccontainer.status import Gpu
 
+# How often GPUs that failed at discovery are tried again, for requests that wait for them.
+_RETRY_SECONDS = 30
+
 
 class GpuIsolator(Isolator):
     """The isolator that grants NVIDIA GPUs.
 
     A container's state has `accepted`, the pool that accepted it, for good. It has `reserved` while
     it holds `workload.gpus`, `used` once a process could have opened them, `size`, what they come
-    to in whole GPUs, and `driver`, the build of the volume that it mounts.
+    to in whole GPUs, and `driver`, the build of the volume that it mounts. With `salvaged`, its
+    record was damaged, and it may mount any build.
     """
 
     name = "gpu/nvidia"
@@ -51,21 +60,26 @@ class GpuIsolator(Isolator):
         settings = host._settings
         stated = (settings.gpu_count, settings.nvidia_gpu_devices, settings.nvidia_driver_root)
         self._is_lazy = all(value is None for value in stated)
-        self._leases = Leases(settings.lease_dir, host.engine_id, host.wake)
+        marks, ignores_users = Marks(host.state), settings.nvidia_user_leases == "ignore"
+        self._leases = Leases(
+            settings.lease_dir, host.engine_id, host.wake, marks, ignores_users=ignores_users
+        )
         self._found: Discovery | None = None
         self._scope = scope_of(settings)
         # The ids of recorded containers that are bound to no pool yet.
         self._unbound: set[str] = set()
         self._reports = Reports(self._leases, host.folder)
         self._discovering = anyio.Lock()
+        self._next_retry = 0.0
         self._volumes: dict[tuple[Driver, frozenset[str]], Path] = {}
         self._fitter = Fitter()
         self._unfit: WeakKeyDictionary[Workload, Set[str]] = WeakKeyDictionary()
+        self._nodeless: WeakKeyDictionary[Workload, Set[str]] = WeakKeyDictionary()
         self._building = anyio.Lock()
         self._builds: set[asyncio.Task[Path]] = set()
         self._holders: dict[str, Workload] = {}
         self._mps = mps.Mps(host, self.state)
-        self._health = Health(host, self._holders_gpus)
+        self._health = Health(host, marks, self._leases, self._holders_gpus)
 
     async def resources(self) -> Mapping[str, Any]:
         cards = (await self._discover()).pool.cards
@@ -97,27 +111,40 @@ class GpuIsolator(Isolator):
         self._unbound = {
             each.id for each in workloads if each.spec.resources.gpus and not self._accepted(each)
         }
-        self._holders = {
-            each.id: each for each in workloads if each.gpus and self.state(each).get("reserved")
-        }
-        self._leases.adopt(
-            (admission.from_state(each.id, self.state(each)), each.gpus, _init_of(each))
-            for each in self._holders.values()
-        )
-        for each in self._holders.values():
-            each._on_init = partial(self._leases.tie, each.id, each.gpus)
+        left_behind, holders = self._leases.left_behind(), []
+        for each in workloads:
+            own = {
+                key.uuid: lease for key, lease in left_behind.items() if key.container == each.id
+            }
+            self._salvage(each, own)
+            inits = (lease.init for lease in own.values() if lease and lease.init)
+            if _init_of(each) is None and any(map(is_alive, inits)):
+                continue  # Its record has lost its processes, so its leases must last by themselves.
+            if each.gpus and self.state(each).get("reserved"):
+                self._holders[each.id] = each
+                holding = admission.from_state(each.id, self.state(each)) or Holding(each.id)
+                holders.append((holding, each.gpus, _init_of(each), each.pid))
+                each._on_init = partial(self._leases.tie, each.id, each.gpus, shim=each.pid)
+        self._leases.adopt(holders, left_behind)
         await self._mps.recover(workloads)
 
     async def check(self, workload: Workload) -> None:
         if request := workload.spec.resources.gpus:
             capabilities = volume.capabilities_of(request, workload.spec.env)
-            found = await self._discover()
-            limits.check(request, self._pool_for(workload, found).demand(request).candidates)
+            found = await self._discover_for(workload)
+            demand, driver = self._pool_for(workload, found).demand(request), _driver(found)
+            limits.check(request, demand.candidates)
             if request.mps:
-                mps.check(workload.spec, request, _driver(found), found.version)
-            await ensure_uvm(_driver(found))
+                mps.check(workload.spec, request, driver, found.version)
+            await ensure_uvm(driver)
             if os.geteuid():  # The control nodes may be missing, and cannot be made.
-                container_nodes(_driver(found).dev, [], capabilities)
+                container_nodes(driver.dev, [], capabilities)
+            if workload.spec.containerizer == "native":
+                volume.check_store(self.host.folder)
+                missing = missing_nodes(driver.root, driver.dev, demand.candidates)
+                if not demand.can_be_met(missing.keys()):
+                    raise next(iter(missing.values()))
+                self._nodeless[workload] = set(missing)
             self._leases.watch()
             await self._bind(workload, found)
             await self._health.get_ready(found)
@@ -147,14 +174,17 @@ class GpuIsolator(Isolator):
         if self._found is None:
             raise Error("the GPU pool is not known yet: `check` must come before `admit`")
         demand = self._pool_for(workload, self._found).demand(request)
-        if unfit := self._unfit.get(workload):
+        if unfit := self._left_out(workload):
             demand = demand.without(unfit)
         if request.count == "all":
             demand = demand.all_but(self._health.marked(demand.candidates))
         holding = admission.new_holding(workload, request, self.host.engine_id)
         full = self._leases.full(holding.portion)
         unavailable = await self._health.left_out(self._found, demand, full, spoken_for)
-        uuids = await admission.reserve(self._leases, demand, holding, spoken_for, unavailable)
+        marked = partial(self._health.marked, demand.candidates)
+        uuids = await admission.reserve(
+            self._leases, demand, holding, spoken_for, unavailable, marked
+        )
         if isinstance(uuids, Waiting):
             return uuids
         self._holders[workload.id] = workload
@@ -177,11 +207,12 @@ class GpuIsolator(Isolator):
         request = workload.spec.resources.gpus
         if request is None:
             return None
-        found = await self._discover()
+        found = await self._discover_for(workload)
         minors = {card.uuid: card.minor for card in found.pool.cards if card.grantable}
         if missing := [uuid for uuid in workload.gpus if uuid not in minors]:
             raise HostError(f"{missing[0]} has left the pool")
         own = [card for card in found.pool.cards if card.uuid in workload.gpus]
+        self._health.check_sound(workload.gpus)
         self.state(workload)["size"] = sum(card.size for card in own)
         if workload.spec.containerizer == "docker":  # NVIDIA's toolkit does the rest.
             return None
@@ -214,7 +245,9 @@ class GpuIsolator(Isolator):
     async def isolate(self, workload: Workload, pid: int) -> None:
         if workload.id in self._holders:
             self._leases.tie(workload.id, workload.gpus, pid)
-            workload._on_init = partial(self._leases.tie, workload.id, workload.gpus)
+            self._leases.confirm(workload.id, workload.gpus)
+            self._health.check_sound(workload.gpus)
+            workload._on_init = partial(self._leases.tie, workload.id, workload.gpus, shim=pid)
             self.state(workload)["used"] = True
 
     async def watch(self, workload: Workload) -> Verdict | None:
@@ -237,7 +270,7 @@ class GpuIsolator(Isolator):
     def _asks_for(self, workload: Workload) -> Hashable:
         request = workload.spec.resources.gpus
         mps_user = mps.user_of(workload) if request and request.mps else None
-        return request, mps_user, frozenset(self._unfit.get(workload, ())), self._accepted(workload)
+        return request, mps_user, self._left_out(workload), self._accepted(workload)
 
     async def _size(self, workload: Workload) -> Fraction:
         request = workload.spec.resources.gpus
@@ -250,7 +283,9 @@ class GpuIsolator(Isolator):
     async def _is_withdrawn(self, workload: Workload) -> bool:
         if workload.id not in self._holders:
             return False
-        cards = (await self._discover()).pool.cards
+        cards = (await self._discover_for(workload)).pool.cards
+        with suppress(Error):  # `isolate` reads the directory too, and reports the failure.
+            self._leases.refresh()
         usable = {card.uuid for card in cards if card.grantable} - self._health.marked(cards)
         return not usable.issuperset(workload.gpus)
 
@@ -261,9 +296,27 @@ class GpuIsolator(Isolator):
         if self._builds:
             await asyncio.wait(self._builds)
 
+    def _salvage(self, workload: Workload, leases: Mapping[str, Record | None]) -> None:
+        """Have a live container with a damaged record hold what that, or its leases, still tell."""
+        if workload.pid is None or not (leases or workload.gpus):
+            return
+        state = self.state(workload)
+        holding = admission.from_state(workload.id, state)
+        if holding and state.get("reserved") and workload.gpus:
+            return
+        record = next(filter(None, leases.values()), None)
+        holding = record.holding(workload.id) if record else holding or Holding(workload.id)
+        workload.gpus[:] = dict.fromkeys([*workload.gpus, *leases])
+        state.update(admission.to_state(holding), reserved=True, used=True, salvaged=True)
+        if key := admission.mps_key(holding, workload.gpus[0]):
+            state["mps"] = key
+
     def _accepted(self, workload: Workload) -> Acceptance | None:
-        stored = workload._states.get(self.name, {}).get("accepted")
-        return Acceptance.from_state(stored) if stored else None
+        return Acceptance.from_state(workload._states.get(self.name, {}).get("accepted"))
+
+    def _left_out(self, workload: Workload) -> frozenset[str]:
+        """The UUIDs on which it could not run."""
+        return frozenset((*self._unfit.get(workload, ()), *self._nodeless.get(workload, ())))
 
     def _pool_for(self, workload: Workload, found: Discovery) -> Pool:
         """The part of the pool that it may use."""
@@ -288,10 +341,28 @@ class GpuIsolator(Isolator):
     def _holders_gpus(self) -> set[str]:
         return {uuid for each in self._holders.values() for uuid in each.gpus}
 
-    async def _discover(self) -> Discovery:
+    async def _discover_for(self, workload: Workload) -> Discovery:
+        """The pool for a launch. For an accepted request, whatever is wrong with it may pass."""
+        if not self._accepted(workload):
+            return await self._discover()
+        try:
+            found = await self._discover()
+            try:
+                self._pool_for(workload, found)
+            except HostError:
+                has_failed = any(card.problem for card in found.pool.cards)
+                if not has_failed or time.monotonic() < self._next_retry:
+                    raise
+                self._next_retry = time.monotonic() + _RETRY_SECONDS
+                return await self._discover(again=True)
+            return found
+        except SettingsError as error:  # As while the driver's files are being replaced.
+            raise HostError(str(error)) from None
+
+    async def _discover(self, *, again: bool = False) -> Discovery:
         """An empty pool is looked at again each time, since the driver may be back."""
         known = self._found
-        if known is not None and known.pool.cards and not _driver(known).has_changed():
+        if not again and known and known.pool.cards and not _driver(known).has_changed():
             return known
         async with self._discovering:
             # Those who waited for the lock share the answer of the one who had it.
@@ -315,6 +386,8 @@ class GpuIsolator(Isolator):
             if key not in self._volumes:
                 self._volumes = {k: path for k, path in self._volumes.items() if k[0] == key[0]}
                 in_use = {self.state(each).get("driver", "") for each in self._holders.values()}
+                if any(self.state(each).get("salvaged") for each in self._holders.values()):
+                    in_use |= {path.name for path in self.host.folder.glob("*")}
                 in_use |= {path.parent.name for path in self._volumes.values()}
                 self._volumes[key] = await anyio.to_thread.run_sync(
                     volume.build_volume,
@@ -331,5 +404,5 @@ def _init_of(workload: Workload) -> int | None:
 
 def _driver(found: Discovery) -> Driver:
     if found.driver is None:
-        raise Error("the NVIDIA driver has gone; `asynccontainer gpus` shows the pool")
+        raise HostError("the NVIDIA driver has gone; `asynccontainer gpus` shows the pool")
     return found.driver

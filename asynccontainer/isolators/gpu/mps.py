@@ -59,6 +59,11 @@ def user_of(workload: Workload) -> str:
     return f"{workload.member.uid}.{user}" if workload.member else user
 
 
+def daemon_key(uuid: str, user: str) -> str:
+    """What names the daemon that serves one user on one GPU."""
+    return f"{uuid} {user}"
+
+
 def _user_inside(spec: Spec) -> str:
     user = (spec.user or "root").partition(":")[0]
     if user == "root" or user.isdecimal():
@@ -95,7 +100,7 @@ class Mps:
         if request is None or not request.mps:
             return plan
         _check_card(card)
-        key = self._clients[workload.id] = f"{card.uuid} {user_of(workload)}"
+        key = self._clients[workload.id] = daemon_key(card.uuid, user_of(workload))
         self._state_of(workload)["mps"] = key
         async with self._locks[key]:
             daemon = self._daemons.get(key)

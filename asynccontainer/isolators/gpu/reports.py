@@ -9,7 +9,7 @@ from typing import Any
 
 from asynccontainer.gpu.cards import Card, Link, Pcie
 from asynccontainer.gpu.discovery import Discovery
-from asynccontainer.gpu.leases import Leases
+from asynccontainer.gpu.leases import Leases, user_name
 from asynccontainer.gpu.meter import Meter
 from asynccontainer.gpu.samples import Sample
 from asynccontainer.gpu.strangers import name_if_stranger
@@ -46,7 +46,11 @@ class Reports:
                 continue
             reading = readings.get(card.uuid, Sample())
             holders = [
-                Holder(id=holding.container, share=float(holding.portion.share))
+                Holder(
+                    id=holding.container,
+                    share=float(holding.portion.share),
+                    owner=None if holding.owner is None else user_name(holding.owner),
+                )
                 for holding in self._leases.holdings(card.uuid)
             ]
             names = {uuid: _name(link) for uuid, link in card.links.items() if uuid in cards}
