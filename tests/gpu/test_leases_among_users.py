@@ -1,4 +1,4 @@
-"""Engines of different users, with the default lease directories, in a mount namespace of our own."""
+"""Engines of different users, with the default lease directories, in a private mount namespace."""
 
 import json
 import os

@@ -119,7 +119,7 @@ class GpuIsolator(Isolator):
             self._salvage(each, own)
             inits = (lease.init for lease in own.values() if lease and lease.init)
             if _init_of(each) is None and any(map(is_alive, inits)):
-                continue  # Its record has lost its processes, so its leases must last by themselves.
+                continue  # Its record has lost its pid, so its leases must last by themselves.
             if each.gpus and self.state(each).get("reserved"):
                 self._holders[each.id] = each
                 holding = admission.from_state(each.id, self.state(each)) or Holding(each.id)
