@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.gpu.harness import has_nvml
+from tests.support.agents import kill_agent
 from tests.support.driver import LAYOUTS, StandInGpu, make_driver
 from tests.support.site import launch, run, sh
 
@@ -52,11 +53,6 @@ def detach(site, spec):
 
 def inspect(site, id):
     return json.loads(site.cli("inspect", id).stdout)
-
-
-def crash(agent):
-    agent.kill()
-    agent.wait()
 
 
 @pytest.mark.needs_root("only root has the device filter")
@@ -141,7 +137,7 @@ async def test_a_killed_agents_gpus_pass_to_another_engine_when_its_container_en
     other.settings["nvidia_driver_root"] = str(driver.root)
     agent = other.start_agent()
     orphan = detach(other, job(gpus=2))
-    crash(agent)
+    kill_agent(site, agent)
     async with site.engine() as engine:
         waiter = await launch(engine, job())
         assert waiter.state == "queued"
@@ -155,7 +151,7 @@ async def test_a_killed_agents_gpus_pass_to_another_engine_when_its_container_en
 def test_a_held_gpu_is_not_granted_again_after_a_crash(site, driver):
     agent = site.start_agent()
     holder = detach(site, job())
-    crash(agent)
+    kill_agent(site, agent)
     agent = site.start_agent()
     second, third = detach(site, job()), detach(site, job())
     assert inspect(site, holder["id"]) == holder

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.gpu.test_containers import crash, detach, inspect, job, running
+from tests.gpu.test_containers import detach, inspect, job, running
+from tests.support.agents import kill_agent
 from tests.support.driver import make_driver
 from tests.support.site import launch, run
 
@@ -43,7 +44,7 @@ def test_the_next_agent_watches_the_holders_and_keeps_the_marks(site, driver):
     agent = site.start_agent()
     id = detach(site, job(gpus="device=1"))["id"]
     helpers = driver.watchers(1)
-    crash(agent)
+    kill_agent(site, agent)
     agent = site.start_agent()
     driver.watched(1, helpers)
     driver.xid(1, 48)
@@ -52,7 +53,7 @@ def test_the_next_agent_watches_the_holders_and_keeps_the_marks(site, driver):
     assert status["reason"] == "gpu_fault"
     assert "GPU 1 is faulty (Xid 48" in status["message"]
     assert site.cli("gpus", "drain", "0").stdout == "0\n"
-    crash(agent)
+    kill_agent(site, agent)
     site.start_agent()
     assert (listed(site, "healthy"), listed(site, "drained")) == ([True, False], [True, False])
     waiter = detach(site, job("true"))

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from asynccontainer.isolators.cgroups import delegation
+from tests.support.agents import kill_agent
 from tests.support.driver import StandInGpu, make_driver
 from tests.support.gate import Watched
 from tests.support.mps import add_mps
@@ -100,8 +101,7 @@ async def test_a_daemon_outlives_a_killed_agent_and_the_next_engine_takes_it_ove
     asked = site.cli("exec", first, "sh", "-c", ASK)
     assert asked.returncode == 0, asked.stderr
     original = psutil.Process(int(asked.stdout)).ppid()
-    agent.kill()
-    agent.wait()
+    kill_agent(site, agent)
     async with site.engine() as engine:
         second, daemon, server = await client(engine)
         assert daemon.pid == original
@@ -121,9 +121,14 @@ async def test_nothing_runs_on_without_a_daemon(site, driver):
         assert ended.reason == "gpu_fault"
         assert "MPS daemon died" in ended.message
         assert server.has_ended()
-        refused = await run(engine, sh("echo ran", resources=resources()))
-        assert (refused.status.reason, refused.stdout) == ("launch_failed", b"")
-        assert "ended as it started: Failed to start: it is broken" in refused.status.message
+        id = (await launch(engine, sh("exit 3", resources=resources()))).id
+        async for status in engine.changes(id):
+            if status.state == "queued" and "it is broken" in (status.message or ""):
+                break
+        assert "ended as it started: Failed to start: it is broken" in status.message
+        assert status.gpus == []
+        driver.broken.unlink()
+        assert (await engine.wait(id)).exit_code == 3
 
 
 async def test_what_would_bypass_the_daemon_or_its_limits_is_refused(site, driver):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.gpu.test_containers import detach, inspect, job
+from tests.support.agents import kill_agent
 from tests.support.driver import make_driver
 
 
@@ -18,8 +19,7 @@ def driver(site):
 def test_shares_still_add_up_after_the_agent_is_killed(site, driver):
     agent = site.start_agent()
     first = detach(site, job(gpus={"share": 0.7}))
-    agent.kill()
-    agent.wait()
+    kill_agent(site, agent)
     site.start_agent()
     later = [detach(site, job(gpus={"share": share})) for share in (0.4, 0.3, 0.7)]
     one, other = ([uuid] for uuid in driver.uuids)

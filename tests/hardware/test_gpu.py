@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.agents import kill_agent
+
 DRIVER_ROOT = os.environ.get("ASYNCCONTAINER_NVIDIA_DRIVER_ROOT")
 HAS_GPU = glob.glob("/dev/nvidia[0-9]*") or glob.glob("/proc/driver/nvidia/gpus/*")
 COMPUTE = (Path(__file__).parent / "compute.py").read_text()
@@ -126,8 +128,7 @@ def test_a_computation_survives_the_agents_death_and_keeps_its_gpu(site, agent, 
     assert first.decode() == f"1 GPU: {SUM}\n"
     before = json.loads(site.cli("inspect", "survivor").stdout)
 
-    agent.kill()
-    agent.wait()
+    kill_agent(site, agent)
     site.start_agent()
     assert json.loads(site.cli("inspect", "survivor").stdout) == before
     rival = {"command": ["true"], "resources": {"gpus": {"devices": before["gpus"]}}}

@@ -8,6 +8,7 @@ import pytest
 
 from tests.cli.helpers import ask
 from tests.rootless.helpers import detach, lines
+from tests.support.agents import kill_agent
 from tests.support.driver import make_driver
 from tests.support.gate import Watched
 from tests.support.site import init_of, sh
@@ -39,8 +40,7 @@ def test_running_and_queued_work_outlives_the_agent(site, driver, gate):
     queued = detach(site, gate.spec("mark ran; exit 5", resources={"gpus": 2}))
     assert stays["gpus"] + ends["gpus"] == driver.uuids
     supervisor = Watched(init_of(ends).ppid())
-    agent.kill()
-    agent.wait()
+    kill_agent(site, agent)
     gate.open("b")
     supervisor.wait()
     site.start_agent()
@@ -61,8 +61,7 @@ def test_a_new_agent_can_kill_a_container_of_the_last_one(site, driver):
     agent = site.start_agent()
     holder = detach(site, sh("sleep 600 & wait", user="1000", resources={"gpus": 2}))
     init = Watched(holder["pid"])
-    agent.kill()
-    agent.wait()
+    kill_agent(site, agent)
     assert site.cli("rm", "-f", holder["id"]).returncode == 0
     assert init.has_ended()
     assert len(lines(site, sh("nvidia-smi -L", resources={"gpus": 2}))) == 2
