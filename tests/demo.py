@@ -153,10 +153,10 @@ def tell_story(folder):
         agent.kill()
     (gate / "open").touch()
 
-    say("A new agent takes over the jobs and the queue.")
-    with running_agent():
-        check_jobs(codes)
-        command("prune", stdout=subprocess.DEVNULL, check=True)
+    say("Its watchdog starts a new agent, which takes over the jobs and the queue.")
+    check_jobs(codes)
+    command("prune", stdout=subprocess.DEVNULL, check=True)
+    command("agent", "stop", check=True)
     say(f"All {len(codes)} jobs ran once, each on one GPU, and ended with the right code.")
 
 

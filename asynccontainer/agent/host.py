@@ -124,6 +124,7 @@ class Host:
                 is_needed = self._is_needed()
             self._work_waits = self.service.has_waiting_work() and self._database.holds()
             if not (self._work_waits and self._expects_successor()):
+                await self._watchdog.settle()
                 self._watchdog.dismiss()  # At once, in case we are killed for closing too slowly.
         if self._is_upgrading():
             await self._hand_over(tenure, gate, is_needed)

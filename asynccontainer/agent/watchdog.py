@@ -95,14 +95,14 @@ def restart_agent(path: str, restarts: str, since: str, *step: str) -> None:
     endings = []
     if step:
         if (pidfd := open_process(Identity(boot_id(), *map(int, step)))) is None:
-            return None
+            return
         endings.append(pidfd)
     first = int(restarts) if time.monotonic() - float(since) < _STEADY_SECONDS else 0
     with _both_ways(0) as fifo:  # With a writer, it is readable only when there is a word.
         for count in range(first, MOST_RESTARTS):
             seconds = min(_FIRST_SECONDS * 2**count, _LONGEST_SECONDS)
             if not _pause(state, seconds, [fifo, *endings]):
-                return None
+                return
             os.environ[RESTARTS_VARIABLE] = str(count + 1)
             try:
                 locator = Locator({"state_dir": path})

@@ -77,6 +77,11 @@ class WatchdogControl:
         self._is_needed = None
         self._cancel_timer()
 
+    async def settle(self) -> None:
+        """Wait for what `on_start` began, which would report a dismissal as its own failure."""
+        if self._settling and not self._settling.done():
+            await asyncio.wait([self._settling], timeout=_RETRY_SECONDS)
+
     def dismiss(self) -> None:
         """End the watchdog."""
         if self._process:

@@ -17,7 +17,7 @@ from asynccontainer.agent.directory import StateDirectory
 from asynccontainer.linux.process import identify
 from tests.support.agents import agent_pid, kill, watchdogs
 from tests.support.gate import Watched
-from tests.support.site import sh
+from tests.support.site import UserSite, sh
 
 PROGRAM = """
 import asyncio, json, os, sys
@@ -98,6 +98,18 @@ def test_the_queue_moves_on_after_the_agent_is_killed(site, gate, queue, role):
     assert site.cli("ps", "--resources", "cpus:2").returncode == 1  # It has the same settings.
 
 
+@pytest.mark.needs_root("it makes an account")
+def test_an_ordinary_users_agent_comes_back_too(tmp_path):
+    site = UserSite(tmp_path)
+    try:
+        pending(site)
+        kill(psutil.Process(dead := agent_pid(site)))
+        successor = psutil.Process(until(lambda: agent_pid(site)))
+        assert (successor.pid != dead, successor.uids().real) == (True, site.account.uid)
+    finally:
+        assert site.close() == []
+
+
 def test_the_queue_moves_on_after_a_program_is_terminated(site, gate, queue):
     command = [sys.executable, "-c", PROGRAM, json.dumps(queue)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -176,7 +188,7 @@ def test_each_restart_in_a_row_is_counted(site):
     pending(site)
     for count in (1, 2):
         kill(psutil.Process(dead := agent_pid(site)))
-        agent = until(lambda: agent_pid(site) not in (None, dead) and agent_pid(site))  # noqa: B023
+        agent = until(lambda: agent_pid(site) not in (None, dead) and agent_pid(site))
         [process] = until(lambda: [w for w in watchdogs(site) if w.ppid() == agent])  # noqa: B023
         assert process.cmdline()[-2] == str(count)
 

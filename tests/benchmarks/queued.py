@@ -50,7 +50,7 @@ class Line:
     async def _close(self):
         """The agent goes first, or it would start the next."""
         pid = (await self._holder.status()).pid
-        self._agent.kill()
+        self._agent.terminate()  # A killed one would be restarted.
         self._agent.wait()
         os.kill(pid, signal.SIGKILL)
 

@@ -89,8 +89,13 @@ def test_a_state_directory_that_cannot_hold_an_overlay(site, kind):
     assert_refused(site, after(script), "container", pattern)
 
 
+def host_isolator(site):
+    settings = SimpleNamespace(state_dir=site.path)
+    return HostIsolator(SimpleNamespace(folder=site.path / "isolators/host", _settings=settings))
+
+
 async def test_a_trial_whose_caller_left_ends_before_the_engine_does(site):
-    isolator = HostIsolator(SimpleNamespace(folder=site.path / "isolators/host"))
+    isolator = host_isolator(site)
     checking = asyncio.create_task(isolator.check(None))
     await asyncio.sleep(0)
     checking.cancel()
@@ -100,7 +105,7 @@ async def test_a_trial_whose_caller_left_ends_before_the_engine_does(site):
 
 @pytest.mark.parametrize(("said", "is_repeated"), [("", False), ("proc 1", True)])
 async def test_an_early_trial_is_repeated_only_if_it_refused(site, said, is_repeated):
-    isolator = HostIsolator(SimpleNamespace(folder=site.path / "isolators/host"))
+    isolator = host_isolator(site)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     isolator.try_early(await asyncio.to_thread(subprocess.Popen, ["printf", said], **pipes))
     await isolator.check(None)

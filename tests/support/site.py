@@ -12,9 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from asynccontainer.agent import watchdog
 from asynccontainer.agent.client import Client
-from asynccontainer.agent.directory import StateDirectory
 from asynccontainer.agent.protocol import new_id
 from asynccontainer.engine.engine import open_engine
 from asynccontainer.errors import Error, LaunchError
@@ -178,9 +176,8 @@ class Site:
 
     def _empty(self):
         if (self.state_dir / "start.lock").exists():
-            client = Client({"state_dir": str(self.state_dir)})
             with suppress(Error):
-                watchdog.stop_both(StateDirectory(str(self.state_dir)), client.stop_agent)
+                Client({"state_dir": str(self.state_dir)}).stop_agent()
         if (self.state_dir / "state.db").exists():
             # In a thread, since the test's event loop may still be set in this one.
             with ThreadPoolExecutor(1) as thread:
