@@ -29,11 +29,8 @@ class Holds:
     `processes` is the record's list of them, and `save` is called when that has changed.
     """
 
-    def __init__(
-        self, processes: list[Identity] | None = None, save: Callable[[], None] = lambda: None
-    ) -> None:
-        self.expects_reader = False
-        self._processes = [] if processes is None else processes
+    def __init__(self, processes: list[Identity], save: Callable[[], None]) -> None:
+        self._processes = processes
         self._save = save
         self._reading: dict[object, _Place] = {}
         # The offsets of those that are yet to come, or to come back. No offset is stored.
@@ -48,9 +45,6 @@ class Holds:
 
     def for_order(self) -> dict[str, object]:
         """What a new supervisor starts with."""
-        if self.expects_reader:
-            self.expects_reader = False
-            self.expect(None)
         return self._describe()
 
     def join(

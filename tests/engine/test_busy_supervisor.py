@@ -20,7 +20,7 @@ async def test_watches_and_holds_arrive_once_a_full_line_has_room():
     try:
         while supervisor.tell("filler"):
             pass
-        holds = Holds()
+        holds = Holds([], lambda: None)
         holds.join("reader", None, 7, supervisor)
         holds.interrupt("reader", supervisor)
         supervisor.watch_output(5)

@@ -119,7 +119,7 @@ def _gap(file: int, start: int, end: int, moment: float) -> LogChunk:
     else:
         cause = "the log is damaged"
     text = f"asynccontainer: up to {end - start} bytes of output are missing here, as {cause}\n"
-    return LogChunk(stream="stderr", data=text.encode(), time=moment, offset=end)
+    return LogChunk(stream="stderr", data=text.encode(), time=moment, offset=end, is_gap=True)
 
 
 def _open(job: Job) -> int | None:
