@@ -13,7 +13,7 @@ LATE = 3
 def test_a_slow_client_gets_what_docker_still_held_at_the_end(dockerd, site):
     # Its writes stop after a second without progress, and so leave every buffer on the way full.
     script = """
-        while timeout 1 head -c 4096 /dev/zero; do echo >> /count; done
+        while timeout 1 head -c 4096 /dev/zero; do echo >> /count; done 2> /dev/null
         exit $(($(wc -l < /count) % 251))
     """
     client = site.popen("launch", site.spec_file(sh(script, log_limit="4M", **DOCKER)), bufsize=0)

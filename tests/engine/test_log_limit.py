@@ -14,6 +14,7 @@ import pytest
 from asynccontainer import Containerizer, connect
 from asynccontainer.agent.client import Client
 from asynccontainer.agent.protocol import new_id
+from asynccontainer.agent.remote import open_remote
 from asynccontainer.runtime import logfile, streams
 from asynccontainer.settings import sources
 from asynccontainer.spec import parse_spec
@@ -24,6 +25,8 @@ from tests.support.site import sh
 GAP = rb"asynccontainer: up to (\d+) bytes of output are missing here, .* log_limit of 4 MiB\n"
 MIB = 1 << 20
 LINES = 3_000_000
+# It enlarges its pipe (1031 is F_SETPIPE_SZ), fills that, and fails.
+WIDE_PIPE = """perl -e 'fcntl(STDOUT, 1031, 1 << 20); syswrite(STDOUT, "\\0" x (1 << 20))'; exit 3"""
 NUMBERS = "".join(f"{number}\n" for number in range(1, LINES + 1)).encode()
 
 
@@ -130,10 +133,7 @@ def test_a_stalled_client_keeps_its_place_for_as_long_as_it_lives(site, gate, en
     site.cli("agent", "stop") if ending == "stopped" else kill_agent(site, agent)
     site.start_agent()
     # Another reader comes and goes, so the new agent restates the places.
-    late = site.popen("attach", "box")
-    client_of = Client(sources.gather(site.settings))
-    client_of.call("logs", ref="box", tail=1, hold=True)
-    late.kill()
+    Client(sources.gather(site.settings)).call("logs", ref="box", tail=1, hold=True)
     if ending == "killed":
         with pytest.raises(subprocess.TimeoutExpired):  # An unknown reader's place would lapse.
             site.popen("wait", "box").wait(streams._HOLD_SECONDS + 1)
@@ -148,7 +148,7 @@ def test_a_dead_client_holds_nothing_up(site, has_agent):
     client = site.popen("launch", site.spec_file(zeros(20 * MIB, log_limit="4M", name="box")))
     client.stdout.read(1)
     until_blocked(site)
-    init = Watched(json.loads(site.cli("status", "--json", "box").stdout)["pid"])
+    init = Watched(json.loads(site.cli("ps", "--json").stdout)[0]["pid"])
     if not has_agent:
         kill_agent(site, agent)
     assert not init.has_ended()
@@ -166,18 +166,24 @@ def test_a_client_that_hangs_up_and_lives_on_holds_nothing_up(site):
     assert client.call("wait", ref=id)["exit_code"] == 0
 
 
-def test_an_attached_client_may_read_in_pieces_and_through_restarts(site):
+@pytest.mark.anyio
+async def test_an_attached_client_may_read_in_pieces_and_through_restarts(site, gate):
     """Each attempt's output fits into its pipe, so no write of the container's ever blocks."""
-    client = Client(sources.gather(site.settings))
-    script = "[ -e /again ] || head -c 3900000 /dev/zero; : > /again; head -c 60000 /dev/zero; false"
-    raw = json.dumps(sh(script, log_limit="4M", restart="on-failure:3")).encode()
-    id = client.submit(raw, "/", "spec", name=None, lifetime="kept", attached=True)["id"]
-    client.call("launched", ref=id)
-    until_blocked(site)
-    site.cli("agent", "stop")
-    assert len(b"".join(each[1] for each in client.timed_logs(id, tail=0))) == 0
-    chunks = [item for kind, item in client.attach(id) if kind != "status"]
-    assert b"".join(chunks) == bytes(3_900_000 + 4 * 60_000)
+    script = f"[ -e /again ] || hold a; : > /again; {WIDE_PIPE}"
+    spec = parse_spec(gate.spec(script, "a", log_limit="4M", restart="on-failure:4"))
+    async with open_remote(sources.gather(site.settings)) as agent:
+        id = (await agent.submit(spec, id=new_id(), attached=True)).id
+        await agent.launched(id)
+        assert [chunk async for chunk in agent.logs(id, hold=True)] == []
+        gate.open("a")
+        async with aclosing(agent.changes(id)) as changes:
+            while (await anext(changes)).restarts < 3:
+                pass
+        until_blocked(site)
+        site.cli("agent", "stop")
+        site.start_agent()
+        chunks = [chunk.data async for chunk in agent.logs(id, follow=True, hold=True)]
+    assert b"".join(chunks) == bytes(5 * MIB)
 
 
 @pytest.mark.parametrize("ending", [("stop", "box"), ("kill", "box"), ("wait", "box")])

@@ -8,6 +8,7 @@ import pytest
 
 from asynccontainer.agent.client import Client
 from asynccontainer.settings import sources
+from tests.engine.test_log_limit import WIDE_PIPE
 from tests.support.agents import kill_agent
 from tests.support.gate import Watched
 
@@ -24,6 +25,7 @@ class SmallDisk:
     def __init__(self, site, gate):
         self.site, self.gate = site, gate
         site.state_dir.mkdir(0o700)
+        (site.state_dir / "start.lock").touch()
         (containers := site.state_dir / "containers").mkdir()
         script = 'mount -t tmpfs -o size=16m,mode=700 tmpfs "$0" && echo && exec cat'
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -130,11 +132,6 @@ def test_a_waiting_writer_can_be_ended_and_what_it_wrote_is_kept(disk, gate, sit
     lines = [int(line) for line in disk.output().splitlines()]
     assert lines == list(range(1, len(lines) + 1))
     assert len(lines) >= int(gate.marks[-1])
-
-
-WIDE_PIPE = """python3 -c 'import fcntl, os
-fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 1 << 20)
-os.write(1, bytes(1 << 20))'; exit 3"""
 
 
 @pytest.mark.parametrize("ending", ["room", "stop", "kill"])
