@@ -16,9 +16,8 @@ def logs(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
         arguments.ref, follow=arguments.follow, tail=arguments.tail, since=since
     )
     in_a_line = dict.fromkeys(output.STREAMS, False)
-    for chunk in chunks:
-        stream, data, moment = chunk[:3]
-        if any(chunk[3:]):  # Or the two lines that a gap cuts would be joined into one.
+    for stream, data, moment, is_gap in chunks:
+        if is_gap:  # Or the two lines that a gap cuts would be joined into one.
             for each in filter(in_a_line.get, output.STREAMS):
                 output.write(output.STREAMS[each], b"\n")
                 in_a_line[each] = False

@@ -232,7 +232,7 @@ class Supervisor:
         return True
 
     def _read_ahead_after(self, pidfds: list[int]) -> None:
-        """Docker drops the output that it still holds a few seconds after a container's end."""
+        """Docker finishes with an ended container only once its client has taken the output."""
 
         def read_ahead() -> None:
             for pidfd in pidfds:

@@ -1,13 +1,10 @@
-"""Docker holds some of a container's output itself, and drops it soon after the end."""
+"""Docker holds some of a container's output itself, on the way to the supervisor."""
 
 import time
 
 from tests.docker.test_daemon import DOCKER
 from tests.engine.test_log_limit import count, until_blocked, zeros
 from tests.support.site import sh
-
-# Docker's own patience is 2 s.
-LATE = 3
 
 
 def test_a_slow_client_gets_what_docker_still_held_at_the_end(dockerd, site):
@@ -20,7 +17,6 @@ def test_a_slow_client_gets_what_docker_still_held_at_the_end(dockerd, site):
     first = client.stdout.read(1)
     while dockerd("ps", "--quiet"):
         time.sleep(0.1)
-    time.sleep(LATE)
     size = len(first) + count(client.stdout)
     assert (size / 4096 % 251, client.stderr.read()) == (client.wait(), b"")
 
