@@ -83,7 +83,10 @@ class Logs(_Reading):
 class Attach(_Reading):
     async def perform(self, call: Call) -> Status:
         # One watch from start to end gives the final status even if somebody removes the container.
-        async with self._holding(call) as reader, aclosing(call.service.changes(self.ref)) as changes:
+        async with (
+            self._holding(call) as reader,
+            aclosing(call.service.changes(self.ref)) as changes,
+        ):
             await self._send_tail(call, reader)
             status = await anext(changes)
             while status.state != State.TERMINATED:

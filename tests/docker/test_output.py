@@ -1,10 +1,12 @@
 """Docker holds some of a container's output itself, on the way to the supervisor."""
 
+import json
 import time
 
 from tests.docker.test_daemon import DOCKER
 from tests.engine.test_log_limit import count, until_blocked, zeros
-from tests.support.site import sh
+from tests.support.dockerd import until
+from tests.support.site import init_of, sh
 
 
 def test_a_slow_client_gets_what_docker_still_held_at_the_end(dockerd, site):
@@ -27,3 +29,11 @@ def test_a_timeout_ends_a_container_whose_output_waits(dockerd, site):
     client.stdout.read(1)
     until_blocked(site)
     assert site.cli("wait", "box").returncode == 124
+
+
+def test_the_log_says_where_the_connection_to_docker_was_lost(dockerd, site):
+    spec = site.spec_file(sh("exec sleep 600", name="box", **DOCKER))
+    shim = init_of(json.loads(site.cli("launch", "-d", "--json", spec).stdout))
+    (attached,) = (each for each in shim.children() if "start" in each.cmdline())
+    attached.kill()
+    until(lambda: "output may be missing here" in site.cli("logs", "box").stderr)

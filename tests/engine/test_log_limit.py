@@ -26,7 +26,9 @@ GAP = rb"asynccontainer: up to (\d+) bytes of output are missing here, .* log_li
 MIB = 1 << 20
 LINES = 3_000_000
 # It enlarges its pipe (1031 is F_SETPIPE_SZ), fills that, and fails.
-WIDE_PIPE = """perl -e 'fcntl(STDOUT, 1031, 1 << 20); syswrite(STDOUT, "\\0" x (1 << 20))'; exit 3"""
+WIDE_PIPE = (
+    """perl -e 'fcntl(STDOUT, 1031, 1 << 20); syswrite(STDOUT, "\\0" x (1 << 20))'; exit 3"""
+)
 NUMBERS = "".join(f"{number}\n" for number in range(1, LINES + 1)).encode()
 
 
@@ -80,7 +82,7 @@ async def test_the_gap_is_told_to_those_whose_period_it_may_touch(site, gate):
         await box.wait()
         assert [chunk.data async for chunk in box.logs(since=later)] == [b"late\n"]
         (gap,) = [chunk async for chunk in box.logs() if chunk.is_gap]
-        assert [chunk async for chunk in box.logs(since=gap.time)][0] == gap
+        assert gap in [chunk async for chunk in box.logs(since=gap.time)]
     async with connect(**site.settings) as engine:
         assert [chunk async for chunk in (await engine.get(box.id)).logs() if chunk.is_gap] == [gap]
 

@@ -104,6 +104,7 @@ class Attendant:
             if not state["Running"]:
                 killed = {int(signal.SIGKILL)} if state.get("OOMKilled") else set()
                 return calls.wait_status(state["ExitCode"], self._sent | killed)
+            self._say("output may be missing here, as the connection to Docker was lost")
             flags = [] if self._order["has_input"] else ["--no-stdin"]
             client = self._attach("attach", "--sig-proxy=false", *flags)
             self._relay(None)
