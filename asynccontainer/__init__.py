@@ -1,6 +1,6 @@
 """An asyncio containerizer for GPU hosts. The names in `__all__` are the public interface."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The command line and the launcher import this module, so it loads nothing until asked.
 TYPE_CHECKING = False

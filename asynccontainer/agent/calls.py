@@ -1,12 +1,10 @@
 """What all of an agent's methods are made of."""
 
-import asyncio
 import socket
 from collections.abc import Callable
-from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import anyio.to_thread
 import msgspec
@@ -59,15 +57,6 @@ class Call:
         await self.link.send(protocol.json_frame(kind, msgspec.to_builtins(value)))
         if self.allowance and kind == protocol.STATUS:
             await self.allowance.give_way()
-
-    async def send_logs(self, id: str, **options: Any) -> None:
-        async with aclosing(self.service.logs(id, **options)) as chunks:
-            async for chunk in chunks:
-                await self.link.send(
-                    protocol.output_frame(chunk.stream, chunk.data, chunk.time, chunk.offset)
-                )
-                # A long log and a quick reader would starve the others.
-                await (self.allowance.give_way() if self.allowance else asyncio.sleep(0))
 
 
 class Method(msgspec.Struct, forbid_unknown_fields=True):
