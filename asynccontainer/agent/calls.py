@@ -24,6 +24,8 @@ class Agent(Protocol):
     @property
     def service(self) -> Engine: ...
 
+    async def receive(self, pid: int, stated: dict[str, str]) -> str | None: ...
+
     def check_may_leave(self, takeover: bool) -> None: ...
 
     def leave(self) -> None: ...
@@ -39,6 +41,8 @@ class Call:
     # Both are None for root and the agent's own user.
     member: Member | None = None
     allowance: Allowance | None = None
+    # Why this caller may not ask for GPUs now.
+    gpu_refusal: str | None = None
 
     @property
     def service(self) -> Service:

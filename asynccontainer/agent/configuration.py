@@ -4,16 +4,20 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 
 from asynccontainer.engine.engine import Engine
 from asynccontainer.errors import Error, SettingsError
-from asynccontainer.settings import sources
+from asynccontainer.linux.process import Identity, identify, is_alive
+from asynccontainer.settings import Settings, sources
+from asynccontainer.settings.parsed import GPU_ISOLATOR
 from asynccontainer.settings.quotas import Quotas
 from asynccontainer.settings.saved import Leftover, Resolved, Saved
 from asynccontainer.userns.members import as_member
 
 # Long enough for the client that started the agent to connect.
 _SHORT_LINGER_SECONDS = 1
+_PLACES = ("state_dir", "socket", "socket_group")
 
 _log = logging.getLogger(__name__)
 
@@ -21,13 +25,12 @@ _log = logging.getLogger(__name__)
 class Configuration:
     """The settings of one engine, from those that it was given and those that are saved.
 
-    A command's settings are saved. A program's never replace a saved one: its environment
-    variables are saved where nothing is, and its keywords last only as long as its work.
+    A command's settings are saved. A program's are not, and last only as long as its work.
     """
 
     def __init__(self, given: Mapping[str, str], *, embedded: bool, background: bool) -> None:
         self._given = dict(given)
-        self._by_program = self._given.pop(sources.BY_PROGRAM, None) is not None or embedded
+        starter = self._given.pop(sources.BY_PROGRAM, None)
         if background:  # The client sends these with each of its pulls.
             self._given = {k: v for k, v in self._given.items() if k not in sources.PER_PULL}
         self._embedded, self._background = embedded, background
@@ -37,8 +40,9 @@ class Configuration:
             self.settings = resolved.settings(without=self._not_served(resolved))
         self._to_save: dict[str, str] | None = self._given
         self._own: dict[str, str] = {}
-        if self._by_program:
-            self._split_programs_settings()
+        if starter or embedded:
+            self._to_save = {}
+            self._own = {k: text for k, text in self._given.items() if k not in _PLACES}
         self._has_own = bool(self._own)
         self._leftover = left = resolved.leftover
         self._in_force = background and (self._has_own or bool(left and left.in_force))
@@ -46,6 +50,15 @@ class Configuration:
             self._own = left.passed_on(self._given) | self._own
         self._owns_work = left is not None
         self._has_warned = False
+        # The processes that rely on a program's settings, which stay in force until all have gone.
+        self._programs: list[Identity] = [left.program] if left and left.program else []
+        if starter:
+            self._note_program(int(starter))
+        self._operators: Settings | None = None
+        self._overriding: set[str] = set()
+        if self._has_own or (left and left.in_force):
+            self._operators = self._find_operators()
+            self.settings = replace(self.settings, _operators=self._operators)
 
     def _not_served(self, resolved: Resolved) -> list[str]:
         """A program serves no group, and must not replace the group's socket with a private one."""
@@ -53,22 +66,49 @@ class Configuration:
             return []
         return ["socket_group"] if "socket" in self._given else ["socket_group", "socket"]
 
-    def _split_programs_settings(self) -> None:
-        operators: set[str] = {"config"} if self._resolved.saved.configs else set()
-        for layer in self._resolved.saved.beneath(self._given.get("config")).layers():
-            operators.update(layer.values)
-        variables = sources.stated({})
-        config = self._given.get("config")
-        if config and not operators.isdisjoint(sources.read_config(config)[0]):
-            operators.add("config")
-        self._to_save = {}
-        for name, text in self._given.items():
-            if name in ("state_dir", "socket", "socket_group"):
-                continue
-            if variables.get(name) == text and name not in (*operators, *sources.PER_PULL):
-                self._to_save[name] = text
-            else:
-                self._own[name] = text
+    def _find_operators(self) -> Settings | None:
+        """The next agent's settings, if they differ from the program's."""
+        given = self._to_save or {"state_dir": self._resolved.state_dir}
+        following = Resolved(given, Leftover(self._own))
+        with following.naming_saved():
+            theirs = following.settings()
+        left = self._leftover.layers() if self._leftover else []
+        own = {name for layer in left for name in layer.values}
+        own.update(sources.with_config(self._given))
+        ours = {name: text for name, text in self.settings.explicit.items() if name in own}
+        differing = {name for name, text in ours.items() if theirs.differences({name: text})}
+        self._overriding = differing.difference(sources.PER_PULL)
+        return theirs if self._overriding else None
+
+    def _note_program(self, pid: int) -> None:
+        with suppress(ProcessLookupError):
+            if (program := identify(pid)) not in self._programs:
+                self._programs.append(program)
+
+    @property
+    def ends_with_program(self) -> bool:
+        return self._background and self._operators is not None
+
+    def is_outlived(self) -> bool:
+        """Whether the settings in force are a program's, and all that relied on them have gone."""
+        self._programs = [*filter(is_alive, self._programs)]
+        return self.ends_with_program and not self._programs
+
+    def note_client(self, pid: int, stated: Mapping[str, str]) -> None:
+        if self.ends_with_program and pid and not self._overriding.isdisjoint(stated):
+            self._note_program(pid)
+
+    def gpu_refusal(self, stated: Mapping[str, str]) -> str | None:
+        """Why a client that `stated` these settings may not ask for GPUs, if it may not."""
+        if self._operators is None or "nvidia_gpu_devices" in stated:
+            return None
+        ours, allowed = _pool(self.settings), _pool(self._operators)
+        if allowed is None or (ours and ours <= allowed) or ours == allowed:
+            return None
+        return (
+            "a Python program's own choice of GPUs is in force, and is not the saved one\n"
+            "Launch this again once that program has ended, or give its --nvidia-gpu-devices."
+        )
 
     def linger(self, usual: float) -> float | None:
         """For how long a background agent stays without work or clients. None is for good."""
@@ -124,7 +164,8 @@ class Configuration:
             return None
         if not self._own or not (self._owns_work or self._in_force):
             return None
-        return Leftover(self._own, self._in_force, engine.has_waiting_work())
+        program = next(iter(self._programs), None) if self._in_force else None
+        return Leftover(self._own, program, engine.has_waiting_work())
 
     async def reload_when(self, asked: asyncio.Event, use: Callable[[Quotas], None]) -> None:
         """Take up the config file's quotas anew, each time that `asked` is set."""
@@ -147,3 +188,10 @@ class Configuration:
             note = f"; restart the agent for the change to {', '.join(changed)}" if changed else ""
             path = fresh.explicit.get("config", running["config"])
             _log.warning("reloaded the quotas of %s%s", path, note)
+
+
+def _pool(settings: Settings) -> set[int | str] | None:
+    """None stands for every GPU of the host."""
+    if settings.nvidia_gpu_devices is not None:
+        return set(settings.nvidia_gpu_devices)
+    return set() if settings.gpu_count == 0 or GPU_ISOLATOR not in settings.isolation else None

@@ -46,6 +46,9 @@ class Exchange:
         self._acceptances = 0
         self._unanswered_since: float | None = time.monotonic()
         self._passed: socket.socket | None = None
+        # An older agent's refusal. The next connection asks that agent to make way for a new one.
+        self._outdated: Error | None = None
+        self._replacing: Error | None = None
 
     @property
     def ref(self) -> str:
@@ -71,6 +74,11 @@ class Exchange:
         """The request to send on a new connection. It goes on where the last one stopped."""
         self._decoder = protocol.Decoder(protocol.MAX_REPLY)
         self._began = time.monotonic()
+        self._is_accepted = False
+        self._replacing, self._outdated = self._outdated, None
+        if self._replacing:
+            takeover = {"method": "shutdown", "params": {"takeover": True}}
+            return protocol.json_frame(protocol.REQUEST, takeover)
         settings = self._locator.settings_to_check(self.method)
         request = {"method": self.method, "params": self._params, "settings": settings}
         return protocol.json_frame(protocol.REQUEST, request)
@@ -84,7 +92,10 @@ class Exchange:
         self._decoder.feed(data)
         while not self.done and (frame := self._decoder.take()):
             kind, payload = frame
-            if kind == protocol.OUTPUT:
+            if self._replacing:
+                if kind == protocol.ERROR:  # Only a background agent makes way.
+                    raise self._replacing
+            elif kind == protocol.OUTPUT:
                 _, output, _, offset, _ = chunk = protocol.read_output(payload)
                 self._params["offset"] = offset
                 self._params.pop("tail", None)
@@ -100,12 +111,13 @@ class Exchange:
             elif kind == protocol.ACCEPTED:
                 self._params |= protocol.read_json(payload)
                 self._acceptances += 1
+                self._is_accepted = True
                 self._unanswered_since = None
                 self._locator.settings_agreed = True
             elif kind == protocol.RESULT:
                 self.done, self.result = True, self._passed or protocol.read_json(payload)
             elif kind == protocol.ERROR:
-                self._fail(protocol.rebuild_error(protocol.read_json(payload), self._make_status))
+                self._fail(protocol.read_json(payload))
 
     def lost(self) -> None:
         """The connection ended before the answer. Raises unless the request may be sent again."""
@@ -120,7 +132,16 @@ class Exchange:
         if self.losses > _MOST_LOSSES:
             raise Error(f"the agent at {self._locator.path} keeps going away; see its log")
 
-    def _fail(self, error: Error) -> None:
+    def _fail(self, described: dict[str, Any]) -> None:
+        error = protocol.rebuild_error(described, self._make_status)
+        is_older = described.get("revision", 0) < protocol.REVISION
+        # That is how an agent refuses a method or a parameter that it lacks.
+        is_unknown = type(error) is Error and not self._is_accepted and self.method != "shutdown"
+        if is_older and is_unknown and self._locator.may_start_agent:
+            self._outdated = Error(
+                f"{error}\nThe agent is of an older release; restart it, or its Python program."
+            )
+            return
         is_missing = isinstance(error, NotFoundError)
         if is_missing and self.method == "remove" and self._acceptances:
             self.done = True  # It was there when first asked for, and now it is gone.

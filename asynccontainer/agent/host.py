@@ -25,6 +25,8 @@ from asynccontainer.errors import Error, SettingsError
 from asynccontainer.linux.process import is_alive
 from asynccontainer.settings import Settings
 
+_PROGRAM_CHECK_SECONDS = 0.25
+
 _log = logging.getLogger(__name__)
 
 
@@ -77,6 +79,8 @@ class Host:
         self._has_manager = has_manager
         self._makes_way = False
         self._work_waits = False
+        # Whether the program whose settings are in force is leaving, or has gone.
+        self._ends_program = role is Role.EMBEDDED
         step = self._settings._step
         self._watchdog = WatchdogControl(self._state, restarts, step.keeper if step else None)
 
@@ -102,7 +106,7 @@ class Host:
                 if has_begun:
                     raise
                 raise self._configuration.explained(error) from None
-            if self._work_waits and self._role is Role.EMBEDDED:
+            if self._work_waits and self._ends_program:
                 await self._start_successor()
             if not self._makes_way:
                 self._watchdog.dismiss()
@@ -137,7 +141,7 @@ class Host:
         return may and self.outdated.is_set() and self._database.holds()
 
     def _expects_successor(self) -> bool:
-        return self._role is Role.EMBEDDED or self._makes_way or self._is_upgrading()
+        return self._ends_program or self._makes_way or self._is_upgrading()
 
     def _check_claim(self) -> None:
         if self._settings._step or os.path.exists(self._state.socket + CLAIM_SUFFIX):
@@ -161,6 +165,24 @@ class Host:
         await self.service.end_with_step()
         self.leave()
 
+    async def _leave_with_program(self) -> None:
+        while not self._is_handing_back():  # noqa: ASYNC110
+            await asyncio.sleep(_PROGRAM_CHECK_SECONDS)
+
+    def _is_handing_back(self) -> bool:
+        """Whether we leave so that the operator's settings apply again. Begins that if due."""
+        if self._configuration.is_outlived() and not self._leaving.is_set():
+            self._ends_program = True
+            self.leave()
+        return self._ends_program and self._role is Role.BACKGROUND
+
+    async def receive(self, pid: int, stated: dict[str, str]) -> str | None:
+        """Take note of a client, and give the reason if it may not ask for GPUs."""
+        self._configuration.note_client(pid, stated)
+        if self._is_handing_back():
+            await anyio.sleep_forever()  # The client repeats its request to the next agent.
+        return self._configuration.gpu_refusal(stated)
+
     @asynccontextmanager
     async def _answering(self) -> AsyncIterator[None]:
         if step := self._settings._step:
@@ -176,6 +198,8 @@ class Host:
                     await sockets.open()
                     tasks.start_soon(self._follow_work)
                     tasks.start_soon(self._follow_files, sockets)
+                    if self._configuration.ends_with_program:
+                        tasks.start_soon(self._leave_with_program)
                     if step:
                         tasks.start_soon(self._leave_with_step)
                     if for_scrapers:

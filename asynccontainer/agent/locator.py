@@ -31,7 +31,7 @@ _MOST_STARTS = 3
 class Locator:
     def __init__(self, explicit: dict[str, str], *, by_program: bool = False) -> None:
         self._explicit = explicit
-        self._marks = {sources.BY_PROGRAM: ""} if by_program else {}
+        self._marks = {sources.BY_PROGRAM: str(os.getpid())} if by_program else {}
         self._directory = None
         self._step = None
         if in_slurm_job():

@@ -15,7 +15,7 @@ from asynccontainer.agent.calls import Call, Method, OnContainer
 from asynccontainer.agent.refusals import with_pool
 from asynccontainer.agent.streams import Attach, Exec, Input, Logs
 from asynccontainer.engine.service import Lifetime
-from asynccontainer.errors import Error, SpecError
+from asynccontainer.errors import Error, SettingsError, SpecError
 from asynccontainer.spec import Spec, decode_spec, parse_spec
 from asynccontainer.spec import mesos as mesos  # Not importable later, with a member's rights.
 from asynccontainer.spec.images import parse_reference
@@ -63,6 +63,8 @@ class Submit(Method):
             spec = await call.read(self._read)
         except SpecError as error:
             raise await with_pool(error, call.service) from None
+        if spec.resources.gpus and call.gpu_refusal:
+            raise SettingsError(call.gpu_refusal)
         return await self._submit(call, spec)
 
     async def _submit(self, call: Call, spec: Spec) -> Status:

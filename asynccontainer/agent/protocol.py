@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from typing import Any, Literal
 
 VERSION = 1
+# Goes up with each release that adds methods or parameters. Release 0.1 states none.
+REVISION = 1
 MAX_REQUEST = 8 << 20
 MAX_REPLY = 256 << 20
 READ_SIZE = 256 << 10

@@ -96,10 +96,14 @@ class Server:
         if not (frame := await _first_frame(link, protocol.MAX_REQUEST)):
             return  # No error frame: a client that was only suspended then sends its request again.
         method, expected = methods.read_request(*frame)
+        refusal = None
         if not isinstance(method, methods.Shutdown):
+            if self._settings._operators:  # The client's may match the next agent's.
+                await self._agent.receive(0, {})
             self._check_settings(expected)
+            refusal = await self._agent.receive(caller.pid, expected)
         with anyio.CancelScope() as scope, link.on_hang_up(scope.cancel):
-            await method.serve(calls.Call(self._agent, link, caller.pid))
+            await method.serve(calls.Call(self._agent, link, caller.pid, gpu_refusal=refusal))
 
     async def _answer_member(self, link: Link, caller: Caller, allowance: Allowance) -> None:
         held = 0
@@ -121,7 +125,9 @@ class Server:
                 # The settings are root's business, and comparing paths would look at them as root.
                 method, _settings = methods.read_request(*frame, by_member=True)
                 member = await allowance.in_thread(None, caller.as_member)
-                await method.serve(calls.Call(self._agent, link, caller.pid, member, allowance))
+                refusal = await self._agent.receive(caller.pid, {})
+                call = calls.Call(self._agent, link, caller.pid, member, allowance, refusal)
+                await method.serve(call)
         finally:
             allowance.drop_request(held)
 
@@ -159,4 +165,5 @@ def _error_frame(error: Exception, *, in_detail: bool) -> bytes:
         _log.error("a request failed", exc_info=error)
         cause = f"{error!r:.200}" if in_detail else type(error).__name__
         error = Error(f"the agent failed with {cause}; its log has the details")
-    return protocol.json_frame(protocol.ERROR, protocol.describe_error(error))
+    described = protocol.describe_error(error) | {"revision": protocol.REVISION}
+    return protocol.json_frame(protocol.ERROR, described)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from asynccontainer.gpu.places import Places
+from asynccontainer.gpu.places import BACKUP_DIRS
 from asynccontainer.settings import Settings
 from asynccontainer.settings.parsed import ROOT_LEASE_DIR, USER_LEASE_DIR
 from asynccontainer.settings.saved import Resolved
@@ -21,12 +21,6 @@ def unshared_leases(
     ours: Path, usual: tuple[Path, ...] = (ROOT_LEASE_DIR, USER_LEASE_DIR)
 ) -> str | None:
     """A warning, if some engine of this host may grant a GPU that ours has granted."""
-    if users := next((path for path, _folder in Places(ours).advisory()), None):
-        return (
-            f"root never waits for the users' leases in {users}, and takes one of their GPUs if "
-            "no other is free; give all one --lease-dir that root made with mode 1777, or each "
-            "its own --nvidia-gpu-devices"
-        )
     if ours == USER_LEASE_DIR:
         return ". ".join(_unseen_by_a_user()) or None
     for other in () if ours == ROOT_LEASE_DIR else usual:
@@ -39,17 +33,14 @@ def unshared_leases(
 
 
 def _unseen_by_a_user() -> Iterator[str]:
-    if _is_private(str(USER_LEASE_DIR.parent)):
+    backups = (str(path.parent) for path in BACKUP_DIRS)
+    has_backup = any(os.access(each, os.W_OK) and not _is_private(each) for each in backups)
+    if not has_backup and _is_private(str(USER_LEASE_DIR.parent)):
         yield (
             f"{USER_LEASE_DIR.parent} is private to this job or service, so engines outside it "
             "cannot see these leases; give all one --lease-dir, or each its own GPUs"
         )
-    if os.access(ROOT_LEASE_DIR, os.R_OK | os.X_OK):
-        yield (
-            "root's engines never wait for users' leases, and take one of these GPUs if no other "
-            "is free; have root share a --lease-dir of mode 1777, or set --nvidia-gpu-devices"
-        )
-    elif os.path.isdir(ROOT_LEASE_DIR):
+    if os.path.isdir(ROOT_LEASE_DIR) and not os.access(ROOT_LEASE_DIR, os.R_OK | os.X_OK):
         yield f"root's leases in {ROOT_LEASE_DIR} cannot be read; have root give it mode 755"
 
 

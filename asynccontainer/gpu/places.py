@@ -57,10 +57,6 @@ class Places:
         for lease_dir in (*_DEFAULTS, *BACKUP_DIRS) if self.backups else (self._lease_dir,):
             yield from _members(lease_dir, but)
 
-    def advisory(self) -> Iterator[tuple[Path, int]]:
-        """The directories whose leases do not count. There are none."""
-        return iter(())
-
     def _choose(self, parent: int) -> int:
         if not _is_common(parent):
             return _open_trusted(parent, self._lease_dir)

@@ -85,6 +85,8 @@ class Settings:
     # Not public.
     _quotas: Quotas = field(default_factory=Quotas, compare=False)
     _step: "Step | None" = field(default=None, compare=False)
+    # While a program's own settings are in force, those of the agent that will follow.
+    _operators: "Settings | None" = field(default=None, compare=False)
 
     @classmethod
     def parse(cls, explicit: Mapping[str, str]) -> "Settings":

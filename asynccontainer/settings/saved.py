@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from asynccontainer.errors import SettingsError
+from asynccontainer.linux.process import Identity, is_alive
 from asynccontainer.settings import parsed, sources
 from asynccontainer.settings.parsed import GPU_ISOLATOR, GPU_SETTINGS, Settings
 
@@ -77,14 +78,12 @@ class Saved:
             _write(path, content, durable=True)
 
     def layers(self) -> list[Layer]:
-        # Deleting a file that a later one has superseded is a way to drop its settings.
-        paths = [*filter(os.path.exists, self.configs[:-1]), *self.configs[-1:]]
         try:
-            files = [Layer("saved", sources.read_config(path)[0], path) for path in paths]
+            files = [Layer("saved", sources.read_config(path)[0], path) for path in self.configs]
         except SettingsError as error:
             raise SettingsError(
                 f"{error}\nAn earlier agent was given that file. "
-                "To do without it, run `asynccontainer settings reset config`."
+                "Give --config its new path, or run `asynccontainer settings reset config`."
             ) from None
         return [*files, Layer("saved", self.flags)]
 
@@ -92,8 +91,9 @@ class Saved:
         """What stays in force when `config` is given, which may be a saved file that has moved."""
         if config is None:
             return self
-        kept = (path for path in self.configs if path != config and os.path.exists(path))
-        return replace(self, configs=tuple(kept))
+        missing = [path for path in self.configs if not os.path.exists(path)]
+        replaced = [config] if config in self.configs else missing[-1:]
+        return replace(self, configs=tuple(path for path in self.configs if path not in replaced))
 
     def updated(self, given: Mapping[str, str]) -> "Saved":
         """These settings, with the given ones in place of those that they state."""
@@ -125,21 +125,27 @@ class Saved:
 class Leftover(NamedTuple):
     """A program's own settings, for the agent that goes on with that program's work.
 
-    They only fill in what the operator has not set, unless they are `in_force`: then an agent
-    that `connect` started has died, and the next one takes its place.
+    They only fill in what the operator has not set, unless the `program` still runs: then an
+    agent that `connect` started has died, and the next one takes its place.
     """
 
     given: Mapping[str, str]
-    in_force: bool = False
+    program: Identity | None = None
     # A program's `resources` must go on pacing its queue, but need not bind anybody after that.
     has_queue: bool = False
 
+    @property
+    def in_force(self) -> bool:
+        return self.program is not None
+
     @classmethod
     def load(cls, state_dir: str) -> "Leftover | None":
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, TypeError):
             match _read(os.path.join(state_dir, PROGRAMS_FILE)):
-                case {"given": given, "in_force": bool(in_force), "has_queue": bool(has_queue)}:
-                    return cls(given, in_force, has_queue) if _is_texts(given) else None
+                case {"given": given, "has_queue": bool(has_queue), **rest} if _is_texts(given):
+                    stored: Any = rest.get("program")
+                    program = Identity(*stored) if stored else None
+                    return cls(given, program if program and is_alive(program) else None, has_queue)
         return None
 
     def store(self, state_dir: str) -> None:
@@ -174,10 +180,11 @@ class Leftover(NamedTuple):
 class Resolved:
     """The settings that an engine gets: what is given, over what is saved, key by key."""
 
-    def __init__(self, given: Mapping[str, str]) -> None:
+    def __init__(self, given: Mapping[str, str], leftover: Leftover | None = None) -> None:
+        """`leftover` stands in for the stored one."""
         self.state_dir = sources.state_dir(given)
         self.saved = Saved.load(self.state_dir)
-        self.leftover = Leftover.load(self.state_dir)
+        self.leftover = leftover or Leftover.load(self.state_dir)
         layers = self.saved.beneath(given.get("config")).layers()
         if self.leftover:
             left = self.leftover.layers()

@@ -38,7 +38,7 @@ OPTIONS = (
 
 # A client's values for these go with its own pulls, so they neither bind nor must match an agent.
 PER_PULL = ("registry_mirrors", "insecure_registries", "registry_ca")
-# Not a setting: among those that start an agent, it marks them as a program's, not a command's.
+# Not a setting: among those that start an agent, it has the pid of the program that gave them.
 BY_PROGRAM = "by_program"
 
 _NAMES = tuple(name for name, _metavar, _help in OPTIONS)

@@ -112,3 +112,16 @@ async def test_leases_hold_the_gpus_of_a_record_that_has_lost_its_pid(start, dri
     assert waiting
     process.kill()
     assert await admitted(after, waiter) == driver.uuids[:1]
+
+
+async def test_a_request_that_is_bound_to_no_pool_waits_out_a_programs(start):
+    queued, operators = workload(1), start()
+    settings = operators.host._settings
+    own = replace(settings, nvidia_gpu_devices=(0,), _operators=settings)
+    programs = type(operators)(replace(operators.host, _settings=own))
+    await programs.recover([queued])
+    with pytest.raises(HostError, match="program's own choice of GPUs"):
+        await programs.check(queued)
+    await programs.close()
+    await operators.recover([queued])
+    assert await granted(operators, queued)

@@ -77,8 +77,17 @@ def test_a_given_config_file_replaces_only_the_settings_that_it_has(state):
     for found in (given, resolve(state)):
         assert (found.nvidia_gpu_devices, found.docker) == ((2,), "file")
         assert (found.cpus, found.memory, found._quotas.default) == (3, 1 << 30, {"gpus": 1})
-    os.unlink(first)
-    assert resolve(state).nvidia_gpu_devices is None
+
+
+def test_an_earlier_config_file_that_has_gone_does_not_widen_the_pool(state):
+    save(state, config=config("nvidia_gpu_devices = [2]"))
+    save(state, config=config("docker = 'b'", "b.toml"))
+    os.rename("a.toml", "moved.toml")
+    for given in ({}, {"config": "b.toml"}):
+        with pytest.raises(SettingsError, match=r"(?s)a\.toml.*settings reset config"):
+            resolve(state, **given)
+    save(state, config="moved.toml")
+    assert (resolve(state).nvidia_gpu_devices, resolve(state).docker) == ((2,), "b")
 
 
 def test_a_config_file_that_has_gone_does_not_give_way_to_the_defaults(state):

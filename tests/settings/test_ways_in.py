@@ -124,6 +124,45 @@ async def test_a_connected_program_keeps_its_settings_through_a_crash(site, uuid
     assert pool(site) == uuids
 
 
+CONNECTED = """
+import asyncio, json, sys
+from asynccontainer import connect
+
+async def main(settings):
+    async with connect(**settings) as engine:
+        print(*(await engine.run({"command": ["true"], "resources": {"gpus": 1}})).status.gpus)
+        sys.stdout.flush(), sys.stdin.read()
+
+asyncio.run(main(json.loads(sys.argv[1])))
+"""
+
+
+def test_a_connected_programs_pool_serves_nobody_else_and_ends_with_it(site, gate, uuids):
+    site.start_agent("--nvidia-gpu-devices", "2,3")
+    id = queue_behind_a_holder(site, gate, 2)
+    site.cli("agent", "stop", check=True)
+    gate.open("holder")
+    own = json.dumps(site.settings | {"nvidia_gpu_devices": [0]})
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    program = site.own(subprocess.Popen([sys.executable, "-c", CONNECTED, own], **pipes))
+    assert program.stdout.readline().split() == uuids[:1]
+    spec = sh("true", resources={"gpus": 1})
+    assert "program's own choice of GPUs" in site.cli("launch", site.spec_file(spec)).stderr
+    assert granted(site, submit(site, sh("true"))) == []
+    program.communicate()
+    assert granted(site, submit(site, spec))[0] in uuids[2:]
+    assert sorted(granted(site, id)) == sorted(uuids[2:])
+
+
+@pytest.mark.anyio
+async def test_a_programs_variables_are_not_saved(site, uuids, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("ASYNCCONTAINER_NVIDIA_GPU_DEVICES", "0")
+        async with Containerizer(**site.settings) as engine:
+            assert len(await engine.gpus()) == 1
+    assert pool(site) == uuids
+
+
 SWEEP = """
 import asyncio, json, os, sys
 from asynccontainer import Containerizer

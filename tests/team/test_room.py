@@ -1,5 +1,6 @@
 """Members leave room for each other and for root: memory, pids, CPU time and the disk."""
 
+import json
 import os
 import signal
 import subprocess
@@ -242,3 +243,12 @@ def test_a_members_layer_and_log_leave_root_its_reserved_blocks(team, root, scri
             root.call("remove", ref=status["id"], force=True)
         agent.terminate()
         agent.wait()
+
+
+def test_more_memory_than_the_pool_has_is_refused_at_once(team, root):
+    team.serve()
+    shrink_host(team, root, "memory", 800 * MIB)
+    done = team.alice.cli("launch", "-", input=json.dumps(sh("true", resources={"memory": "401M"})))
+    assert "members' containers have 400 MiB in all" in done.stderr
+    [fits] = launch(team.alice, sh("true", resources={"memory": "400M"}))
+    assert root.until(fits, "terminated")["exit_code"] == 0

@@ -117,8 +117,9 @@ class CgroupIsolator(Isolator):
         for parent in set(chosen.values()):
             self._parents.check_writable(parent)
         await self._check_may_limit(chosen, capped)
-        if workload.member:
-            await self._can_bound(workload.member, chosen)
+        is_bounded = workload.member and await self._can_bound(workload.member, chosen)
+        if is_bounded and (memory := workload.spec.resources.memory):
+            members.check_memory(memory, chosen["memory"])
 
     async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
         return self._budget.admit(workload, spoken_for)

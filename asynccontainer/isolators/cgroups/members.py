@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from asynccontainer.errors import HostError
+from asynccontainer.errors import Error, HostError
 from asynccontainer.isolators.base import Workload
 from asynccontainer.isolators.cgroups import controls
 from asynccontainer.isolators.cgroups.budget import show_size
@@ -32,6 +32,18 @@ def pool_memory(total: int) -> int:
     """The memory that members may use together, on a host that has `total` bytes."""
     reserve = min(max(total // 10, _LEAST_RESERVE), _MOST_RESERVE)
     return total - min(reserve, total // 2)
+
+
+def check_memory(asked: int, parent: Parent) -> None:
+    """Raise Error if the members' pool beneath `parent` could never hold that many bytes."""
+    cgroup = Cgroup(parent.hierarchy.version, parent.folder)
+    while not os.path.isdir(cgroup.folder):  # The first launch makes it.
+        cgroup = cgroup.parent
+    if asked > (size := pool_memory(_host_memory(cgroup))):
+        raise Error(
+            f"the spec asks for {show_size(asked)} of memory, but members' containers have "
+            f"{show_size(size)} in all\nLower resources.memory."
+        )
 
 
 def parent_for(member: Member, parent: Parent, engine_id: str) -> Parent:

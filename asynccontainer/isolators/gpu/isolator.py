@@ -131,6 +131,7 @@ class GpuIsolator(Isolator):
     async def check(self, workload: Workload) -> None:
         if request := workload.spec.resources.gpus:
             capabilities = volume.capabilities_of(request, workload.spec.env)
+            self._check_may_bind(workload)
             found = await self._discover_for(workload)
             demand, driver = self._pool_for(workload, found).demand(request), _driver(found)
             limits.check(request, demand.candidates)
@@ -324,6 +325,16 @@ class GpuIsolator(Isolator):
         if request is None or accepted is None:
             return found.pool
         return accepted.narrow(request, found.pool, self._scope)
+
+    def _check_may_bind(self, workload: Workload) -> None:
+        """A request that release 0.1 queued belongs to the operator's pool, not to a program's."""
+        operators = self.host._settings._operators
+        is_unbound = workload.id in self._unbound and not self._accepted(workload)
+        if is_unbound and operators and scope_of(operators) != self._scope:
+            raise HostError(
+                "a Python program's own choice of GPUs is in force; "
+                "it starts once that program has ended"
+            )
 
     async def _bind(self, workload: Workload, found: Discovery) -> None:
         if (request := workload.spec.resources.gpus) and not self._accepted(workload):
