@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from asynccontainer.agent.client import Client
 from asynccontainer.cli import codes, output
 from asynccontainer.cli.commands import UsageError
-from asynccontainer.errors import Error, SettingsError
+from asynccontainer.errors import Error, NotFoundError, SettingsError
 
 # Each holds a connection, and a process may commonly have 1024 descriptors.
 _MOST_AT_ONCE = 256
@@ -44,9 +44,13 @@ def kill(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
 
 
 def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
-    if arguments.force:
-        _cancel(settings, arguments.refs)
-    return _each(settings, "remove", arguments.refs, force=arguments.force)
+    refs, force, client = arguments.refs, arguments.force, Client(settings)
+    left = set(_cancel(settings, refs) if force else refs)
+    # A cancelled container that was launched with --rm removes itself.
+    done = [
+        _try(client, "remove", may_be_gone=ref not in left, ref=ref, force=force) for ref in refs
+    ]
+    return 0 if all(done) else codes.FAILED
 
 
 def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
@@ -100,16 +104,18 @@ def _cancel(settings: dict[str, str], refs: list[str]) -> list[str]:
 
 def _each(settings: dict[str, str], method: str, refs: list[str], **params: object) -> int:
     client = Client(settings)
-    done = [_try(client, method, ref=ref, **params) for ref in refs]
+    done = [_try(client, method, may_be_gone=False, ref=ref, **params) for ref in refs]
     return 0 if all(done) else codes.FAILED
 
 
-def _try(client: Client, method: str, **params: object) -> bool:
+def _try(client: Client, method: str, *, may_be_gone: bool = False, **params: object) -> bool:
     try:
         client.call(method, **params)
     except SettingsError:
         raise  # It would be the same for every other container.
     except Error as error:
+        if may_be_gone and isinstance(error, NotFoundError):
+            return True
         output.complain(str(error))
         return False
     return True

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from asynccontainer.agent.client import Client
 from asynccontainer.cli import codes, output
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, NotFoundError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Not SIGHUP, which a lost terminal sends.
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2")
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 # `timeout` signals its child and then its process group, and the two must count as one.
 _MERGE_SECONDS = 0.05
 
@@ -72,7 +73,10 @@ class SignalProxy:
 
 
 class ContainerSignals(SignalProxy):
-    """Signals for containers. Those whose commands have not started are cancelled instead."""
+    """Signals for containers. Those whose commands have not started are cancelled instead.
+
+    One that waits for a restart is cancelled only by a signal that asks for its end.
+    """
 
     def __init__(self, settings: dict[str, str]) -> None:
         self._settings = settings
@@ -96,16 +100,34 @@ class ContainerSignals(SignalProxy):
         self._signal(self._ids, [number])
 
     def _signal(self, ids: list[str], numbers: list[int]) -> None:
-        # On an error it has ended already, or the main thread meets the same trouble and says so.
         if not ids:
             return
         client, cancelled = Client(self._settings), set()
-        with suppress(Error, OSError):
-            cancelled = set(client.call("cancel", refs=ids))
+        ends = any(number in _ENDING for number in self.received)
+        with suppress(Error, OSError):  # `kill` then meets the same trouble.
+            refs = ids if ends else [id for id in ids if not _status(client, id).get("started")]
+            cancelled = set(client.call("cancel", refs=refs))
         for number in numbers:
             for id in (each for each in ids if each not in cancelled):
-                with suppress(Error, OSError):
+                try:
                     client.call("kill", ref=id, signal=int(number), forwarded=True)
+                except (Error, OSError) as error:
+                    if not _has_ended(client, id):
+                        name = signal.Signals(number).name
+                        output.complain(f"cannot forward {name}: {error}")
+
+
+def _status(client: Client, id: str) -> dict[str, object]:
+    try:
+        return dict(client.call("status", ref=id))
+    except NotFoundError:
+        return {"state": "terminated"}
+
+
+def _has_ended(client: Client, id: str) -> bool:
+    with suppress(Error, OSError):
+        return _status(client, id)["state"] in ("destroying", "terminated")
+    return False
 
 
 class ExecSignals(SignalProxy):

@@ -29,6 +29,7 @@ from asynccontainer.engine.transitions import Event
 from asynccontainer.errors import Error, HostError, SpecError, error_for
 from asynccontainer.isolators import Exit, Verdict
 from asynccontainer.linux.process import Identity, is_alive, open_process, send_signal
+from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.status import Reason, State
 
 _BUILD_SECONDS = 120
@@ -208,7 +209,7 @@ class Lifecycle:
         await self.launcher.ready()  # A plan may depend on where the launcher is.
         # It holds its GPUs by now, and a member's paths may lead to a file system of its own.
         with anyio.move_on_after(_BUILD_SECONDS if record.member else None) as preparing:
-            workload._plan = merge(await self.hooks.phase("prepare", workload))
+            workload._plan = await self._prepare(job)
         if preparing.cancelled_caught:
             raise _not_built()
         if record.input_given:
@@ -235,6 +236,14 @@ class Lifecycle:
             raise await self._explain_failed_build(job)
         if not supervisor.init:
             raise _not_built()
+
+    async def _prepare(self, job: Job) -> LaunchPlan:
+        try:
+            return merge(await self.hooks.phase("prepare", job.workload))
+        except Error as error:
+            if not isinstance(error, HostError):
+                await self._check_again(job)
+            raise
 
     async def _explain_failed_build(self, job: Job) -> Error:
         exit = None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from asynccontainer.engine.job import Job
+from asynccontainer.engine.room import Room
 from asynccontainer.engine.storage.store import Store
 from asynccontainer.errors import Error, HostError
 from asynccontainer.images.catalog import StoredImage
@@ -32,6 +33,7 @@ class Provisioner:
     def __init__(self, images: ImageStore, store: Store) -> None:
         self._images = images
         self._store = store
+        self._room = Room()
         # Requests that are past their first attempt, for which an absent source is a passing fault.
         self._resumed: set[str] = set()
 
@@ -42,6 +44,7 @@ class Provisioner:
 
     def release(self, job: Job) -> None:
         self._resumed.discard(job.id)
+        self._room.forget(job.id)
         self._images.unpin(job.id)
 
     async def take_from_store(self, job: Job) -> None:
@@ -68,6 +71,8 @@ class Provisioner:
 
     async def _provide(self, job: Job) -> None:
         record, spec = job.record, job.record.spec
+        if record.image and not self._images.is_whole(record.image):
+            await self._give_up_image(job)
         if _lacks_image(job):
             await self._obtain_image(job)
             job.progress = []
@@ -78,7 +83,19 @@ class Provisioner:
             job.workload.layers = await with_patches(job.workload.spec, roots, record.member)
         if spec.sandbox and not self._sandboxes.has(job):
             downloads = any(is_remote(each.uri) for each in spec.fetch)
-            await _as_caller(job, "fetch", partial(self._sandboxes.provide, job), downloads)
+            content = record.owner, *(each.uri for each in spec.fetch)
+            async with self._room.attempt(job.id, content, job.folder.path.parent):
+                await _as_caller(job, "fetch", partial(self._sandboxes.provide, job), downloads)
+
+    async def _give_up_image(self, job: Job) -> None:
+        record = job.record
+        await self._images.forget_lost_layers()
+        if record.previous:  # Its files lie over those layers, and the name may have moved on.
+            record.is_last_try = True
+            raise Error("a layer of its image has gone from the image store\nLaunch it again.")
+        self._images.unpin(job.id)
+        self._resumed.add(job.id)
+        record.image = None
 
     @cached_property
     def _sandboxes(self) -> "Sandboxes":
@@ -113,7 +130,10 @@ class Provisioner:
             self._give(job, image)
         else:
             downloads = not names_a_path(record.spec.image)
-            await _as_caller(job, "pull", partial(self._pull, job, record.spec.image), downloads)
+            pull = partial(self._pull, job, record.spec.image)
+            content = record.owner, record.spec.image
+            async with self._room.attempt(job.id, content, self._images.path):
+                await _as_caller(job, "pull", pull, downloads)
 
     async def _pull(self, job: Job, image: str, environment: Mapping[str, str]) -> None:
         member = job.record.member

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from asynccontainer.errors import write_failure
+from asynccontainer.errors import Error, write_failure
 
 DRAFT = ".draft"
 # In a layer's folder: its files, and the seal that says that they are whole, and how many bytes.
@@ -29,6 +29,16 @@ def check_room(place: str | int, size: int) -> None:
     usage = os.statvfs(place)
     if usage.f_blocks and usage.f_bavail * usage.f_frsize < size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def check_could_fit(place: Path | int, size: int, subject: str) -> None:
+    """Refuse what the file system could not hold even if it were empty."""
+    usage = os.statvfs(place)
+    if 0 < (whole := usage.f_blocks * usage.f_frsize) < size:
+        raise Error(
+            f"{subject} has {size / 2**20:.0f} MiB, and the state directory's whole file system "
+            f"has {whole / 2**20:.0f} MiB\nChoose a larger one with --state-dir."
+        )
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from asynccontainer.errors import Error, HostError
+from asynccontainer.errors import Error, HostError, _NoRoomError
 from asynccontainer.images.sources import Access, Config, Layer, Resolved, Unavailable
 from asynccontainer.spec.images import Reference
 
@@ -68,19 +68,20 @@ class Proven(msgspec.Struct, tag=True):
 
 class Failed(msgspec.Struct, tag=True):
     message: str
-    cause: Literal["request", "host", "source"]
+    cause: Literal["request", "host", "room", "source"]
 
     @classmethod
     def of(cls, error: Error) -> "Failed":
         message = str(error).encode(errors="backslashreplace").decode()
         if isinstance(error, Unavailable):
             return cls(message, "source")
+        if isinstance(error, _NoRoomError):
+            return cls(message, "room")
         return cls(message, "host" if isinstance(error, HostError) else "request")
 
     def error(self) -> Error:
-        return {"request": Error, "host": HostError, "source": Unavailable}[self.cause](
-            self.message
-        )
+        kinds = {"request": Error, "host": HostError, "room": _NoRoomError, "source": Unavailable}
+        return kinds[self.cause](self.message)
 
 
 Order = Resolve | ReadConfig | Unpack | Prove

@@ -8,6 +8,7 @@ from typing import Literal
 import anyio
 
 from asynccontainer.errors import Error
+from asynccontainer.images import disk
 from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.messages import Found, Prove, Proven, Read, Resolve, Unpack, Unpacked
 from asynccontainer.images.shelf import Shelf
@@ -93,6 +94,8 @@ class Pull:
                 layers = {layer.diff_id: layer for layer in found.image.layers}
                 self._check_size(sum(layer.size for layer in layers.values()))
                 self.layers, self.lacked = layers, {each for each in layers if not self._has(each)}
+                size = sum(layers[each].size for each in layers.keys() - self._shelf.layers.keys())
+                disk.check_could_fit(self._shelf.path, size, show(str(self.reference)))
                 await self._gather(worker)
                 return found.image
         finally:

@@ -55,6 +55,14 @@ class Shelf:
     def root(self, folder: str) -> str:
         return f"{self.path}/{folder}/{ROOT}"
 
+    def has_lost(self, folder: str) -> bool:
+        """Whether a layer's files have gone. Storage that is out of reach does not count."""
+        try:
+            os.stat(self.root(folder))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
+
     def draft(self, diff_id: str) -> str:
         """The name of a folder to fill. It is safe from `sweep` until it is abandoned."""
         folder = f"{diff_id.replace(':', '-')}.{self._id_map}.{os.urandom(4).hex()}"

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import anyio
@@ -193,6 +194,26 @@ class ImageStore:
                 self._pinned[folder] -= 1
                 if not self._pinned[folder]:
                     del self._pinned[folder]
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    def is_whole(self, pin: Pin) -> bool:
+        return not any(map(self._shelf.has_lost, pin.layers))
+
+    async def forget_lost_layers(self) -> None:
+        """Drop the layers whose directories have gone, and their images, so a pull gets them."""
+        shelf = self._shelf
+        async with self._changing:
+            lost = {each for each, layer in shelf.layers.items() if shelf.has_lost(layer.folder)}
+            with disk.explained(self._path):
+                for holding in self._holdings.seen_by(None):
+                    for image in list(holding.catalog.images.values()):
+                        if not lost.isdisjoint(image.layers):
+                            holding.catalog.remove_image(image.id)
+            for each in lost:
+                del shelf.layers[each]
 
     def roots(self, pin: Pin) -> list[str]:
         """An overlay needs a lower folder even if the image has no layer."""

@@ -9,6 +9,7 @@ import signal
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from asynccontainer.errors import PASSING_ERRNOS
 from asynccontainer.linux import attributes, capabilities, seccomp, terminals
 from asynccontainer.linux.ids import own_ids
 from asynccontainer.linux.spawn import spawn
@@ -99,6 +100,15 @@ def _search(name: str, search_path: str) -> str:
     return next((path for path in files if os.access(path, os.X_OK)), files[0])
 
 
+def _is_readable(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            file.read(1)
+    except OSError as error:
+        return error.errno not in PASSING_ERRNOS
+    return True
+
+
 def _exec_failure(name: str, error: OSError) -> Failure:
     if error.errno in (errno.ENOENT, errno.ENOTDIR):
         if os.path.exists(error.filename):
@@ -119,7 +129,12 @@ def _exec_failure(name: str, error: OSError) -> Failure:
             "not_executable",
         )
     if error.errno in (errno.EAGAIN, errno.ENOMEM):
-        return Failure(f"cannot start {name!r}: {error.strerror}\nRaise the container's limits.")
+        text = f"cannot start {name!r}: {error.strerror}\nRaise the container's limits."
+        return Failure(text, errno=error.errno)
+    # The kernel also answers EIO for a program or a loader that is cut short.
+    is_cut_short = error.errno == errno.EIO and _is_readable(error.filename)
+    if error.errno in PASSING_ERRNOS and not is_cut_short:
+        return Failure(f"cannot start {name!r}: {error.strerror}", errno=error.errno)
     return Failure(
         f"command {name!r} cannot be executed: {error.strerror}\n"
         "It must be an executable file: a program for this machine, or a script with a #! line.",

@@ -91,6 +91,17 @@ def reserve(file: int) -> None:
     preallocate(file, os.fstat(file).st_size, _STEP)
 
 
+def _within_reach(file: int, capacity: int) -> int:
+    """A log that could never wrap would have its container wait for room for ever."""
+    if (most := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) >= LEAST_CAPACITY:
+        capacity = min(capacity, most - _FRONT.size)
+    with suppress(OSError):
+        if (disk := os.fstatvfs(file)).f_blocks:
+            half = disk.f_bavail * disk.f_frsize // 2
+            capacity = min(capacity, max(LEAST_CAPACITY, half - half % (1 << 20)))
+    return capacity
+
+
 class LogWriter:
     """Appends to a log, from where an earlier attempt's output ends."""
 
@@ -99,10 +110,7 @@ class LogWriter:
         # A member's log leaves part of the file system to root and the engine.
         self.is_members = False
         found = read_extent(file)
-        if found.end:
-            capacity = found.capacity
-        elif (most := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) >= LEAST_CAPACITY:
-            capacity = min(capacity, most - _FRONT.size)
+        capacity = found.capacity if found.end else _within_reach(file, capacity)
         # Until a ring has wrapped, its records lie where they would in a log with a head.
         has_head = found.head or found.end + LARGEST <= capacity
         self.shape = Extent(capacity, capacity // _HEAD_DIVISOR if has_head else 0, 0)

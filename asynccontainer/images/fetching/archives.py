@@ -10,6 +10,7 @@ from functools import partial
 from typing import IO
 
 from asynccontainer.errors import Error, error_for
+from asynccontainer.images import disk
 from asynccontainer.images.layers.faults import Malformed
 from asynccontainer.images.layers.tar import Entry, Kind, TarReader
 from asynccontainer.images.sources.files import decompressor_of
@@ -27,6 +28,9 @@ class Tree:
 
     def __init__(self, root: int) -> None:
         self._root = root
+
+    def check_could_fit(self, size: int) -> None:
+        disk.check_could_fit(self._root, size, "it")
 
     def open(self, path: str) -> IO[bytes]:
         return open(open_in_root(self._root, path, os.O_RDONLY), "rb")

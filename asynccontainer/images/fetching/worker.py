@@ -79,10 +79,11 @@ def _fetch(tree: Tree, fetch: Fetch, access: Access, answered: set[str], is_memb
     name = file_name(fetch)
     if is_remote(fetch.uri):
         tree.write(
-            name, _download(fetch.uri, access, answered), 0o755 if fetch.executable else 0o644
+            name, _download(tree, fetch.uri, access, answered), 0o755 if fetch.executable else 0o644
         )
     else:
         with _open_local(fetch.uri, is_members) as file:
+            tree.check_could_fit(os.fstat(file.fileno()).st_size)
             mode = os.fstat(file.fileno()).st_mode & 0o755 | (0o755 if fetch.executable else 0o600)
             tree.write(name, iter(partial(file.read, CHUNK_SIZE), b""), mode)
     if fetch.extract and not fetch.executable:
@@ -98,7 +99,7 @@ def _open_local(path: str, is_members: bool) -> IO[bytes]:
         raise unreadable(error, str(error.strerror)) from None
 
 
-def _download(uri: str, access: Access, answered: set[str]) -> Iterator[bytes]:
+def _download(tree: Tree, uri: str, access: Access, answered: set[str]) -> Iterator[bytes]:
     """`answered` has the servers that have sent a file, whose address is therefore right."""
     url = parse_url(uri)
     headers = {}
@@ -115,6 +116,7 @@ def _download(uri: str, access: Access, answered: set[str]) -> Iterator[bytes]:
                 kind = Unavailable if response.is_busy else Error
                 raise kind(f"{response.url.netloc} answered with status {response.status}")
             answered.add(server)
+            tree.check_could_fit(response.length or 0)
             yield from response.chunks()
     except Unavailable as error:
         if server in answered:

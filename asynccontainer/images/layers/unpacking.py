@@ -49,7 +49,7 @@ def unpack(
     if isinstance(failure, OSError):
         raise error_for(failure, text) from failure
     if isinstance(failure, Error):
-        raise (HostError if isinstance(failure, HostError) else Error)(text) from failure
+        raise (type(failure) if isinstance(failure, HostError) else Error)(text) from failure
     raise failure
 
 

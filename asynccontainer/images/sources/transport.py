@@ -100,6 +100,7 @@ class Response:
 
     def __init__(self, raw: urllib3.BaseHTTPResponse, url: Url, silence: float) -> None:
         self.status, self.headers, self.url = raw.status, raw.headers, url
+        self.length = raw.length_remaining
         self._raw = raw
         self._silence = silence
 

@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 import msgspec
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.images.config import stop_signal
 from asynccontainer.images.sources import Config
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
@@ -20,7 +20,7 @@ from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.isolator import out_of_memory
 from asynccontainer.isolators.docker import flags, readings, refusals
 from asynccontainer.isolators.docker.client import Client
-from asynccontainer.isolators.filesystem import devices
+from asynccontainer.isolators.filesystem import check_present, devices
 from asynccontainer.isolators.network import host_ports
 from asynccontainer.isolators.network.isolator import port_variables
 from asynccontainer.linux.process import identify
@@ -28,6 +28,7 @@ from asynccontainer.runtime.docker.variables import handed_over
 from asynccontainer.runtime.plan import DEFAULT_WINDOW, LaunchPlan
 from asynccontainer.spec import Spec
 from asynccontainer.userns.interpreter import python_command, python_environment
+from asynccontainer.userns.members import as_member
 
 _ENGINE, _ID = f"{refusals.OUR_LABELS}engine", f"{refusals.OUR_LABELS}id"
 _CREATE_SECONDS = 90
@@ -64,7 +65,7 @@ class DockerIsolator(Isolator):
         refusals.check_is_outside_slurm()
         devices.check_gpus_can_be_given(spec, self.host._settings)
         Budget(self.host._settings).check(workload)
-        await devices.nodes(spec)
+        await _check_paths(workload)
         client = Client.find(self.host._settings)
         refusals.check_daemon(spec, await client.info())
         # A daemon without one would give the container no network, and not say so.
@@ -97,6 +98,7 @@ class DockerIsolator(Isolator):
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         spec, client = workload.spec, Client.find(self.host._settings)
+        await _check_paths(workload)
         self._present[workload.id] = workload
         host_ports.pick(workload, self._present.values())
         fixed = port_variables(workload) | flags.fixed_variables(workload)
@@ -127,6 +129,11 @@ class DockerIsolator(Isolator):
             creating = asyncio.create_task(self._create(client, workload))
             try:
                 await asyncio.shield(creating)
+            except Error as error:
+                if isinstance(error, HostError) or await _look_up(client, state["image"]["id"]):
+                    raise
+                del state["image"]  # So `provision` gets it again.
+                raise HostError(f"Docker no longer has {workload.spec.image}") from None
             finally:
                 # The daemon would go on without its client, and finish after the clean-up.
                 await asyncio.gather(creating, return_exceptions=True)
@@ -247,6 +254,12 @@ class DockerIsolator(Isolator):
                         await client.call("rm", "--force", "--volumes", row[0])
                 return
             await anyio.sleep(delay := min(2 * delay, _LONGEST_RETRY_SECONDS))
+
+
+async def _check_paths(workload: Workload) -> None:
+    await devices.nodes(workload.spec)
+    if workload.spec.volumes:
+        await as_member(workload.member, partial(check_present, workload.spec))
 
 
 def _client_of(states: Mapping[str, Mapping[str, Any]]) -> Client | None:

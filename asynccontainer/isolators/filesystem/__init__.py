@@ -38,14 +38,13 @@ class FilesystemIsolator(Isolator):
         devices.check_gpus_can_be_given(workload.spec, self.host._settings)
         await devices.nodes(workload.spec)
         if workload.spec.volumes or workload.spec.rootfs:
-            await as_member(workload.member, partial(_check_present, workload.spec))
+            await as_member(workload.member, partial(check_present, workload.spec))
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         spec = workload.spec
         state = self.state(workload)
         if spec.volumes:
-            paths = [*(each.source for each in spec.volumes), *filter(None, [spec.rootfs])]
-            resolve = partial(_resolve, paths, state.get("sources"))
+            resolve = partial(_resolve, spec, state.get("sources"))
             state["sources"] = await as_member(workload.member, resolve)
         root = await self._root(workload)
         volumes = [
@@ -143,8 +142,13 @@ def _sandbox_mounts(workload: Workload) -> list[Mount]:
     ]
 
 
-def _check_present(spec: Spec) -> None:
-    for path in [*(each.source for each in spec.volumes), *filter(None, [spec.rootfs])]:
+def _host_paths(spec: Spec) -> list[str]:
+    return [*(each.source for each in spec.volumes), *filter(None, [spec.rootfs])]
+
+
+def check_present(spec: Spec) -> None:
+    """Raise `HostError` if a volume's source or the `rootfs` is away. It blocks."""
+    for path in _host_paths(spec):
         try:
             os.stat(path)
         except PermissionError:
@@ -155,10 +159,11 @@ def _check_present(spec: Spec) -> None:
             ) from None
 
 
-def _resolve(paths: Sequence[str], earlier: dict[str, str] | None) -> dict[str, str]:
+def _resolve(spec: Spec, earlier: dict[str, str] | None) -> dict[str, str]:
     """A later try gets what the first had, which may have put links in the way through a volume."""
     if earlier is None:
-        return {path: os.path.realpath(path) for path in paths}
+        check_present(spec)  # A link that is away would resolve to itself.
+        return {path: os.path.realpath(path) for path in _host_paths(spec)}
     for path, resolved in earlier.items():
         if os.path.realpath(resolved) != resolved:
             raise Error(

@@ -1,5 +1,6 @@
 """In init's place: starts a Docker container, and lives until Docker says that it has ended."""
 
+import errno
 import os
 import select
 import signal
@@ -19,6 +20,14 @@ from asynccontainer.runtime.steps import Failure
 _START_SECONDS = 120
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 1
+# Docker gives the host's faults no code of their own.
+_HOSTS_FAULTS = (
+    os.strerror(errno.ENOSPC).lower(),
+    os.strerror(errno.EADDRINUSE).lower(),
+    "port is already allocated",
+)
+# With these, Docker blames the command, whose name its error quotes.
+_COMMANDS_CODES = (126, 127)
 
 
 class Attendant:
@@ -67,7 +76,11 @@ class Attendant:
             if state["Status"] != "created":
                 return client, state["Pid"]
             if has_ended:
-                raise Failure(f"Docker could not start it: {state['Error'] or 'see its logs'}")
+                cause = state["Error"] or "see its logs"
+                is_hosts = state["ExitCode"] not in _COMMANDS_CODES and any(
+                    each in cause for each in _HOSTS_FAULTS
+                )
+                raise Failure(f"Docker could not start it: {cause}", is_hosts=is_hosts)
             time.sleep(_POLL_SECONDS)
         calls.end(client)
         raise Failure(f"Docker did not start it in {_START_SECONDS} s\nCheck the daemon's log.")

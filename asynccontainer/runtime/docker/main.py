@@ -23,7 +23,7 @@ def main(role: str, order_file: str, line_end: str, *request_file: str) -> None:
             else:
                 Attendant(docker, order, line).run()
     except Failure as failure:
-        channel.send(line, "failed", text=str(failure), exec_error=failure.exec_error)
+        channel.send(line, "failed", (), **failure.as_fields())
 
 
 def _load(descriptor: str) -> Any:
