@@ -129,6 +129,23 @@ def test_what_exceeds_the_whole_file_system_fails(site, tmp_path):
     assert done.stderr.count("whole file system has 24 MiB") == 2, done.stderr
 
 
+@mounts
+def test_an_image_that_unpacks_to_more_than_the_disk_is_pulled_once_it_has_grown(site, tmp_path):
+    images.busybox_image(tmp_path / "image", images.layer(images.file("big", bytes(26 << 20))))
+    script = """
+        ac launch -d --name box "$2" > /dev/null
+        until ac inspect box | grep -q "waiting for the host\\|terminated"; do :; done
+        before=$(stat -c %y "$1/images/layers")
+        sleep 2  # Several back-offs.
+        [ "$before" = "$(stat -c %y "$1/images/layers")" ] && echo unchanged
+        mount -o remount,size=64m "$1"
+        ac wait box > /dev/null; ac logs box
+    """
+    spec = site.spec_file(sh("echo ran", image=f"oci:{tmp_path}/image"))
+    done = on_a_small_disk(site, script, spec)
+    assert done.stdout.split() == ["unchanged", "ran"], done.stderr
+
+
 async def test_a_download_that_filled_the_disk_waits_for_more_room(tmp_path, monkeypatch):
     room, attempts, blocks = Room(), [], 1000
     monkeypatch.setattr(

@@ -139,7 +139,7 @@ async def test_a_damaged_store_is_mended_by_the_next_pull(site, registry, victim
 def test_a_full_disk_fails_the_pull_and_can_be_mended(site, tmp_path):
     site.state_dir.mkdir()
     small = busybox_image(tmp_path / "oci", tag="small", Cmd=["echo", "works"]).reference
-    large = busybox_image(tmp_path / "oci", bulky("big", 20), tag="large").reference
+    large = busybox_image(tmp_path / "oci", bulky("big", 15), tag="large").reference
     script = """
         ac() { "$0" -m asynccontainer "$@"; }
         mount -t tmpfs -o size=16m,mode=700 tmpfs "$1"
