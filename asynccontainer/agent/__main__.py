@@ -11,10 +11,10 @@ import os
 import sys
 from contextlib import suppress
 
-from asynccontainer.agent import protocol
 from asynccontainer.errors import Error
 from asynccontainer.linux import inheritance
 from asynccontainer.linux.process import stat_fields
+from asynccontainer.protocol import frames
 from asynccontainer.settings.places import in_slurm_job
 
 
@@ -36,7 +36,7 @@ class _Report:
             return
         if error:
             with suppress(OSError):  # It has stopped waiting.
-                os.write(self._pipe, b"\0" + json.dumps(protocol.describe_error(error)).encode())
+                os.write(self._pipe, b"\0" + json.dumps(frames.describe_error(error)).encode())
         os.close(self._pipe)
         self._pipe = None
 
@@ -53,9 +53,9 @@ def _leave_starter_behind(report: _Report) -> None:
 
 def _slurm_task() -> int | None:
     """The process that Slurm started for this step, if it is still there."""
-    from asynccontainer.settings import slurm
+    from asynccontainer.integrations.slurm import step
 
-    keeper = slurm.current().keeper
+    keeper = step.current().keeper
     with suppress(OSError, ValueError):
         task = int(os.environ.get("SLURM_TASK_PID", ""))
         if keeper and keeper.pid in (task, int(stat_fields(task)[1])):

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 
+from asynccontainer.auth.principal import run_as
+from asynccontainer.auth.quotas import Quotas
 from asynccontainer.engine.engine import Engine
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.linux.process import Identity, identify, is_alive
 from asynccontainer.settings import Settings, sources
 from asynccontainer.settings.parsed import GPU_ISOLATOR
-from asynccontainer.settings.quotas import Quotas
 from asynccontainer.settings.saved import Leftover, Resolved, Saved
-from asynccontainer.userns.members import as_member
 
 # Long enough for the client that started the agent to connect.
 _SHORT_LINGER_SECONDS = 1
@@ -178,7 +178,7 @@ class Configuration:
                 continue
             try:
                 # Accounts may be on a slow directory server, and this thread delays no exit.
-                fresh = await as_member(None, lambda: Resolved(self._given).settings())
+                fresh = await run_as(None, lambda: Resolved(self._given).settings())
             except SettingsError as error:
                 cause = str(error).replace("\n", " ")
                 _log.warning("not reloaded, and nothing has changed: %s", cause)

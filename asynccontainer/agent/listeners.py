@@ -5,8 +5,8 @@ import socket
 import stat
 from contextlib import suppress
 
-from asynccontainer.agent.sockets import LONGEST_ADDRESS, answers
 from asynccontainer.errors import SettingsError
+from asynccontainer.protocol.sockets import LONGEST_ADDRESS, answers
 
 # Everybody waits behind a flood that fills the backlog. Beyond it, blocked callers go in turn.
 _SHARED_BACKLOG = 64

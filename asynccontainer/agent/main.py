@@ -5,15 +5,15 @@ import gc
 import logging
 import os
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from asynccontainer.agent import readiness
-from asynccontainer.engine.head_start import HeadStart, start_launcher
+from asynccontainer.auth.userns.probe import start_probe
+from asynccontainer.engine.prewarm import Prewarmed, start_launcher
 from asynccontainer.errors import Error
 from asynccontainer.linux.inheritance import raise_soft_limits
-from asynccontainer.userns.trial import start_trial
 
 _LINGER_SECONDS = 60
 
@@ -46,16 +46,16 @@ def _run(
         with suppress(Error):  # Said at the first launch.
             launcher = start_launcher()
     # These load the engine, and meanwhile the launcher gets ready on another core.
-    from asynccontainer.agent.host import Host, Role
-    from asynccontainer.agent.tenure import Withdrawn
+    from asynccontainer.agent.daemon import Daemon, Role
+    from asynccontainer.agent.state_lock import Withdrawn
     from asynccontainer.agent.watchdog import RESTARTS_VARIABLE
 
     # No sooner: on two cores, a third busy process would slow this one.
-    head_start = HeadStart(launcher, start_trial()) if launcher else None
+    head_start = Prewarmed(launcher, start_probe()) if launcher else None
     role = Role.FOREGROUND if linger is None else Role.BACKGROUND
     gc.freeze()  # Modules stay for good, so no collection need look at them.
     gc.enable()
-    systemd = readiness.take_address()
+    systemd = take_address()
     has_manager = bool(systemd) and role is Role.FOREGROUND
     restarts = int(os.environ.pop(RESTARTS_VARIABLE, 0))
 
@@ -65,10 +65,10 @@ def _run(
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, leaving.set)
-        host = Host(explicit, role, leaving, restarts=restarts, has_manager=has_manager)
+        host = Daemon(explicit, role, leaving, restarts=restarts, has_manager=has_manager)
         async with host.serving(gate, head_start):
             if systemd and has_manager:
-                readiness.announce(systemd)
+                announce(systemd)
             on_ready()
             watches = [asyncio.create_task(host.reload_when(hung_up))]
             if linger is not None:
@@ -91,3 +91,22 @@ def _prepare_process() -> None:
     logging.basicConfig(format="%(asctime)s asynccontainer[%(process)d]: %(message)s")
     logging.raiseExceptions = False  # The log may be on a full disk.
     raise_soft_limits()  # Each container and each client takes some open files.
+
+
+_log = logging.getLogger(__name__)
+_SEND_SECONDS = 5
+
+
+def take_address() -> str | None:
+    """Where systemd listens. It leaves the environment, so that no child speaks in our name."""
+    return os.environ.pop("NOTIFY_SOCKET", None) or None
+
+
+def announce(address: str) -> None:
+    is_abstract = address.startswith("@")
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.settimeout(_SEND_SECONDS)
+            sender.sendto(b"READY=1", "\0" + address[1:] if is_abstract else address)
+    except OSError as error:
+        _log.warning("cannot report readiness to NOTIFY_SOCKET %r: %s", address, error)

@@ -10,12 +10,13 @@ from contextlib import closing, suppress
 import anyio
 from anyio.abc import TaskGroup
 
-from asynccontainer.agent import calls, methods, protocol, sockets
-from asynccontainer.agent.allowances import LARGEST_REQUEST, Allowance, Allowances
-from asynccontainer.agent.callers import Caller, Group, admit
-from asynccontainer.agent.link import Gone, Link, readable
+from asynccontainer.agent import handlers
+from asynccontainer.agent.authentication import Caller, Group, admit
+from asynccontainer.agent.rate_limits import LARGEST_REQUEST, RateLimit, RateLimits
 from asynccontainer.errors import Error, SettingsError
-from asynccontainer.runtime.channel import has_hung_up
+from asynccontainer.protocol import frames, sockets
+from asynccontainer.protocol.connection import AsyncConnection, Gone, readable
+from asynccontainer.runtime.protocol import has_hung_up
 from asynccontainer.settings import Settings
 
 _REQUEST_SECONDS = 10
@@ -26,12 +27,12 @@ _log = logging.getLogger(__name__)
 
 
 class Server:
-    def __init__(self, agent: calls.Agent, settings: Settings, tasks: TaskGroup) -> None:
+    def __init__(self, agent: handlers.Agent, settings: Settings, tasks: TaskGroup) -> None:
         self._agent = agent
         self._settings = settings
         self._tasks = tasks
         self._clients = 0
-        self._allowances = Allowances()
+        self._rate_limits = RateLimits()
         self.deserted = asyncio.Event()
         self.deserted.set()
         self.visits = 0
@@ -56,7 +57,7 @@ class Server:
             return False
         try:
             caller = admit(connection, group)
-            allowance = None if caller.groups is None else self._allowances.enter(caller.uid)
+            rate_limit = None if caller.groups is None else self._rate_limits.enter(caller.uid)
         except Exception as error:
             with connection, suppress(OSError):
                 refusal = _error_frame(error, in_detail=False)
@@ -65,71 +66,77 @@ class Server:
         self._clients += 1
         self.visits += 1
         self.deserted.clear()
-        self._tasks.start_soon(self._attend, connection, caller, allowance)
+        self._tasks.start_soon(self._attend, connection, caller, rate_limit)
         return True
 
     async def _attend(
-        self, connection: socket.socket, caller: Caller, allowance: Allowance | None
+        self, connection: socket.socket, caller: Caller, rate_limit: RateLimit | None
     ) -> None:
         try:
-            link = Link(connection, allowance.unread) if allowance else Link(connection)
+            link = (
+                AsyncConnection(connection, rate_limit.unread)
+                if rate_limit
+                else AsyncConnection(connection)
+            )
             with closing(link), suppress(Gone):
                 try:
-                    if allowance:
-                        await self._answer_member(link, caller, allowance)
+                    if rate_limit:
+                        await self._answer_member(link, caller, rate_limit)
                     else:
                         await self._answer(link, caller)
                     return
                 except Gone:
                     return
                 except Exception as error:
-                    refusal = _error_frame(error, in_detail=allowance is None)
+                    refusal = _error_frame(error, in_detail=rate_limit is None)
                 await link.send(refusal)
         finally:
-            if allowance:
-                self._allowances.leave(allowance)
+            if rate_limit:
+                self._rate_limits.leave(rate_limit)
             self._clients -= 1
             if not self._clients:
                 self.deserted.set()
 
-    async def _answer(self, link: Link, caller: Caller) -> None:
-        if not (frame := await _first_frame(link, protocol.MAX_REQUEST)):
+    async def _answer(self, link: AsyncConnection, caller: Caller) -> None:
+        if not (frame := await _first_frame(link, frames.MAX_REQUEST)):
             return  # No error frame: a client that was only suspended then sends its request again.
-        method, expected = methods.read_request(*frame)
+        method, expected = handlers.read_request(*frame)
         refusal = None
-        if not isinstance(method, methods.Shutdown):
+        if not isinstance(method, handlers.Shutdown):
             if self._settings._operators:  # The client's may match the next agent's.
                 await self._agent.receive(0, {})
             self._check_settings(expected)
             refusal = await self._agent.receive(caller.pid, expected)
         with anyio.CancelScope() as scope, link.on_hang_up(scope.cancel):
-            await method.serve(calls.Call(self._agent, link, caller.pid, gpu_refusal=refusal))
+            await method.serve(handlers.Call(self._agent, link, caller.pid, gpu_refusal=refusal))
 
-    async def _answer_member(self, link: Link, caller: Caller, allowance: Allowance) -> None:
+    async def _answer_member(
+        self, link: AsyncConnection, caller: Caller, rate_limit: RateLimit
+    ) -> None:
         held = 0
 
         def hold(size: int) -> None:
             nonlocal held
-            allowance.hold_request(size)
+            rate_limit.hold_request(size)
             held += size
 
         try:
             try:
                 frame = await _first_frame(link, LARGEST_REQUEST, hold)
             finally:
-                allowance.silent -= 1
+                rate_limit.silent -= 1
             if not frame:
                 return
             with anyio.CancelScope() as scope, link.on_hang_up(scope.cancel):
-                await allowance.take_turn(held)
+                await rate_limit.take_turn(held)
                 # The settings are root's business, and comparing paths would look at them as root.
-                method, _settings = methods.read_request(*frame, by_member=True)
-                member = await allowance.in_thread(None, caller.as_member)
+                method, _settings = handlers.read_request(*frame, by_member=True)
+                member = await rate_limit.in_thread(None, caller.as_member)
                 refusal = await self._agent.receive(caller.pid, {})
-                call = calls.Call(self._agent, link, caller.pid, member, allowance, refusal)
+                call = handlers.Call(self._agent, link, caller.pid, member, rate_limit, refusal)
                 await method.serve(call)
         finally:
-            allowance.drop_request(held)
+            rate_limit.drop_request(held)
 
     def _check_settings(self, expected: dict[str, str]) -> None:
         # The same text needs no reading, and is the common case.
@@ -146,10 +153,10 @@ class Server:
 
 
 async def _first_frame(
-    link: Link, limit: int, hold: Callable[[int], None] = lambda _size: None
+    link: AsyncConnection, limit: int, hold: Callable[[int], None] = lambda _size: None
 ) -> tuple[int, bytes] | None:
     """None if it takes too long. `hold` is told of each piece, and may refuse it."""
-    decoder = protocol.Decoder(limit)
+    decoder = frames.Decoder(limit)
     with anyio.move_on_after(_REQUEST_SECONDS):
         while not (frame := decoder.take()):
             piece = await link.receive()
@@ -165,5 +172,5 @@ def _error_frame(error: Exception, *, in_detail: bool) -> bytes:
         _log.error("a request failed", exc_info=error)
         cause = f"{error!r:.200}" if in_detail else type(error).__name__
         error = Error(f"the agent failed with {cause}; its log has the details")
-    described = protocol.describe_error(error) | {"revision": protocol.REVISION}
-    return protocol.json_frame(protocol.ERROR, described)
+    described = frames.describe_error(error) | {"revision": frames.REVISION}
+    return frames.json_frame(frames.ERROR, described)

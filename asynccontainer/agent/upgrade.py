@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import anyio
 
-from asynccontainer.agent.locator import agent_environment
+from asynccontainer.client.locator import agent_environment
 from asynccontainer.errors import Error
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -66,7 +66,7 @@ def _survey() -> dict[str, object]:
 
 
 async def _can_be_imported() -> bool:
-    command = [sys.executable, "-P", "-c", "import asynccontainer.agent.host"]
+    command = [sys.executable, "-P", "-c", "import asynccontainer.agent.daemon"]
     try:
         process = await asyncio.create_subprocess_exec(
             *command, stderr=subprocess.DEVNULL, env=agent_environment()

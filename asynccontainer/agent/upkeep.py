@@ -10,8 +10,8 @@ from contextlib import suppress
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from asynccontainer.agent.callers import Group
-from asynccontainer.agent.tenure import listening
+from asynccontainer.agent.authentication import Group
+from asynccontainer.agent.state_lock import listening
 from asynccontainer.errors import Error
 from asynccontainer.linux import inotify
 

@@ -13,12 +13,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from asynccontainer.agent.directory import START_SECONDS, StateDirectory
-from asynccontainer.agent.locator import Locator
+from asynccontainer.client.locator import Locator
+from asynccontainer.client.state_directory import START_SECONDS, StateDirectory
 from asynccontainer.errors import Error
 from asynccontainer.linux import inotify
 from asynccontainer.linux.process import Identity, boot_id, open_process
-from asynccontainer.userns.interpreter import python_command
+from asynccontainer.runtime.interpreter import python_command
 
 # The lines that it is sent: work is pending, none is, and it is to exit.
 WATCH, REST, END = "watch", "rest", "end"

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from asynccontainer.agent import watchdog
-from asynccontainer.agent.directory import StateDirectory
-from asynccontainer.agent.locator import agent_environment
-from asynccontainer.agent.tenure import not_for_children
+from asynccontainer.agent.state_lock import not_for_children
+from asynccontainer.client.locator import agent_environment
+from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.linux.process import Identity
 
 # Every launch is pending for a moment, and a run of them shares one watchdog.
@@ -32,7 +32,7 @@ class WatchdogControl:
     def __init__(self, state: StateDirectory, restarts: int, step: Identity | None) -> None:
         self._state = state
         self._restarts = restarts
-        self._step = step
+        self.batch_step = step
         self._since = time.monotonic()
         self._is_needed: Callable[[], bool] | None = None
         self._on_start: Callable[[int], asyncio.Future[None] | None] = lambda _pid: None
@@ -130,7 +130,7 @@ class WatchdogControl:
             ours.enter_context(not_for_children(writer))
             os.set_blocking(reader, True)
             self._process = subprocess.Popen(
-                watchdog.command(self._state, self._restarts, self._since, self._step),
+                watchdog.command(self._state, self._restarts, self._since, self.batch_step),
                 stdin=reader,
                 stdout=log,
                 stderr=log,

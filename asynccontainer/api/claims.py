@@ -6,10 +6,10 @@ import os
 from dataclasses import replace
 from datetime import datetime
 
-from asynccontainer.agent.environment import pull_environment
-from asynccontainer.agent.protocol import new_id
-from asynccontainer.engine.service import Lifetime, Service
+from asynccontainer.client.environment import pull_environment
 from asynccontainer.errors import Error, NotFoundError
+from asynccontainer.protocol.frames import new_id
+from asynccontainer.protocol.methods import Lifetime, Service
 from asynccontainer.spec import Spec
 from asynccontainer.status import Reason, State, Status
 

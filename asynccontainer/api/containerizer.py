@@ -10,20 +10,19 @@ from typing import Any, Self
 
 import msgspec
 
-from asynccontainer.agent import references
-from asynccontainer.agent.environment import pull_environment
-from asynccontainer.agent.refusals import with_pool
-from asynccontainer.agent.remote import open_remote
 from asynccontainer.api import inputs
 from asynccontainer.api.claims import Claim
 from asynccontainer.api.collecting import Collector
 from asynccontainer.api.container import Container
 from asynccontainer.api.pipes import as_bytes
 from asynccontainer.api.session import Session, not_open
-from asynccontainer.engine.service import Service
+from asynccontainer.client.asynchronous import open_remote
+from asynccontainer.client.environment import pull_environment
 from asynccontainer.errors import Error, LaunchError, NotFoundError, SpecError
+from asynccontainer.protocol.methods import Service
+from asynccontainer.protocol.refusals import with_pool
 from asynccontainer.settings import sources
-from asynccontainer.spec import Spec, parse_spec
+from asynccontainer.spec import Spec, images, parse_spec
 from asynccontainer.status import Event, Gpu, Image, Reason, Result, State, Status
 
 
@@ -142,7 +141,7 @@ class Containerizer:
 
     async def pull(self, image: str) -> Image:
         """Bring an image into the store, or up to date. Layers that are there are not fetched."""
-        name = references.to_pull(image)
+        name = images.to_pull(image)
         with self._session.calling() as service:
             async with aclosing(
                 service.pull(name, environment=pull_environment(self._explicit))
@@ -161,7 +160,7 @@ class Containerizer:
         if not isinstance(image, str):
             raise Error(f"an image's name or id is text, not {image!r:.80}")
         with self._session.calling() as service:
-            return await service.remove_image(references.to_remove(image))
+            return await service.remove_image(images.to_remove(image))
 
     async def _read(self, spec: Spec | Mapping[str, Any]) -> Spec:
         try:
@@ -177,9 +176,12 @@ class Containerizer:
         return self._current
 
     def _open_service(self, leaving: asyncio.Event) -> AbstractAsyncContextManager[Service]:
-        from asynccontainer.agent.host import Host, Role  # `connect` does without the engine.
+        from asynccontainer.agent.daemon import (
+            Daemon,
+            Role,  # `connect` does without the engine.
+        )
 
-        return Host(self._explicit, Role.EMBEDDED, leaving).serving()
+        return Daemon(self._explicit, Role.EMBEDDED, leaving).serving()
 
     async def _greet(self) -> None:
         """The last step of entering."""

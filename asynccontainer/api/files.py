@@ -10,8 +10,8 @@ import anyio.to_thread
 
 from asynccontainer.api.session import Session
 from asynccontainer.errors import Error
-from asynccontainer.runtime.files import client
-from asynccontainer.runtime.files.wire import Broken
+from asynccontainer.runtime.copy import client
+from asynccontainer.runtime.copy.wire import Broken
 
 _Path = str | os.PathLike[str]
 _T = TypeVar("_T")

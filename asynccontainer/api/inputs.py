@@ -6,13 +6,13 @@ import os
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 
-from asynccontainer.agent import lines
-from asynccontainer.agent.lines import EndOfInput
-from asynccontainer.agent.link import readable
 from asynccontainer.api.pipes import Inlet
 from asynccontainer.api.session import Session, outwait
-from asynccontainer.engine.service import Service
 from asynccontainer.errors import Error
+from asynccontainer.protocol import exec_channel
+from asynccontainer.protocol.connection import readable
+from asynccontainer.protocol.exec_channel import EndOfInput
+from asynccontainer.protocol.methods import Service
 from asynccontainer.status import State
 
 _log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ async def write(session: Session, id: str, data: memoryview, *, close: bool) -> 
         async with session.transferring():
             with await service.input(id, close) as line:
                 await readable(line)
-                answer = lines.hear(line)
+                answer = exec_channel.hear(line)
     if answer["kind"] == "failed":
         raise Error(f"cannot write to the container {id}: {answer['text']}")
     if not answer["descriptors"]:

@@ -10,15 +10,15 @@ from dataclasses import replace
 from signal import SIGKILL
 from typing import Any, Literal, Self
 
-from asynccontainer.agent import lines
-from asynccontainer.agent.link import readable
 from asynccontainer.api.collecting import Collector
 from asynccontainer.api.pipes import Inlet, as_bytes
 from asynccontainer.api.session import Session, outwait
 from asynccontainer.api.signals import signal_number
-from asynccontainer.engine.service import Service
 from asynccontainer.errors import Error, LaunchError
-from asynccontainer.runtime import channel
+from asynccontainer.protocol import exec_channel
+from asynccontainer.protocol.connection import readable
+from asynccontainer.protocol.methods import Service
+from asynccontainer.runtime import protocol
 from asynccontainer.spec.execs import ExecRequest
 from asynccontainer.status import LogChunk, Reason, Result, State, Status, timestamp
 
@@ -80,9 +80,9 @@ class Process:
         if self._line is None or self._status:
             return
         if number == SIGKILL:
-            channel.send(self._line, "kill")
+            protocol.send(self._line, "kill")
         else:
-            channel.send(self._line, "signal", number=number)
+            protocol.send(self._line, "signal", number=number)
 
     async def _next_chunk(self) -> LogChunk | None:
         async with self._turn:
@@ -99,7 +99,7 @@ class Process:
             return self._chunk("stderr", complaint)
         for descriptor, stream in list(self._outlets.items()):
             try:
-                data = os.read(descriptor, self._left.get(descriptor, lines.READ_SIZE))
+                data = os.read(descriptor, self._left.get(descriptor, exec_channel.READ_SIZE))
             except BlockingIOError:
                 continue
             del self._outlets[descriptor]
@@ -136,12 +136,12 @@ class Process:
             self._line = await service.exec(id, request)
             started = None
             await readable(self._line)
-            if (last := lines.hear(self._line))["kind"] == "started":
+            if (last := exec_channel.hear(self._line))["kind"] == "started":
                 started = timestamp(time.time())
-                self._adopt(lines.streams(last))
+                self._adopt(exec_channel.streams(last))
                 await readable(self._line)
-                last = lines.hear(self._line)
-            self._conclude(container, started, lines.outcome(last))
+                last = exec_channel.hear(self._line)
+            self._conclude(container, started, exec_channel.outcome(last))
         finally:
             self._answered.set()
             self._news.set()
@@ -161,7 +161,7 @@ class Process:
         self._status = status = replace(
             container, started=started, finished=timestamp(time.time()), **outcome
         )
-        self._left = {descriptor: lines.left_in(descriptor) for descriptor in self._outlets}
+        self._left = {descriptor: exec_channel.left_in(descriptor) for descriptor in self._outlets}
         if self._inlet:
             self._inlet.close()
         if status.exec_error:

@@ -12,9 +12,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 import anyio
 
 from asynccontainer.api.claims import Claim, Claims
-from asynccontainer.engine.service import Lifetime, Service
 from asynccontainer.errors import Error
 from asynccontainer.linux.limits import make_room, open_files_limit
+from asynccontainer.protocol.methods import Lifetime, Service
 from asynccontainer.spec import Spec
 
 # Takes the event that is set when the session is to end.

@@ -3,9 +3,9 @@
 import gc
 import sys
 
-from asynccontainer.agent.waiting import wake_on_signals
 from asynccontainer.cli import codes, output, usage
 from asynccontainer.cli.commands import COMMANDS, UsageError
+from asynccontainer.client.waiting import wake_on_signals
 from asynccontainer.errors import Error
 from asynccontainer.settings import sources
 

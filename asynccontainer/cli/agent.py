@@ -36,7 +36,7 @@ def _say_ready() -> None:
 
 
 def _stop(settings: dict[str, str]) -> None:
-    from asynccontainer.agent.client import Client
+    from asynccontainer.client.blocking import Client
 
     if not Client(settings).stop_agent():
         output.note("no agent is running")
@@ -62,9 +62,9 @@ def _print_unit(settings: dict[str, str]) -> None:
 def _check(settings: dict[str, str], as_json: bool) -> None:
     import asyncio
 
-    from asynccontainer.agent.host import sockets_of
+    from asynccontainer.agent.daemon import sockets_of
     from asynccontainer.cli import table, views
-    from asynccontainer.engine.reports.survey import survey
+    from asynccontainer.engine.survey import survey
     from asynccontainer.settings import sources
     from asynccontainer.settings.saved import Resolved
 
@@ -78,7 +78,7 @@ def _check(settings: dict[str, str], as_json: bool) -> None:
     whole = {"cpus": found["cpus"], "memory": found["memory"], "gpus": uuids}
     offers = {"native": {**whole, "message": None}}
     if "docker" in parsed.explicit:  # Asking may start a daemon that nobody wants.
-        from asynccontainer.isolators.docker.readings import offer
+        from asynccontainer.backends.docker.readings import offer
 
         offers["docker"] = asyncio.run(offer(parsed, uuids))
     if as_json:

@@ -112,7 +112,7 @@ def _operands(command: Command, position: int, values: dict[str, str]) -> list[s
 
 
 def _names(kind: str, values: dict[str, str]) -> list[str]:
-    from asynccontainer.agent.client import Client
+    from asynccontainer.client.blocking import Client
 
     given = {name: values.get(sources.flag(name)) for name, _, _ in sources.OPTIONS}
     try:

@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import output
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error
-from asynccontainer.runtime.files import client
+from asynccontainer.runtime.copy import client
 
 
 def copy(arguments: SimpleNamespace, settings: dict[str, str]) -> None:

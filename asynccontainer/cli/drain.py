@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import output
 from asynccontainer.cli.commands import UsageError
+from asynccontainer.client.blocking import Client
 
 
 def drain_or_resume(arguments: SimpleNamespace, settings: dict[str, str]) -> None:

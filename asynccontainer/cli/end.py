@@ -7,9 +7,9 @@ import signal
 import sys
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import codes, output
 from asynccontainer.cli.commands import UsageError
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error, NotFoundError, SettingsError
 
 # Each holds a connection, and a process may commonly have 1024 descriptors.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import output
+from asynccontainer.client.blocking import Client
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

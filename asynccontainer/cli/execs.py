@@ -6,13 +6,13 @@ import os
 from contextlib import ExitStack
 from types import SimpleNamespace
 
-from asynccontainer.agent import lines
-from asynccontainer.agent.client import Client
-from asynccontainer.agent.waiting import readable
 from asynccontainer.cli import codes, output, terminals
 from asynccontainer.cli.commands import UsageError
 from asynccontainer.cli.interrupts import ExecSignals
-from asynccontainer.runtime import channel
+from asynccontainer.client.blocking import Client
+from asynccontainer.client.waiting import readable
+from asynccontainer.protocol import exec_channel
+from asynccontainer.runtime import protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,11 +26,11 @@ def execute(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     with Client(settings).call("exec", ref=arguments.ref, request=request) as line:
         line.setblocking(True)
         readable(line.fileno())
-        last = lines.hear(line)
+        last = exec_channel.hear(line)
         if last["kind"] == "started":
             ExecSignals(line)
-            last = _relay(line, lines.streams(last), arguments.interactive)
-    outcome = lines.outcome(last)
+            last = _relay(line, exec_channel.streams(last), arguments.interactive)
+    outcome = exec_channel.outcome(last)
     if outcome["reason"] == "timeout":
         output.note(f"the command was killed at its timeout of {arguments.timeout}")
     elif outcome["message"]:
@@ -58,7 +58,7 @@ def _request(arguments: SimpleNamespace) -> dict[str, object]:
     }
 
 
-def _relay(line: socket.socket, streams: dict[str, int], interactive: bool) -> channel.Message:
+def _relay(line: socket.socket, streams: dict[str, int], interactive: bool) -> protocol.Message:
     sinks = {fd: _SINKS[name] for name, fd in streams.items() if name in _SINKS}
     watched = {line.fileno(), *sinks}
     for fd in sinks:
@@ -68,10 +68,10 @@ def _relay(line: socket.socket, streams: dict[str, int], interactive: bool) -> c
             stack.enter_context(terminals.Keyboard(target, interactive=interactive))
         while line.fileno() not in (ready := readable(*watched)):
             for fd in ready:
-                if _copy(fd, sinks[fd], lines.READ_SIZE) == 0:
+                if _copy(fd, sinks[fd], exec_channel.READ_SIZE) == 0:
                     watched.remove(fd)
-        last = lines.hear(line)
-        for fd, left in [(fd, lines.left_in(fd)) for fd in sinks]:
+        last = exec_channel.hear(line)
+        for fd, left in [(fd, exec_channel.left_in(fd)) for fd in sinks]:
             while left and (count := _copy(fd, sinks[fd], left)):
                 left -= count
     return last

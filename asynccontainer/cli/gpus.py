@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
-from asynccontainer.agent.locator import Locator
 from asynccontainer.cli import live, output
 from asynccontainer.cli.commands import UsageError
+from asynccontainer.client.blocking import Client
+from asynccontainer.client.locator import Locator
 
 
 def show(arguments: SimpleNamespace, settings: dict[str, str]) -> None:

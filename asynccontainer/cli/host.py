@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from asynccontainer.gpu.places import BACKUP_DIRS
+from asynccontainer.gpu.leases.directory import BACKUP_DIRS
 from asynccontainer.settings import Settings
 from asynccontainer.settings.parsed import ROOT_LEASE_DIR, USER_LEASE_DIR
 from asynccontainer.settings.saved import Resolved

@@ -11,10 +11,10 @@ from datetime import datetime, timedelta
 from types import SimpleNamespace
 from typing import Any
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import output, table
 from asynccontainer.cli.commands import UsageError
 from asynccontainer.cli.moments import read_moment
+from asynccontainer.client.blocking import Client
 
 # The ledger's grain, in seconds.
 _QUARTER = 900

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import codes, output, table
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error, SettingsError
 
 TYPE_CHECKING = False
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 def pull(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
-    from asynccontainer.agent.references import to_pull
     from asynccontainer.cli.progress import Progress
+    from asynccontainer.spec.images import to_pull
 
     name = to_pull(arguments.image)
     progress = Progress(name)
@@ -47,7 +47,7 @@ def images(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
 
 
 def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
-    from asynccontainer.agent.references import to_remove
+    from asynccontainer.spec.images import to_remove
 
     client = Client(settings)
     freed = []

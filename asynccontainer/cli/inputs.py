@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 
-from asynccontainer.agent import lines
-from asynccontainer.agent.client import Client
 from asynccontainer.cli.terminals import Keyboard
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error
+from asynccontainer.protocol import exec_channel
 
 
 def join(
@@ -17,7 +17,7 @@ def join(
     try:
         with client.call("input", ref=id, once=once) as line:
             line.setblocking(True)
-            answer = lines.hear(line)
+            answer = exec_channel.hear(line)
     except Error:
         if once and client.call("status", ref=id)["state"] == "running":
             raise

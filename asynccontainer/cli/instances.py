@@ -9,12 +9,12 @@ from threading import Lock, Thread
 from types import SimpleNamespace
 from typing import Any
 
-from asynccontainer.agent.client import Client
-from asynccontainer.agent.waiting import readable
 from asynccontainer.cli import codes, output
 from asynccontainer.cli.commands import UsageError
 from asynccontainer.cli.interrupts import ContainerSignals
 from asynccontainer.cli.specs import Source
+from asynccontainer.client.blocking import Client
+from asynccontainer.client.waiting import readable
 from asynccontainer.errors import Error, NotFoundError
 from asynccontainer.linux.limits import open_files_limit
 from asynccontainer.linux.process import allow_most_open_files

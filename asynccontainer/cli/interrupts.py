@@ -7,8 +7,8 @@ import time
 from _thread import allocate_lock, start_new_thread
 from contextlib import suppress
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import codes, output
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error, NotFoundError
 
 TYPE_CHECKING = False
@@ -138,12 +138,12 @@ class ExecSignals(SignalProxy):
         super().__init__()
 
     def _send(self, number: int) -> None:
-        from asynccontainer.runtime import channel
+        from asynccontainer.runtime import protocol
 
         with suppress(OSError):  # The command has ended, and the line is closed.
             if number == signal.SIGKILL:
-                channel.send(self._line, "kill")
+                protocol.send(self._line, "kill")
             else:
                 # As a terminal and `timeout` do. A shell's children would outlive it otherwise.
                 to_group = number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-                channel.send(self._line, "signal", number=int(number), group=to_group)
+                protocol.send(self._line, "signal", number=int(number), group=to_group)

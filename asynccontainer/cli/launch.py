@@ -6,11 +6,11 @@ import json
 import os
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import codes, output
 from asynccontainer.cli.commands import UsageError
 from asynccontainer.cli.interrupts import ContainerSignals, Detached
 from asynccontainer.cli.specs import Source
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import NotFoundError, SpecError
 
 TYPE_CHECKING = False

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import output
 from asynccontainer.cli.moments import read_moment
+from asynccontainer.client.blocking import Client
 
 
 def logs(arguments: SimpleNamespace, settings: dict[str, str]) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import output
 from asynccontainer.cli.filters import Filters
+from asynccontainer.client.blocking import Client
 
 
 def ps(arguments: SimpleNamespace, settings: dict[str, str]) -> None:

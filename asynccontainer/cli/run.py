@@ -4,10 +4,10 @@ import json
 import os
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import output, run_spec
 from asynccontainer.cli.launch import launch_spec
 from asynccontainer.cli.run_mounts import Mounts
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import SpecError
 
 

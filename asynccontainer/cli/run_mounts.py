@@ -4,8 +4,8 @@ import csv
 import os
 import re
 
-from asynccontainer.agent.directory import StateDirectory
 from asynccontainer.cli import output
+from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.errors import SpecError
 from asynccontainer.settings.places import lasting_dir, usual_state_dir
 

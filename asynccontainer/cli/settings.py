@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
-from asynccontainer.agent.locator import Locator
 from asynccontainer.cli import output, table
 from asynccontainer.cli.commands import UsageError
+from asynccontainer.client.blocking import Client
+from asynccontainer.client.locator import Locator
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.settings import Settings, sources
 from asynccontainer.settings.saved import Resolved, Saved, reset

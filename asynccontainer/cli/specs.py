@@ -14,7 +14,7 @@ from asynccontainer.errors import SpecError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asynccontainer.spec import Spec
-    from asynccontainer.spec.mesos import Conversion
+    from asynccontainer.spec.formats.mesos import Conversion
 
 # One byte more than a spec may have: enough to refuse it, even if it never ends.
 _MOST_BYTES = 2**20 + 1

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from types import SimpleNamespace
 
-from asynccontainer.agent.client import Client
 from asynccontainer.cli import live, output, table
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import NotFoundError
 
 TYPE_CHECKING = False

@@ -13,9 +13,9 @@ import tty
 from _thread import start_new_thread
 from contextlib import ExitStack, closing, suppress
 
-from asynccontainer.agent.lines import EndOfInput
 from asynccontainer.cli import output
 from asynccontainer.cli.interrupts import Detached
+from asynccontainer.protocol.exec_channel import EndOfInput
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -12,13 +12,15 @@ from typing import Any, Literal
 
 import psutil
 
-from asynccontainer.agent.directory import StateDirectory
-from asynccontainer.agent.locator import Locator
 from asynccontainer.api import Containerizer, connect
+from asynccontainer.auth.principal import find_member
+from asynccontainer.auth.userns import remove_any_tree, user_namespace
 from asynccontainer.cli import host, output, table, views
+from asynccontainer.client.locator import Locator
+from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.errors import Error, LaunchError
 from asynccontainer.gpu.discovery import discover
-from asynccontainer.gpu.places import Places
+from asynccontainer.gpu.leases.directory import LeaseDirectory
 from asynccontainer.isolators.network import firewalls, nft, subnets, usermode_programs
 from asynccontainer.isolators.network.endpoint import bridge_name
 from asynccontainer.linux import kernel
@@ -26,8 +28,6 @@ from asynccontainer.linux.cgroups import can_filter_devices
 from asynccontainer.settings import Settings
 from asynccontainer.settings.places import LOCAL_STORAGE, SHARED_SOCKET
 from asynccontainer.spec import GpuRequest
-from asynccontainer.userns import remove_any_tree, user_namespace
-from asynccontainer.userns.members import find_member
 
 # Each trial asks for one thing more than this, so that one fault fails one check.
 _BARE = {"command": "true", "seccomp": "unconfined"}
@@ -96,7 +96,7 @@ async def examine(explicit: dict[str, str]) -> AsyncIterator[Check]:
 
 
 async def _check_docker(settings: Settings, has_gpus: bool) -> Check:
-    from asynccontainer.isolators.docker.readings import offer
+    from asynccontainer.backends.docker.readings import offer
 
     cards = (await discover(settings)).pool.cards if has_gpus else ()
     offered = await offer(settings, [card.uuid for card in cards if card.uuid])
@@ -286,7 +286,7 @@ async def _check_gpus(settings: Settings) -> tuple[Check, bool]:
 
 def _check_leases(folder: Path) -> Check:
     try:
-        with Places(folder).open_own():
+        with LeaseDirectory(folder).open_own():
             pass
     except Error as error:
         return _failed("leases", error)

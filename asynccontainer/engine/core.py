@@ -10,38 +10,36 @@ from typing import Any
 
 import anyio
 
+from asynccontainer.auth import permissions
+from asynccontainer.auth.principal import user_name
+from asynccontainer.auth.quotas import Quotas
 from asynccontainer.engine import outcomes, recovery, restarts
-from asynccontainer.engine.admission import permits
-from asynccontainer.engine.admission.accounts import Accounts
-from asynccontainer.engine.admission.queue import Queue
-from asynccontainer.engine.callers import Callers
-from asynccontainer.engine.files import Files
-from asynccontainer.engine.head_start import HeadStart
-from asynccontainer.engine.hooks import Hooks
-from asynccontainer.engine.job import STOPPED, Job
+from asynccontainer.engine.admission import Queue
+from asynccontainer.engine.container import STOPPED, ManagedContainer
+from asynccontainer.engine.copy import CopyWorkers
+from asynccontainer.engine.events import Journal
+from asynccontainer.engine.index import ContainerIndex, not_found
 from asynccontainer.engine.launcher import Launcher
 from asynccontainer.engine.lifecycle import Lifecycle
-from asynccontainer.engine.loading import load_containerizer, load_isolators
-from asynccontainer.engine.open_files import OpenFiles
+from asynccontainer.engine.owners import OwnerWatch, StepWatch, is_outlived
+from asynccontainer.engine.prewarm import Prewarmed
 from asynccontainer.engine.provisioning import Provisioner
 from asynccontainer.engine.removal import Remover
-from asynccontainer.engine.reports.journal import Journal
-from asynccontainer.engine.roster import Roster, not_found
-from asynccontainer.engine.step import StepWatch, is_outlived
-from asynccontainer.engine.storage.ledger import Ledger
-from asynccontainer.engine.storage.record import Record
-from asynccontainer.engine.storage.store import Store, StoreError
-from asynccontainer.engine.tasks import Pulse, Tasks, settle
+from asynccontainer.engine.store.ledger import Ledger
+from asynccontainer.engine.store.record import Record
+from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.errors import Error, LaunchError, SettingsError, SpecError
 from asynccontainer.images.store import ImageStore
 from asynccontainer.isolators import Host
-from asynccontainer.isolators.catalog import CONTAINERIZERS
+from asynccontainer.isolators.catalog import CONTAINERIZERS, load_containerizer, load_isolators
 from asynccontainer.isolators.host import HostIsolator
+from asynccontainer.isolators.open_files import OpenFiles
+from asynccontainer.isolators.runner import HookRunner
 from asynccontainer.linux.process import identify
+from asynccontainer.scheduler.accounting import Accounts
 from asynccontainer.settings import Settings
-from asynccontainer.settings.quotas import Quotas
 from asynccontainer.status import State
-from asynccontainer.userns.members import user_name
+from asynccontainer.tasks import Notifier, Tasks, settle
 
 log = logging.getLogger("asynccontainer")
 
@@ -58,20 +56,20 @@ class Core:
         self.ledger = Ledger()
         self._accounts = Accounts(settings._quotas, self.ledger.recent)
         self._tasks = Tasks()
-        self._roster = Roster()
+        self._index = ContainerIndex()
         self._launcher = Launcher(self.place)
         self._images = ImageStore(settings)
         self._step = StepWatch(settings)
-        self._callers = Callers(self._outlived_caller, self._step)
+        self._callers = OwnerWatch(self._outlived_caller, self._step)
         self._journal = Journal(settings.state_dir / "events")
-        self._one_ended = Pulse()
-        self._one_moved = Pulse()
+        self._one_ended = Notifier()
+        self._one_moved = Notifier()
         self._store: Store | None = None
         self._host_isolator: HostIsolator | None = None
         self._lifecycle: Lifecycle | None = None
         self._is_closing = False
 
-    async def start(self, head_start: HeadStart | None = None) -> None:
+    async def start(self, head_start: Prewarmed | None = None) -> None:
         with suppress(Error):  # Said at the first launch. Everything else works without it.
             self._launcher.start(head_start.launcher if head_start else None)
         self._store = store = await Store.open(self._settings.state_dir)
@@ -84,13 +82,13 @@ class Core:
             self._host_isolator.try_early(head_start.trial)  # While the other isolators load.
         isolators = load_isolators(self._settings.isolation, make_host, [self._host_isolator])
         isolators.append(OpenFiles(make_host(OpenFiles.name)))
-        hooks = Hooks(isolators, self._tasks)
+        hooks = HookRunner(isolators, self._tasks)
         hooks.containerizer = cache(partial(load_containerizer, make_host=make_host))
         self._queue = Queue(hooks, self._accounts)
         provisioner = Provisioner(self._images, store)
-        self._files = Files(self._launcher, hooks, self._tasks)
+        self._files = CopyWorkers(self._launcher, hooks, self._tasks)
         self._remover = Remover(
-            store, provisioner, self._roster, self._callers, self._tasks, self._files
+            store, provisioner, self._index, self._callers, self._tasks, self._files
         )
         self._lifecycle = Lifecycle(
             store, hooks, self._queue, self._launcher, self._callers, provisioner, self.ledger
@@ -101,31 +99,31 @@ class Core:
             await self._launcher.ready()
 
         self._containers.mkdir(0o700, exist_ok=True)
-        jobs = [self._enrol(record, recovery.state_of(record)) for record in records]
+        containers = [self._enrol(record, recovery.state_of(record)) for record in records]
         last_events = self._journal.open()
-        for job in jobs:
-            self._journal.resume(job, last_events.get(job.id))
-            job.is_accepted = True
-            provisioner.restore(job)
-            recovery.adopt(job)
-            if not job.record.outcome:
-                self._accounts.enter(job.workload)
-            if job.is_reserved:
-                self._accounts.hold(job.workload, Fraction(job.record.gpu_size))
+        for container in containers:
+            self._journal.resume(container, last_events.get(container.id))
+            container.is_accepted = True
+            provisioner.restore(container)
+            recovery.adopt(container)
+            if not container.record.outcome:
+                self._accounts.enter(container.workload)
+            if container.is_reserved:
+                self._accounts.hold(container.workload, Fraction(container.record.gpu_size))
         self._images.open()
-        workloads = [job.workload for job in jobs if not job.record.cleaned]
+        workloads = [container.workload for container in containers if not container.record.cleaned]
         await hooks.phase("recover", workloads)
         for name in filter(states.get, CONTAINERIZERS):
             await hooks.phase("recover", workloads, among=[hooks.containerizer(name)])
-        await recovery.remove_orphans(self._containers, {job.id for job in jobs})
-        for job in jobs:
-            if job.record.removed:
-                self._roster.discard(job)
-            if not job.record.outcome and is_outlived(job.record):
-                job.end(STOPPED)
-            self._callers.add(job)
-            self._tasks.background(self._drive(job))
-        await recovery.settle(jobs)
+        await recovery.remove_orphans(self._containers, {container.id for container in containers})
+        for container in containers:
+            if container.record.removed:
+                self._index.discard(container)
+            if not container.record.outcome and is_outlived(container.record):
+                container.end(STOPPED)
+            self._callers.add(container)
+            self._tasks.background(self._drive(container))
+        await recovery.settle(containers)
         self._tasks.background(self._queue.serve())
 
     async def close(self) -> None:
@@ -143,8 +141,8 @@ class Core:
         self._callers.close()
         self._step.close()
         self._journal.close()
-        for job in self._roster:
-            job.detach()
+        for container in self._index:
+            container.detach()
         await self._launcher.close()
         if self._store:
             await self._store.close()
@@ -166,13 +164,13 @@ class Core:
     def has_waiting_work(self) -> bool:
         """Whether anything needs an engine in order to go on."""
         return any(
-            job.state is not State.RUNNING
-            or restarts.is_possible(job.record)
+            container.state is not State.RUNNING
+            or restarts.is_possible(container.record)
             # Only an engine brings a dead MPS daemon back.
-            or bool((gpus := job.record.spec.resources.gpus) and gpus.mps)
+            or bool((gpus := container.record.spec.resources.gpus) and gpus.mps)
             # Only an engine restores flushed nftables rules, or a killed user-network helper.
-            or job.record.spec.network == "bridge"
-            for job in reversed(self._roster.live.values())
+            or container.record.spec.network == "bridge"
+            for container in reversed(self._index.live.values())
         )
 
     async def next_transition(self) -> None:
@@ -180,11 +178,11 @@ class Core:
         await self._one_moved.next()
 
     def is_members(self, id: str) -> bool:
-        job = self._roster.get(id)
-        return job is not None and job.record.member is not None
+        container = self._index.get(id)
+        return container is not None and container.record.member is not None
 
     def is_idle(self) -> bool:
-        return not self._roster.live
+        return not self._index.live
 
     async def idle(self) -> None:
         await self._one_ended.until(self.is_idle)
@@ -193,8 +191,8 @@ class Core:
         """Wait until the Slurm step has ended, and then end every container."""
         await self._step.wait()
         self._queue.is_paused = True
-        for job in list(self._roster.live.values()):
-            job.end(STOPPED)
+        for container in list(self._index.live.values()):
+            container.end(STOPPED)
         with anyio.move_on_after(_CLOSING_SECONDS):
             await self.idle()
 
@@ -221,95 +219,105 @@ class Core:
             _quota=lambda member: self.quotas.of(member),
         )
 
-    def _enrol(self, record: Record, state: State) -> Job:
-        job = Job(record, state, self._containers, self._parts.store, self._advanced)
-        self._roster.add(job)
+    def _enrol(self, record: Record, state: State) -> ManagedContainer:
+        container = ManagedContainer(
+            record, state, self._containers, self._parts.store, self._advanced
+        )
+        self._index.add(container)
         self._one_moved.fire()
-        return job
+        return container
 
-    def _advanced(self, job: Job) -> None:
-        self._journal.note(job)
+    def _advanced(self, container: ManagedContainer) -> None:
+        self._journal.note(container)
         self._one_moved.fire()
-        if job.has_ended:
-            self._roster.live.pop(job.id, None)
+        if container.has_ended:
+            self._index.live.pop(container.id, None)
             self._one_ended.fire()
 
-    async def _find(self, ref: str) -> Job:
+    async def _find(self, ref: str) -> ManagedContainer:
         self._check_open()
-        job = self._roster.find(ref)
-        await job.until(lambda: job.is_accepted or job.refusal)
-        if job.refusal:
+        container = self._index.find(ref)
+        await container.until(lambda: container.is_accepted or container.refusal)
+        if container.refusal:
             raise not_found(ref)
-        return job
+        return container
 
-    async def _accept(self, job: Job) -> None:
-        self._launcher.stock_up()
+    async def _accept(self, container: ManagedContainer) -> None:
+        self._launcher.prefork()
         try:
-            self._step.check(job.record.spec)
-            self._step.bind(job.record)
-            self._accounts.check_new(job.workload)
-            self._accounts.enter(job.workload)
-            if member := job.record.member:
-                permits.check(job.workload, self.quotas.of(member))
-            await self._parts.provisioner.take_from_store(job)
-            await self._parts.check(job)
-            self._accounts.check_size(job.workload, Fraction(job.record.gpu_size))
-            await job.save(self._parts.store)
+            self._step.check(container.record.spec)
+            self._step.bind(container.record)
+            self._accounts.check_new(container.workload)
+            self._accounts.enter(container.workload)
+            if member := container.record.member:
+                permissions.check(container.workload, self.quotas.of(member))
+            await self._parts.provisioner.take_from_store(container)
+            await self._parts.check(container)
+            self._accounts.check_size(container.workload, Fraction(container.record.gpu_size))
+            await container.save(self._parts.store)
         except Exception as error:
             if not isinstance(error, Error):  # Its caller must be answered even so.
-                log.exception("the checks of %s failed", job.record.name)
+                log.exception("the checks of %s failed", container.record.name)
             if isinstance(error, StoreError):
                 with suppress(StoreError):  # Or the next engine would run what was refused.
-                    await self._parts.store.delete(job.id)
-            self._roster.discard(job)
-            self._accounts.leave(job.workload)
-            self._parts.hooks.forget(job.workload)
-            self._parts.provisioner.release(job)
+                    await self._parts.store.delete(container.id)
+            self._index.discard(container)
+            self._accounts.leave(container.workload)
+            self._parts.hooks.forget(container.workload)
+            self._parts.provisioner.release(container)
             self._one_ended.fire()
             self._one_moved.fire()
-            job.record.outcome, job.state = outcomes.failed(str(error)), State.TERMINATED
+            container.record.outcome, container.state = (
+                outcomes.failed(str(error)),
+                State.TERMINATED,
+            )
             plain = error if isinstance(error, SpecError | SettingsError) else None
-            job.refusal = plain or LaunchError(job.status())
-            job.changed.fire()
+            container.refusal = plain or LaunchError(container.status())
+            container.changed.fire()
             return
-        job.is_accepted = True
-        self._journal.note(job)
-        job.changed.fire()
-        self._callers.add(job)
-        await self._drive(job)
+        container.is_accepted = True
+        self._journal.note(container)
+        container.changed.fire()
+        self._callers.add(container)
+        await self._drive(container)
 
-    async def _drive(self, job: Job) -> None:
-        record = job.record
+    async def _drive(self, container: ManagedContainer) -> None:
+        record = container.record
         if not record.cleaned:
-            await self._parts.drive(job)
-        is_abandoned = record.lifetime == "removed" and not self._callers.is_present(job)
+            await self._parts.drive(container)
+        is_abandoned = record.lifetime == "removed" and not self._callers.is_present(container)
         if record.removed:
-            await self._remover.delete(job)
+            await self._remover.delete(container)
         elif is_abandoned:
-            await self._remove_abandoned(job)
+            await self._remove_abandoned(container)
 
-    async def _remove_abandoned(self, job: Job) -> None:
+    async def _remove_abandoned(self, container: ManagedContainer) -> None:
         try:
-            await self._remover.remove(job)
+            await self._remover.remove(container)
         except Error:
             if not self._is_closing:  # Otherwise the next engine removes it.
                 raise
 
-    def _outlived_caller(self, job: Job) -> None:
-        if job.record.lifetime == "tied" or job.has_ended:
-            job.end(STOPPED)
-            self._tasks.background(self._remove_abandoned(job))
+    def _outlived_caller(self, container: ManagedContainer) -> None:
+        if container.record.lifetime == "tied" or container.has_ended:
+            container.end(STOPPED)
+            self._tasks.background(self._remove_abandoned(container))
 
     async def _finish_passing_work(self) -> None:
         """End what was tied to this process, and leave nothing half done that could be whole."""
-        jobs = list(self._roster)
+        containers = list(self._index)
         removals = [
-            self._tasks.background(self._remover.remove_once_accepted(job))
-            for job in jobs
-            if job.record.caller == self._identity and job.record.lifetime == "tied"
+            self._tasks.background(self._remover.remove_once_accepted(container))
+            for container in containers
+            if container.record.caller == self._identity and container.record.lifetime == "tied"
         ]
         with anyio.move_on_after(_CLOSING_SECONDS):
-            for job in jobs:
-                while not job.refusal and (job.state in _PASSING_STATES or not job.is_accepted):
-                    await job.changed.next()
-        await settle(removals + [job.removal for job in jobs if job.removal], _CLOSING_SECONDS)
+            for container in containers:
+                while not container.refusal and (
+                    container.state in _PASSING_STATES or not container.is_accepted
+                ):
+                    await container.changed.next()
+        await settle(
+            removals + [container.removal for container in containers if container.removal],
+            _CLOSING_SECONDS,
+        )

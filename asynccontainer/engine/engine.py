@@ -9,25 +9,25 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
-from asynccontainer.engine import restarts
-from asynccontainer.engine.access import open_exec, open_input
+from asynccontainer.auth.principal import Member
+from asynccontainer.engine import pool as gpus
+from asynccontainer.engine import restarts, usage
+from asynccontainer.engine.container import STOPPED
 from asynccontainer.engine.core import Core
-from asynccontainer.engine.head_start import HeadStart
-from asynccontainer.engine.job import STOPPED
-from asynccontainer.engine.members import MemberService
+from asynccontainer.engine.exec import open_exec, open_input
+from asynccontainer.engine.index import is_open_to, uid_of
+from asynccontainer.engine.logs import Reader, read_log
+from asynccontainer.engine.prewarm import Prewarmed
 from asynccontainer.engine.provisioning import describe
-from asynccontainer.engine.reports import gpus, usage
-from asynccontainer.engine.reports.output import Reader, read_log
-from asynccontainer.engine.roster import is_open_to, uid_of
-from asynccontainer.engine.service import Lifetime, Service
-from asynccontainer.engine.storage import clock
-from asynccontainer.engine.storage.record import Record
-from asynccontainer.engine.storage.store import StoreError
-from asynccontainer.engine.tasks import finish
+from asynccontainer.engine.service import MemberService
+from asynccontainer.engine.store import clock
+from asynccontainer.engine.store.record import Record
+from asynccontainer.engine.store.store import StoreError
 from asynccontainer.errors import Error, NotFoundError
 from asynccontainer.images.store import read_reference
 from asynccontainer.linux import kernel
 from asynccontainer.linux.process import Identity, identify
+from asynccontainer.protocol.methods import Lifetime, Service
 from asynccontainer.settings import Settings
 from asynccontainer.spec import Spec
 from asynccontainer.spec.execs import ExecRequest
@@ -44,7 +44,7 @@ from asynccontainer.status import (
     Usage,
     timestamp,
 )
-from asynccontainer.userns.members import Member
+from asynccontainer.tasks import finish
 
 _ID = re.compile(r"[0-9a-f]{12}")
 _ENDING_SIGNALS = (signals.SIGKILL, signals.SIGTERM, signals.SIGINT, signals.SIGQUIT)
@@ -52,7 +52,7 @@ _ENDING_SIGNALS = (signals.SIGKILL, signals.SIGTERM, signals.SIGINT, signals.SIG
 
 @asynccontextmanager
 async def open_engine(
-    settings: Settings, head_start: HeadStart | None = None
+    settings: Settings, head_start: Prewarmed | None = None
 ) -> AsyncIterator["Engine"]:
     """Recover, and give the engine. The caller holds the state directory's lock.
 
@@ -72,7 +72,7 @@ class Engine(Core):
     """A `Service`. A method with a `member` gives or touches only what is open to that one."""
 
     def serving(self, member: Member | None) -> Service:
-        return MemberService(self, self._roster, member) if member else self
+        return MemberService(self, self._index, member) if member else self
 
     async def submit(
         self,
@@ -87,16 +87,16 @@ class Engine(Core):
         member: Member | None = None,
     ) -> Status:
         uid = member.uid if member else None
-        self._roster.check_id(id, uid)
-        job = self._roster.get(id)
-        if job is None:
+        self._index.check_id(id, uid)
+        container = self._index.get(id)
+        if container is None:
             if not _ID.fullmatch(id):
                 raise Error(f"a container's id is 12 hexadecimal digits, not {id[:80]!r}")
             self._check_open()
             record = Record(
                 id=id,
                 sequence=next(self._sequence),
-                name=self._roster.name_for(spec, id, uid),
+                name=self._index.name_for(spec, id, uid),
                 spec=spec,
                 owner=member.name if member else self._owner,
                 member=member,
@@ -105,48 +105,48 @@ class Engine(Core):
                 caller=None if lifetime == "kept" else _identify_caller(caller),
             )
             clock.now(record)
-            job = self._enrol(record, State.PROVISIONING)
-            job.window = window
+            container = self._enrol(record, State.PROVISIONING)
+            container.window = window
             if attached:
-                job.holds.expect(caller)
-            self._tasks.background(self._accept(job))
-        job.offer(environment)
-        await job.until(lambda: job.is_accepted or job.refusal)
-        if job.refusal:
-            raise job.refusal
-        return job.status()
+                container.backpressure.expect(caller)
+            self._tasks.background(self._accept(container))
+        container.offer(environment)
+        await container.until(lambda: container.is_accepted or container.refusal)
+        if container.refusal:
+            raise container.refusal
+        return container.status()
 
     async def launched(self, ref: str) -> Status:
-        job = await self._find(ref)
-        await job.until(
+        container = await self._find(ref)
+        await container.until(
             lambda: (
-                job.state is State.RUNNING
-                or job.has_ended
-                or job.waits_in_line
-                or job.record.previous
+                container.state is State.RUNNING
+                or container.has_ended
+                or container.waits_in_line
+                or container.record.previous
             )
         )
-        return job.status()
+        return container.status()
 
     async def status(self, ref: str) -> Status:
         return (await self._find(ref)).status()
 
     async def changes(self, ref: str) -> AsyncGenerator[Status, None]:
-        job = await self._find(ref)
+        container = await self._find(ref)
         told = None
         while True:
-            status = job.status()
+            status = container.status()
             if status == told:
-                await job.next_change()
+                await container.next_change()
                 continue
             yield (told := status)
             if status.state is State.TERMINATED:
                 return
 
     async def wait(self, ref: str) -> Status:
-        job = await self._find(ref)
-        await job.until(lambda: job.has_ended)
-        return job.status()
+        container = await self._find(ref)
+        await container.until(lambda: container.has_ended)
+        return container.status()
 
     def logs(
         self,
@@ -168,66 +168,72 @@ class Engine(Core):
         return await open_exec(await self._find(ref), request)
 
     async def input(self, ref: str, once: bool) -> socket.socket:
-        job = await self._find(ref)
-        line = await open_input(job, once)
-        if once and restarts.is_possible(job.record):
+        container = await self._find(ref)
+        line = await open_input(container, once)
+        if once and restarts.is_possible(container.record):
             try:
                 with suppress(StoreError):  # The store tries again.
-                    await job.save(self._parts.store)
+                    await container.save(self._parts.store)
             except BaseException:
                 line.close()
                 raise
         return line
 
     async def stop(self, ref: str, grace: float | None = None) -> Status:
-        job = await self._find(ref)
-        job.end(STOPPED, job.record.spec.stop_grace if grace is None else grace)
-        await job.until(lambda: job.has_ended)
-        return job.status()
+        container = await self._find(ref)
+        container.end(STOPPED, container.record.spec.stop_grace if grace is None else grace)
+        await container.until(lambda: container.has_ended)
+        return container.status()
 
     async def cancel(self, refs: list[str], *, member: Member | None = None) -> list[str]:
         self._check_open()
-        jobs = {}
+        containers = {}
         for ref in refs:
             with suppress(NotFoundError):
-                job = self._roster.find(ref, member.uid if member else None)
-                if job.is_accepted and not job.record.outcome and not job.has_process:
-                    jobs[ref] = job
+                container = self._index.find(ref, member.uid if member else None)
+                if (
+                    container.is_accepted
+                    and not container.record.outcome
+                    and not container.has_process
+                ):
+                    containers[ref] = container
         # Nothing is awaited until all have their verdict, so none can take another's place.
-        for job in jobs.values():
-            job.end(STOPPED)
-        for job in jobs.values():
-            await job.until(lambda: job.has_ended)  # noqa: B023
-        return list(jobs)
+        for container in containers.values():
+            container.end(STOPPED)
+        for container in containers.values():
+            await container.until(lambda: container.has_ended)  # noqa: B023
+        return list(containers)
 
     async def kill(self, ref: str, signal: int, forwarded: bool = False) -> None:
-        job = await self._find(ref)
-        name = job.record.name
+        container = await self._find(ref)
+        name = container.record.name
         if not 0 < signal < signals.NSIG:
             raise Error(f"{signal} is not the number of a signal")
-        if job.record.outcome:
+        if container.record.outcome:
             raise Error(f"{name} has already ended")
-        if job.supervisor and job.has_process:
+        if container.supervisor and container.has_process:
             if forwarded and signal in _ENDING_SIGNALS:
-                job.forbid_restart()
+                container.forbid_restart()
             # A terminal sends its keys' signals to the whole process group, as `sh -c` expects.
             to_group = forwarded and signal in (signals.SIGINT, signals.SIGQUIT)
-            if not (to_group and job.supervisor.tell("signal", number=signal, group=True)):
-                job.supervisor.send_signal(signal)
+            if not (to_group and container.supervisor.tell("signal", number=signal, group=True)):
+                container.supervisor.send_signal(signal)
         elif signal in _ENDING_SIGNALS:
             # Until its end is on disk, a crash would have it launched after all.
-            await self.stop(job.id, grace=0)
+            await self.stop(container.id, grace=0)
         else:
-            raise Error(f"{name} is {job.state}, so it has no process to signal yet")
+            raise Error(f"{name} is {container.state}, so it has no process to signal yet")
 
     async def files(self, ref: str) -> socket.socket:
         return await self._files.open(await self._find(ref))
 
     async def remove(self, ref: str, force: bool = False) -> None:
-        job = await self._find(ref)
-        if not force and not job.record.outcome:
-            raise Error(f"{job.record.name} is {job.state}; stop it first, or remove it with -f")
-        await self._remover.remove(job)
+        container = await self._find(ref)
+        if not force and not container.record.outcome:
+            raise Error(
+                f"{container.record.name} is {container.state}; stop it first, or remove it with -f"
+            )
+        await self._remover.remove(container)
         self._parts.deferrals.hasten()
 
     async def prune(
@@ -242,15 +248,16 @@ class Engine(Core):
         if all_users and member:
             raise Error("only root may prune for all users; leave out --all-users")
         before = None if older_than is None else time.time() - older_than
-        jobs = [
-            job
-            for job in self._roster
-            if job.has_ended and not self._callers.is_present(job)
-            if all_users or uid_of(job) == (member.uid if member else None)
-            if before is None or (job.record.outcome and job.record.outcome.finished < before)
+        containers = [
+            container
+            for container in self._index
+            if container.has_ended and not self._callers.is_present(container)
+            if all_users or uid_of(container) == (member.uid if member else None)
+            if before is None
+            or (container.record.outcome and container.record.outcome.finished < before)
         ]
         if not dry_run:
-            await asyncio.gather(*map(self._remover.remove, jobs))
+            await asyncio.gather(*map(self._remover.remove, containers))
         self._check_open()
         pruning = self._images.prune(
             all_images,
@@ -258,15 +265,21 @@ class Engine(Core):
             all_users=all_users,
             before=before,
             dry_run=dry_run,
-            leaving=[job.id for job in jobs],
+            leaving=[container.id for container in containers],
         )
         images, freed = await asyncio.shield(self._tasks.start(pruning))
         self._parts.deferrals.hasten()
-        return Pruned(containers=[job.id for job in jobs], images=images, freed=freed)
+        return Pruned(
+            containers=[container.id for container in containers], images=images, freed=freed
+        )
 
     async def containers(self, all: bool = False, *, member: Member | None = None) -> list[Status]:
-        jobs = self._roster if all else self._roster.live.values()
-        return [job.status() for job in jobs if job.is_accepted and is_open_to(job, member)]
+        containers = self._index if all else self._index.live.values()
+        return [
+            container.status()
+            for container in containers
+            if container.is_accepted and is_open_to(container, member)
+        ]
 
     async def stats(self, ref: str) -> Usage:
         return await usage.current(self._parts.hooks, await self._find(ref))
@@ -280,10 +293,10 @@ class Engine(Core):
         return self._journal.read(after, follow, member.uid if member else None)
 
     async def gpus(self, *, member: Member | None = None) -> list[Gpu]:
-        return await gpus.report(self._parts.hooks, self._roster, member)
+        return await gpus.report(self._parts.hooks, self._index, member)
 
     async def gpu_queue(self, *, member: Member | None = None) -> list[Status]:
-        return gpus.queue(self._roster, self._queue, member)
+        return gpus.queue(self._index, self._queue, member)
 
     async def usage(self, borders: list[float]) -> list[GpuTime]:
         if borders != sorted(borders):

@@ -13,17 +13,17 @@ from typing import Any
 import anyio
 import msgspec
 
-from asynccontainer.engine.head_start import LauncherProcess, start_launcher
+from asynccontainer.engine.prewarm import LauncherProcess, start_launcher
 from asynccontainer.engine.supervisor import Supervisor
 from asynccontainer.errors import Error, HostError
 from asynccontainer.linux.descriptors import memfd_create, pidfd_open
-from asynccontainer.runtime import channel
+from asynccontainer.runtime import protocol
 from asynccontainer.runtime.orders import BRIEF
 from asynccontainer.runtime.plan import LaunchPlan
 
 # The launcher imports this through a read-only mount, where it could not save the bytecode.
-import_module("asynccontainer.runtime.supervisor")
-import_module("asynccontainer.runtime.files.worker")
+import_module("asynccontainer.runtime.supervisor.main")
+import_module("asynccontainer.runtime.copy.worker")
 
 _ANSWER_SECONDS = 20
 _EXIT_SECONDS = 2
@@ -96,12 +96,12 @@ class Launcher:
         async with self._pending:
             for _ in range(_TRIES):
                 requests = await self.ready()
-                if channel.send(requests, kind, [connection.fileno()]):
+                if protocol.send(requests, kind, [connection.fileno()]):
                     break
                 self._retire()
             yield
 
-    def stock_up(self) -> None:
+    def prefork(self) -> None:
         """Have one more supervisor made like the last, so that the next launch need not wait."""
         if self._stocking is None:  # Nothing has been launched.
             return
@@ -111,11 +111,11 @@ class Launcher:
                 line = _request(self._requests, self._wanted)
                 self._spare = (self._wanted, line) if line else None
 
-    def stock_up_soon(self) -> None:
+    def prefork_soon(self) -> None:
         """Not at once, when it would take a core from the command that is just starting."""
         if self._stocking:
             self._stocking.cancel()
-        self._stocking = asyncio.get_running_loop().call_later(_STOCK_SECONDS, self.stock_up)
+        self._stocking = asyncio.get_running_loop().call_later(_STOCK_SECONDS, self.prefork)
 
     def _take_spare(self, kinds: _Kinds) -> socket.socket | None:
         spare, self._spare = self._spare, None
@@ -155,9 +155,9 @@ class Launcher:
 
 
 def _request(requests: socket.socket, kinds: _Kinds) -> socket.socket | None:
-    ours, theirs = channel.pair()
+    ours, theirs = protocol.pair()
     with theirs:
-        if channel.send(requests, "fork", [theirs.fileno()], namespaces=kinds):
+        if protocol.send(requests, "fork", [theirs.fileno()], namespaces=kinds):
             ours.setblocking(False)
             return ours
     ours.close()
@@ -169,11 +169,11 @@ async def _greet(line: socket.socket | None, on_change: Callable[[], None]) -> S
         return None
     with line:
         try:
-            hello = channel.receive(line)
+            hello = protocol.receive(line)
         except BlockingIOError:
             with anyio.move_on_after(_ANSWER_SECONDS) as waiting:
                 await anyio.wait_readable(line)
-            hello = None if waiting.cancelled_caught else channel.receive(line)
+            hello = None if waiting.cancelled_caught else protocol.receive(line)
         return Supervisor.greet(hello, line, on_change) if hello else None
 
 
@@ -183,11 +183,11 @@ async def _dismiss(line: socket.socket) -> None:
         line.shutdown(socket.SHUT_WR)
         while True:
             await anyio.wait_readable(line)
-            if channel.receive(line) is None:
+            if protocol.receive(line) is None:
                 return
 
 
-def send_order(
+def send_create_request(
     supervisor: Supervisor, plan: LaunchPlan, files: dict[str, int], **order: Any
 ) -> None:
     sources = [mount.source for mount in plan.mounts if isinstance(mount.source, int)]
@@ -201,7 +201,7 @@ def send_order(
         order["brief"] = len(brief)
         named = {"plan": file.fileno(), **files, **{f"mount {each}": each for each in sources}}
         named |= {f"held {each}": each for each in plan.held_descriptors}
-        if len(named) > channel.MAX_DESCRIPTORS:
+        if len(named) > protocol.MAX_DESCRIPTORS:
             held = len(plan.held_descriptors)
             ports = f" and {held} ports" if held else ""
             raise Error(

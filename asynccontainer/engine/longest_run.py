@@ -1,7 +1,7 @@
 """The quota `longest_run`. All tries of a container share it, so a restart gains no time."""
 
-from asynccontainer.engine.storage import clock
-from asynccontainer.engine.storage.record import Outcome, Record
+from asynccontainer.engine.store import clock
+from asynccontainer.engine.store.record import Outcome, Record
 from asynccontainer.errors import Error
 from asynccontainer.isolators import Verdict
 from asynccontainer.status import Reason
@@ -10,39 +10,39 @@ from asynccontainer.status import Reason
 _OVERDUE_SECONDS = 30
 
 
-def begin_try(record: Record, quota: float | None) -> float | None:
+def begin_attempt(record: Record, quota: float | None) -> float | None:
     """The timeout for its supervisor."""
     record.longest_run = quota
     left = _left(record)
     if left is not None and left <= 0:
-        record.is_last_try = True
+        record.is_last_attempt = True
         raise Error(_used_up(record))
     return left if _binds(record) else record.spec.timeout
 
 
 def until_overdue(record: Record) -> float | None:
     """When the engine must end the try itself, since a member can hold up its supervisor."""
-    if (left := _left(record)) is None or record.attempt is None:
+    if (left := _left(record)) is None or record.mark is None:
         return None
     now = clock.now(record)
-    return record.attempt.started + left + _OVERDUE_SECONDS - now
+    return record.mark.started + left + _OVERDUE_SECONDS - now
 
 
 def give_up(record: Record) -> Verdict:
-    record.is_last_try = True
+    record.is_last_attempt = True
     return Verdict(reason=Reason.TIMEOUT, message=_used_up(record))
 
 
-def end_try(record: Record, outcome: Outcome) -> None:
+def end_attempt(record: Record, outcome: Outcome) -> None:
     """Count the try's time, and rule out another if none is left."""
-    if not (record.member and record.attempt and outcome.ran):
+    if not (record.member and record.mark and outcome.ran):
         return
     was_cut = outcome.reason is Reason.TIMEOUT and _binds(record)
     # The pause before it counts too, since a container keeps its GPUs meanwhile.
-    record.time_used += record.back_off + max(outcome.finished - record.attempt.started, 0)
+    record.time_used += record.back_off + max(outcome.finished - record.mark.started, 0)
     left = _left(record)
     if was_cut or (left is not None and left <= 0):
-        record.is_last_try = True
+        record.is_last_attempt = True
     if was_cut:
         others = (outcome.message or "").split("; ")
         kept = [text for text in others if text and not text.startswith("it ran past its timeout")]

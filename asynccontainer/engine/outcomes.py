@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from asynccontainer.engine.storage.record import Outcome
+from asynccontainer.engine.store.record import Outcome
 from asynccontainer.isolators import Verdict
 from asynccontainer.linux.process import Identity, boot_id
 from asynccontainer.runtime.exitfile import ExitRecord

@@ -1,20 +1,23 @@
 """Giving a container its image and its sandbox, before it queues."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import aclosing
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
+from contextlib import aclosing, asynccontextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakValueDictionary
 
 import anyio
 
-from asynccontainer.engine.job import Job
-from asynccontainer.engine.room import Room
-from asynccontainer.engine.storage.store import Store
-from asynccontainer.errors import Error, HostError
+from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.engine.store.store import Store
+from asynccontainer.errors import Error, HostError, _NoRoomError
 from asynccontainer.images.catalog import StoredImage
+from asynccontainer.images.chown_layers import with_chown_layers
 from asynccontainer.images.config import apply_config, stop_signal
 from asynccontainer.images.environment import without_secrets
-from asynccontainer.images.patches import with_patches
 from asynccontainer.images.sources import Unavailable
 from asynccontainer.images.store import ImageStore, Pin, read_reference
 from asynccontainer.spec.images import names_a_path
@@ -23,7 +26,7 @@ from asynccontainer.spec.sandbox import is_remote
 from asynccontainer.status import Image, timestamp
 
 if TYPE_CHECKING:
-    from asynccontainer.engine.sandboxes import Sandboxes
+    from asynccontainer.engine.sandbox import Sandboxes
 
 # How long a download that an earlier engine began waits for its caller to submit it again.
 _RETURN_SECONDS = 5
@@ -37,77 +40,81 @@ class Provisioner:
         # Requests that are past their first attempt, for which an absent source is a passing fault.
         self._resumed: set[str] = set()
 
-    def restore(self, job: Job) -> None:
-        self._resumed.add(job.id)
-        if job.record.image:
-            self._give(job, job.record.image)
+    def restore(self, container: ManagedContainer) -> None:
+        self._resumed.add(container.id)
+        if container.record.image:
+            self._give(container, container.record.image)
 
-    def release(self, job: Job) -> None:
-        self._resumed.discard(job.id)
-        self._room.forget(job.id)
-        self._images.unpin(job.id)
+    def release(self, container: ManagedContainer) -> None:
+        self._resumed.discard(container.id)
+        self._room.forget(container.id)
+        self._images.unpin(container.id)
 
-    async def take_from_store(self, job: Job) -> None:
+    async def take_from_store(self, container: ManagedContainer) -> None:
         """Give a new request a stored image, if its pull policy is content with one."""
-        record = job.record
-        image = await self._look_up(job)
+        record = container.record
+        image = await self._look_up(container)
         if image and (image.has_all_keys or record.spec.pull == "never"):
-            self._give(job, image)
-        if job.environment is not None and (_lacks_image(job) or record.spec.fetch):
-            record.environment = without_secrets(job.environment)
+            self._give(container, image)
+        if container.environment is not None and (_lacks_image(container) or record.spec.fetch):
+            record.environment = without_secrets(container.environment)
 
-    async def provide(self, job: Job) -> None:
+    async def provide(self, container: ManagedContainer) -> None:
         """Give it its image and its sandbox. After a `HostError`, a later call may succeed."""
         try:
-            await self._provide(job)
+            await self._provide(container)
         except HostError:
-            self._resumed.add(job.id)
+            self._resumed.add(container.id)
             raise
         except Unavailable as error:
-            raise (HostError if job.id in self._resumed else Error)(str(error)) from None
+            raise (HostError if container.id in self._resumed else Error)(str(error)) from None
         finally:
-            job.progress, job.note = [], None
-        job.environment = job.record.environment = None
+            container.progress, container.note = [], None
+        container.environment = container.record.environment = None
 
-    async def _provide(self, job: Job) -> None:
-        record, spec = job.record, job.record.spec
+    async def _provide(self, container: ManagedContainer) -> None:
+        record, spec = container.record, container.record.spec
         if record.image and not self._images.is_whole(record.image):
-            await self._give_up_image(job)
-        if _lacks_image(job):
-            await self._obtain_image(job)
-            job.progress = []
+            await self._give_up_image(container)
+        if _lacks_image(container):
+            await self._obtain_image(container)
+            container.progress = []
             # So that it keeps these layers in the queue, under the next engine too.
-            await job.save(self._store)
+            await container.save(self._store)
         if pin := record.image:
             roots = self._images.roots(pin)
-            job.workload.layers = await with_patches(job.workload.spec, roots, record.member)
-        if spec.sandbox and not self._sandboxes.has(job):
+            container.workload.layers = await with_chown_layers(
+                container.workload.spec, roots, record.member
+            )
+        if spec.sandbox and not self._sandboxes.has(container):
             downloads = any(is_remote(each.uri) for each in spec.fetch)
             content = record.owner, *(each.uri for each in spec.fetch)
-            async with self._room.attempt(job.id, content, job.folder.path.parent):
-                await _as_caller(job, "fetch", partial(self._sandboxes.provide, job), downloads)
+            async with self._room.attempt(container.id, content, container.folder.path.parent):
+                await _as_caller(
+                    container, "fetch", partial(self._sandboxes.provide, container), downloads
+                )
 
-    async def _give_up_image(self, job: Job) -> None:
-        record = job.record
+    async def _give_up_image(self, container: ManagedContainer) -> None:
+        record = container.record
         await self._images.forget_lost_layers()
         if record.previous:  # Its files lie over those layers, and the name may have moved on.
-            record.is_last_try = True
+            record.is_last_attempt = True
             raise Error("a layer of its image has gone from the image store\nLaunch it again.")
-        self._images.unpin(job.id)
-        self._resumed.add(job.id)
+        self._images.unpin(container.id)
+        self._resumed.add(container.id)
         record.image = None
 
     @cached_property
     def _sandboxes(self) -> "Sandboxes":
-        from asynccontainer.engine.sandboxes import Sandboxes  # Few specs have one.
+        from asynccontainer.engine.sandbox import Sandboxes  # Few specs have one.
 
         return Sandboxes(self._images)
 
-    async def _look_up(self, job: Job) -> StoredImage | None:
-        spec = job.record.spec
-        if not _lacks_image(job) or not spec.image or spec.pull == "always":
+    async def _look_up(self, container: ManagedContainer) -> StoredImage | None:
+        spec = container.record.spec
+        if not _lacks_image(container) or not spec.image or spec.pull == "always":
             return None
-        member = job.record.member
+        member = container.record.member
         reference = await read_reference(spec.image, member)
         image = await self._images.look_up(reference, member, current=spec.pull == "missing")
         if not image and spec.pull == "never":
@@ -117,71 +124,78 @@ class Provisioner:
             )
         return image
 
-    async def _obtain_image(self, job: Job) -> None:
-        record = job.record
+    async def _obtain_image(self, container: ManagedContainer) -> None:
+        record = container.record
         assert record.spec.image
-        image = await self._look_up(job)
+        image = await self._look_up(container)
         if image and not image.has_all_keys and record.spec.pull != "never":
             reference = await read_reference(record.spec.image, record.member)
-            environment = job.environment or record.environment or {}
+            environment = container.environment or record.environment or {}
             await self._images.reread_config(reference, image, environment, record.member)
-            image = await self._look_up(job)
+            image = await self._look_up(container)
         if image:
-            self._give(job, image)
+            self._give(container, image)
         else:
             downloads = not names_a_path(record.spec.image)
-            pull = partial(self._pull, job, record.spec.image)
+            pull = partial(self._pull, container, record.spec.image)
             content = record.owner, record.spec.image
-            async with self._room.attempt(job.id, content, self._images.path):
-                await _as_caller(job, "pull", pull, downloads)
+            async with self._room.attempt(container.id, content, self._images.path):
+                await _as_caller(container, "pull", pull, downloads)
 
-    async def _pull(self, job: Job, image: str, environment: Mapping[str, str]) -> None:
-        member = job.record.member
+    async def _pull(
+        self, container: ManagedContainer, image: str, environment: Mapping[str, str]
+    ) -> None:
+        member = container.record.member
         reference = await read_reference(image, member)
         waiting = f"waiting to pull {image}: its owner's other pulls must finish first"
         async with aclosing(self._images.pull(reference, environment, member)) as steps:
             async for step in steps:
                 if isinstance(step, StoredImage):
-                    self._give(job, step)
+                    self._give(container, step)
                 else:
-                    job.progress, job.note = step, None if step else waiting
-                    job.changed.fire()
+                    container.progress, container.note = step, None if step else waiting
+                    container.changed.fire()
 
-    def _give(self, job: Job, image: StoredImage | Pin) -> None:
-        workload = job.workload
+    def _give(self, container: ManagedContainer, image: StoredImage | Pin) -> None:
+        workload = container.workload
         workload.stop_signal = stop_signal(image.config)
-        workload.spec = apply_config(job.record.spec, image.config)
-        job.record.image = pin = self._images.pin(job.id, job.record.name, image, job.record.member)
+        workload.spec = apply_config(container.record.spec, image.config)
+        container.record.image = pin = self._images.pin(
+            container.id, container.record.name, image, container.record.member
+        )
         workload.layers = self._images.roots(pin)
-        if not job.record.spec.fetch:
-            job.environment = job.record.environment = None
+        if not container.record.spec.fetch:
+            container.environment = container.record.environment = None
 
 
 async def _as_caller(
-    job: Job, task: str, work: Callable[[Mapping[str, str]], Awaitable[None]], downloads: bool
+    container: ManagedContainer,
+    task: str,
+    work: Callable[[Mapping[str, str]], Awaitable[None]],
+    downloads: bool,
 ) -> None:
     """Do it with the caller's environment, or with the stored part if an earlier engine had it."""
-    if job.environment is None and downloads:
+    if container.environment is None and downloads:
         with anyio.move_on_after(_RETURN_SECONDS):
-            await job.changed.until(lambda: job.environment is not None)
-    environment = job.environment
+            await container.changed.until(lambda: container.environment is not None)
+    environment = container.environment
     try:
-        await work((job.record.environment or {}) if environment is None else environment)
+        await work((container.record.environment or {}) if environment is None else environment)
     except Error as error:
         if environment is not None or not downloads or isinstance(error, HostError):
             raise
-        if job.environment is None:
+        if container.environment is None:
             raise type(error)(
                 f"{str(error).splitlines()[0]}\nThe agent restarted during the {task}, and keeps "
                 "no secret from its caller's environment; if it needs one, launch it again."
             ) from None
-        await work(job.environment)
+        await work(container.environment)
 
 
-def _lacks_image(job: Job) -> bool:
+def _lacks_image(container: ManagedContainer) -> bool:
     """Docker keeps its own."""
-    spec = job.record.spec
-    return bool(spec.image) and not job.record.image and spec.containerizer == "native"
+    spec = container.record.spec
+    return bool(spec.image) and not container.record.image and spec.containerizer == "native"
 
 
 def describe(images: ImageStore, image: StoredImage, names: list[str], own_name: str) -> Image:
@@ -194,3 +208,66 @@ def describe(images: ImageStore, image: StoredImage, names: list[str], own_name:
         pulled=timestamp(image.pulled),
         owner=image.owner or own_name,
     )
+
+
+class _Free(NamedTuple):
+    size: int
+    inodes: int
+
+
+# The engine's own files come and go by less than this.
+_NOISE = _Free(1 << 20, 64)
+
+
+@dataclass
+class _Shortage:
+    message: str = ""
+    # What proved too little. None until an attempt has had the disk to itself.
+    free: _Free | None = None
+
+
+class Room:
+    """The downloads that met a full disk. They retry one at a time, once there is more room."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, _Shortage] = {}
+        self._by_content: WeakValueDictionary[Hashable, _Shortage] = WeakValueDictionary()
+        # For each attempt under way, whether another has run beside it.
+        self._is_crowded: dict[str, bool] = {}
+        self._retrying = anyio.Lock()
+
+    def forget(self, id: str) -> None:
+        self._by_id.pop(id, None)
+
+    @asynccontextmanager
+    async def attempt(self, id: str, content: Hashable, place: Path) -> AsyncIterator[None]:
+        """The block writes `content` beneath `place`, and removes it if it fails."""
+        shortage = self._by_id.get(id)
+        async with self._retrying if shortage else nullcontext():
+            before = _free(place)
+            if shortage and shortage.free and not _has_grown(shortage.free, before):
+                raise _NoRoomError(shortage.message)
+            self._is_crowded = dict.fromkeys([*self._is_crowded, id], bool(self._is_crowded))
+            try:
+                yield
+            except _NoRoomError as error:
+                shortage = self._by_id[id] = self._by_content.setdefault(content, _Shortage())
+                shortage.message = str(error)
+                if not self._is_crowded[id]:
+                    shortage.free = _Free(*map(min, before, _free(place)))
+                raise
+            else:
+                self.forget(id)
+                if shortage := self._by_content.get(content):
+                    shortage.free = None
+            finally:
+                del self._is_crowded[id]
+
+
+def _free(place: Path) -> _Free:
+    usage = os.statvfs(place if place.exists() else place.parent)
+    return _Free(usage.f_bavail * usage.f_frsize, usage.f_favail)
+
+
+def _has_grown(then: _Free, now: _Free) -> bool:
+    return any(new > old + noise for old, new, noise in zip(then, now, _NOISE, strict=True))

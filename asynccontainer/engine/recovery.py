@@ -6,16 +6,16 @@ from pathlib import Path
 
 import anyio
 
-from asynccontainer.engine import open_files
-from asynccontainer.engine.job import Job
-from asynccontainer.engine.storage.folder import Folder
-from asynccontainer.engine.storage.record import Attempt, Record
+from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.engine.store.directory import ContainerDirectory
+from asynccontainer.engine.store.record import Record, StartMark
 from asynccontainer.engine.supervisor import Supervisor
-from asynccontainer.engine.tasks import log
 from asynccontainer.errors import Error
+from asynccontainer.isolators import open_files
 from asynccontainer.linux.process import is_alive, open_process
-from asynccontainer.runtime import channel
+from asynccontainer.runtime import protocol
 from asynccontainer.status import State
+from asynccontainer.tasks import log
 
 _SETTLE_SECONDS = 10
 # Provisioning may be a download of minutes, which must not keep the queue shut.
@@ -28,87 +28,91 @@ def state_of(record: Record) -> State:
     if record.terminated:
         return State.TERMINATED
     # A marked attempt's supervisor says whether it was started. Anything else is cleaned up.
-    return State.ISOLATING if record.attempt and not record.outcome else State.DESTROYING
+    return State.ISOLATING if record.mark and not record.outcome else State.DESTROYING
 
 
-def adopt(job: Job) -> None:
+def adopt(container: ManagedContainer) -> None:
     """Reconnect to its supervisor, if that is alive."""
-    attempt, outcome = job.record.attempt, job.record.outcome
+    mark, outcome = container.record.mark, container.record.outcome
     if outcome:
-        for text in job.folder.check_sizes(outcome.log_size, has_ended=True):
-            job.warn(text)
-    if attempt is None or outcome:
+        for text in container.folder.check_sizes(outcome.log_size, has_ended=True):
+            container.warn(text)
+    if mark is None or outcome:
         return
     open_files.check_room(open_files.FOR_RECOVERY)
-    if is_alive(attempt.init):
-        job.workload.pid, job.is_reserved = attempt.init.pid, True
-    pidfd = open_process(attempt.supervisor)
+    if is_alive(mark.init):
+        container.workload.pid, container.is_reserved = mark.init.pid, True
+    pidfd = open_process(mark.supervisor)
     if pidfd is None:
         return
     try:
-        connection = job.folder.connect()
+        connection = container.folder.connect()
     except Error as error:
         connection = None
-        if job.workload.pid:
-            job.warn(str(error))
-    job.supervisor = Supervisor(attempt.supervisor, pidfd, connection, job.changed.fire)
-    job.supervisor.init = attempt.init
-    if job.workload.pid:
-        job.supervisor.started = connection is None or _runs_under_suspended_supervisor(attempt)
+        if container.workload.pid:
+            container.warn(str(error))
+    container.supervisor = Supervisor(mark.supervisor, pidfd, connection, container.changed.fire)
+    container.supervisor.init = mark.init
+    if container.workload.pid:
+        container.supervisor.started = connection is None or _runs_under_suspended_supervisor(mark)
 
 
-def _runs_under_suspended_supervisor(attempt: Attempt) -> bool:
+def _runs_under_suspended_supervisor(mark: StartMark) -> bool:
     """Such a supervisor cannot say that it has started, and waiting would hold everybody up."""
     import psutil  # Slow to load, and seldom needed.
 
     try:
-        is_suspended = psutil.Process(attempt.supervisor.pid).status() == psutil.STATUS_STOPPED
-        return is_suspended and bool(psutil.Process(attempt.init.pid).children())
+        is_suspended = psutil.Process(mark.supervisor.pid).status() == psutil.STATUS_STOPPED
+        return is_suspended and bool(psutil.Process(mark.init.pid).children())
     except psutil.Error:
         return False
 
 
-async def remove_orphans(containers: Path, ids: Collection[str]) -> None:
-    for path in list(containers.iterdir()):
+async def remove_orphans(containers_dir: Path, ids: Collection[str]) -> None:
+    for path in list(containers_dir.iterdir()):
         if path.name not in ids:
-            await _end_orphan(Folder(path))
+            await _end_orphan(ContainerDirectory(path))
             try:
-                await Folder(path).remove()
+                await ContainerDirectory(path).remove()
             except Error as error:
                 log.warning("%s", error)
 
 
-async def _end_orphan(folder: Folder) -> None:
+async def _end_orphan(folder: ContainerDirectory) -> None:
     """Where it has no cgroup, only its supervisor knows it. That hangs up once it has ended."""
     with (
         suppress(Error),
         folder.connect() as connection,
         anyio.move_on_after(_SETTLE_SECONDS),
     ):
-        channel.send(connection, "stop", grace=0, reason="stopped")
+        protocol.send(connection, "stop", grace=0, reason="stopped")
         while True:
             await anyio.wait_readable(connection)
             with suppress(BlockingIOError):
-                if channel.receive(connection) is None:
+                if protocol.receive(connection) is None:
                     return
 
 
-async def settle(jobs: Sequence[Job]) -> None:
+async def settle(containers: Sequence[ManagedContainer]) -> None:
     """Wait until each runs, has ended or stands in the queue again, so that order is kept."""
 
-    async def wait_for_all(resting: Collection[State], among: Sequence[Job] = jobs) -> None:
-        for job in among:
-            while job.state not in resting:
-                await job.changed.next()
+    async def wait_for_all(
+        resting: Collection[State], among: Sequence[ManagedContainer] = containers
+    ) -> None:
+        for container in among:
+            while container.state not in resting:
+                await container.changed.next()
 
     resting = (State.QUEUED, State.RUNNING, State.TERMINATED)
-    natives = [job for job in jobs if job.record.spec.containerizer == "native"]
-    for seconds, among in ((_SETTLE_SECONDS, natives), (_DAEMON_SECONDS, jobs)):
+    natives = [
+        container for container in containers if container.record.spec.containerizer == "native"
+    ]
+    for seconds, among in ((_SETTLE_SECONDS, natives), (_DAEMON_SECONDS, containers)):
         with anyio.move_on_after(seconds):
             await wait_for_all((*resting, State.PROVISIONING), among)
     with anyio.move_on_after(_PROVISION_SECONDS):
         await wait_for_all(resting)
-    for job in jobs:
-        if (supervisor := job.supervisor) and not supervisor.ended:
-            for text in job.folder.check_sizes(supervisor.log_size, has_ended=False):
-                job.warn(text)
+    for container in containers:
+        if (supervisor := container.supervisor) and not supervisor.ended:
+            for text in container.folder.check_sizes(supervisor.log_size, has_ended=False):
+                container.warn(text)

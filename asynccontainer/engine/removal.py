@@ -4,60 +4,60 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 
-from asynccontainer.engine.callers import Callers
-from asynccontainer.engine.files import Files
-from asynccontainer.engine.job import STOPPED, Job
+from asynccontainer.engine.container import STOPPED, ManagedContainer
+from asynccontainer.engine.copy import CopyWorkers
+from asynccontainer.engine.index import ContainerIndex
+from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
-from asynccontainer.engine.roster import Roster
-from asynccontainer.engine.storage.store import Store, StoreError
-from asynccontainer.engine.tasks import Tasks
+from asynccontainer.engine.store.store import Store, StoreError
+from asynccontainer.tasks import Tasks
 
 
 @dataclass
 class Remover:
     store: Store
     provisioner: Provisioner
-    roster: Roster
-    callers: Callers
+    index: ContainerIndex
+    callers: OwnerWatch
     tasks: Tasks
-    files: Files
+    files: CopyWorkers
 
-    async def remove(self, job: Job) -> None:
+    async def remove(self, container: ManagedContainer) -> None:
         """End it if need be. The caller's cancellation does not stop the removal."""
-        if job.removal is None:
-            job.end(STOPPED)
-            job.removal = self.tasks.start(self._carry_out(job))
-        await asyncio.shield(job.removal)
+        if container.removal is None:
+            container.end(STOPPED)
+            container.removal = self.tasks.start(self._carry_out(container))
+        await asyncio.shield(container.removal)
 
-    async def remove_once_accepted(self, job: Job) -> None:
-        await job.until(lambda: job.is_accepted or job.refusal)
-        if job.is_accepted:
-            await self.remove(job)
+    async def remove_once_accepted(self, container: ManagedContainer) -> None:
+        await container.until(lambda: container.is_accepted or container.refusal)
+        if container.is_accepted:
+            await self.remove(container)
 
-    async def delete(self, job: Job) -> None:
+    async def delete(self, container: ManagedContainer) -> None:
         """For one that has been cleaned up."""
-        await self.files.release(job)
+        await self.files.release(container)
         # The record first: after a crash, files that have none are removed as orphans.
         try:
-            await self.store.delete(job.id)
+            await self.store.delete(container.id)
         except StoreError:
-            await job.folder.remove()  # On a full disk, this makes room for the commit.
+            await container.folder.remove()  # On a full disk, this makes room for the commit.
             with suppress(StoreError):
-                await self.store.delete(job.id)
+                await self.store.delete(container.id)
         else:
-            await job.folder.remove()
-        self.provisioner.release(job)
+            await container.folder.remove()
+        self.provisioner.release(container)
 
-    async def _carry_out(self, job: Job) -> None:
+    async def _carry_out(self, container: ManagedContainer) -> None:
         try:
-            await job.until(lambda: job.has_ended)
-            if job.record.cleaned:
-                await self.delete(job)
+            await container.until(lambda: container.has_ended)
+            if container.record.cleaned:
+                await self.delete(container)
             else:  # Its own task deletes it, once the clean-up has succeeded.
-                job.record.removed = True
-                await job.save(self.store)
+                container.record.removed = True
+                await container.save(self.store)
         except BaseException:
-            job.removal = None
+            container.removal = None
             raise
-        self.roster.discard(job)
-        self.callers.discard(job)
+        self.index.discard(container)
+        self.callers.discard(container)

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from asynccontainer.engine.storage import clock
-from asynccontainer.engine.storage.record import Outcome, Record
+from asynccontainer.engine.store import clock
+from asynccontainer.engine.store.record import Outcome, Record
 from asynccontainer.status import Reason
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 60
@@ -15,7 +15,9 @@ _GIVES_BACK = (Reason.GPU_FAULT, Reason.LAUNCH_FAILED)
 
 def is_possible(record: Record) -> bool:
     policy, _, most = record.spec.restart.partition(":")
-    return policy != "no" and not record.is_last_try and (not most or record.restarts < int(most))
+    return (
+        policy != "no" and not record.is_last_attempt and (not most or record.restarts < int(most))
+    )
 
 
 def conclude(record: Record, outcome: Outcome | None) -> None:
@@ -29,13 +31,13 @@ def conclude(record: Record, outcome: Outcome | None) -> None:
             )
         record.outcome, record.restart_at = outcome, None
         return
-    if record.attempt and outcome.ran:
-        record.previous_start = record.attempt.started
-        if outcome.finished - record.attempt.started >= _STEADY_SECONDS:
+    if record.mark and outcome.ran:
+        record.previous_start = record.mark.started
+        if outcome.finished - record.mark.started >= _STEADY_SECONDS:
             record.back_off = 0
     record.back_off = min(max(2 * record.back_off, _FIRST_SECONDS), _LONGEST_SECONDS)
     record.restart_at = outcome.finished + record.back_off
-    record.previous, record.attempt = outcome, None
+    record.previous, record.mark = outcome, None
 
 
 def keeps_reservation(record: Record) -> bool:

@@ -1,9 +1,15 @@
-"""What an engine does for its callers, in this process or across a socket."""
+"""The engine, as an ordinary user of root's agent sees it."""
 
 import socket
 from collections.abc import AsyncGenerator, Mapping
-from typing import Literal, Protocol
+from contextlib import aclosing
+from typing import TYPE_CHECKING
 
+from asynccontainer.auth import permissions
+from asynccontainer.auth.principal import Member
+from asynccontainer.engine.index import ContainerIndex
+from asynccontainer.errors import Error
+from asynccontainer.protocol.methods import Lifetime
 from asynccontainer.spec import Spec
 from asynccontainer.spec.execs import ExecRequest
 from asynccontainer.status import (
@@ -18,14 +24,21 @@ from asynccontainer.status import (
     Usage,
 )
 
-# kept: stays until somebody removes it.
-# removed: goes once it has ended and its caller has too, so that the caller misses no output.
-# tied: is killed and removed when its caller ends.
-Lifetime = Literal["kept", "removed", "tied"]
+if TYPE_CHECKING:
+    from asynccontainer.engine.engine import Engine
 
 
-class Service(Protocol):
-    """`ref` is an id, a unique prefix of one, or a name. Cancelling a call never undoes it."""
+class MemberService:
+    """A `Service`. Nothing is forwarded by default, so a new method of the engine is root's alone.
+
+    Nothing may be awaited between `_own` and the engine's look-up: the id could change hands.
+    """
+
+    def __init__(self, engine: "Engine", index: ContainerIndex, member: Member) -> None:
+        self._engine, self._index, self._member = engine, index, member
+
+    def _own(self, ref: str) -> str:
+        return self._index.find(ref, self._member.uid).id
 
     async def submit(
         self,
@@ -38,24 +51,32 @@ class Service(Protocol):
         attached: bool = False,
         window: tuple[int, int] | None = None,
     ) -> Status:
-        """Record a container durably. The same `id` (12 hex digits) again changes nothing.
-
-        `caller` is a pid. A request that is refused raises, and leaves no record.
-        `environment` is the caller's, for a pull's credentials and proxies. It is never stored.
-        `attached` announces a reader with `hold`. `window` is its terminal's rows and columns.
-        """
+        return await self._engine.submit(
+            spec,
+            id=id,
+            lifetime=lifetime,
+            caller=caller,
+            environment=environment,
+            attached=attached,
+            window=window,
+            member=self._member,
+        )
 
     async def launched(self, ref: str) -> Status:
-        """Wait until it runs, has ended, or has to wait in the queue."""
+        return await self._engine.launched(self._own(ref))
 
-    async def status(self, ref: str) -> Status: ...
+    async def status(self, ref: str) -> Status:
+        return await self._engine.status(self._own(ref))
 
-    def changes(self, ref: str) -> AsyncGenerator[Status, None]:
-        """The status now and after each change, until it is terminated. Some may be skipped."""
+    async def changes(self, ref: str) -> AsyncGenerator[Status, None]:
+        async with aclosing(self._engine.changes(self._own(ref))) as changes:
+            async for status in changes:
+                yield status
 
-    async def wait(self, ref: str) -> Status: ...
+    async def wait(self, ref: str) -> Status:
+        return await self._engine.wait(self._own(ref))
 
-    def logs(
+    async def logs(
         self,
         ref: str,
         *,
@@ -65,32 +86,37 @@ class Service(Protocol):
         hold: bool = False,
         since: float | None = None,
     ) -> AsyncGenerator[LogChunk, None]:
-        """Output from `offset`, or its last `tail` lines; with `follow`, until it is terminated.
-
-        With `hold`, the container waits for this reader rather than overwrite what it has not read.
-        """
+        chunks = self._engine.logs(
+            self._own(ref), offset=offset, follow=follow, tail=tail, hold=hold, since=since
+        )
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
 
     async def exec(self, ref: str, request: ExecRequest) -> socket.socket:
-        """Start a command in a running container. `runtime.execs` has what the socket says."""
+        permissions.check_exec(request)
+        return await self._engine.exec(self._own(ref), request)
 
     async def input(self, ref: str, once: bool) -> socket.socket:
-        """The socket says `input` with its pipe or terminal. With `once`, a pipe is given away."""
+        return await self._engine.input(self._own(ref), once)
 
-    async def stop(self, ref: str, grace: float | None = None) -> Status: ...
+    async def stop(self, ref: str, grace: float | None = None) -> Status:
+        return await self._engine.stop(self._own(ref), grace)
 
     async def cancel(self, refs: list[str]) -> list[str]:
-        """In one step, stop those whose command is not running, and give their refs.
-
-        Stopping them one by one would start each in the place of the last. It skips unknown refs.
-        """
+        return await self._engine.cancel(refs, member=self._member)
 
     async def kill(self, ref: str, signal: int, forwarded: bool = False) -> None:
-        """With `forwarded`, an attached client got the signal, so no restart follows its end."""
+        await self._engine.kill(self._own(ref), signal, forwarded)
 
     async def files(self, ref: str) -> socket.socket:
-        """A socket for one request to a worker among its files (`runtime.files.client`)."""
+        return await self._engine.files(self._own(ref))
 
-    async def remove(self, ref: str, force: bool = False) -> None: ...
+    async def remove(self, ref: str, force: bool = False) -> None:
+        await self._engine.remove(self._own(ref), force)
+
+    async def stats(self, ref: str) -> Usage:
+        return await self._engine.stats(self._own(ref))
 
     async def prune(
         self,
@@ -100,41 +126,42 @@ class Service(Protocol):
         older_than: float | None = None,
         dry_run: bool = False,
     ) -> Pruned:
-        """Remove the caller's terminated containers that nobody still reads, then what is unused in
-        the image store: layers, and images without a name, or with `all_images` any.
-        """
+        return await self._engine.prune(
+            all_images,
+            all_users=all_users,
+            older_than=older_than,
+            dry_run=dry_run,
+            member=self._member,
+        )
 
     async def containers(self, all: bool = False) -> list[Status]:
-        """The live containers, or all of them, oldest first."""
-
-    async def stats(self, ref: str) -> Usage: ...
+        return await self._engine.containers(all, member=self._member)
 
     async def last_event(self, before: float | None = None) -> int:
-        """The number of the last event, or of the last before that Unix time. 0 if none."""
+        return await self._engine.last_event(before)
 
     def events(self, after: int, *, follow: bool = True) -> AsyncGenerator[Event, None]:
-        """The events with higher numbers than `after`; with 0, all that are kept."""
+        return self._engine.events(after, follow=follow, member=self._member)
 
-    async def gpus(self) -> list[Gpu]: ...
-
-    async def gpu_queue(self) -> list[Status]: ...
+    async def gpus(self) -> list[Gpu]:
+        return await self._engine.gpus(member=self._member)
 
     async def usage(self, borders: list[float]) -> list[GpuTime]:
-        """Each user's GPU time from each of these ascending Unix times to the next."""
+        return await self._engine.usage(borders)
+
+    async def gpu_queue(self) -> list[Status]:
+        return await self._engine.gpu_queue(member=self._member)
 
     async def drain_gpus(self, gpus: list[str], *, drained: bool) -> None:
-        """Take GPUs out of the pool or put them back, each by its index or UUID. All or none."""
+        raise Error(f"only root may {'drain' if drained else 'resume'} the GPUs of a shared agent")
 
     def pull(
         self, image: str, *, environment: Mapping[str, str] = {}
     ) -> AsyncGenerator[list[LayerProgress] | Image, None]:
-        """Snapshots of the progress, then the image. `image` is a canonical reference.
-
-        Closing the generator ends the pull, unless somebody else waits for it too.
-        """
+        return self._engine.pull(image, environment=environment, member=self._member)
 
     async def images(self) -> list[Image]:
-        """The stored images, newest first."""
+        return await self._engine.images(member=self._member)
 
     async def remove_image(self, ref: str) -> int:
-        """By name, id or prefix, unless a container uses it. Gives the bytes freed."""
+        return await self._engine.remove_image(ref, member=self._member)

@@ -17,7 +17,7 @@ from asynccontainer.linux.process import (
     send_signal,
     signal_process,
 )
-from asynccontainer.runtime import channel
+from asynccontainer.runtime import protocol
 
 # How long a supervisor gets to carry out a stop before we do.
 _PATIENCE_SECONDS = 5
@@ -55,13 +55,13 @@ class Supervisor:
 
     @classmethod
     def greet(
-        cls, hello: channel.Message, connection: socket.socket, on_change: Callable[[], None]
+        cls, hello: protocol.Message, connection: socket.socket, on_change: Callable[[], None]
     ) -> "Supervisor | None":
         """Take over the connection of a new supervisor, unless it has already died."""
         with suppress(ProcessLookupError):
             identity = identify(hello["pid"])
             # A spare may have died long after its hello, and its pid may now be a stranger's.
-            is_there = not channel.has_hung_up(connection)
+            is_there = not protocol.has_hung_up(connection)
             if is_there and (pidfd := open_process(identity)) is not None:
                 return cls(identity, pidfd, socket.socket(fileno=connection.detach()), on_change)
         return None
@@ -79,7 +79,7 @@ class Supervisor:
     def tell(self, kind: str, descriptors: Sequence[int] = (), **fields: Any) -> bool:
         if self._connection is None:
             return False
-        return channel.send(self._connection, kind, descriptors, **fields)
+        return protocol.send(self._connection, kind, descriptors, **fields)
 
     def insist(self, kind: str, **fields: Any) -> None:
         """Tell it now, or once its socket has room. Only the latest of a kind is kept."""
@@ -158,7 +158,7 @@ class Supervisor:
     def _hear(self) -> None:
         with suppress(BlockingIOError):
             while self._connection:
-                match channel.receive(self._connection):
+                match protocol.receive(self._connection):
                     case None:
                         self._disconnect()
                     case {"kind": "hello", "log_size": int(size), "log_end": int(end)}:

@@ -8,10 +8,16 @@ import anyio.to_thread
 import msgspec
 
 from asynccontainer.errors import SettingsError
-from asynccontainer.gpu.cards import Card, Link, Pcie, Slice
-from asynccontainer.gpu.driver import NVML, USUAL_ROOTS, Driver, find_driver
+from asynccontainer.gpu.devices import Card, Link, Pcie, Slice
+from asynccontainer.gpu.driver.files import NVML, USUAL_ROOTS, Driver, find_driver
 from asynccontainer.gpu.mig import capability_files, capability_minor
-from asynccontainer.gpu.nvml import DRIVER_NOT_LOADED, Nvml, NvmlError, SlowError, UnloadableError
+from asynccontainer.gpu.nvml.client import (
+    DRIVER_NOT_LOADED,
+    Nvml,
+    NvmlError,
+    SlowError,
+    UnloadableError,
+)
 from asynccontainer.gpu.pool import Pool, find_cards, summarize
 from asynccontainer.settings import Settings
 
@@ -37,7 +43,7 @@ async def discover(settings: Settings) -> Discovery:
         if settings.nvidia_driver_root:
             await anyio.to_thread.run_sync(_find_driver, settings)
         return Discovery(Pool([], "--resources or --nvidia-gpu-devices leaves out every GPU."))
-    if (step := settings._step) and not step.gpus:
+    if (step := settings.batch_step) and not step.gpus:
         absence = f"This step of Slurm job {step.job} has no GPU; ask Slurm for one with --gpus."
         return Discovery(_restrict([], settings, absence))
     driver = await anyio.to_thread.run_sync(_find_driver, settings)
@@ -61,7 +67,7 @@ async def discover(settings: Settings) -> Discovery:
         return Discovery(Pool([], absence, is_down=True))
     absence = "NVML finds no GPU on this host."
     if step and cards:
-        from asynccontainer.gpu.gres import own_cards
+        from asynccontainer.integrations.slurm.gres import own_cards
 
         absence = f"NVML finds none of the GPUs of Slurm job {step.job}."
         try:
@@ -164,7 +170,7 @@ def _restrict(cards: list[Card], settings: Settings, absence: str) -> Pool:
     # An index is a whole GPU's, although its slices bear it too.
     slices = [each for each in devices if str(each).startswith("MIG-") or ":" in str(each)]
     whole = [each for each in devices if each not in slices]
-    where = f"Slurm job {settings._step.job}" if settings._step else "NVML's list"
+    where = f"Slurm job {settings.batch_step.job}" if settings.batch_step else "NVML's list"
     try:
         gpus = find_cards([card for card in cards if not card.mig], whole, where)
         named = find_cards([card for card in cards if card.mig], slices, where)

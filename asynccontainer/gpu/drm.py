@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from pathlib import Path
 
-from asynccontainer.gpu.cards import Card
+from asynccontainer.gpu.devices import Card
 from asynccontainer.runtime.plan import Node
 
 

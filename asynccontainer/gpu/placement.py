@@ -11,7 +11,7 @@ from functools import cache
 from itertools import combinations
 from operator import add, mul
 
-from asynccontainer.gpu.cards import Card, Link, Pcie
+from asynccontainer.gpu.devices import Card, Link, Pcie
 
 # Up to this many, every set is tried.
 _MOST_CARDS = 16

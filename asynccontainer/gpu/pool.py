@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from asynccontainer.errors import Error, HostError
-from asynccontainer.gpu.cards import Card as Card
+from asynccontainer.gpu.devices import Card as Card
 from asynccontainer.gpu.placement import best_set
 from asynccontainer.gpu.shares import Portion
 from asynccontainer.spec import GpuRequest

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import anyio.to_thread
 
-from asynccontainer.gpu.driver import Driver
-from asynccontainer.gpu.nodes import UVM_NODES, is_current, uvm_major
+from asynccontainer.gpu.driver.files import Driver
+from asynccontainer.gpu.driver.nodes import UVM_NODES, is_current, uvm_major
 
 _log = logging.getLogger(__name__)
 _MODPROBE_SECONDS = 20

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 
 from asynccontainer.errors import HostError
-from asynccontainer.userns.interpreter import python_command, python_environment
+from asynccontainer.runtime.interpreter import python_command, python_environment
 
 # The largest config, with every byte escaped.
 _LONGEST_LINE = 64 << 20

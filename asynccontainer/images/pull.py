@@ -10,8 +10,8 @@ import anyio
 from asynccontainer.errors import Error
 from asynccontainer.images import disk
 from asynccontainer.images.catalog import StoredImage
+from asynccontainer.images.layer_store import LayerStore
 from asynccontainer.images.messages import Found, Prove, Proven, Read, Resolve, Unpack, Unpacked
-from asynccontainer.images.shelf import Shelf
 from asynccontainer.images.sources import Access, Layer, Resolved
 from asynccontainer.images.spawning import Worker, spawn_worker
 from asynccontainer.spec.images import Reference
@@ -60,7 +60,7 @@ class Fetches(dict[str, Fetch]):
 
 class Pull:
     def __init__(
-        self, reference: Reference, access: Access, shelf: Shelf, fetches: Fetches
+        self, reference: Reference, access: Access, shelf: LayerStore, fetches: Fetches
     ) -> None:
         self.reference = reference
         self.access = access

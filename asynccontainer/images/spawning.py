@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from asynccontainer.auth.userns import user_namespace
 from asynccontainer.errors import HostError
 from asynccontainer.images import messages
 from asynccontainer.images.messages import (
@@ -18,7 +19,6 @@ from asynccontainer.images.messages import (
     Unpacked,
 )
 from asynccontainer.images.processes import describe_end, worker_process
-from asynccontainer.userns import user_namespace
 
 
 class Worker:

@@ -15,13 +15,14 @@ import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
 
+from asynccontainer.auth.principal import Member, run_as
 from asynccontainer.errors import Error, HostError, NotFoundError, SettingsError, SpecError
 from asynccontainer.images import disk
 from asynccontainer.images.catalog import Name, StoredImage
-from asynccontainer.images.holdings import Holding, Holdings
+from asynccontainer.images.layer_store import LayerStore, log
 from asynccontainer.images.messages import FoundConfig, ReadConfig
+from asynccontainer.images.namespaces import ImageNamespace, ImageNamespaces
 from asynccontainer.images.pull import Pull
-from asynccontainer.images.shelf import Shelf, log
 from asynccontainer.images.sources import Access, Config, Resolved, fingerprint
 from asynccontainer.images.spawning import spawn_worker
 from asynccontainer.settings import Settings
@@ -29,13 +30,12 @@ from asynccontainer.settings.registries import read_hosts, read_mirrors
 from asynccontainer.spec.images import Reference, names_a_path, parse_reference
 from asynccontainer.spec.problems import Invalid, show
 from asynccontainer.status import LayerProgress
-from asynccontainer.userns.members import Member, as_member
 
 _CLOSING_SECONDS = 10
 _REREAD_SECONDS = 15
 
 # Whose pull it is, of what, how a local image's files were, and under which registry settings.
-_Key = tuple[Holding, Reference, str | None, str]
+_Key = tuple[ImageNamespace, Reference, str | None, str]
 _T = TypeVar("_T")
 
 
@@ -51,7 +51,7 @@ class Pin(msgspec.Struct, frozen=True, kw_only=True):
 class _Use(NamedTuple):
     label: str
     pin: Pin
-    holding: Holding
+    holding: ImageNamespace
 
 
 class ImageStore:
@@ -65,8 +65,8 @@ class ImageStore:
         self._path = settings.state_dir / "images"
         self._pins: dict[str, _Use] = {}
         self._pinned: Counter[str] = Counter()
-        self._shelf = Shelf(self._path / "layers", self._pinned.keys())
-        self._holdings = Holdings(self._path)
+        self._shelf = LayerStore(self._path / "layers", self._pinned.keys())
+        self._holdings = ImageNamespaces(self._path)
         self._changing = anyio.Lock()
         # Every pull that still runs or is still waited for, and those that may be joined.
         self._pulls: set[Pull] = set()
@@ -172,7 +172,7 @@ class ImageStore:
                 log.warning("cannot read the config of %s again: %s", reference, cause)
             holding.reread.add(image.id)
 
-    async def _correct(self, holding: Holding, id: str, config: Config) -> None:
+    async def _correct(self, holding: ImageNamespace, id: str, config: Config) -> None:
         async with self._changing:
             if image := holding.catalog.images.get(id):
                 image = replace(image, config=replace(config, labels={}), has_all_keys=True)
@@ -271,7 +271,7 @@ class ImageStore:
         holdings = self._holdings.seen_by(member) if all_users else [self._holdings.of(member)]
         async with self._changing:
             uses = [use for key, use in self._pins.items() if not (dry_run and key in leaving)]
-            unused: list[tuple[Holding, StoredImage]] = []
+            unused: list[tuple[ImageNamespace, StoredImage]] = []
             for holding in holdings:
                 kept = {use.pin.id for use in uses if use.holding is holding}
                 if not named_too:
@@ -301,7 +301,9 @@ class ImageStore:
         freed = self._shelf.drop_foreign() if foreign_too else 0
         return ids, freed + await self._collect(layers, holdings)
 
-    def _find_id(self, prefix: str, member: Member | None) -> tuple[StoredImage, list[Holding]]:
+    def _find_id(
+        self, prefix: str, member: Member | None
+    ) -> tuple[StoredImage, list[ImageNamespace]]:
         """The image, and whose it is: the caller's alone, if the caller has it."""
         seen = self._holdings.seen_by(member)
         images = {image.id: image for each in seen for image in each.catalog.with_id(prefix)}
@@ -317,7 +319,7 @@ class ImageStore:
         holders = [each for each in seen if id in each.catalog.images]
         return image, seen[:1] if seen[0] in holders else holders
 
-    def _check_unused(self, ref: str, image: StoredImage, holders: list[Holding]) -> None:
+    def _check_unused(self, ref: str, image: StoredImage, holders: list[ImageNamespace]) -> None:
         uses = [use for use in self._pins.values() if use.holding in holders]
         if users := [use.label for use in uses if use.pin.id == image.id]:
             more = f" and {len(users) - 1} more" * (len(users) > 1)
@@ -326,7 +328,7 @@ class ImageStore:
                 "Remove its containers first, with `asynccontainer rm`."
             )
 
-    async def _collect(self, layers: Collection[str], changed: list[Holding]) -> int:
+    async def _collect(self, layers: Collection[str], changed: list[ImageNamespace]) -> int:
         with disk.explained(self._path):
             freed = self._shelf.drop(self._unwanted(layers))
             if removals := self._shelf.sweep():
@@ -336,7 +338,7 @@ class ImageStore:
         return freed
 
     def _unwanted(
-        self, layers: Collection[str], going: Collection[tuple[Holding, str]] = ()
+        self, layers: Collection[str], going: Collection[tuple[ImageNamespace, str]] = ()
     ) -> set[str]:
         """Those that no pull has, and no image but those that are `going`."""
         wanted = [
@@ -469,7 +471,7 @@ class ImageStore:
 async def read_reference(text: str, member: Member | None) -> Reference:
     """Where a local image's path ends depends on which files there are, as the member sees it."""
     if member and names_a_path(text):
-        return await as_member(member, partial(parse_reference, text))
+        return await run_as(member, partial(parse_reference, text))
     return parse_reference(text)
 
 
@@ -486,4 +488,4 @@ async def _fingerprint(reference: Reference, member: Member | None) -> str | Non
     if not reference.is_local:
         return None
     # The file system may be a remote one that has stopped answering.
-    return await as_member(None, partial(fingerprint, reference, member))
+    return await run_as(None, partial(fingerprint, reference, member))

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from asynccontainer.auth.principal import Member
+from asynccontainer.auth.quotas import Quota
 from asynccontainer.runtime.plan import LaunchPlan, Plan
 from asynccontainer.settings import Settings
-from asynccontainer.settings.quotas import Quota
 from asynccontainer.spec import Spec
 from asynccontainer.status import Gpu, Reason
-from asynccontainer.userns.members import Member
 
 
 async def _stay(pid: int) -> None:

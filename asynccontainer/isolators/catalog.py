@@ -1,5 +1,12 @@
 """Where our own isolators are, by name. Each is imported only if it is turned on."""
 
+from collections.abc import Callable, Sequence
+from graphlib import CycleError, TopologicalSorter
+from importlib import import_module
+
+from asynccontainer.errors import Error, SettingsError
+from asynccontainer.isolators import Host, Isolator
+
 ALWAYS_ON = {
     "host": "asynccontainer.isolators.host:HostIsolator",
     "filesystem": "asynccontainer.isolators.filesystem:FilesystemIsolator",
@@ -13,7 +20,7 @@ OPTIONAL = {"gpu/nvidia": "asynccontainer.isolators.gpu:GpuIsolator"}
 
 # What `containerizer` may name besides "native". Each is loaded when a container first asks for it,
 # and takes the place of the isolators above for that container.
-CONTAINERIZERS = {"docker": "asynccontainer.isolators.docker:DockerIsolator"}
+CONTAINERIZERS = {"docker": "asynccontainer.backends.docker:DockerIsolator"}
 BUILT_IN = frozenset({*ALWAYS_ON, *OPTIONAL, *CONTAINERIZERS, "open-files"})
 # The hooks of those isolators that serve such containers too: the budget and the pool.
 SHARED_HOOKS = {
@@ -25,3 +32,70 @@ SHARED_HOOKS = {
         *("_size", "_is_withdrawn"),
     },
 }
+
+
+GROUP = "asynccontainer.isolators"
+
+
+def load_isolators(
+    names: Sequence[str], make_host: Callable[[str], Host], made: Sequence[Isolator] = ()
+) -> list[Isolator]:
+    kinds = {name: _load(name, place) for name, place in ALWAYS_ON.items()}
+    for name in names:
+        if name not in kinds:
+            kinds[name] = _load(name, OPTIONAL.get(name) or _find(name))
+    for kind in kinds.values():
+        if missing := [name for name in kind.requires if name not in kinds]:
+            raise SettingsError(
+                f"the {kind.name} isolator requires {missing[0]!r}; add that to --isolation"
+            )
+    try:
+        graph = TopologicalSorter({name: kind.requires for name, kind in kinds.items()})
+        order = list(graph.static_order())
+    except CycleError as error:
+        circle = " -> ".join(error.args[1])
+        raise SettingsError(f"isolators require each other in a circle: {circle}") from None
+    at_hand = {isolator.name: isolator for isolator in made}
+    return [at_hand.get(name) or _create(kinds[name], make_host(name)) for name in order]
+
+
+def load_containerizer(name: str, make_host: Callable[[str], Host]) -> Isolator:
+    return _create(_load(name, CONTAINERIZERS[name]), make_host(name))
+
+
+def _find(name: str) -> str:
+    # Slow to import and to scan, so our own isolators are found without it.
+    from importlib.metadata import entry_points
+
+    installed = {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=GROUP)}
+    if name not in installed:
+        known = ", ".join(sorted({*installed, *OPTIONAL}))
+        raise SettingsError(
+            f"--isolation names {name[:80]!r}, which no installed package provides\n"
+            f"Install its package, or choose among: {known}."
+        )
+    return installed[name]
+
+
+def _load(name: str, place: str) -> type[Isolator]:
+    module, _, attributes = place.partition(":")
+    try:
+        found: object = import_module(module)
+        for attribute in attributes.split("."):
+            found = getattr(found, attribute)
+    except Exception as error:
+        raise SettingsError(f"cannot load the {name} isolator from {place}: {error!r}") from None
+    if not (isinstance(found, type) and issubclass(found, Isolator)):
+        raise SettingsError(f"{place} is not a subclass of asynccontainer.Isolator")
+    if getattr(found, "name", None) != name:
+        raise SettingsError(f"{place} must have name = {name!r}, like its entry point")
+    return found
+
+
+def _create(kind: type[Isolator], host: Host) -> Isolator:
+    try:
+        return kind(host)
+    except Error:
+        raise
+    except Exception as error:
+        raise SettingsError(f"cannot start the {kind.name} isolator: {error!r}") from None

@@ -8,11 +8,11 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from asynccontainer.auth.userns.probe import start_probe
 from asynccontainer.errors import Error, write_failure
 from asynccontainer.isolators.base import Host, Isolator, Workload
 from asynccontainer.linux import kernel
 from asynccontainer.settings.places import file_system
-from asynccontainer.userns.trial import start_trial
 
 _TRIAL_SECONDS = 20
 # About what a container's directories, exit record and generated files take.
@@ -90,7 +90,7 @@ def _run_trial(folder: Path, process: subprocess.Popen[bytes] | None) -> dict[st
     """The errno of each step that the host refuses."""
     if shortcoming := kernel.shortcoming(kernel.CONTAINER_CALLS):
         raise Error(shortcoming)
-    if not (process := process or start_trial()):
+    if not (process := process or start_probe()):
         return {}
     with process:
         try:

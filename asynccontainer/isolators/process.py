@@ -1,10 +1,10 @@
 """The command, and the environment, folder and user that it starts with."""
 
-from asynccontainer.images.patches import has_single_id
+from asynccontainer.auth.principal import Member
+from asynccontainer.images.chown_layers import has_single_id
 from asynccontainer.isolators.base import Isolator, Workload
 from asynccontainer.isolators.namespaces import hostname
 from asynccontainer.runtime.plan import DEFAULT_WINDOW, IdMap, LaunchPlan
-from asynccontainer.userns.members import Member
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

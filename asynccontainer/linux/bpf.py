@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from asynccontainer.linux.libc import syscall
 
 # "c" or "b", the major, and the minor or None for every minor.
-Device = tuple[str, int, int | None]
+DeviceNumber = tuple[str, int, int | None]
 
 _PROG_LOAD, _PROG_ATTACH = 5, 8
 _PROG_TYPE_CGROUP_DEVICE = 15
@@ -41,7 +41,7 @@ def _allow_if(wanted: dict[int, int | None]) -> bytes:
     return code
 
 
-def _assemble(devices: Iterable[Device], any_mknod: bool) -> bytes:
+def _assemble(devices: Iterable[DeviceNumber], any_mknod: bool) -> bytes:
     # The context is three words: access << 16 | kind, the major and the minor.
     parts = [
         _instruction(_LOAD_WORD, _KIND, source=_CONTEXT),
@@ -58,7 +58,7 @@ def _assemble(devices: Iterable[Device], any_mknod: bool) -> bytes:
     return b"".join(parts) + _answer(False)
 
 
-def filter_devices(folder: str, devices: Iterable[Device], *, any_mknod: bool) -> None:
+def filter_devices(folder: str, devices: Iterable[DeviceNumber], *, any_mknod: bool) -> None:
     """Deny all other devices. The cgroup keeps the filter when this process has gone."""
     code = _assemble(devices, any_mknod)
     instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(1)

@@ -26,14 +26,15 @@ def main(requests_descriptor: int, user_namespace: int, true_root: int | None = 
         # Fails without the right to mount, and then no container can be built either.
         with suppress(OSError):
             _restart_in_read_only_root()
-    from asynccontainer.runtime import channel, rehearsal, supervisor
-    from asynccontainer.runtime.files import worker
+    from asynccontainer.runtime import protocol, rehearsal
+    from asynccontainer.runtime.copy import worker
+    from asynccontainer.runtime.supervisor import main as supervisor
 
     if true_root is not None:
         _change_root(true_root)
     close_all_but((0, 1, 2, requests_descriptor))
     os.set_inheritable(requests_descriptor, False)
-    requests = channel.End(fileno=requests_descriptor)
+    requests = protocol.End(fileno=requests_descriptor)
     own_ids()  # Read once, for every container.
     title = Title()
     title.set("launcher")
@@ -51,14 +52,14 @@ def main(requests_descriptor: int, user_namespace: int, true_root: int | None = 
     rehearsal.rehearse()
     _plugs = rehearsal.plug_holes()
 
-    while request := channel.receive(requests, max_descriptors=1):
+    while request := protocol.receive(requests, max_descriptors=1):
         for engine in request["descriptors"]:
             # If the fork fails, the engine sees its new connection close.
             with suppress(OSError):
                 if namespaces.fork_into(()) == 0:
                     try:
                         requests.close()
-                        line = channel.End(fileno=engine)
+                        line = protocol.End(fileno=engine)
                         if request["kind"] == "files":
                             worker.main(line, title)
                         else:

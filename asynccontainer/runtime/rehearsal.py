@@ -5,9 +5,9 @@ import os
 from contextlib import suppress
 
 from asynccontainer.linux.process import identify
-from asynccontainer.runtime import channel
-from asynccontainer.runtime.loop import Loop
+from asynccontainer.runtime import protocol
 from asynccontainer.runtime.steps import Failure, step
+from asynccontainer.runtime.supervisor.loop import Loop
 
 _ROUNDS = 60
 _PAGE = 4096
@@ -19,11 +19,11 @@ _MOST_PLUGS = 2000
 def rehearse() -> None:
     """Python rewrites code and fills caches on first use."""
     for _ in range(_ROUNDS):
-        ours, theirs = channel.light_pair()
+        ours, theirs = protocol.light_pair()
         with suppress(Failure), step("rehearse"):
             ours.setblocking(False)
-            if channel.send(ours, "rehearsal", [0], pid=identify(os.getpid()).pid):
-                match channel.receive(theirs, 1):
+            if protocol.send(ours, "rehearsal", [0], pid=identify(os.getpid()).pid):
+                match protocol.receive(theirs, 1):
                     case {"descriptors": [passed]}:
                         os.close(passed)
             loop = Loop()

@@ -8,16 +8,16 @@ from ipaddress import IPv4Network
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from asynccontainer.auth.quotas import Quotas, read_quotas
 from asynccontainer.errors import SettingsError
 from asynccontainer.settings import addresses, registries, sources
 from asynccontainer.settings.places import SHARED_SOCKET, in_slurm_job
-from asynccontainer.settings.quotas import Quotas, read_quotas
 from asynccontainer.spec import gpus, units
 from asynccontainer.spec.model import CPUS
 from asynccontainer.spec.problems import Invalid, advice, expected, show
 
 if TYPE_CHECKING:
-    from asynccontainer.settings.slurm import Step
+    from asynccontainer.integrations.slurm.step import Step
 
 GPU_ISOLATOR = "gpu/nvidia"
 GPU_SETTINGS = ("nvidia_gpu_devices", "nvidia_driver_root")
@@ -84,7 +84,7 @@ class Settings:
     explicit: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Not public.
     _quotas: Quotas = field(default_factory=Quotas, compare=False)
-    _step: "Step | None" = field(default=None, compare=False)
+    batch_step: "Step | None" = field(default=None, compare=False)
     # While a program's own settings are in force, those of the agent that will follow.
     _operators: "Settings | None" = field(default=None, compare=False)
 
@@ -128,12 +128,12 @@ class Settings:
         return sentences
 
     def _check_slurm(self) -> None:
-        if self._step and (self.cgroup_parent or "").startswith("/"):
+        if self.batch_step and (self.cgroup_parent or "").startswith("/"):
             raise SettingsError(
                 f"--cgroup-parent {self.cgroup_parent} would take containers out of Slurm job "
-                f"{self._step.job}; give a relative path, or leave it out"
+                f"{self.batch_step.job}; give a relative path, or leave it out"
             )
-        if self._step and self.socket_group:
+        if self.batch_step and self.socket_group:
             raise SettingsError(
                 "an agent in a Slurm job cannot be shared; leave out --socket-group"
             )
@@ -163,13 +163,13 @@ class Settings:
 
 
 def _slurm_defaults(state_dir: Path) -> dict[str, Any]:
-    from asynccontainer.settings import slurm
+    from asynccontainer.integrations.slurm import step as slurm
 
     step = slurm.current()
     if not step.shares_gpus:
-        return {"_step": step}
+        return {"batch_step": step}
     # Slurm has given other jobs the same GPU, so neither their leases nor their processes count.
-    return {"_step": step, "lease_dir": state_dir / "leases", "nvidia_strangers": "ignore"}
+    return {"batch_step": step, "lease_dir": state_dir / "leases", "nvidia_strangers": "ignore"}
 
 
 def _same(ours: object, theirs: object) -> bool:

@@ -24,9 +24,9 @@ def in_slurm_job() -> bool:
 def default_state_dir() -> str:
     if not in_slurm_job():
         return usual_state_dir()
-    from asynccontainer.settings import slurm
+    from asynccontainer.integrations.slurm import step
 
-    return os.path.join(slurm_home(), slurm.current().name)
+    return os.path.join(slurm_home(), step.current().name)
 
 
 def slurm_home() -> str:

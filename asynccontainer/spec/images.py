@@ -149,3 +149,16 @@ def check_source(image: str) -> None:
 
 
 IMAGE = Form(lambda value, base: str(_parse(value, base)), {"type": "string", "minLength": 1})
+
+
+def to_pull(image: str) -> str:
+    return str(parse_reference(image))
+
+
+def to_remove(ref: str) -> str:
+    """Only a path is spelled out, since what looks like a short name may be an id."""
+    try:
+        reference = parse_reference(ref)
+    except SpecError:
+        return ref
+    return str(reference) if reference.is_local else ref

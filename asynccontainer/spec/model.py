@@ -23,7 +23,7 @@ from asynccontainer.spec.sandbox import FETCHES, SANDBOX_VOLUMES, Fetch, Sandbox
 from asynccontainer.spec.tmpfs import TMPFS, Tmpfs
 
 if TYPE_CHECKING:
-    from asynccontainer.spec.mesos import Conversion
+    from asynccontainer.spec.formats.mesos import Conversion
 
 CPUS = units.number(0.01, 100_000)
 _PID_MAX_LIMIT = 1 << 22
@@ -228,7 +228,7 @@ def decode_job(raw: bytes, base: Path, origin: str) -> "tuple[Conversion, Spec]"
 
 def _convert(data: object, base: Path | None) -> "tuple[Conversion, Spec]":
     # An agent has imported it already, since it could not with a member's rights.
-    from asynccontainer.spec.mesos import convert
+    from asynccontainer.spec.formats.mesos import convert
 
     conversion = convert(data, base)
     try:

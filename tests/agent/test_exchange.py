@@ -3,9 +3,9 @@
 import pytest
 
 from asynccontainer import Error
-from asynccontainer.agent import protocol
-from asynccontainer.agent.exchange import Exchange
-from asynccontainer.agent.locator import Locator
+from asynccontainer.client.exchange import Exchange
+from asynccontainer.client.locator import Locator
+from asynccontainer.protocol import frames
 
 
 def test_an_exec_is_repeated_only_until_it_has_been_accepted(tmp_path):
@@ -13,30 +13,30 @@ def test_an_exec_is_repeated_only_until_it_has_been_accepted(tmp_path):
     first = exchange.begin()
     exchange.lost()
     assert exchange.begin() == first
-    assert not list(exchange.feed(protocol.json_frame(protocol.ACCEPTED, {})))
+    assert not list(exchange.feed(frames.json_frame(frames.ACCEPTED, {})))
     with pytest.raises(Error, match="may or may not have run"):
         exchange.lost()
 
 
 def answer(exchange, kind, value):
-    assert not list(exchange.feed(protocol.json_frame(kind, value)))
+    assert not list(exchange.feed(frames.json_frame(kind, value)))
 
 
 @pytest.mark.parametrize("makes_way", [True, False])
 def test_an_older_agent_that_lacks_a_method_is_asked_to_make_way(tmp_path, makes_way):
     exchange = Exchange(Locator({"state_dir": str(tmp_path)}), "cancel", {"refs": []}, dict)
     first = exchange.begin()
-    answer(exchange, protocol.ERROR, {"class": "Error", "message": "no method"})
+    answer(exchange, frames.ERROR, {"class": "Error", "message": "no method"})
     exchange.lost()
     assert b'"shutdown","params":{"takeover":true}' in exchange.begin()
     if not makes_way:
         with pytest.raises(Error, match=r"(?s)no method.*older release"):
-            answer(exchange, protocol.ERROR, {"class": "Error", "message": "in use"})
+            answer(exchange, frames.ERROR, {"class": "Error", "message": "in use"})
         return
-    answer(exchange, protocol.ACCEPTED, {})
-    answer(exchange, protocol.RESULT, None)
+    answer(exchange, frames.ACCEPTED, {})
+    answer(exchange, frames.RESULT, None)
     exchange.lost()
     assert (exchange.done, exchange.begin()) == (False, first)
-    current = {"class": "Error", "message": "bad", "revision": protocol.REVISION}
+    current = {"class": "Error", "message": "bad", "revision": frames.REVISION}
     with pytest.raises(Error, match="bad"):
-        answer(exchange, protocol.ERROR, current)
+        answer(exchange, frames.ERROR, current)

@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from asynccontainer.agent.client import Client
+from asynccontainer.client.blocking import Client
 from asynccontainer.linux.descriptors import pidfd_open
 from tests.support.agents import agent_pid, dial
 from tests.support.site import sh

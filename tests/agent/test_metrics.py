@@ -86,7 +86,7 @@ def test_slow_and_mistaken_scrapers_hold_nobody_up(site, port):
 
 def test_by_default_nothing_listens_and_nothing_is_imported(site):
     assert listeners(site.start_agent()) == []
-    script = "import sys, asynccontainer.agent.host; exit('prometheus_client' in sys.modules)"
+    script = "import sys, asynccontainer.agent.daemon; exit('prometheus_client' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

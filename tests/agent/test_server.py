@@ -12,10 +12,10 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from asynccontainer.agent import protocol
-from asynccontainer.agent.client import Client
-from asynccontainer.agent.protocol import ACCEPTED, ERROR, OUTPUT, REQUEST, RESULT
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import NotFoundError
+from asynccontainer.protocol import frames as protocol
+from asynccontainer.protocol.frames import ACCEPTED, ERROR, OUTPUT, REQUEST, RESULT
 from tests.support.agents import dial
 from tests.support.site import sh
 

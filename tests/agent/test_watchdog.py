@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from asynccontainer.agent import watchdog
-from asynccontainer.agent.directory import StateDirectory
+from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.linux.process import identify
 from tests.support.agents import agent_pid, kill, watchdogs
 from tests.support.gate import Watched

@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from asynccontainer import connect
-from asynccontainer.agent import budget
+from asynccontainer.client import asynchronous as budget
 from tests.support.driver import make_driver
 
 JOBS = 24

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from asynccontainer.agent.environment import pull_environment
+from asynccontainer.client.environment import pull_environment
 from tests.cli.helpers import ask, assert_refused
 from tests.support.images import busybox_image, file, layer, write_image
 from tests.support.registry import PASSWORD

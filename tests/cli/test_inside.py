@@ -115,7 +115,7 @@ def test_a_detached_input_stays_open_between_attachments(site):
 # A signal that another thread takes interrupts no call, like one that comes just before the call.
 UNINTERRUPTED = """
 import os, signal, threading
-from asynccontainer.agent.waiting import readable, wake_on_signals
+from asynccontainer.client.waiting import readable, wake_on_signals
 def signal_once_it_waits():
     any("poll" in open("/proc/self/wchan").read() for _ in range(10_000))
     signal.raise_signal(signal.SIGTERM)

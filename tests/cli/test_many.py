@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from asynccontainer.agent.client import Client
+from asynccontainer.client.blocking import Client
 from asynccontainer.settings import sources
 from tests.support.driver import make_driver
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from asynccontainer.runtime import small_init
+from asynccontainer.runtime.init import small_init
 from tests.support.site import launch, run
 
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="it is x86-64 code")

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from asynccontainer import Containerizer, Error, LaunchError
-from asynccontainer.isolators.docker import client
+from asynccontainer.backends.docker import client
 from tests.support.dockerd import IMAGE, until
 from tests.support.driver import make_driver
 from tests.support.gate import Watched

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from asynccontainer import Containerizer, LaunchError, SpecError
-from asynccontainer.isolators.docker import refusals
+from asynccontainer.backends.docker import refusals
 from asynccontainer.spec import parse_spec
 
 DOCKER = {"containerizer": "docker", "image": "busy"}

@@ -8,19 +8,19 @@ import sys
 import anyio
 import pytest
 
-from asynccontainer.engine.holds import Holds
+from asynccontainer.engine.backpressure import Backpressure
 from asynccontainer.engine.supervisor import Supervisor
-from asynccontainer.runtime import channel
+from asynccontainer.runtime import protocol
 
 
 @pytest.mark.anyio
 async def test_watches_and_holds_arrive_once_a_full_line_has_room():
-    ours, theirs = channel.pair()
+    ours, theirs = protocol.pair()
     supervisor = Supervisor.greet({"pid": os.getpid()}, ours, lambda: None)
     try:
         while supervisor.tell("filler"):
             pass
-        holds = Holds([], lambda: None)
+        holds = Backpressure([], lambda: None)
         holds.join("reader", None, 7, supervisor)
         holds.interrupt("reader", supervisor)
         supervisor.watch_output(5)
@@ -28,7 +28,7 @@ async def test_watches_and_holds_arrive_once_a_full_line_has_room():
         async with asyncio.timeout(5):
             while not {"hold", "watch"} <= heard.keys():
                 await anyio.wait_readable(theirs)
-                message = channel.receive(theirs)
+                message = protocol.receive(theirs)
                 heard[message["kind"]] = message
     finally:
         supervisor.close()

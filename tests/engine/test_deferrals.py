@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from asynccontainer import HostError, LaunchError
-from asynccontainer.agent.protocol import new_id
+from asynccontainer.protocol.frames import new_id
 from asynccontainer.spec import parse_spec
 from tests.support.driver import make_driver
 from tests.support.probe import Probe, held

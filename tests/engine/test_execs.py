@@ -8,8 +8,8 @@ import anyio
 import psutil
 import pytest
 
-from asynccontainer.agent.protocol import new_id
-from asynccontainer.runtime import channel
+from asynccontainer.protocol.frames import new_id
+from asynccontainer.runtime import protocol
 from asynccontainer.spec import parse_spec
 from asynccontainer.spec.execs import parse_exec
 from tests.support.site import init_of, launch, output, sh
@@ -32,7 +32,7 @@ async def engine(site):
 
 async def hear(line):
     await anyio.wait_readable(line)
-    return channel.receive(line, 3)
+    return protocol.receive(line, 3)
 
 
 async def execute(engine, id, command, **options):

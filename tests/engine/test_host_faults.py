@@ -13,14 +13,14 @@ from pathlib import Path
 
 import pytest
 
-from asynccontainer.agent.client import Client
+from asynccontainer.auth.userns import remove_any_tree
+from asynccontainer.client.blocking import Client
 from asynccontainer.engine.deferrals import error_of
-from asynccontainer.engine.room import Room
+from asynccontainer.engine.provisioning import Room
 from asynccontainer.errors import HostError, _NoRoomError
-from asynccontainer.runtime.command import _exec_failure
+from asynccontainer.runtime.init.command import _exec_failure
 from asynccontainer.settings import sources
 from asynccontainer.spec import parse_spec
-from asynccontainer.userns import remove_any_tree
 from tests.engine.test_deferrals import ONE_GPU, one_gpu, until_deferred  # noqa: F401
 from tests.support import images
 from tests.support.site import first_output, launch, output, run, sh

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from asynccontainer import SettingsError, SpecError
-from asynccontainer.agent.protocol import new_id
 from asynccontainer.isolators import Plan, Verdict, Waiting
+from asynccontainer.protocol.frames import new_id
 from asynccontainer.spec import parse_spec
 from tests.support.probe import Probe, held
 from tests.support.site import launch, run, sh

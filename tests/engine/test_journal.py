@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from asynccontainer.engine.reports import journal as module
-from asynccontainer.engine.reports.journal import Journal
-from asynccontainer.engine.storage.record import Record
+from asynccontainer.engine import events as module
+from asynccontainer.engine.events import Journal
+from asynccontainer.engine.store.record import Record
 from asynccontainer.errors import Error
 from asynccontainer.spec import Spec
 from asynccontainer.status import State

@@ -12,10 +12,11 @@ from contextlib import aclosing, closing
 import pytest
 
 from asynccontainer import Containerizer, connect
-from asynccontainer.agent.client import Client
-from asynccontainer.agent.protocol import new_id
-from asynccontainer.agent.remote import open_remote
-from asynccontainer.runtime import logfile, streams
+from asynccontainer.client.asynchronous import open_remote
+from asynccontainer.client.blocking import Client
+from asynccontainer.protocol.frames import new_id
+from asynccontainer.runtime import logfile
+from asynccontainer.runtime.supervisor import streams
 from asynccontainer.settings import sources
 from asynccontainer.spec import parse_spec
 from tests.support.agents import kill_agent

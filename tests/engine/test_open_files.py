@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from asynccontainer import Error
-from asynccontainer.engine import open_files
+from asynccontainer.isolators import open_files
 from asynccontainer.linux import limits
 from asynccontainer.linux.process import identify, open_process
 from tests.support.site import launch, sh

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from asynccontainer.agent.client import Client
+from asynccontainer.client.blocking import Client
 from asynccontainer.settings import sources
 from tests.engine.test_log_limit import WIDE_PIPE
 from tests.support.agents import kill_agent

@@ -10,7 +10,7 @@ import pytest
 
 from asynccontainer import SpecError
 from asynccontainer.engine.launcher import Launcher
-from asynccontainer.runtime import channel
+from asynccontainer.runtime import protocol
 from tests.support.site import init_of, launch, run, sh
 
 pytestmark = pytest.mark.anyio
@@ -75,7 +75,7 @@ async def test_a_launch_goes_on_if_the_launcher_is_replaced_while_it_waits():
     plan = SimpleNamespace(cgroup_v2="/any")
     try:
         assert (await launcher.ready()).fileno() >= 0
-        ours, silent_spare = channel.pair()
+        ours, silent_spare = protocol.pair()
         ours.setblocking(False)
         launcher._spare = None, ours
         forking = asyncio.create_task(launcher.fork(plan, lambda: None))

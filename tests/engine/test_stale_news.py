@@ -4,20 +4,20 @@ import os
 
 import pytest
 
-from asynccontainer.engine.storage.overflow import Overflow
-from asynccontainer.engine.storage.store import Store, StoreError
+from asynccontainer.engine.store.overflow import Overflow
+from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.engine.supervisor import Supervisor
-from asynccontainer.runtime import channel
+from asynccontainer.runtime import protocol
 
 pytestmark = pytest.mark.anyio
 
 
 async def test_the_pid_in_a_dead_spares_hello_is_not_trusted():
-    ours, spare = channel.pair()
+    ours, spare = protocol.pair()
     with ours:
         with spare:  # This process stands for the one that has its pid by now.
-            channel.send(spare, "hello", pid=os.getpid())
-        assert Supervisor.greet(channel.receive(ours), ours, lambda: None) is None
+            protocol.send(spare, "hello", pid=os.getpid())
+        assert Supervisor.greet(protocol.receive(ours), ours, lambda: None) is None
 
 
 async def test_a_commit_is_not_called_done_while_older_rows_could_undo_it(tmp_path):
@@ -41,9 +41,9 @@ async def test_a_commit_is_not_called_done_while_older_rows_could_undo_it(tmp_pa
 
 
 def test_a_wait_status_is_heard_though_init_left_a_signal_unread():
-    supervisor, init = channel.pair()
+    supervisor, init = protocol.pair()
     with supervisor, init:
-        channel.send(supervisor, "signal", number=15)
+        protocol.send(supervisor, "signal", number=15)
         init.send(b"\0\7")
         init.close()
-        assert channel.receive_bytes(supervisor, 2) == b"\0\7"
+        assert protocol.receive_bytes(supervisor, 2) == b"\0\7"

@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from asynccontainer import Error
-from asynccontainer.runtime.files import client
-from asynccontainer.runtime.files.wire import Broken, Wire
+from asynccontainer.runtime.copy import client
+from asynccontainer.runtime.copy.wire import Broken, Wire
 from tests.support.images import busybox_image
 from tests.support.site import launch, sh
 

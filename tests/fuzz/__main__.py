@@ -25,7 +25,7 @@ def main():
     if is_guided:
         import atheris
     with atheris.instrument_imports(include=["asynccontainer"]) if is_guided else nullcontext():
-        import asynccontainer.spec.mesos  # noqa: F401
+        import asynccontainer.spec.formats.mesos  # noqa: F401
         from tests.fuzz import trial
         from tests.fuzz.targets import TARGETS
     if options.replay and len(options.targets) != 1:

@@ -10,8 +10,8 @@ import tarfile
 import warnings
 import zipfile
 
-from asynccontainer.agent import protocol
 from asynccontainer.images.layers.compression import zstd
+from asynccontainer.protocol import frames
 
 _COMPRESSORS = {
     "": bytes,
@@ -30,7 +30,7 @@ def as_json(value):
 
 
 def as_frame(value):
-    return protocol.json_frame(protocol.REQUEST, value)
+    return frames.json_frame(frames.REQUEST, value)
 
 
 def as_toml(table):

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
-from asynccontainer.agent import methods, protocol, streams
+from asynccontainer.agent import handlers
 from asynccontainer.cli import output, run_spec, usage
 from asynccontainer.cli.moments import read_moment
 from asynccontainer.cli.run_mounts import Mounts
@@ -23,6 +23,7 @@ from asynccontainer.images.layers import unpack
 from asynccontainer.images.layers.compression import decompressed
 from asynccontainer.isolators.privileges.profile import load_profile
 from asynccontainer.linux.trees import remove_tree
+from asynccontainer.protocol import frames
 from asynccontainer.settings import Settings, sources
 from asynccontainer.spec import decode_spec, parse_spec, restore_spec, units
 from asynccontainer.spec.execs import parse_exec
@@ -137,7 +138,7 @@ def run_flags(data):
 
 def request(data):
     """What an agent does with a connection's bytes, up to asking the engine."""
-    decoder = protocol.Decoder(protocol.MAX_REQUEST)
+    decoder = frames.Decoder(frames.MAX_REQUEST)
     for piece in (data[:1], data[1:5], data[5:]):
         decoder.feed(piece)
         frame = decoder.take()
@@ -145,11 +146,11 @@ def request(data):
             break
     else:
         raise Unfit
-    method, expected = methods.read_request(*frame)
+    method, expected = handlers.read_request(*frame)
     Settings(state_dir=Path("/"), lease_dir=Path("/")).differences(expected)
-    if isinstance(method, methods.Submit):
+    if isinstance(method, handlers.Submit):
         _survives_storage(method._read())
-    elif isinstance(method, streams.Exec):
+    elif isinstance(method, handlers.Exec):
         parse_exec(method.request)
 
 

@@ -77,7 +77,7 @@ def has_nvml(pid):
 
 def nvml_helpers(parent=None):
     children = psutil.Process(parent or os.getpid()).children()
-    return [child for child in children if "asynccontainer.gpu.helper" in _command(child)]
+    return [child for child in children if "asynccontainer.gpu.nvml.helper" in _command(child)]
 
 
 def _command(process):

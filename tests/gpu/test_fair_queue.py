@@ -7,13 +7,13 @@ from fractions import Fraction
 
 import pytest
 
-from asynccontainer.engine.admission.accounts import Accounts
-from asynccontainer.engine.admission.fairness import MOST_PASSES
-from asynccontainer.engine.admission.queue import Queue
-from asynccontainer.engine.hooks import Hooks
-from asynccontainer.engine.tasks import Tasks
-from asynccontainer.settings.quotas import Quotas
-from asynccontainer.userns.members import Member
+from asynccontainer.auth.principal import Member
+from asynccontainer.auth.quotas import Quotas
+from asynccontainer.engine.admission import Queue
+from asynccontainer.isolators.runner import HookRunner
+from asynccontainer.scheduler.accounting import Accounts
+from asynccontainer.scheduler.policy import MOST_PASSES
+from asynccontainer.tasks import Tasks
 from tests.gpu.harness import workload
 from tests.gpu.test_queue_properties import Cgroups
 
@@ -27,7 +27,7 @@ class Lab:
     def __init__(self, isolator, tasks):
         self.used = dict.fromkeys((ANN.uid, BEN.uid, CY.uid), 0)
         self.accounts = Accounts(recent=lambda uid: self.used.get(uid, 0))
-        self.hooks = Hooks([Cgroups(isolator.host), isolator], tasks)
+        self.hooks = HookRunner([Cgroups(isolator.host), isolator], tasks)
         self.queue = Queue(self.hooks, self.accounts)
         self.arrivals = itertools.count()
 

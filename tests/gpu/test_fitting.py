@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from asynccontainer import Error
-from asynccontainer.gpu import ld_cache
-from asynccontainer.gpu.compat import find_compat
-from asynccontainer.gpu.layered import LayeredRoot
-from asynccontainer.gpu.requirements import Facts, refusal, requirements_of
+from asynccontainer.gpu.driver import ld_cache
+from asynccontainer.gpu.driver.compat import find_compat
+from asynccontainer.gpu.driver.layered_root import LayeredRoot
+from asynccontainer.gpu.driver.requirements import Facts, refusal, requirements_of
 from tests.gpu.harness import ask, hold, workload
 from tests.gpu.loading import library
 from tests.support.driver import UVM_MAJOR, VERSION, StandInGpu, make_driver

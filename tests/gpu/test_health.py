@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from asynccontainer.errors import Error, SettingsError
-from asynccontainer.gpu.strangers import name_if_stranger
+from asynccontainer.gpu.health.external_processes import name_if_stranger
 from asynccontainer.isolators.gpu import health
 from asynccontainer.linux.descriptors import pidfd_open
 from tests.gpu.harness import admitted, ask, hold, pool

@@ -14,15 +14,15 @@ import msgspec
 import pytest
 
 from asynccontainer import Error
-from asynccontainer.gpu.leases import Leases
-from asynccontainer.gpu.records import MOST_ENTRIES, Key, Record
+from asynccontainer.gpu.leases.leases import Leases
+from asynccontainer.gpu.leases.records import MOST_ENTRIES, Key, Record
 from asynccontainer.linux.process import identify
 from tests.gpu.harness import admitted, ask, hold, pool
 
 RIVAL = """
 import asyncio, os, sys
 from pathlib import Path
-from asynccontainer.gpu.leases import Leases
+from asynccontainer.gpu.leases.leases import Leases
 
 async def main(folder):
     woken = asyncio.Event()

@@ -10,7 +10,7 @@ import sys
 import msgspec
 import pytest
 
-from asynccontainer.gpu.records import MOST_ENTRIES, Record
+from asynccontainer.gpu.leases.records import MOST_ENTRIES, Record
 from asynccontainer.linux.process import identify
 
 pytestmark = pytest.mark.needs_root("it plays several users")
@@ -22,7 +22,7 @@ import asyncio, fcntl, json, os, subprocess, sys
 from pathlib import Path
 from asynccontainer import Error
 from asynccontainer.cli.host import unshared_leases
-from asynccontainer.gpu.leases import Leases
+from asynccontainer.gpu.leases.leases import Leases
 from asynccontainer.settings import Settings
 
 top, uid, stated, proc = sys.argv[1], int(sys.argv[2]), sys.argv[3], sys.argv[4]

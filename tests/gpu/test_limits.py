@@ -8,7 +8,7 @@ import pytest
 
 from asynccontainer.engine.gpu_limits import describe
 from asynccontainer.errors import Error
-from asynccontainer.gpu.cards import Card
+from asynccontainer.gpu.devices import Card
 from asynccontainer.isolators.cgroups import cpuset, dmem
 from asynccontainer.isolators.gpu import limits
 from asynccontainer.linux.cgroups import find_hierarchies

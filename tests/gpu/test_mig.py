@@ -3,9 +3,9 @@
 import pytest
 
 from asynccontainer.errors import Error, SettingsError
-from asynccontainer.gpu.cards import Slice
+from asynccontainer.gpu.devices import Slice
 from asynccontainer.gpu.discovery import discover
-from asynccontainer.gpu.nodes import slice_nodes
+from asynccontainer.gpu.driver.nodes import slice_nodes
 from asynccontainer.settings import Settings, sources
 from tests.gpu.harness import ask, hold
 from tests.support.driver import CAPABILITIES, GIB, StandInGpu, StandInSlice, make_driver

@@ -5,10 +5,10 @@ import asyncio
 import pynvml
 import pytest
 
-from asynccontainer.gpu.cards import Link, Pcie
+from asynccontainer.gpu.devices import Link, Pcie
 from asynccontainer.gpu.discovery import discover
-from asynccontainer.gpu.nvml import Nvml, NvmlError
-from asynccontainer.gpu.samples import GpuProcess, Sample, sample
+from asynccontainer.gpu.nvml.client import Nvml, NvmlError
+from asynccontainer.gpu.nvml.samples import GpuProcess, Sample, sample
 from asynccontainer.settings import Settings, sources
 from tests.gpu.harness import nvml_helpers
 from tests.support.driver import GIB, StandInGpu, StandInProcess, StandInSlice

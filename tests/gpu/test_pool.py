@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from asynccontainer import Error, SettingsError
-from asynccontainer.gpu import discovery, nvml
+from asynccontainer.gpu import discovery
+from asynccontainer.gpu.nvml import client as nvml
 from asynccontainer.linux.descriptors import pidfd_open
 from tests.gpu.harness import ask, has_nvml, hold, nvml_helpers, pool, workload
 from tests.support.driver import GIB, StandInGpu
@@ -215,7 +216,7 @@ async def test_a_cancelled_discovery_leaves_no_helper(start, driver):
 def test_a_hung_helper_dies_with_its_engine(driver):
     driver.configure(2, init="hang")
     script = (
-        "import asyncio, sys; from asynccontainer.gpu.nvml import Nvml; "
+        "import asyncio, sys; from asynccontainer.gpu.nvml.client import Nvml; "
         "asyncio.run(Nvml(sys.argv[1]).start())"
     )
     library = driver.libraries / "libnvidia-ml.so.1"

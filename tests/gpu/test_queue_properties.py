@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from asynccontainer.engine.admission.queue import Queue
-from asynccontainer.engine.hooks import Hooks
-from asynccontainer.engine.tasks import Tasks
+from asynccontainer.engine.admission import Queue
 from asynccontainer.isolators import Isolator
+from asynccontainer.isolators.runner import HookRunner
+from asynccontainer.tasks import Tasks
 from tests.gpu.harness import workload
 from tests.support.driver import GIB, StandInGpu
 
@@ -92,7 +92,7 @@ class World:
 async def test_one_holder_each_in_order_with_nobody_starved_or_idle(start, driver, seed):
     driver.configure(GPUS)
     isolator, tasks, dice = start(), Tasks(), random.Random(seed)
-    queue = Queue(Hooks([Cgroups(isolator.host), isolator], tasks))
+    queue = Queue(HookRunner([Cgroups(isolator.host), isolator], tasks))
     world = World(isolator, queue, dice)
     tasks.start_soon(queue.serve)
     try:

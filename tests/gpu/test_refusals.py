@@ -3,7 +3,7 @@
 import pytest
 
 from asynccontainer import Containerizer, SpecError
-from asynccontainer.gpu.cards import Card
+from asynccontainer.gpu.devices import Card
 from asynccontainer.gpu.pool import Pool
 from asynccontainer.spec import parse_spec
 from tests.support.driver import make_driver

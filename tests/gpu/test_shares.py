@@ -21,7 +21,7 @@ RIVAL = """
 import asyncio, os, sys
 from fractions import Fraction
 from pathlib import Path
-from asynccontainer.gpu.leases import Leases
+from asynccontainer.gpu.leases.leases import Leases
 from asynccontainer.gpu.shares import Holding, Portion
 
 async def main(folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from asynccontainer import Error
-from asynccontainer.gpu.nodes import is_gpu_node
+from asynccontainer.gpu.driver.nodes import is_gpu_node
 from tests.gpu.harness import ask, hold
 from tests.support.driver import LAYOUTS, VERSION, make_driver
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from asynccontainer.agent.client import Client
+from asynccontainer.client.blocking import Client
 from asynccontainer.settings import sources
 from tests.support.driver import make_driver
 from tests.support.site import sh

@@ -16,11 +16,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from asynccontainer import Containerizer, Error, SpecError
-from asynccontainer.agent.protocol import new_id
 from asynccontainer.errors import HostError
 from asynccontainer.images.fetching.archives import Tree, extract
 from asynccontainer.images.fetching.spawning import fetch_into
 from asynccontainer.images.sources.model import Access
+from asynccontainer.protocol.frames import new_id
 from asynccontainer.spec import parse_spec
 from asynccontainer.spec.sandbox import Fetch
 from tests.rootless.conftest import site as user_site  # noqa: F401

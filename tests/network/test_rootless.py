@@ -32,7 +32,7 @@ class UserHostSite(HostSite, UserSite):
         (parent,) = [
             each
             for each in psutil.process_iter(["cmdline", "cwd"])
-            if "runtime.uplink" in " ".join(each.info["cmdline"] or ())
+            if "runtime.helpers.user_network" in " ".join(each.info["cmdline"] or ())
             and each.info["cwd"].startswith(str(self.state_dir))
         ]
         return [Watched(each.pid) for each in (parent, *parent.children(recursive=True))]

@@ -20,20 +20,19 @@ import msgspec
 
 import asynccontainer
 from asynccontainer import isolators, status
-from asynccontainer.agent import protocol
-from asynccontainer.agent.methods import METHODS
+from asynccontainer.agent.handlers import METHODS
 from asynccontainer.agent.metrics.snapshot import Snapshot
 from asynccontainer.agent.metrics.timings import Timings
+from asynccontainer.auth.quotas import Quota
 from asynccontainer.cli import codes
 from asynccontainer.cli.commands import COMMANDS
 from asynccontainer.cli.trials import Check
-from asynccontainer.engine.loading import GROUP
-from asynccontainer.isolators.catalog import ALWAYS_ON, OPTIONAL
+from asynccontainer.isolators.catalog import ALWAYS_ON, GROUP, OPTIONAL
 from asynccontainer.isolators.network.endpoint import Forward
+from asynccontainer.protocol import frames as protocol
 from asynccontainer.runtime.docker.main import main as docker_stand_in
 from asynccontainer.runtime.exitfile import ExitRecord
 from asynccontainer.settings import sources
-from asynccontainer.settings.quotas import Quota
 from asynccontainer.spec import json_schema
 from asynccontainer.spec.execs import ExecRequest
 
@@ -51,7 +50,7 @@ COMPOSED_REPORTS = {
     "stats": ("cli/stats.py", "take"),
     "usage": ("cli/hours.py", "_rows"),
     "a status' gpu_limits": ("engine/gpu_limits.py", None),
-    "an error frame": ("agent/protocol.py", "describe_error"),
+    "an error frame": ("protocol/frames.py", "describe_error"),
 }
 
 
@@ -149,8 +148,8 @@ def socket():
 def supervisor():
     """A later engine or client meets today's supervisor, so both ends' words are listed."""
     for who, file, function in (
-        ("from its engine it accepts", "runtime/supervisor.py", "_hear_engine"),
-        ("from an exec's client it accepts", "runtime/execs.py", "_hear_client"),
+        ("from its engine it accepts", "runtime/supervisor/main.py", "_hear_engine"),
+        ("from an exec's client it accepts", "runtime/exec/session.py", "_hear_client"),
         ("its engine accepts", "engine/supervisor.py", "_hear"),
     ):
         for pattern in _nodes(file, function, ast.MatchMapping):
@@ -158,9 +157,9 @@ def supervisor():
             if kind := fields.pop("kind", None):
                 yield f"{who} {kind.value.value}({', '.join(sorted(fields))})"
     for listener, file, caller in (
-        ("its engine", "runtime/supervisor.py", "self._tell("),
-        ("an exec's client", "runtime/execs.py", "channel.send(self._client, "),
-        ("an input's client", "runtime/streams.py", "channel.send(client, "),
+        ("its engine", "runtime/supervisor/main.py", "self._tell("),
+        ("an exec's client", "runtime/exec/session.py", "channel.send(self._client, "),
+        ("an input's client", "runtime/supervisor/streams.py", "channel.send(client, "),
     ):
         for call in _nodes(file, None, ast.Call):
             if ast.unparse(call).startswith(caller):
@@ -169,8 +168,8 @@ def supervisor():
                 keys = filter(None, (keyword.arg for keyword in call.keywords))
                 yield from (f"it tells {listener} {kind}.{key}" for key in keys)
     for file, holder, what in (
-        ("runtime/keeper.py", "request", "an exec's request"),
-        ("runtime/execs.py", "order", "the message exec"),
+        ("runtime/exec/reaper.py", "request", "an exec's request"),
+        ("runtime/exec/session.py", "order", "the message exec"),
     ):
         items = (ast.unparse(each) for each in _nodes(file, None, ast.Subscript))
         keys = re.findall(rf"^{holder}\['(\w+)'\]$", "\n".join(items), re.MULTILINE)

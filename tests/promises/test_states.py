@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from asynccontainer import Error, connect
-from asynccontainer.engine.storage import database
-from asynccontainer.gpu import records
+from asynccontainer.engine.store import database
+from asynccontainer.gpu.leases import records
 from tests.promises.saved_state import GPUS, STATES, restore
 from tests.support.driver import StandInGpu, make_driver
 from tests.team.conftest import team as team

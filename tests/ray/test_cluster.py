@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from asynccontainer import Error, LaunchError, OutputLimitError, SpecError, connect
-from asynccontainer.agent import sockets
 from asynccontainer.linux.namespaces import bring_up_loopback
+from asynccontainer.protocol import sockets
 from tests.support.cluster import ray_cluster
 from tests.support.driver import StandInGpu, make_driver
 from tests.support.gate import Watched

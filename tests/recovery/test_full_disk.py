@@ -45,7 +45,7 @@ def test_a_root_that_a_full_disk_made_read_only_is_refused(tmp_path):
     """
     program = """if True:
         import sys
-        from asynccontainer.runtime.overlay import mount_over
+        from asynccontainer.runtime.init.overlay import mount_over
         mount_over(f"{sys.argv[1]}/box", [f"{sys.argv[1]}/layer"], False)
     """
     command = ["unshare", "--mount", "sh", "-c", script, sys.executable, tmp_path, program]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from asynccontainer import SettingsError
-from asynccontainer.agent.directory import StateDirectory
+from asynccontainer.client.state_directory import StateDirectory
 from tests.support.users import Account
 
 pytestmark = pytest.mark.needs_root("it mounts a home, and plays two users")

@@ -10,8 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-from asynccontainer.agent.protocol import new_id
 from asynccontainer.linux.cgroups import find_hierarchies
+from asynccontainer.protocol.frames import new_id
 from tests.support.driver import TRIPLET, StandInGpu, make_driver
 from tests.support.users import CHECKOUT, Account
 

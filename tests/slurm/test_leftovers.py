@@ -3,9 +3,9 @@
 import fcntl
 import os
 
-from asynccontainer.agent.slurm import claims, leftovers
+from asynccontainer.integrations.slurm import claims, leftovers
+from asynccontainer.integrations.slurm.step import Step
 from asynccontainer.linux.process import identify
-from asynccontainer.settings.slurm import Step
 
 OURS = Step("7", "1", "batch", (), None)
 

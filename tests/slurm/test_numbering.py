@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from asynccontainer.gpu.cards import Card, Slice
-from asynccontainer.gpu.gres import own_cards
+from asynccontainer.gpu.devices import Card, Slice
+from asynccontainer.integrations.slurm.gres import own_cards
 
 FILES = "Name=gpu File=/dev/nvidia[0-2]"
 SHUFFLED = (2, 0, 1)
@@ -67,7 +67,7 @@ def test_a_uuid_is_believed_and_nothing_is_guessed(choose):
 
 def test_nothing_of_slurm_loads_on_a_login_node(site):
     program = (
-        "import sys, asynccontainer.agent.host as m; m.Host({'state_dir': sys.argv[1]}, None, None)"
+        "import sys, asynccontainer.agent.daemon as m; m.Host({'state_dir': sys.argv[1]}, None, None)"
         "; print([name for name in sys.modules if 'slurm' in name or 'gres' == name[-4:]])"
     )
     command = [sys.executable, "-c", program, site.state_dir]

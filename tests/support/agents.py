@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import psutil
 
-from asynccontainer.agent import sockets
 from asynccontainer.linux.descriptors import pidfd_open
+from asynccontainer.protocol import sockets
 
 
 def dial(site):

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import psutil
 
-from asynccontainer.agent.client import Client
-from asynccontainer.agent.protocol import new_id
+from asynccontainer.auth.userns import remove_any_tree
+from asynccontainer.client.blocking import Client
 from asynccontainer.engine.engine import open_engine
 from asynccontainer.errors import Error, LaunchError
+from asynccontainer.protocol.frames import new_id
 from asynccontainer.settings import Settings, sources
 from asynccontainer.spec import parse_spec
 from asynccontainer.status import Result
-from asynccontainer.userns import remove_any_tree
 from tests.support.agents import kill, watchdogs
 from tests.support.users import Account
 

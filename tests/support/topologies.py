@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from asynccontainer.gpu.cards import Card, Link, Pcie
+from asynccontainer.gpu.devices import Card, Link, Pcie
 
 
 def random_cards(dice, count):

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from asynccontainer.agent.allowances import MOST_SILENT
+from asynccontainer.agent.rate_limits import MOST_SILENT
 
 PRELUDE = """
 import json, os, resource, select, socket, struct, sys

@@ -8,16 +8,16 @@ from urllib.request import urlopen
 
 import pytest
 
-from asynccontainer.engine.members import MemberService
-from asynccontainer.engine.service import Service
+from asynccontainer.engine.service import MemberService
 from asynccontainer.errors import Error
 from asynccontainer.isolators.network.endpoint import Forward
 from asynccontainer.isolators.network.ports import reserve_all
+from asynccontainer.protocol.methods import Service
 from tests.support.driver import make_driver
 
 CALLS = """
 import json, sys
-from asynccontainer.agent.client import Client
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error
 client, answers = Client({"socket": sys.argv[1]}), []
 for method, params in json.load(sys.stdin):

@@ -15,7 +15,7 @@ from tests.support.team import LAB_GID
 WELL_KNOWN = "/run/asynccontainer/agent.sock"
 ASK = """
 import json, sys
-from asynccontainer.agent.client import Client
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error
 for method, params in json.loads(sys.argv[2]):
     try:
@@ -129,7 +129,7 @@ def test_members_find_the_well_known_socket_and_ride_through_a_restart(team):
         *("ok", "warning", "ok")
     ], report
 
-    where = "from asynccontainer.agent.locator import Locator; print(Locator({}).path)"
+    where = "from asynccontainer.client.locator import Locator; print(Locator({}).path)"
     assert team.eve.python(where, env=plain(team.eve.env)).stdout != f"{WELL_KNOWN}\n"
     agent.terminate()
     agent.wait()

@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from asynccontainer.userns.members import find_member
+from asynccontainer.auth.principal import find_member
 from tests.images.store import paced
 from tests.images.store.paced import PacedRegistry, bulky, layer_folders, until_reading
 from tests.support.images import Layer, busybox_image, device, file, layer, write_image

@@ -6,7 +6,7 @@ import pytest
 
 SUBMIT = """
 import sys
-from asynccontainer.agent.client import Client
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import SpecError
 from asynccontainer.settings import sources
 

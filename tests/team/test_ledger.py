@@ -12,13 +12,13 @@ from datetime import datetime
 import anyio
 import pytest
 
-from asynccontainer.engine import tenancies
-from asynccontainer.engine.storage.ledger import HALF_LIFE, Ledger
-from asynccontainer.engine.storage.record import Record
-from asynccontainer.engine.storage.store import Store
+from asynccontainer.auth.principal import Member
+from asynccontainer.engine import usage as tenancies
+from asynccontainer.engine.store.ledger import HALF_LIFE, Ledger
+from asynccontainer.engine.store.record import Record
+from asynccontainer.engine.store.store import Store
 from asynccontainer.errors import Error
 from asynccontainer.spec import parse_spec
-from asynccontainer.userns.members import Member
 from tests.recovery.conftest import Rig
 from tests.support.driver import StandInGpu, StandInSlice, make_driver
 from tests.support.gate import Watched

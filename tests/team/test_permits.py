@@ -9,18 +9,18 @@ from functools import partial
 import msgspec
 import pytest
 
-from asynccontainer.engine.admission import permits
+from asynccontainer.auth import permissions
+from asynccontainer.auth.principal import find_member
+from asynccontainer.auth.quotas import Quota
 from asynccontainer.errors import SpecError
-from asynccontainer.gpu.layered import LayeredRoot
+from asynccontainer.gpu.driver.layered_root import LayeredRoot
 from asynccontainer.isolators import Workload
 from asynccontainer.isolators.privileges import programs
 from asynccontainer.isolators.privileges.default_filter import default_filter
 from asynccontainer.isolators.privileges.filters import action_for, compile_filter
 from asynccontainer.isolators.privileges.profile import load_members_profile, load_profile
-from asynccontainer.settings.quotas import Quota
 from asynccontainer.spec import Spec, parse_spec
 from asynccontainer.spec.execs import ExecRequest
-from asynccontainer.userns.members import find_member
 from tests.support.needs import IS_ROOT
 
 CLONE_NEWUSER = 0x1000_0000
@@ -28,7 +28,7 @@ CLONE_NEWUSER = 0x1000_0000
 
 def check(spec, **quota):
     rest = {"folder": None, "_states": {}, "checkpoint": None, "gpus": []}
-    permits.check(Workload(id="", name="", spec=spec, **rest), Quota(**quota))
+    permissions.check(Workload(id="", name="", spec=spec, **rest), Quota(**quota))
 
 
 def structs_in(hint):
@@ -51,12 +51,12 @@ def profile(*further):
 
 def test_every_field_is_classed():
     found = {each: set(each.__struct_fields__) for each in structs_in(Spec | ExecRequest)}
-    assert found == {each: set(rules) for each, rules in permits.CLASSES.items()}
+    assert found == {each: set(rules) for each, rules in permissions.CLASSES.items()}
 
 
 def test_an_unclassed_field_is_refused_when_it_is_set(monkeypatch):
     spec = partial(Spec, command=("true",))
-    monkeypatch.delitem(permits.CLASSES[Spec], "labels")
+    monkeypatch.delitem(permissions.CLASSES[Spec], "labels")
     check(spec())
     with pytest.raises(SpecError, match=r"^labels: .* for root alone"):
         check(spec(labels={"a": "b"}))
@@ -161,8 +161,8 @@ async def test_a_profile_cannot_be_laxer_in_its_arguments_either(tmp_path):
 def test_the_driver_is_fitted_only_to_what_the_member_can_read(team):
     script = """
 import sys
-from asynccontainer.gpu.layered import LayeredRoot
-from asynccontainer.userns.members import find_member
+from asynccontainer.gpu.driver.layered_root import LayeredRoot
+from asynccontainer.auth.principal import find_member
 alice, bob = (find_member(int(uid), int(uid), []) for uid in sys.argv[2:])
 print([LayeredRoot([sys.argv[1]], alice).read(name, 99) for name in ("/open", "/closed")])
 LayeredRoot([sys.argv[1]], bob)

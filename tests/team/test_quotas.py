@@ -5,15 +5,15 @@ import signal
 
 import pytest
 
-from asynccontainer.agent.client import Client
+from asynccontainer.client.blocking import Client
 from tests.support.agents import kill_agent
 from tests.support.driver import StandInGpu, StandInSlice, make_driver
 
 # Launches each spec in turn, and prints its status or why it was refused.
 LAUNCH = """
 import json, os, sys
-from asynccontainer.agent.client import Client
-from asynccontainer.agent.protocol import new_id
+from asynccontainer.client.blocking import Client
+from asynccontainer.protocol.frames import new_id
 from asynccontainer.errors import Error
 client = Client({"socket": os.environ["ASYNCCONTAINER_SOCKET"]})
 for spec in json.loads(sys.argv[1]):

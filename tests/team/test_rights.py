@@ -145,7 +145,7 @@ def test_exec_and_cp_have_the_members_rights_too(team, shared, user):
 
 HOLD_TRANSFERS = """
 import sys
-from asynccontainer.agent.client import Client
+from asynccontainer.client.blocking import Client
 client = Client({"socket": sys.argv[1]})
 held = [client.call("files", ref="box") for _ in range(32)]
 print("held")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from asynccontainer.agent.protocol import new_id
-from asynccontainer.engine.admission.fairness import MOST_PASSES
 from asynccontainer.isolators.cgroups.members import pool_memory
+from asynccontainer.protocol.frames import new_id
+from asynccontainer.scheduler.policy import MOST_PASSES
 from tests.limits.inspection import IS_V2, MIB, cgroup_of, touch
 from tests.support.agents import kill_agent
 from tests.support.gate import Gate

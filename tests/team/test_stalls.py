@@ -7,14 +7,15 @@ import os
 import anyio.to_thread
 import pytest
 
-from asynccontainer.agent.protocol import new_id
-from asynccontainer.engine import job, lifecycle, longest_run, supervisor
-from asynccontainer.images.patches import with_patches
+from asynccontainer.auth.principal import find_member
+from asynccontainer.auth.quotas import Quota, Quotas
+from asynccontainer.engine import container as job
+from asynccontainer.engine import lifecycle, longest_run, supervisor
+from asynccontainer.images.chown_layers import with_chown_layers
 from asynccontainer.isolators.filesystem import FilesystemIsolator
-from asynccontainer.runtime import channel
-from asynccontainer.settings.quotas import Quota, Quotas
+from asynccontainer.protocol.frames import new_id
+from asynccontainer.runtime import protocol
 from asynccontainer.spec import parse_spec
-from asynccontainer.userns.members import find_member
 from tests.support.needs import IS_ROOT
 from tests.support.site import sh
 from tests.support.users import FIRST_ID
@@ -33,7 +34,7 @@ async def test_a_terminal_that_was_made_blocking_does_not_hold_back_the_end(site
         status = await launch(engine, sh("read _; exit 3", tty=True))
         with await engine.input(status.id, once=False) as line:
             await anyio.wait_readable(line)
-            (master,) = channel.receive(line, 1)["descriptors"]
+            (master,) = protocol.receive(line, 1)["descriptors"]
         os.set_blocking(master, True)
         os.write(master, b"\n")
         assert (await engine.wait(status.id)).exit_code == 3
@@ -65,7 +66,7 @@ async def test_waiting_for_a_patch_takes_none_of_the_common_threads(tmp_path):
     (layer := tmp_path / "layer").mkdir()
     lock = os.open(layer, os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)
-    patching = asyncio.create_task(with_patches(parse_spec(sh("true")), [str(layer)], MEMBER))
+    patching = asyncio.create_task(with_chown_layers(parse_spec(sh("true")), [str(layer)], MEMBER))
     await anyio.wait_all_tasks_blocked()
     taken = anyio.to_thread.current_default_thread_limiter().borrowed_tokens
     os.close(lock)

@@ -13,6 +13,7 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 from urllib3.util import parse_url
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.images import disk, messages
 from asynccontainer.images.fetching.archives import Tree, extract
@@ -24,7 +25,6 @@ from asynccontainer.linux.attributes import die_with_parent, forbid_dumping
 from asynccontainer.linux.credentials import leave_keys
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.spec.sandbox import Fetch, file_name, is_remote, without_credentials
-from asynccontainer.userns.members import Member
 
 # An archive's headers say how much memory it takes to read them.
 _MOST_MEMORY = 1 << 30

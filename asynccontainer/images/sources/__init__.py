@@ -3,11 +3,11 @@
 import hashlib
 import os
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.images.sources.model import Access, Config, Layer, Resolved, Source, Unavailable
 from asynccontainer.images.sources.rights import is_file, open_regular, status_of, unreadable
 from asynccontainer.spec.images import Reference
 from asynccontainer.spec.problems import show
-from asynccontainer.userns.members import Member
 
 __all__ = [
     "Access",

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from glob import escape, glob
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.errors import Error
 from asynccontainer.images.sources.model import Access
 from asynccontainer.images.sources.rights import is_file, look_as, open_regular
 from asynccontainer.spec.problems import show
-from asynccontainer.userns.members import Member
 
 # A Python that came with its own OpenSSL does not know where the distribution keeps these.
 _BUNDLES = (

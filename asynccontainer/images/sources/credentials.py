@@ -13,6 +13,7 @@ from functools import partial
 
 import msgspec
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.errors import Error
 from asynccontainer.images import gojson
 from asynccontainer.images.sources.model import T
@@ -20,7 +21,6 @@ from asynccontainer.images.sources.rights import is_file, look_as, open_regular,
 from asynccontainer.linux.ids import host_uid
 from asynccontainer.spec.images import DOCKER_HUB, canonical_registry
 from asynccontainer.spec.problems import show
-from asynccontainer.userns.members import Member
 
 _HUB_KEY = "https://index.docker.io/v1/"
 # A login through the browser leaves these too. They are for Docker's account server.

@@ -14,12 +14,12 @@ from typing import IO, Any, Protocol
 
 from isal import igzip, isal_zlib
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images import disk
 from asynccontainer.images.sources.model import CHUNK_SIZE, Access
 from asynccontainer.images.sources.rights import open_regular, status_of, unreadable
 from asynccontainer.spec.problems import show
-from asynccontainer.userns.members import Member
 
 if sys.version_info >= (3, 14):
     from compression import zstd

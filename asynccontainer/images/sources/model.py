@@ -6,8 +6,8 @@ from typing import Self, TypeVar
 
 import msgspec
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.errors import Error
-from asynccontainer.userns.members import Member
 
 CHUNK_SIZE = 1 << 20
 

@@ -5,11 +5,11 @@ import stat
 from collections.abc import Callable
 from typing import IO
 
+from asynccontainer.auth.principal import Member, start_as
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images.sources.model import T, Unavailable
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.spec.problems import show
-from asynccontainer.userns.members import Member, start_as
 
 
 def look_as(member: Member | None, work: Callable[[], T]) -> T:

@@ -133,7 +133,7 @@ def cap_pids(cgroup: Cgroup, count: int) -> None:
     write(cgroup.folder, "pids.max", count)
 
 
-def allow_only(cgroup: Cgroup, devices: Sequence[bpf.Device], *, any_mknod: bool) -> None:
+def allow_only(cgroup: Cgroup, devices: Sequence[bpf.DeviceNumber], *, any_mknod: bool) -> None:
     """With `any_mknod`, other nodes can be made, though still not opened."""
     if cgroup.version == 2:
         try:

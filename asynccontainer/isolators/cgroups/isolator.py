@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Waiting, Workload
 from asynccontainer.isolators.cgroups import (
@@ -21,18 +22,17 @@ from asynccontainer.isolators.cgroups import (
     victims,
     view,
 )
-from asynccontainer.isolators.cgroups.budget import Budget, show_size
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import BUILT_INTO_V2, Parent, Parents
 from asynccontainer.isolators.cgroups.removal import destroy
 from asynccontainer.isolators.cgroups.scope import Scope
 from asynccontainer.linux import capabilities
-from asynccontainer.linux.bpf import Device
+from asynccontainer.linux.bpf import DeviceNumber
 from asynccontainer.linux.cgroups import Hierarchy, can_filter_devices
 from asynccontainer.runtime.plan import LaunchPlan
+from asynccontainer.scheduler.allocator import Budget, show_size
 from asynccontainer.spec import Spec
 from asynccontainer.status import Reason
-from asynccontainer.userns.members import Member
 
 _log = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ class CgroupIsolator(Isolator):
             return
         # Only now, since the merged plan names the devices, and init has made their nodes.
         plan = workload._plan
-        devices: list[Device] = [(each.kind, each.major, each.minor) for each in plan.nodes]
+        devices: list[DeviceNumber] = [(each.kind, each.major, each.minor) for each in plan.nodes]
         devices += [(each.kind, each.major, each.minor) for each in plan.device_rules]
         with explained("restrict the container's devices"):
             controls.allow_only(

@@ -9,15 +9,15 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
+from asynccontainer.auth.principal import Member
+from asynccontainer.auth.quotas import Quota
 from asynccontainer.errors import Error, HostError
 from asynccontainer.isolators.base import Workload
 from asynccontainer.isolators.cgroups import controls
-from asynccontainer.isolators.cgroups.budget import show_size
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import Parent
 from asynccontainer.linux.cgroups import read
-from asynccontainer.settings.quotas import Quota
-from asynccontainer.userns.members import Member
+from asynccontainer.scheduler.allocator import show_size
 
 # The quota that each controller enforces.
 QUOTAS = {"cpu": "cpus", "memory": "memory", "pids": "pids"}

@@ -8,17 +8,17 @@ from functools import partial
 
 import anyio.to_thread
 
+from asynccontainer.auth.principal import run_as
 from asynccontainer.errors import Error, HostError
-from asynccontainer.gpu import mps_home
-from asynccontainer.images.patches import with_patches
+from asynccontainer.gpu.mps import home
+from asynccontainer.images.chown_layers import with_chown_layers
 from asynccontainer.isolators.base import Host, Isolator, Workload
 from asynccontainer.isolators.filesystem import devices, kernel
 from asynccontainer.isolators.filesystem.accounts import account_files
 from asynccontainer.isolators.filesystem.host_view import HostView
-from asynccontainer.runtime.owners import PATCH_SUFFIX
+from asynccontainer.runtime.helpers.chown_layer import PATCH_SUFFIX
 from asynccontainer.runtime.plan import LaunchPlan, Mount
 from asynccontainer.spec import Spec
-from asynccontainer.userns.members import as_member
 
 # Its name in the container's folder.
 SANDBOX = "sandbox"
@@ -38,14 +38,14 @@ class FilesystemIsolator(Isolator):
         devices.check_gpus_can_be_given(workload.spec, self.host._settings)
         await devices.nodes(workload.spec)
         if workload.spec.volumes or workload.spec.rootfs:
-            await as_member(workload.member, partial(check_present, workload.spec))
+            await run_as(workload.member, partial(check_present, workload.spec))
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         spec = workload.spec
         state = self.state(workload)
         if spec.volumes:
             resolve = partial(_resolve, spec, state.get("sources"))
-            state["sources"] = await as_member(workload.member, resolve)
+            state["sources"] = await run_as(workload.member, resolve)
         root = await self._root(workload)
         volumes = [
             Mount(
@@ -83,7 +83,7 @@ class FilesystemIsolator(Isolator):
             os.path.realpath(each) for each in (settings.state_dir, settings.lease_dir) if each
         ]
         ours = [f"/dev/shm{path[len(shm) :]}" for path in paths if path.startswith(f"{shm}/")]
-        return [*ours, mps_home.path()] if mps_home.make() else ours
+        return [*ours, home.path()] if home.make() else ours
 
     async def remains(self, workload: Workload) -> LaunchPlan:
         """The root and volumes of a container that has ended.
@@ -93,7 +93,7 @@ class FilesystemIsolator(Isolator):
         spec, sources = workload.spec, self.state(workload).get("sources", {})
         # After a restart of the engine, the layers are without their patches.
         layers = [each for each in workload.layers if not each.endswith(PATCH_SUFFIX)]
-        layers = list(await with_patches(spec, layers, workload.member))
+        layers = list(await with_chown_layers(spec, layers, workload.member))
         root = await self._root(
             replace(workload, layers=layers, _states=deepcopy(workload._states))
         )

@@ -6,7 +6,7 @@ import stat
 import anyio.to_thread
 
 from asynccontainer.errors import SpecError
-from asynccontainer.gpu.nodes import is_gpu_node
+from asynccontainer.gpu.driver.nodes import is_gpu_node
 from asynccontainer.runtime.plan import DeviceRule, Node
 from asynccontainer.settings import Settings
 from asynccontainer.spec import Spec

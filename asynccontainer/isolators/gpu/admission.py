@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from asynccontainer.gpu.leases import Leases, user_name
+from asynccontainer.gpu.leases.leases import Leases, user_name
 from asynccontainer.gpu.pool import Demand
 from asynccontainer.gpu.shares import Holding, Portion
 from asynccontainer.isolators.base import Waiting, Workload

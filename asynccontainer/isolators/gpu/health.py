@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from asynccontainer.errors import Error, HostError
-from asynccontainer.gpu.cards import Card
+from asynccontainer.gpu.devices import Card
 from asynccontainer.gpu.discovery import Discovery
-from asynccontainer.gpu.leases import Leases
-from asynccontainer.gpu.marks import Marks, fault_in, whole
+from asynccontainer.gpu.driver.volume import find_nvml
+from asynccontainer.gpu.health.monitor import HealthMonitor, Report
+from asynccontainer.gpu.leases.leases import Leases
 from asynccontainer.gpu.pool import Demand
-from asynccontainer.gpu.sentry import Report, Sentry
-from asynccontainer.gpu.volume import find_nvml
+from asynccontainer.gpu.taints import Taints, fault_in, whole
 from asynccontainer.isolators.base import Host, Verdict
 from asynccontainer.linux.descriptors import pidfd_open
 from asynccontainer.linux.process import has_ended
@@ -36,7 +36,7 @@ class Health:
     """`held` gives the UUIDs that this engine's containers hold."""
 
     def __init__(
-        self, host: Host, marks: Marks, leases: Leases, held: Callable[[], Set[str]]
+        self, host: Host, marks: Taints, leases: Leases, held: Callable[[], Set[str]]
     ) -> None:
         self._host = host
         self._held = held
@@ -44,7 +44,7 @@ class Health:
         self._leases = leases
         self._cards: dict[str, Card] = {}
         self._found: Discovery | None = None
-        self._sentry: Sentry | None = None
+        self._sentry: HealthMonitor | None = None
         self._strangers: dict[str, dict[int, str]] = {}
         self._pidfds: dict[int, int] = {}
         self._faulted = asyncio.Event()
@@ -172,7 +172,7 @@ class Health:
         if self._recheck is None:
             self._recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._nudge)
 
-    def _stand_guard(self, found: Discovery) -> Sentry | None:
+    def _stand_guard(self, found: Discovery) -> HealthMonitor | None:
         if found is not self._found:
             self._stand_down()
             self._found = found
@@ -182,7 +182,7 @@ class Health:
             gpus: dict[str, list[str]] = {uuid: [] for uuid in self._held() - self._cards.keys()}
             for card in self._cards.values():
                 gpus.setdefault(whole(card), []).extend([card.uuid] if card.mig else [])
-            self._sentry = Sentry(
+            self._sentry = HealthMonitor(
                 lambda: find_nvml(self._host.folder, driver, found.version),
                 gpus,
                 looks_for_strangers=self._host._settings.nvidia_strangers == "wait",

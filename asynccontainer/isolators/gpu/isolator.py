@@ -16,17 +16,17 @@ import anyio
 import anyio.to_thread
 
 from asynccontainer.errors import Error, HostError, SettingsError
-from asynccontainer.gpu import volume
 from asynccontainer.gpu.discovery import Discovery, discover
-from asynccontainer.gpu.driver import Driver
+from asynccontainer.gpu.driver import volume
+from asynccontainer.gpu.driver.files import Driver
+from asynccontainer.gpu.driver.injection import Injector
+from asynccontainer.gpu.driver.nodes import container_nodes, missing_nodes, slice_nodes
 from asynccontainer.gpu.drm import drm_nodes
-from asynccontainer.gpu.fitting import Fitter
-from asynccontainer.gpu.leases import Leases
-from asynccontainer.gpu.marks import Marks
-from asynccontainer.gpu.nodes import container_nodes, missing_nodes, slice_nodes
+from asynccontainer.gpu.leases.leases import Leases
+from asynccontainer.gpu.leases.records import Record
 from asynccontainer.gpu.pool import Pool
-from asynccontainer.gpu.records import Record
 from asynccontainer.gpu.shares import Holding
+from asynccontainer.gpu.taints import Taints
 from asynccontainer.gpu.uvm import ensure_uvm
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Waiting, Workload
 from asynccontainer.isolators.gpu import admission, limits, mps
@@ -60,7 +60,7 @@ class GpuIsolator(Isolator):
         settings = host._settings
         stated = (settings.gpu_count, settings.nvidia_gpu_devices, settings.nvidia_driver_root)
         self._is_lazy = all(value is None for value in stated)
-        marks, ignores_users = Marks(host.state), settings.nvidia_user_leases == "ignore"
+        marks, ignores_users = Taints(host.state), settings.nvidia_user_leases == "ignore"
         self._leases = Leases(
             settings.lease_dir, host.engine_id, host.wake, marks, ignores_users=ignores_users
         )
@@ -72,7 +72,7 @@ class GpuIsolator(Isolator):
         self._discovering = anyio.Lock()
         self._next_retry = 0.0
         self._volumes: dict[tuple[Driver, frozenset[str]], Path] = {}
-        self._fitter = Fitter()
+        self._fitter = Injector()
         self._unfit: WeakKeyDictionary[Workload, Set[str]] = WeakKeyDictionary()
         self._nodeless: WeakKeyDictionary[Workload, Set[str]] = WeakKeyDictionary()
         self._building = anyio.Lock()

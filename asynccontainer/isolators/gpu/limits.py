@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from asynccontainer.errors import Error
-from asynccontainer.gpu.cards import Card
+from asynccontainer.gpu.devices import Card
 from asynccontainer.isolators.base import Workload
 from asynccontainer.isolators.cgroups import cpuset, dmem
 from asynccontainer.isolators.cgroups.isolator import explained, recorded_cgroups

@@ -11,12 +11,12 @@ from typing import Any
 import anyio
 
 from asynccontainer.errors import Error
-from asynccontainer.gpu.cards import Card
-from asynccontainer.gpu.driver import Driver
-from asynccontainer.gpu.mps_daemon import Daemon, programs
-from asynccontainer.gpu.mps_entry import PIPES, SHM
+from asynccontainer.gpu.devices import Card
+from asynccontainer.gpu.driver.files import Driver
+from asynccontainer.gpu.driver.volume import capabilities_of
+from asynccontainer.gpu.mps.daemon import MpsDaemon, programs
+from asynccontainer.gpu.mps.entry import PIPES, SHM
 from asynccontainer.gpu.pool import VOLTA
-from asynccontainer.gpu.volume import capabilities_of
 from asynccontainer.isolators.base import Host, Verdict, Workload
 from asynccontainer.runtime.plan import Mount, Plan
 from asynccontainer.spec import GpuRequest, Spec
@@ -83,8 +83,8 @@ class Mps:
         self._revivals: dict[str, list[float]] = {}
 
     @property
-    def _daemons(self) -> dict[str, Daemon]:
-        return {key: Daemon(record) for key, record in self._host.state.get("mps", {}).items()}
+    def _daemons(self) -> dict[str, MpsDaemon]:
+        return {key: MpsDaemon(record) for key, record in self._host.state.get("mps", {}).items()}
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
         """`watch` comes next, and revives a daemon that died meanwhile."""
@@ -105,7 +105,7 @@ class Mps:
         async with self._locks[key]:
             daemon = self._daemons.get(key)
             if daemon is None:
-                daemon = Daemon.describe(driver, card.uuid)
+                daemon = MpsDaemon.describe(driver, card.uuid)
                 self._host.state.setdefault("mps", {})[key] = daemon.record
                 await self._host.checkpoint()  # Before its folder exists.
             if not (daemon.is_alive() and await daemon.answers()):

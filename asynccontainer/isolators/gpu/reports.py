@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from asynccontainer.gpu.cards import Card, Link, Pcie
+from asynccontainer.gpu.devices import Card, Link, Pcie
 from asynccontainer.gpu.discovery import Discovery
-from asynccontainer.gpu.leases import Leases, user_name
-from asynccontainer.gpu.meter import Meter
-from asynccontainer.gpu.samples import Sample
-from asynccontainer.gpu.strangers import name_if_stranger
-from asynccontainer.gpu.volume import find_nvml
+from asynccontainer.gpu.driver.volume import find_nvml
+from asynccontainer.gpu.health.external_processes import name_if_stranger
+from asynccontainer.gpu.leases.leases import Leases, user_name
+from asynccontainer.gpu.nvml.sampler import Sampler
+from asynccontainer.gpu.nvml.samples import Sample
 from asynccontainer.isolators.base import Workload
 from asynccontainer.linux.process import stat_fields
 from asynccontainer.status import Gpu, Holder, Mig
@@ -36,7 +36,7 @@ class Reports:
     def __init__(self, leases: Leases, volumes: Path) -> None:
         self._volumes = volumes
         self._leases = leases
-        self._meter = Meter()
+        self._meter = Sampler()
 
     async def detail(self, found: Discovery | None, gpus: list[Gpu]) -> None:
         readings = await self._read(found, _POOL_SECONDS)

@@ -15,13 +15,13 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Host, Waiting, Workload
 from asynccontainer.isolators.network import changes, firewalls, host_ports, names, nft, subnets
 from asynccontainer.isolators.network.endpoint import Endpoint, Owner, bridge_name
 from asynccontainer.linux.process import boot_id
 from asynccontainer.runtime.plan import LaunchPlan
-from asynccontainer.userns.members import Member
 
 if TYPE_CHECKING:
     from asynccontainer.isolators.network.wiring import Wiring

@@ -12,6 +12,7 @@ from typing import Any
 
 import anyio
 
+from asynccontainer.auth.userns import user_namespace
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError, error_for
 from asynccontainer.isolators.base import Host, Verdict, Workload
 from asynccontainer.isolators.network import host_ports
@@ -20,12 +21,11 @@ from asynccontainer.isolators.network.endpoint import uplinks
 from asynccontainer.isolators.network.names import host_resolvers, name_files
 from asynccontainer.linux.descriptors import pidfd_open
 from asynccontainer.linux.process import Identity, identify, is_alive, open_process, send_signal
+from asynccontainer.runtime.interpreter import python_command, python_environment
 from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.spec import Spec
 from asynccontainer.spec.network import HOST_GATEWAY
 from asynccontainer.status import Reason
-from asynccontainer.userns import user_namespace
-from asynccontainer.userns.interpreter import python_command, python_environment
 
 # The programs would take each of these to the host's loopback, or to its multicast listeners.
 _ALWAYS_CLOSED = ("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", programs.SUBNET)
@@ -207,7 +207,7 @@ def _start_uplink(folder: Path, pid: int) -> subprocess.Popen[bytes]:
     descriptors = [namespace.descriptor(), init := pidfd_open(pid)]
     try:
         return subprocess.Popen(
-            python_command("runtime.uplink:main", *map(str, descriptors)),
+            python_command("runtime.helpers.user_network:main", *map(str, descriptors)),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

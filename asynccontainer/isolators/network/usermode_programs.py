@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asynccontainer.errors import Error
-from asynccontainer.runtime.uplink import NAMESPACE, RUNTIME_DIRECTORIES, SOCKET
+from asynccontainer.runtime.helpers.user_network import NAMESPACE, RUNTIME_DIRECTORIES, SOCKET
 from asynccontainer.spec.network import Port
 
 # Every container has this network to itself. The numbers are fixed in slirp4netns.

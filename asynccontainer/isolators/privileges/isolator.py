@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import anyio.to_thread
 
+from asynccontainer.auth.userns import user_namespace
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
 from asynccontainer.isolators.privileges import capabilities
 from asynccontainer.isolators.privileges.default_filter import RELEVANT_CAPABILITIES, default_filter
@@ -13,7 +14,6 @@ from asynccontainer.isolators.privileges.rlimits import Rlimits
 from asynccontainer.linux.capabilities import NAMES, held_capabilities, mask_of, names_in
 from asynccontainer.linux.ids import own_ids
 from asynccontainer.runtime.plan import LaunchPlan
-from asynccontainer.userns import user_namespace
 
 
 class PrivilegeIsolator(Isolator):

@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 import anyio.to_thread
 import msgspec
 
+from asynccontainer.auth.principal import Member, run_as
 from asynccontainer.errors import SpecError
 from asynccontainer.images import gojson
 from asynccontainer.isolators.privileges import filters, programs
@@ -20,7 +21,6 @@ from asynccontainer.isolators.privileges.filters import Condition, Filter, Rule
 from asynccontainer.linux.libc import MACHINE
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.spec.problems import advice, show
-from asynccontainer.userns.members import Member, as_member
 
 _MAX_SIZE = 1 << 20
 _NO_EFFECTS = os.O_NONBLOCK | os.O_NOCTTY
@@ -113,7 +113,7 @@ async def load_members_profile(
 ) -> bytes:
     """Read with the member's rights. The filter lets no call pass that `bound` would not."""
     with _explained(path):
-        raw = await as_member(member, lambda: _read(path, open_plainly))
+        raw = await run_as(member, lambda: _read(path, open_plainly))
         program = await anyio.to_thread.run_sync(_compile, raw, capabilities)
         return await anyio.to_thread.run_sync(_within, program, bound) if bound else program
 

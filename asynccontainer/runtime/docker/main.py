@@ -5,10 +5,10 @@ import os
 import socket
 from typing import Any
 
-from asynccontainer.runtime import channel
-from asynccontainer.runtime.docker.attendant import Attendant
+from asynccontainer.runtime import protocol
 from asynccontainer.runtime.docker.calls import Docker
-from asynccontainer.runtime.docker.keeper import Keeper
+from asynccontainer.runtime.docker.exec_shim import Keeper
+from asynccontainer.runtime.docker.init_shim import Attendant
 from asynccontainer.runtime.steps import Failure, step
 
 
@@ -23,7 +23,7 @@ def main(role: str, order_file: str, line_end: str, *request_file: str) -> None:
             else:
                 Attendant(docker, order, line).run()
     except Failure as failure:
-        channel.send(line, "failed", (), **failure.as_fields())
+        protocol.send(line, "failed", (), **failure.as_fields())
 
 
 def _load(descriptor: str) -> Any:

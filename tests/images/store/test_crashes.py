@@ -12,8 +12,8 @@ from contextlib import aclosing
 
 import pytest
 
-from asynccontainer.agent.protocol import new_id
 from asynccontainer.engine import provisioning
+from asynccontainer.protocol.frames import new_id
 from asynccontainer.spec import parse_spec
 from tests.images.store.paced import bulky, layer_folders, pull, until_reading, workers
 from tests.support.agents import kill_agent

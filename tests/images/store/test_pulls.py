@@ -6,9 +6,9 @@ from contextlib import aclosing, closing
 
 import pytest
 
-from asynccontainer.agent.protocol import new_id
 from asynccontainer.errors import Error
 from asynccontainer.images import pull as pulling
+from asynccontainer.protocol.frames import new_id
 from asynccontainer.spec import parse_spec
 from tests.images.store.paced import (
     PacedRegistry,

@@ -3,7 +3,7 @@
 import pytest
 
 from asynccontainer.errors import Error, NotFoundError
-from asynccontainer.images import shelf
+from asynccontainer.images import layer_store as shelf
 from tests.images.store.paced import bulky, layer_folders, pull, stored_files, until_reading
 from tests.support.images import busybox_image, file, layer
 from tests.support.site import launch, output, run, sh

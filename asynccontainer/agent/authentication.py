@@ -1,0 +1,159 @@
+"""Who is at the other end of a connection. Only the kernel's word counts."""
+
+import codecs
+import ctypes
+import errno
+import grp
+import os
+import pwd
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from asynccontainer.auth.principal import Member, find_member
+from asynccontainer.errors import Error, SettingsError
+from asynccontainer.linux.paths import open_plainly
+from asynccontainer.spec.paths import VIEW, View
+from asynccontainer.spec.problems import show
+
+_CREDENTIALS = struct.Struct("iII")
+_SO_PEERGROUPS = 59
+_SUBORDINATE_IDS = "/etc/subuid"
+_LARGEST_ID = (1 << 32) - 2
+
+# Python's own getsockopt stops at 1024 bytes, and a user may be in more groups than fit there.
+_getsockopt = ctypes.CDLL(None, use_errno=True).getsockopt
+
+
+class Group(NamedTuple):
+    name: str
+    gid: int
+
+
+class Caller(NamedTuple):
+    """`pid` is 0 outside our pid namespace. `groups` is None for root and the agent's own user."""
+
+    pid: int
+    uid: int
+    gid: int
+    groups: tuple[int, ...] | None = None
+
+    def as_member(self) -> Member:
+        """It blocks, since the host may have to ask a directory server."""
+        try:
+            pwd.getpwuid(self.uid)
+        except KeyError:
+            # Subordinate ids that a directory server grants cannot be listed, but have no account.
+            raise Error(f"uid {self.uid} has no account on this host; call as yourself") from None
+        return find_member(self.uid, self.gid, self.groups or ())
+
+
+def find_group(text: str) -> Group:
+    if os.geteuid() != 0:
+        raise SettingsError("--socket-group is only for an agent that root runs; leave it out")
+    try:
+        return Group(text, grp.getgrnam(text).gr_gid)
+    except KeyError:
+        if text.isascii() and text.isdecimal() and len(text) <= 10 and int(text) <= _LARGEST_ID:
+            return Group(text, int(text))
+    raise SettingsError(
+        f"--socket-group: this host has no group {show(text)}; make it with `groupadd`"
+    )
+
+
+def admit(connection: socket.socket, group: Group | None) -> Caller:
+    """Raises the refusal. `group` is that of the socket which the caller came through."""
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, gid = _CREDENTIALS.unpack(raw)
+    if uid in (0, os.geteuid()):
+        return Caller(pid, uid, gid)
+    if group is None:
+        raise Error(
+            f"this agent serves only root and its owner (uid {os.geteuid()}); "
+            "give a --state-dir of your own"
+        )
+    groups = _peer_groups(connection)
+    if group.gid != gid and group.gid not in groups:
+        raise Error(
+            f"this agent serves only root and the group {show(group.name)}; "
+            "have root add you and log in again, or give a --state-dir of your own"
+        )
+    # Whoever owns a range can take each of its ids, and would get a quota with each.
+    if any(uid in ids for ids in _subordinate_ranges()):
+        raise Error(
+            f"uid {uid} is somebody's subordinate id in {_SUBORDINATE_IDS}; "
+            "call as yourself, from outside any container"
+        )
+    return Caller(pid, uid, gid, groups)
+
+
+def _peer_groups(connection: socket.socket) -> tuple[int, ...]:
+    size = ctypes.c_uint32(0)
+    while True:
+        groups = (ctypes.c_uint32 * (size.value // 4))()
+        option = (socket.SOL_SOCKET, _SO_PEERGROUPS, groups, ctypes.byref(size))
+        if _getsockopt(connection.fileno(), *option) == 0:
+            return tuple(groups)
+        if (number := ctypes.get_errno()) != errno.ERANGE:  # That one comes with the size.
+            raise OSError(number, os.strerror(number))
+
+
+def _subordinate_ranges() -> list[range]:
+    try:
+        found = os.stat(_SUBORDINATE_IDS)
+        return _read_ranges((found.st_ino, found.st_ctime_ns, found.st_size))
+    except FileNotFoundError:
+        return []
+
+
+@lru_cache(maxsize=1)
+def _read_ranges(_version: object) -> list[range]:
+    lines = Path(_SUBORDINATE_IDS).read_bytes().splitlines()
+    rows = [line.strip().split(b":")[1:] for line in lines if not line.startswith(b"#")]
+    numbers = [map(int, row) for row in rows if len(row) == 2 and all(map(bytes.isdigit, row))]
+    return [range(first, first + count) for first, count in numbers]
+
+
+_T = TypeVar("_T")
+
+# A spec file may need these, and that thread may be unable to load them.
+for _encoding in ("utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be"))):
+    codecs.lookup(_encoding)
+
+
+class MemberView(View):
+    """/proc/self is the agent here, so its links to open files are never followed."""
+
+    def __init__(self, home: str) -> None:
+        self._home = home
+
+    def run(self, work: Callable[[], _T]) -> _T:
+        VIEW.set(self)
+        return work()
+
+    def expand(self, path: str) -> str:
+        return self._home + path.removeprefix("~")
+
+    def resolve(self, path: str) -> str:
+        try:
+            with _opened(path) as node:
+                return os.readlink(f"/proc/self/fd/{node}")
+        except OSError:
+            return path  # Whoever uses it gets the same error.
+
+    def mode(self, path: str) -> int:
+        with _opened(path) as node:
+            return os.fstat(node).st_mode
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[int]:
+    node = open_plainly(path, os.O_PATH)
+    try:
+        yield node
+    finally:
+        os.close(node)

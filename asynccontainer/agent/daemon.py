@@ -1,0 +1,324 @@
+"""An engine that holds its state directory and answers on that directory's socket."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from enum import Enum
+
+import anyio
+import anyio.to_thread
+
+from asynccontainer.agent import upgrade, upkeep
+from asynccontainer.agent.authentication import Group, find_group
+from asynccontainer.agent.configuration import Configuration
+from asynccontainer.agent.server import Server
+from asynccontainer.agent.state_lock import StateLock, listening_on_port
+from asynccontainer.agent.watchdog_control import WatchdogControl
+from asynccontainer.client.locator import Locator, spawn
+from asynccontainer.client.state_directory import CLAIM_SUFFIX, StateDirectory
+from asynccontainer.engine.engine import Engine, open_engine
+from asynccontainer.engine.prewarm import Prewarmed
+from asynccontainer.errors import Error, SettingsError
+from asynccontainer.linux.process import is_alive
+from asynccontainer.settings import Settings
+
+_PROGRAM_CHECK_SECONDS = 0.25
+
+_log = logging.getLogger(__name__)
+
+
+class Role(Enum):
+    BACKGROUND = "a background agent"
+    FOREGROUND = "an agent"
+    EMBEDDED = "a Python program's Containerizer"
+
+
+def sockets_of(settings: Settings) -> dict[str, Group | None]:
+    """Where an agent listens, and the group that it serves there."""
+    own = StateDirectory(str(settings.state_dir)).socket
+    group = find_group(settings.socket_group) if settings.socket_group else None
+    if settings.socket and os.path.realpath(settings.socket) != os.path.realpath(own):
+        return {own: None, str(settings.socket): group}
+    if group:
+        raise SettingsError("--socket-group needs a --socket outside the state directory")
+    return {own: None}
+
+
+class Daemon:
+    """An engine, its locks, its sockets and its watchdog.
+
+    `leaving` is set when it is time to go: by whoever runs the host, or on a client's word.
+    An agent also goes once `outdated` is set, to hand over to the release that replaced its own.
+    `restarts` counts the watchdog's in a row. With a service manager, there is no watchdog.
+    """
+
+    service: Engine
+
+    def __init__(
+        self,
+        explicit: dict[str, str],
+        role: Role,
+        leaving: asyncio.Event,
+        *,
+        restarts: int = 0,
+        has_manager: bool = False,
+    ) -> None:
+        self._configuration = Configuration(
+            explicit, embedded=role is Role.EMBEDDED, background=role is Role.BACKGROUND
+        )
+        self._settings = self._configuration.settings
+        self._state = StateDirectory(str(self._settings.state_dir))
+        with self._configuration.naming_saved():
+            self._sockets = sockets_of(self._settings)
+        self._role = role
+        self._leaving = leaving
+        self.outdated = asyncio.Event()
+        self._has_manager = has_manager
+        self._makes_way = False
+        self._work_waits = False
+        # Whether the program whose settings are in force is leaving, or has gone.
+        self._ends_program = role is Role.EMBEDDED
+        step = self._settings.batch_step
+        self._watchdog = WatchdogControl(self._state, restarts, step.keeper if step else None)
+
+    @asynccontextmanager
+    async def serving(
+        self, gate: int | None = None, head_start: Prewarmed | None = None
+    ) -> AsyncIterator[Engine]:
+        """Take the directory, recover, and answer clients until the block ends."""
+        state_lock = StateLock(self._state, gate)
+        has_begun = False
+        # Closed last: whatever goes wrong from here on, an armed watchdog starts another agent.
+        with closing(self._watchdog):
+            try:
+                with closing(state_lock):
+                    async with self._running(state_lock, head_start):
+                        has_begun = True
+                        yield self.service
+            except SettingsError as error:
+                # A slip in our settings must not strand the queue of the agent that made way.
+                if state_lock.took_over:
+                    with suppress(Error):
+                        await self._start_successor()
+                if has_begun:
+                    raise
+                raise self._configuration.explained(error) from None
+            if self._work_waits and self._ends_program:
+                await self._start_successor()
+            if not self._makes_way:
+                self._watchdog.dismiss()
+
+    @asynccontextmanager
+    async def _running(
+        self, state_lock: StateLock, head_start: Prewarmed | None
+    ) -> AsyncIterator[None]:
+        take_over = self._role is not Role.BACKGROUND
+        await state_lock.begin(self._leaving, take_over=take_over, check=self._check_claim)
+        async with self._within_step(), open_engine(self._settings, head_start) as self.service:
+            self._database = upkeep.Anchor(os.path.join(self._state.path, "state.db"))
+            if self._role is Role.BACKGROUND:
+                await self.service.place(os.getpid())
+            async with self._answering(), self._configuration.kept(self.service):
+                self._watchdog.begin(self._needs_watchdog, self._place_watchdog)
+                state_lock.open_gate()
+                yield
+                # Clients wait at the gate, and start no agent from a half-installed release.
+                gate = state_lock.close_gate() if self._is_upgrading() else None
+                is_needed = self._is_needed()
+            self._work_waits = self.service.has_waiting_work() and self._database.holds()
+            if not (self._work_waits and self._expects_successor()):
+                await self._watchdog.settle()
+                self._watchdog.dismiss()  # At once, in case we are killed for closing too slowly.
+        if self._is_upgrading():
+            await self._hand_over(state_lock, gate, is_needed)
+
+    def _is_needed(self) -> bool:
+        return not (self.service.is_idle() and self._server.deserted.is_set())
+
+    def _is_upgrading(self) -> bool:
+        may = self._role is not Role.EMBEDDED and not self._leaving.is_set()
+        return may and self.outdated.is_set() and self._database.holds()
+
+    def _expects_successor(self) -> bool:
+        return self._ends_program or self._makes_way or self._is_upgrading()
+
+    def _check_claim(self) -> None:
+        if self._settings.batch_step or os.path.exists(self._state.socket + CLAIM_SUFFIX):
+            from asynccontainer.integrations.slurm.claims import check_directory
+
+            check_directory(self._state, self._settings.batch_step)
+
+    @asynccontextmanager
+    async def _within_step(self) -> AsyncIterator[None]:
+        if (step := self._settings.batch_step) is None:
+            yield
+            return
+        from asynccontainer.integrations.slurm import leftovers
+
+        await leftovers.sweep(step)
+        yield
+        if step.keeper and not is_alive(step.keeper):
+            await leftovers.discard(step, self._state)
+
+    async def _leave_with_step(self) -> None:
+        await self.service.end_with_step()
+        self.leave()
+
+    async def _leave_with_program(self) -> None:
+        while not self._is_handing_back():  # noqa: ASYNC110
+            await asyncio.sleep(_PROGRAM_CHECK_SECONDS)
+
+    def _is_handing_back(self) -> bool:
+        """Whether we leave so that the operator's settings apply again. Begins that if due."""
+        if self._configuration.is_outlived() and not self._leaving.is_set():
+            self._ends_program = True
+            self.leave()
+        return self._ends_program and self._role is Role.BACKGROUND
+
+    async def receive(self, pid: int, stated: dict[str, str]) -> str | None:
+        """Take note of a client, and give the reason if it may not ask for GPUs."""
+        self._configuration.note_client(pid, stated)
+        if self._is_handing_back():
+            await anyio.sleep_forever()  # The client repeats its request to the next agent.
+        return self._configuration.gpu_refusal(stated)
+
+    @asynccontextmanager
+    async def _answering(self) -> AsyncIterator[None]:
+        if step := self._settings.batch_step:
+            from asynccontainer.integrations.slurm.leftovers import register
+
+            register(step, self._sockets)
+        with ExitStack() as stack:
+            for_scrapers = self._listen_for_scrapers(stack)
+            try:
+                async with anyio.create_task_group() as tasks:
+                    self._server = Server(self, self._settings, tasks)
+                    sockets = upkeep.Sockets(self._sockets, self._server.accept, tasks)
+                    await sockets.open()
+                    tasks.start_soon(self._follow_work)
+                    tasks.start_soon(self._follow_files, sockets)
+                    if self._configuration.ends_with_program:
+                        tasks.start_soon(self._leave_with_program)
+                    if step:
+                        tasks.start_soon(self._leave_with_step)
+                    if for_scrapers:
+                        from asynccontainer.agent.metrics.server import MetricsServer
+
+                        metrics = MetricsServer(self.service, await self.service.last_event())
+                        tasks.start_soon(metrics.serve, for_scrapers)
+                    yield
+                    tasks.cancel_scope.cancel()
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            finally:
+                self._watchdog.freeze()
+
+    def _needs_watchdog(self) -> bool:
+        return not self._has_manager and self.service.has_waiting_work()
+
+    def _place_watchdog(self, pid: int) -> asyncio.Future[None] | None:
+        """Have it outlive our login or service. A background agent's children do already."""
+
+        async def place() -> None:
+            with suppress(Error):  # The launcher's placement has reported the same.
+                await self.service.place(pid)
+
+        return None if self._role is Role.BACKGROUND else asyncio.create_task(place())
+
+    async def _follow_work(self) -> None:
+        while True:
+            self._watchdog.adjust()
+            self._check_release()  # inotify misses what another host installs on a shared disk.
+            await self.service.next_transition()
+
+    async def _follow_files(self, sockets: upkeep.Sockets) -> None:
+        async def repair() -> bool:
+            if not self._database.holds():  # The directory is being removed.
+                self._watchdog.freeze()
+                self._watchdog.dismiss()
+                sockets.close(self._state.socket)
+                scope.cancel()
+                return True
+            self._watchdog.check_fifo()
+            self._check_release()
+            return await sockets.restore()
+
+        directories = {upgrade.PACKAGE, *map(os.path.dirname, self._sockets)}
+        with anyio.CancelScope() as scope:
+            await upkeep.follow(directories, repair)
+
+    def _check_release(self) -> None:
+        if self.outdated.is_set() or not upgrade.has_begun() or not self._database.holds():
+            return
+        self.outdated.set()
+        if self._role is Role.EMBEDDED:
+            _log.warning("asynccontainer was installed anew; restart this program to use it")
+        else:
+            _log.warning("asynccontainer was installed anew; handing over to the new release")
+
+    async def _hand_over(self, state_lock: StateLock, gate: int | None, is_needed: bool) -> None:
+        """Wait for the new release. A background agent starts it; a foreground one becomes it."""
+        if is_needed or self._role is Role.FOREGROUND:
+            await upgrade.wait_until_done(self._leaving)
+        state_lock.unlock()
+        is_due = self._role is Role.BACKGROUND and is_needed and not self._leaving.is_set()
+        if is_due and gate is not None:  # Without the gate, somebody else is starting one.
+            await anyio.to_thread.run_sync(
+                spawn, self._state, {"state_dir": self._state.path}, gate
+            )
+
+    def _listen_for_scrapers(self, stack: ExitStack) -> socket.socket | None:
+        if self._settings.metrics is None:
+            return None
+        address, port = self._settings.metrics
+        try:
+            return stack.enter_context(listening_on_port(address, port))
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            text = f"--metrics: cannot listen on port {port} of {address}: {cause}"
+            if self._role is not Role.BACKGROUND:
+                raise SettingsError(f"{text}\nChoose another port or address.") from None
+            _log.warning("%s", text)  # A taken port must not keep users from their containers.
+            return None
+
+    async def _start_successor(self) -> None:
+        locator = Locator({"state_dir": self._state.path})
+        await anyio.to_thread.run_sync(lambda: locator.reach().close())
+
+    def check_may_leave(self, takeover: bool) -> None:
+        if self._role is Role.BACKGROUND or (self._role is Role.FOREGROUND and not takeover):
+            self._makes_way = takeover  # Then the watchdog stays, in case the newcomer fails.
+            return
+        if self._role is Role.EMBEDDED:
+            remedy = "end that program"
+        else:
+            remedy = "end it with `asynccontainer agent stop`"
+        if takeover:
+            remedy = f"use it through connect(), {remedy}, or give another --state-dir"
+        raise Error(
+            f"{self._state.path} is in use by {self._role.value} (pid {os.getpid()}); {remedy}"
+        )
+
+    async def reload_when(self, asked: asyncio.Event) -> None:
+        await self._configuration.reload_when(asked, self.service.use_quotas)
+
+    def leave(self) -> None:
+        self._leaving.set()
+
+    async def leave_when_unused(self, usual: float) -> None:
+        """Leave once about `usual` seconds have passed with no client and no live container."""
+        if (seconds := self._configuration.linger(usual)) is None:
+            return None
+        server = self._server
+        while True:
+            await self.service.idle()
+            await server.deserted.wait()
+            visits = server.visits
+            if self.service.is_idle() and server.deserted.is_set():
+                await asyncio.sleep(seconds)
+                # Only a client can have brought new work.
+                if server.visits == visits:
+                    return self.leave()

@@ -1,0 +1,163 @@
+"""What a member may ask for. A field that is in no class here is refused whenever it is set."""
+
+from collections.abc import Callable, Iterator, Mapping
+from ipaddress import ip_address
+from math import inf
+from typing import Any
+
+import msgspec
+
+from asynccontainer.auth.quotas import Quota
+from asynccontainer.errors import SpecError
+from asynccontainer.isolators import Workload
+from asynccontainer.isolators.privileges import capabilities, rlimits
+from asynccontainer.isolators.privileges.isolator import permit_any_profile
+from asynccontainer.spec import Capabilities, GpuRequest, Spec
+from asynccontainer.spec.execs import ExecRequest
+from asynccontainer.spec.model import Resources
+from asynccontainer.spec.network import Port
+from asynccontainer.spec.paths import Volume
+from asynccontainer.spec.privileges import Limit
+from asynccontainer.spec.problems import show
+from asynccontainer.spec.sandbox import Fetch, SandboxVolume
+from asynccontainer.spec.tmpfs import Tmpfs
+
+# Gives what is too much in a value, each with the quota's key that would allow it, if one does.
+_Excesses = Iterator[tuple[str, str | None]]
+_Rule = Callable[[Any, Quota], _Excesses]
+
+_FIRST_FREE_PORT = 1024
+
+
+def _safe(_value: object, _quota: Quota) -> _Excesses:
+    return iter(())
+
+
+def _all_safe(*names: str) -> dict[str, _Rule]:
+    return dict.fromkeys(names, _safe)
+
+
+def _needs(key: str, applies: Callable[[Any], object]) -> _Rule:
+    def rule(value: object, quota: Quota) -> _Excesses:
+        if applies(value) and not getattr(quota, key):
+            yield show(value), key
+
+    return rule
+
+
+def _listed_in(key: str) -> _Rule:
+    return lambda names, quota: (
+        (show(name), key) for name in names if name not in getattr(quota, key)
+    )
+
+
+def _added_capabilities(names: tuple[str, ...], quota: Quota) -> _Excesses:
+    if "ALL" not in quota.capabilities:
+        allowed = (*capabilities.DEFAULT, *quota.capabilities)
+        yield from ((name, "capabilities") for name in names if name not in allowed)
+
+
+def _raised_limits(limits: Mapping[str, tuple[Limit, Limit]], quota: Quota) -> _Excesses:
+    def amount(limit: Limit) -> float:
+        return inf if limit == "unlimited" else limit
+
+    for stated, (_soft, hard) in limits.items():
+        name = "nofile" if stated == "ofile" else stated
+        ceiling = max(rlimits.DEFAULTS[name][1], amount(quota.rlimits.get(name, 0)))
+        if amount(hard) > ceiling:
+            yield f"{name} above {ceiling}", "rlimits"
+
+
+def _only_native(name: str, _quota: Quota) -> _Excesses:
+    if name != "native":  # Whoever can have Docker run a container is root.
+        yield show(name), None
+
+
+CLASSES: dict[type, dict[str, _Rule]] = {
+    Spec: {
+        # These act inside the container, whose ids and capabilities are its user namespace's.
+        **_all_safe("name", "command", "entrypoint", "env", "workdir", "user", "hostname"),
+        **_all_safe("dns", "hosts", "stdin", "tty", "read_only", "labels", "pull", "log_limit"),
+        **_all_safe("argv0", "keep_program", "default_workdir", "sandbox", "sandbox_volumes"),
+        # Opened with the member's rights.
+        **_all_safe("image", "rootfs", "fetch"),
+        # The queue holds these to the quota.
+        **_all_safe("timeout", "queue_timeout", "priority", "restart", "stop_grace"),
+        # Each of their own fields is classed below.
+        **_all_safe("resources", "volumes", "tmpfs", "ports", "capabilities"),
+        "devices": _listed_in("devices"),
+        "isolators": _listed_in("isolators"),
+        "network": _needs("host_network", lambda name: name not in ("none", "bridge")),
+        "allow": _needs("host_network", bool),
+        "ipc": _needs("host_ipc", lambda name: name != "private"),
+        # The privileges isolator judges a profile's file, as it reads it.
+        "seccomp": _needs("unconfined", lambda name: name == "unconfined"),
+        "rlimits": _raised_limits,
+        "containerizer": _only_native,
+    },
+    Resources: _all_safe("cpus", "memory", "pids", "shm", "gpus"),
+    GpuRequest: {
+        **_all_safe("count", "devices", "min_memory", "model", "capabilities", "share", "mig"),
+        **_all_safe("memory", "cpu_affinity"),
+        "mps": _needs("mps", bool),
+    },
+    Volume: _all_safe("source", "target", "read_only"),
+    SandboxVolume: _all_safe("source", "target", "read_only"),
+    Fetch: _all_safe("uri", "extract", "executable", "output_file"),
+    Tmpfs: _all_safe("target", "size", "mode", "uid", "gid", "exec"),
+    Port: {
+        **_all_safe("container", "protocol", "env"),
+        "address": _needs("host_network", lambda address: not ip_address(address).is_loopback),
+        "host": _needs("low_ports", lambda port: port and port < _FIRST_FREE_PORT),
+    },
+    Capabilities: {"add": _added_capabilities, "drop": _safe},
+    ExecRequest: _all_safe(
+        "command", "env", "user", "workdir", "timeout", "stdin", "tty", "window"
+    ),
+}
+
+
+def check(workload: Workload, quota: Quota) -> None:
+    """Refuse all that a member's spec may not have, in one error."""
+    _refuse(workload.spec, quota)
+    if quota.unconfined:
+        permit_any_profile(workload)
+
+
+def check_exec(request: ExecRequest) -> None:
+    _refuse(request, Quota())
+
+
+def _refuse(request: msgspec.Struct, quota: Quota) -> None:
+    if refusals := list(_refusals(request, quota, "")):
+        raise SpecError("\n".join(refusals))
+
+
+def _refusals(value: object, quota: Quota, place: str) -> Iterator[str]:
+    if isinstance(value, tuple | list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _refusals(item, quota, f"{place}[{key}]")
+    if not isinstance(value, msgspec.Struct):
+        return
+    rules = CLASSES.get(type(value), {})
+    for name in value.__struct_fields__:
+        item, where = getattr(value, name), f"{place}.{name}".lstrip(".")
+        if name in rules:
+            yield from (_refusal(where, *excess) for excess in rules[name](item, quota))
+            yield from _refusals(item, quota, where)
+        elif item != _default(value, name):
+            yield _refusal(where, "this field", None)
+
+
+def _default(value: msgspec.Struct, name: str) -> object:
+    field = next(each for each in msgspec.structs.fields(value) if each.name == name)
+    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+
+
+def _refusal(where: str, what: str, key: str | None) -> str:
+    if key is None:
+        return f"{where}: on a shared agent, {what} is for root alone; leave it out"
+    return (
+        f"{where}: {what} is not allowed for you; leave it out, "
+        f"or ask root to allow it with `{key}` under [quotas] in the agent's config file"
+    )

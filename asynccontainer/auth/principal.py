@@ -1,0 +1,82 @@
+"""The ordinary users that root's agent serves, and looking at files with their rights."""
+
+import asyncio
+import os
+import pwd
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import msgspec
+
+from asynccontainer.auth.userns.ranges import Ranges, ranges_of
+from asynccontainer.linux.credentials import see_files_as
+
+_T = TypeVar("_T")
+
+
+class Member(msgspec.Struct, frozen=True, kw_only=True):
+    """A caller, as the kernel knew it when it connected. It is stored with its containers."""
+
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    # Its own id as 0, then the subordinate ones that the host has given it.
+    uids: Ranges
+    gids: Ranges
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.uids) == 1
+
+
+def find_member(uid: int, gid: int, groups: Iterable[int]) -> Member:
+    """It blocks, since the host may have to ask a directory server."""
+    uids, gids = ranges_of("uid", uid, uid), ranges_of("gid", uid, gid)
+    if len(uids) == 1 or len(gids) == 1:
+        uids, gids = uids[:1], gids[:1]
+    return Member(
+        name=user_name(uid), uid=uid, gid=gid, groups=tuple(sorted(groups)), uids=uids, gids=gids
+    )
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def start_as(member: Member | None, work: Callable[[], _T]) -> Future[_T]:
+    """Run it in a thread of its own, which has the member's rights to files and no others.
+
+    The thread may be unable to read our code, so `work` must import nothing. It can still follow
+    /proc/self/fd, so it opens files with `open_plainly`.
+    """
+    result: Future[_T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            if member:
+                see_files_as(member.uid, member.gid, member.groups)
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
+
+
+async def run_as(member: Member | None, work: Callable[[], _T]) -> _T:
+    """Like `start_as`. A cancellation leaves the thread to end by itself."""
+    return await asyncio.wrap_future(start_as(member, work))
+
+
+def home_of(member: Member) -> str | None:
+    try:
+        return os.path.normpath(pwd.getpwuid(member.uid).pw_dir)
+    except KeyError:
+        return None

@@ -1,0 +1,42 @@
+"""Work on files that only the namespace's root may touch. All of it blocks."""
+
+import errno
+import os
+import subprocess
+
+from asynccontainer.auth.userns.namespace import user_namespace
+from asynccontainer.errors import Error
+from asynccontainer.linux.trees import remove_tree
+from asynccontainer.runtime.interpreter import python_command, python_environment
+
+
+def run_inside(errand: str, *paths: str) -> None:
+    """Run one of `runtime.helpers.userns` as the namespace's root. Its failure is an OSError."""
+    namespace = user_namespace()
+    assert namespace
+    descriptor = namespace.descriptor()
+    done = subprocess.run(
+        python_command("runtime.helpers.userns:run_in_namespace", str(descriptor), errand, *paths),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=[descriptor],
+        cwd="/",
+        env=python_environment(),
+    )
+    if done.returncode:
+        code = done.returncode if done.returncode > 0 else errno.EINTR
+        raise OSError(code, os.strerror(code), paths[0])
+
+
+def remove_any_tree(path: str | os.PathLike[str]) -> None:
+    """Like `remove_tree`, also where subordinate ids own the files."""
+    try:
+        remove_tree(path)
+    except PermissionError as refused:
+        if user_namespace() is None:
+            raise
+        try:
+            run_inside("remove", os.path.abspath(path))
+        except Error:
+            raise refused from None

@@ -1,0 +1,1 @@
+"""Finding an agent and calling it. Nothing here imports the engine."""

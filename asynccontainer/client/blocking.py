@@ -1,0 +1,193 @@
+"""The blocking client of the command line. Every call rides through a restart of the agent."""
+
+from __future__ import annotations
+
+import binascii
+import os
+import select
+from _thread import allocate_lock, start_new_thread
+from contextlib import suppress
+from types import SimpleNamespace
+
+from asynccontainer.client import exchange as stalls
+from asynccontainer.client.environment import pull_environment
+from asynccontainer.client.exchange import Exchange, Submissions
+from asynccontainer.client.locator import Locator
+from asynccontainer.client.state_directory import START_SECONDS
+from asynccontainer.client.waiting import readable
+from asynccontainer.errors import Error
+from asynccontainer.protocol import frames, sockets
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any
+
+_reported: dict[str, Exchange | None] = {}
+
+
+class Client:
+    def __init__(self, explicit: dict[str, str]) -> None:
+        self._explicit = explicit
+        self._locator = Locator(explicit)
+        self._submissions = Submissions()
+
+    def call(self, method: str, **params: object) -> Any:
+        """The result of a `Service` method, as plain JSON or a socket."""
+        exchange = self._exchange(method, **params)
+        for _ in self._run(exchange):
+            pass
+        return exchange.result
+
+    def submit(
+        self, raw: bytes, base: str, origin: str, *, name: str | None, lifetime: str, **more: object
+    ) -> dict[str, Any]:
+        """Submit a spec file's bytes. Its paths start at `base`, and errors call it `origin`."""
+        data = binascii.b2a_base64(raw, newline=False).decode()
+        id = frames.new_id()
+        params: dict[str, object] = {
+            "id": id,
+            "file": {"data": data, "base": base, "origin": origin},
+            "name": name,
+            "lifetime": lifetime,
+            "environment": pull_environment(self._explicit),
+            **more,
+        }
+        exchange = self._exchange("submit", **params)
+        status: dict[str, Any] = self._follow(exchange, lambda _: None)
+        if status["image"]:
+            self._submissions.add(id, params, exchange)
+        return status
+
+    def launched(self, id: str, tell: Callable[[dict[str, Any]], None]) -> Any:
+        """Its status once it runs, is queued or has ended. `tell` gets those of its pull."""
+        return self._follow(self._exchange("launched", ref=id, progress=True), tell)
+
+    def pull(self, image: str, tell: Callable[[list[dict[str, Any]]], None]) -> Any:
+        """The stored image. `tell` gets snapshots of its layers."""
+        exchange = self._exchange("pull", image=image, environment=pull_environment(self._explicit))
+        return self._follow(exchange, tell)
+
+    def changes(self, ref: str) -> Iterator[dict[str, Any]]:
+        for _, status in self._run(self._exchange("changes", ref=ref)):
+            yield status
+
+    def logs(
+        self, ref: str, *, follow: bool = False, tail: int | None = None
+    ) -> Iterator[tuple[str, bytes]]:
+        for chunk in self.timed_logs(ref, follow=follow, tail=tail):
+            yield chunk[:2]
+
+    def timed_logs(self, ref: str, **options: object) -> Iterator[tuple[str, bytes, float, bool]]:
+        for _, chunk in self._run(self._exchange("logs", ref=ref, **options)):
+            yield chunk[0], chunk[1], chunk[2], chunk[4]
+
+    def attach(self, id: str, *, tail: int | None = None) -> Iterator[tuple[str, Any]]:
+        """("status", dict), ("stdout", bytes) and ("stderr", bytes); the final status is last."""
+        exchange = self._exchange("attach", ref=id, tail=tail)
+        for kind, item in self._run(exchange):
+            yield ("status", item) if kind == frames.STATUS else item[:2]
+        yield "status", exchange.result
+
+    def events(self, after: int, *, follow: bool) -> Iterator[dict[str, Any]]:
+        for _, event in self._run(self._exchange("events", after=after, follow=follow)):
+            yield event
+
+    def is_running(self) -> bool:
+        return sockets.answers(self._locator.path)
+
+    def start_unless(self, refuse: Callable[[], None]) -> None:
+        """Work that `refuse` raises an error about starts no agent. One that runs checks it."""
+        self._locator.start_unless(refuse)
+
+    def stop_agent(self) -> bool:
+        """End the agent and its watchdog, and return once they have gone. False if neither ran."""
+        from asynccontainer.agent import watchdog
+
+        return watchdog.stop_both(self._locator.state_directory, self._stop_agent)
+
+    def _stop_agent(self) -> bool:
+        """End the agent, and return once it has gone. False if there was none."""
+        from asynccontainer.linux.descriptors import pidfd_open  # ctypes is slow to load.
+
+        connection = self._locator.find()
+        if connection is None:
+            return False
+        with connection:
+            try:
+                process = pidfd_open(sockets.peer(connection)[0])
+            except OSError:
+                process = None  # It has just ended, or is in another pid namespace.
+            try:
+                for _ in _converse(connection, self._exchange("shutdown")):
+                    pass
+                ended = select.poll()
+                ended.register(connection if process is None else process, select.POLLIN)
+                if not ended.poll(START_SECONDS * 1000):
+                    raise Error(f"the agent at {self._locator.path} has not ended; see its log")
+            finally:
+                if process is not None:
+                    os.close(process)
+        return True
+
+    def _exchange(self, method: str, **params: object) -> Exchange:
+        return Exchange(self._locator, method, params, lambda status: SimpleNamespace(**status))
+
+    def _follow(self, exchange: Exchange, tell: Callable[[Any], None]) -> Any:
+        for _, item in self._run(exchange):
+            tell(item)
+        return exchange.result
+
+    def _run(self, exchange: Exchange) -> Iterator[tuple[int, Any]]:
+        while True:
+            with self._locator.connect() or self._await_agent(exchange) as connection:
+                if params := self._submissions.to_repeat(exchange, connection):
+                    self._resubmit(params)
+                yield from _converse(connection, exchange)
+            if exchange.done:
+                return
+            exchange.lost()
+
+    def _await_agent(self, exchange: Exchange) -> sockets.Connection:
+        """A connection to an agent that has yet to start, or to come back."""
+        searching = allocate_lock()
+
+        def report() -> None:
+            while not searching.acquire(timeout=stalls.CHECK_SECONDS):
+                _report_stall(exchange)
+
+        with searching:
+            start_new_thread(report, ())
+            return self._locator.reach(after_loss=exchange.losses > 0)
+
+    def _resubmit(self, params: dict[str, object]) -> None:
+        """Give a new agent the environment for a pull, which no agent stores."""
+        with self._locator.reach(after_loss=True) as connection, suppress(Error):
+            # Whatever goes wrong here, the call that waits for the container learns of it.
+            for _ in _converse(connection, self._exchange("resubmit", **params)):
+                pass
+
+
+def _converse(connection: sockets.Connection, exchange: Exchange) -> Iterator[tuple[int, Any]]:
+    """Carry the exchange until it is done or the connection ends."""
+    exchange.agent_pid = sockets.peer(connection)[0]
+    with suppress(ConnectionError):  # A refusal may be waiting to be read.
+        connection.sendall(exchange.begin(), sockets.NO_SIGPIPE)
+    while not exchange.done:
+        while not readable(connection.fileno(), seconds=stalls.CHECK_SECONDS):
+            _report_stall(exchange)
+        try:
+            data = sockets.receive(connection, frames.READ_SIZE, exchange.keep)
+        except ConnectionError:
+            return
+        if not data:
+            return
+        yield from exchange.feed(data)
+
+
+def _report_stall(exchange: Exchange) -> None:
+    """Each line is printed once, however many threads wait."""
+    if (stall := exchange.stall()) and _reported.setdefault(stall, exchange) is exchange:
+        _reported[stall] = None
+        with suppress(OSError):
+            os.write(2, os.fsencode(f"asynccontainer: {stall}\n"))

@@ -1,0 +1,239 @@
+"""Starting the workers that move a container's files. The data never passes the engine."""
+
+import asyncio
+import marshal
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+import msgspec
+
+from asynccontainer.auth.principal import Member
+from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.engine.launcher import Launcher
+from asynccontainer.errors import Error
+from asynccontainer.images.chown_layers import has_single_id
+from asynccontainer.isolators.filesystem import FilesystemIsolator
+from asynccontainer.isolators.process import id_map_of
+from asynccontainer.isolators.runner import HookRunner
+from asynccontainer.linux.descriptors import memfd_create
+from asynccontainer.linux.process import Identity, open_process
+from asynccontainer.runtime import protocol
+from asynccontainer.runtime.plan import LaunchPlan
+from asynccontainer.status import State
+from asynccontainer.tasks import Tasks
+
+_PASSING = (State.PREPARING, State.ISOLATING, State.DESTROYING)
+_WAITING = (State.PROVISIONING, State.QUEUED)
+_ANSWER_SECONDS = 60
+_EXIT_SECONDS = 5
+_MOST_FOR_A_MEMBER = 32
+
+
+@dataclass
+class _View:
+    """The mount namespace that a container's workers share, since one writable layer must not
+    be mounted twice. It lasts as long as they do, even if the container ends meanwhile.
+    """
+
+    init: Identity | None
+    member: Member | None
+    namespace: int | None = None
+    workers: set[socket.socket] = field(default_factory=set)
+    starting: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
+    users: int = 0
+    is_closing: bool = False
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class CopyWorkers:
+    def __init__(self, launcher: Launcher, hooks: HookRunner, tasks: Tasks) -> None:
+        self._launcher = launcher
+        self._hooks = hooks
+        self._tasks = tasks
+        self._views: dict[str, _View] = {}
+
+    async def open(self, container: ManagedContainer) -> socket.socket:
+        """A socket to a new worker, which speaks as `runtime.copy.wire` says."""
+        if container.record.spec.containerizer == "docker":
+            raise Error(
+                f"{container.record.name} is Docker's container, and its files are out of reach\n"
+                "Use a volume, or `docker cp` while it runs."
+            )
+        while True:
+            await container.until(lambda: container.state not in _PASSING)
+            name = container.record.name
+            if container.removal:
+                raise Error(f"{name} is being removed")
+            if container.state in _WAITING:
+                raise Error(
+                    f"{name} is {container.state}, so it has no files yet; wait until it runs"
+                )
+            self._check_allowance(container.record.member)
+            view = self._views.get(container.id)
+            if view is None:
+                view = self._views[container.id] = _View(
+                    _init_of(container), container.record.member
+                )
+                self._tasks.background(self._keep(container, view))
+            elif view.is_closing:
+                await view.closed.wait()
+                continue
+            was_running = container.state is State.RUNNING
+            with _using(container, view):
+                async with view.starting:
+                    if client := await self._start(container, view):
+                        return client
+            if was_running:
+                await container.until(
+                    lambda: container.state is not State.RUNNING or _is_stale(container, view)
+                )  # noqa: B023
+
+    async def release(self, container: ManagedContainer) -> None:
+        """Wait until the workers of a container that is being removed have gone."""
+        if view := self._views.get(container.id):
+            container.changed.fire()
+            with anyio.move_on_after(_EXIT_SECONDS):
+                await view.closed.wait()
+
+    def _check_allowance(self, member: Member | None) -> None:
+        views = self._views.values() if member else ()
+        own = (each for each in views if member and each.member and each.member.uid == member.uid)
+        if sum(each.users for each in own) >= _MOST_FOR_A_MEMBER:
+            raise Error(
+                f"you have {_MOST_FOR_A_MEMBER} file transfers open, the most for one user; "
+                "let some end first"
+            )
+
+    async def _keep(self, container: ManagedContainer, view: _View) -> None:
+        try:
+            await container.changed.until(lambda: not view.users or _is_stale(container, view))
+            view.is_closing = True
+            while view.users:
+                for worker in view.workers:
+                    _dismiss(worker)
+                await container.changed.next()
+        finally:
+            view.is_closing = True
+            if view.namespace is not None:  # The last close unmounts, which may wait for a disk.
+                closing = asyncio.get_running_loop().run_in_executor(None, os.close, view.namespace)
+                await asyncio.shield(closing)
+            del self._views[container.id]
+            view.closed.set()
+
+    async def _start(self, container: ManagedContainer, view: _View) -> socket.socket | None:
+        """None if the container has just ended."""
+        with ExitStack() as on_failure, ExitStack() as passed:
+            folder = None
+            if view.namespace is not None:
+                way_in: int | None = os.dup(view.namespace)
+            elif container.has_ended:
+                way_in, folder = await self._plan_file(container), str(container.folder.path)
+            else:
+                way_in = open_process(view.init) if view.init else None
+            if way_in is None:
+                return None
+            passed.callback(os.close, way_in)
+            client, far_end = socket.socketpair()
+            worker, theirs = protocol.pair()
+            for each in (far_end, theirs):
+                passed.enter_context(each)
+            for each in (client, worker):
+                on_failure.enter_context(each)
+            protocol.send(worker, "order", [far_end.fileno(), way_in], **_order(container, folder))
+            async with self._launcher.asking("files", theirs):
+                passed.close()
+                is_taken = await _answer(worker)
+            # A volume may hang, and must not hold a place in the launcher's line meanwhile.
+            match is_taken and await _answer(worker):
+                case {"kind": "ready", "descriptors": [int(namespace)]}:
+                    if view.namespace is None:
+                        view.namespace = namespace
+                    else:
+                        os.close(namespace)
+                case {"kind": "ended"}:
+                    return None
+                case {"kind": "failed", "text": text}:
+                    raise Error(text)
+                case _:
+                    raise Error(
+                        f"cannot reach the files of {container.record.name}\nCheck the host's limits on "
+                        "processes and open files, and that its volumes still answer."
+                    )
+            view.users += 1
+            view.workers.add(worker)
+            self._tasks.background(_await_end(container, view, worker))
+            on_failure.pop_all()
+            return client
+
+    async def _plan_file(self, container: ManagedContainer) -> int:
+        if not (container.folder.path / "upper").is_dir():
+            raise Error(f"{container.record.name} never started, so it has no files")
+        (isolator,) = (each for each in self._hooks.isolators if type(each) is FilesystemIsolator)
+        return _as_file(await isolator.remains(container.workload))
+
+
+def _order(container: ManagedContainer, folder: str | None) -> dict[str, Any]:
+    spec, member = container.workload.spec, container.record.member
+    return {
+        "id": container.id,
+        "folder": folder,
+        "user": None if has_single_id(spec, member) else spec.user,
+        "workdir": spec.workdir or spec.default_workdir or spec.sandbox or "/",
+        "id_map": msgspec.to_builtins(id_map_of(member)),
+    }
+
+
+async def _answer(worker: socket.socket) -> protocol.Message | None:
+    with anyio.move_on_after(_ANSWER_SECONDS):
+        await anyio.wait_readable(worker)
+        return protocol.receive(worker, 1)
+    return None
+
+
+def _as_file(plan: LaunchPlan) -> int:
+    with open(memfd_create("plan"), "wb") as file:
+        file.write(marshal.dumps(msgspec.to_builtins(plan, enc_hook=os.fspath)))
+        return os.dup(file.fileno())
+
+
+@contextmanager
+def _using(container: ManagedContainer, view: _View) -> Iterator[None]:
+    view.users += 1
+    try:
+        yield
+    finally:
+        view.users -= 1
+        container.changed.fire()
+
+
+async def _await_end(container: ManagedContainer, view: _View, worker: socket.socket) -> None:
+    try:
+        await anyio.wait_readable(worker)
+    finally:
+        _dismiss(worker)
+        worker.close()
+        view.workers.remove(worker)
+        view.users -= 1
+        container.changed.fire()
+
+
+def _dismiss(worker: socket.socket) -> None:
+    with suppress(OSError):
+        worker.shutdown(socket.SHUT_WR)
+
+
+def _init_of(container: ManagedContainer) -> Identity | None:
+    return container.record.mark.init if container.record.mark else None
+
+
+def _is_stale(container: ManagedContainer, view: _View) -> bool:
+    """Its writable layer is about to be removed, or mounted anew for a restart."""
+    is_restarting = (
+        container.state in (*_WAITING, State.PREPARING) or _init_of(container) != view.init
+    )
+    return container.removal is not None or is_restarting

@@ -1,0 +1,57 @@
+"""Lines from a caller straight to a container's supervisor, which outlast the engine."""
+
+import marshal
+import os
+import socket
+from collections.abc import Sequence
+
+import anyio
+import msgspec
+
+from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.errors import Error
+from asynccontainer.linux.descriptors import memfd_create
+from asynccontainer.runtime import protocol
+from asynccontainer.runtime.plan import DEFAULT_WINDOW
+from asynccontainer.spec.execs import ExecRequest
+from asynccontainer.status import State
+
+_PASSING = (State.PREPARING, State.ISOLATING)
+_PATIENCE_SECONDS, _RETRY_SECONDS = 10, 0.005
+# An adopted supervisor may run an earlier Python than ours.
+_MARSHAL_VERSION = 4
+
+
+async def open_exec(container: ManagedContainer, request: ExecRequest) -> socket.socket:
+    terminal = (request.window or DEFAULT_WINDOW) if request.tty else None
+    file = memfd_create("exec")
+    try:
+        fields = msgspec.structs.asdict(request) | {"terminal": terminal}
+        os.write(file, marshal.dumps(fields, _MARSHAL_VERSION))
+        return await _open_line(
+            container, "exec", [file], user=request.user, timeout=request.timeout
+        )
+    finally:
+        os.close(file)
+
+
+async def open_input(container: ManagedContainer, once: bool) -> socket.socket:
+    if not container.record.spec.stdin and not container.record.spec.tty:
+        raise Error(f'{container.record.name} takes no input; launch it with -i, or "stdin": true')
+    line = await _open_line(container, "input", once=once)
+    container.record.input_given |= once
+    return line
+
+
+async def _open_line(
+    container: ManagedContainer, kind: str, descriptors: Sequence[int] = (), **fields: object
+) -> socket.socket:
+    await container.until(lambda: container.state not in _PASSING)
+    ours, theirs = protocol.pair()
+    with ours, theirs, anyio.move_on_after(_PATIENCE_SECONDS):
+        while (supervisor := container.supervisor) and container.state is State.RUNNING:
+            if supervisor.tell(kind, [theirs.fileno(), *descriptors], **fields):
+                return socket.socket(fileno=ours.detach())
+            await anyio.sleep(_RETRY_SECONDS)  # A burst of calls has filled its socket.
+        raise Error(f"{container.record.name} is {container.state}, not running")
+    raise Error(f"the supervisor of {container.record.name} does not answer")

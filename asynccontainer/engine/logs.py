@@ -1,0 +1,173 @@
+"""Reading and following a container's log."""
+
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+
+import anyio.lowlevel
+
+from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.errors import Error
+from asynccontainer.runtime import logfile
+from asynccontainer.status import LogChunk, State
+
+
+class Reader:
+    """One reader's hold on a container's log. `Backpressure` says what each of the methods means."""
+
+    def __init__(self, container: ManagedContainer, pid: int | None, offset: int) -> None:
+        self._job = container
+        container.backpressure.join(self, pid, offset, container.supervisor)
+
+    def move(self, offset: int) -> None:
+        self._job.backpressure.move(self, offset, self._job.supervisor)
+
+    def interrupt(self) -> None:
+        self._job.backpressure.interrupt(self, self._job.supervisor)
+
+    def finish(self) -> None:
+        self._job.backpressure.finish(self, self._job.supervisor)
+
+    def leave(self) -> None:
+        self._job.backpressure.leave(self, self._job.supervisor)
+
+
+async def read_log(
+    find: Callable[[], Awaitable[ManagedContainer]],
+    offset: int,
+    follow: bool,
+    tail: int | None,
+    hold: bool,
+    since: float | None,
+) -> AsyncGenerator[LogChunk, None]:
+    """A container's output, with a notice on standard error wherever some is missing.
+
+    A chunk without data gives the offset of an empty tail. It also tells a follower that the
+    output has begun or ceased to wait for the disk.
+    """
+    container = await find()
+    reader = Reader(container, None, offset) if hold else None
+    try:
+        async with aclosing(_read(container, offset, follow, tail)) as chunks:
+            async for chunk in chunks:
+                if since is None or chunk.time >= since:
+                    yield chunk
+                if reader:
+                    reader.move(chunk.offset)
+    finally:
+        if reader:
+            reader.interrupt()
+
+
+async def _read(
+    container: ManagedContainer, offset: int, follow: bool, tail: int | None
+) -> AsyncGenerator[LogChunk, None]:
+    while (file := _open(container)) is None:
+        if not follow or container.has_ended:
+            return
+        tail = None  # All that it will write is new.
+        await container.next_change()
+    try:
+        # Without this, a reader would never catch up with a container that prints without end.
+        end = logfile.read_extent(file).end
+        skipped = 0
+        if tail == 0:
+            yield _empty(offset := end)
+        elif tail is not None:
+            offset, skipped = await _find_tail(file, end, tail)
+        given, told = offset, None
+        while follow or offset < end:
+            had_ended = container.has_ended
+            records, further = logfile.read_records(file, offset)
+            if further > offset:
+                offset = further
+                for record in records:
+                    if record.start > given:
+                        yield _gap(file, given, record.start, record.time_ns / 1e9)
+                        skipped = 0
+                    data, skipped, given = record.data[skipped:], 0, record.end
+                    yield LogChunk(
+                        stream="stdout" if record.stream == logfile.STDOUT else "stderr",
+                        data=data,
+                        time=record.time_ns / 1e9,
+                        offset=record.end,
+                    )
+                await anyio.lowlevel.checkpoint()
+            elif had_ended or not follow:
+                break
+            elif offset > given:
+                yield _gap(file, given, given := offset, os.fstat(file).st_mtime)
+            elif (waiting := container.supervisor and container.supervisor.message) != told:
+                told = waiting
+                yield _empty(given)
+            else:
+                await _wait_for_more(container, offset)
+        if offset > given:
+            yield _gap(file, given, offset, os.fstat(file).st_mtime)
+    finally:
+        os.close(file)
+
+
+def _empty(offset: int) -> LogChunk:
+    return LogChunk(stream="stdout", data=b"", time=0, offset=offset)
+
+
+def _gap(file: int, start: int, end: int, moment: float) -> LogChunk:
+    extent = logfile.read_extent(file)
+    if extent.head < end and start < extent.resumes > extent.head:
+        cause = f"the log has reached its log_limit of {extent.capacity / 2**20:g} MiB"
+    else:
+        cause = "the log is damaged"
+    text = f"asynccontainer: up to {end - start} bytes of output are missing here, as {cause}\n"
+    return LogChunk(stream="stderr", data=text.encode(), time=moment, offset=end, is_gap=True)
+
+
+def _open(container: ManagedContainer) -> int | None:
+    if (
+        container.state is not State.RUNNING
+        and not container.record.outcome
+        and not container.record.previous
+    ):  # Until then the folder may be made anew.
+        return None
+    try:
+        return os.open(container.folder.log, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise Error(f"cannot read {container.folder.log}: {error.strerror}") from None
+
+
+async def _wait_for_more(container: ManagedContainer, offset: int) -> None:
+    if supervisor := container.supervisor:
+        supervisor.watch_output(offset)
+    await container.next_change()
+
+
+async def _find_tail(file: int, end: int, lines: int) -> tuple[int, int]:
+    """The offset of the record where the last lines begin, and how much of it precedes them."""
+    is_last = True
+    while end > 0:
+        extent = logfile.read_extent(file)
+        if extent.head < end <= extent.resumes:
+            # The gap ends a line of the head, and another begins after it.
+            end, is_last = extent.head, True
+            if not (lines := lines - 1):
+                return extent.head, 0
+            continue
+        start = max(0, end - logfile.MAX_DATA)
+        if end > extent.resumes > extent.head:
+            start = max(start, extent.resumes)
+        for record in reversed(logfile.read_records(file, start)[0]):
+            if record.start >= end:
+                continue
+            # The final newline ends a line, and begins none.
+            at = len(record.data) - (is_last and record.data.endswith(b"\n"))
+            is_last = False
+            while (at := record.data.rfind(b"\n", 0, at)) >= 0:
+                lines -= 1
+                if not lines:
+                    rest = at + 1
+                    return (record.start, rest) if rest < len(record.data) else (record.end, 0)
+        end = start
+        await anyio.lowlevel.checkpoint()
+    return 0, 0

@@ -1,1 +1,0 @@
-"""What the engine tells its callers: events, logs, statistics and the pool."""

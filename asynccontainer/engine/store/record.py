@@ -1,0 +1,118 @@
+"""What is stored of a container. A later release must read these, so fields are only added."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+
+from asynccontainer.auth.principal import Member
+from asynccontainer.images.store import Pin
+from asynccontainer.linux.process import Identity
+from asynccontainer.protocol.methods import Lifetime
+from asynccontainer.spec import Spec
+from asynccontainer.status import Reason, Usage
+
+
+class Clock(NamedTuple):
+    """A setting of the wall clock: what it gives for the start of that boot."""
+
+    boot: str
+    at_boot: float
+
+
+class StartMark(msgspec.Struct, kw_only=True):
+    """The start mark. It is on disk before the command may run, and that attempt never reruns."""
+
+    supervisor: Identity
+    init: Identity
+    started: float
+
+
+class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
+    reason: Reason
+    finished: float
+    ran: bool = False
+    exit_code: int | None = None
+    signal: int | None = None
+    message: str | None = None
+    exec_error: Literal["not_found", "not_executable"] | None = None
+    # The length that the log had in the end, by which damage to it shows.
+    log_size: int | None = None
+
+
+class UsageInterval(msgspec.Struct, kw_only=True):
+    """GPU time that is running, and that the ledger's sums do not have yet."""
+
+    gpus: float
+    since: float
+
+
+class LedgerDay(msgspec.Struct, kw_only=True):
+    """One user's GPU-seconds in each quarter hour of a day, counted from 1970 in UTC."""
+
+    uid: int
+    user: str
+    day: int
+    seconds: Annotated[list[float], msgspec.Meta(min_length=96, max_length=96)]
+
+
+class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Times are Unix seconds."""
+
+    id: str
+    # The order of arrival.
+    sequence: int
+    name: str
+    spec: Spec
+    owner: str
+    # Whose rights it has, if root's agent runs it for an ordinary user.
+    member: Member | None = None
+    created: float
+    # The setting of the clock that all its times are by.
+    clock: Clock | None = None
+    lifetime: Lifetime = "kept"
+    caller: Identity | None = None
+    # Whether a Slurm step submitted it, and the process that ends with that step.
+    in_slurm: bool = False
+    step_keeper: Identity | None = None
+    # What `spec.image` stood for when it was provisioned.
+    image: Pin | None = None
+    # The part of its caller's environment that holds no secret, until it is provisioned.
+    environment: dict[str, str] | None = None
+    # When it first had to wait in the queue.
+    waiting_since: float | None = None
+    gpus: list[str] = []
+    address: str | None = None
+    ports: list[dict[str, Any]] = []
+    states: dict[str, dict[str, Any]] = {}
+    mark: StartMark | None = msgspec.field(default=None, name="attempt")
+    usage_interval: UsageInterval | None = msgspec.field(default=None, name="tenancy")
+    # The number of the present try, from 0. It goes up when a back-off is over.
+    restarts: int = 0
+    # How the try before ended, and when the last one that ran had started.
+    previous: Outcome | None = None
+    previous_start: float | None = None
+    # The last back-off's length, and its end for as long as it is still to be waited out.
+    back_off: float = 0
+    restart_at: float | None = None
+    # It was stopped or has given up, so its restart policy no longer applies.
+    is_last_attempt: bool = msgspec.field(default=False, name="is_last_try")
+    # What it counts against its owner's quota of GPUs, as an exact fraction.
+    gpu_size: str = "0"
+    # The quota that its present try started under, and the seconds that earlier tries took of it.
+    longest_run: float | None = None
+    time_used: float = 0
+    # The totals of the tries that have ended.
+    usage: Usage | None = None
+    # How it ended for good.
+    outcome: Outcome | None = None
+    # The clients for which it keeps unread output, for as long as they live.
+    readers: list[Identity] = []
+    # A caller has been given its input to close, so later tries get none.
+    input_given: bool = False
+    terminated: bool = False
+    # Every isolator has cleaned up and released. It can lag behind `terminated`.
+    cleaned: bool = False
+    # Hidden from callers, and deleted as soon as it is cleaned.
+    removed: bool = False
+    # Why its stored record could not be read whole. It is never launched again.
+    damage: str | None = None

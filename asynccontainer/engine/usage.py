@@ -1,0 +1,92 @@
+"""What containers use: the isolators' statistics, added up over a container's tries."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.engine.store import clock
+from asynccontainer.isolators.runner import HookRunner
+from asynccontainer.runtime.exitfile import ExitRecord
+from asynccontainer.status import State, Usage
+from asynccontainer.tasks import log
+
+_SUMS = ("cpu_seconds", "io_read", "io_written", "net_received", "net_sent", "gpu_seconds")
+_NAMES = (*_SUMS, "memory", "memory_peak", "pids", "gpu_memory", "gpu_percent")
+
+
+async def current(hooks: HookRunner, container: ManagedContainer) -> Usage:
+    earlier = container.record.usage
+    if container.state is not State.RUNNING:
+        return earlier or Usage()
+    return _add(
+        earlier, await _ask(hooks, container) | _gpu_time(container, clock.now(container.record))
+    )
+
+
+async def totals(
+    hooks: HookRunner, container: ManagedContainer, exit: ExitRecord | None, finished: float
+) -> Usage:
+    """After a try's processes have gone, and before its clean-up."""
+    reaped = exit.get("io", {}) if exit else {}
+    values = reaped | await _ask(hooks, container) | {"memory": None, "pids": None}
+    return _add(container.record.usage, values | _gpu_time(container, finished))
+
+
+def _gpu_time(container: ManagedContainer, until: float) -> dict[str, float]:
+    mark, usage_interval = container.record.mark, container.record.usage_interval
+    if not mark or not usage_interval:
+        return {}
+    return {"gpu_seconds": round(usage_interval.gpus * max(until - mark.started, 0), 6)}
+
+
+async def _ask(hooks: HookRunner, container: ManagedContainer) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, answer in (await hooks.survey("usage", container.workload)).items():
+        try:
+            plain = msgspec.json.decode(msgspec.json.encode(dict(answer)), type=dict[str, Any])
+            known = {key: plain.pop(key) for key in _NAMES if key in plain}
+            msgspec.convert(known, Usage)
+        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+            log.warning("the %s isolator's usage gave no statistics: %s", name, error)
+            continue
+        values |= known
+        if plain:
+            values.setdefault("isolators", {})[name] = plain
+    return values
+
+
+def _add(earlier: Usage | None, values: dict[str, Any]) -> Usage:
+    if earlier:
+        for name in _SUMS:
+            if (amount := getattr(earlier, name)) is not None:
+                values[name] = amount + (values.get(name) or 0)
+        if earlier.memory_peak is not None:
+            values["memory_peak"] = max(earlier.memory_peak, values.get("memory_peak") or 0)
+    return Usage(**values)
+
+
+# How often a GPU container's supervisor touches its exit record, which costs no commit.
+HEARTBEAT_SECONDS = 60
+
+
+def weight(container: ManagedContainer) -> float:
+    """In whole GPUs."""
+    if (request := container.record.spec.resources.gpus) is None:
+        return 0
+    state = container.workload._states.get("gpu/nvidia", {})
+    return float(state.get("size", len(container.workload.gpus)) * request.fraction)
+
+
+def last_alive(container: ManagedContainer, was_seen_alive: bool) -> float:
+    """For one that left no exit record. A power cut may lie long before this engine's start."""
+    now = clock.now(container.record)
+    if was_seen_alive:
+        return now
+    moments = [container.record.mark.started if container.record.mark else 0]
+    for path in (container.folder.exit, container.folder.log):
+        with suppress(OSError):
+            moments.append(os.stat(path).st_mtime)
+    return min(max(moments), now)

@@ -1,0 +1,1 @@
+"""The driver's files and device nodes, and their injection into a container."""

@@ -1,0 +1,176 @@
+"""Fitting the driver to a container's root. What is learnt of a root is kept for the next."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence, Set
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import anyio.to_thread
+
+from asynccontainer.auth.principal import Member
+from asynccontainer.errors import error_for
+from asynccontainer.gpu.devices import Card
+from asynccontainer.gpu.discovery import Discovery
+from asynccontainer.gpu.driver import compat, loader, manifests, volume
+from asynccontainer.gpu.driver.files import Driver
+from asynccontainer.gpu.driver.layered_root import LayeredRoot
+from asynccontainer.gpu.driver.requirements import Facts, refusal, requirements_of
+from asynccontainer.runtime.helpers.chown_layer import PATCH_SUFFIX
+from asynccontainer.runtime.plan import Plan
+from asynccontainer.spec import Spec
+
+_KEPT = 32
+_Result = TypeVar("_Result")
+
+
+class _Question(NamedTuple):
+    layers: tuple[str, ...]
+    is_image: bool
+    is_host_view: bool
+    mounted: tuple[str, ...]
+    driver: Driver
+    version: str
+    volume: Path
+    capabilities: frozenset[str]
+    # Whose rights a rootfs is read with.
+    reader: Member | None
+
+
+class _Fit(NamedTuple):
+    plain: Plan
+    forward: compat.Compat | None
+    with_compat: Plan
+
+    def forward_for(self, cards: Sequence[Card]) -> compat.Compat | None:
+        return self.forward if all(compat.supports(card.brand or "") for card in cards) else None
+
+
+class Injector:
+    def __init__(self) -> None:
+        self._kept: dict[tuple[_Question, Hashable], _Fit] = {}
+
+    async def unfit(
+        self,
+        spec: Spec,
+        layers: Sequence[str],
+        found: Discovery,
+        source: Path,
+        member: Member | None = None,
+    ) -> Set[str]:
+        """The UUIDs that do not meet the requirements. It is an error if too few others do."""
+        assert spec.resources.gpus
+        question = _question(spec, layers, found, source, member)
+        requirements = requirements_of(spec.env)
+        if not requirements and any(question == known for known, _ in self._kept):
+            return set()  # It has fitted before, and `plan` sees whether it has changed since.
+        fit = await self._fit(question)
+        if not requirements:
+            return set()
+        demand = found.pool.demand(spec.resources.gpus)
+        refusals = {
+            card.uuid: error
+            for card in demand.candidates
+            if (error := refusal(requirements, _facts(found, card, fit.forward_for([card]))))
+        }
+        if refusals and not demand.can_be_met(refusals.keys()):
+            raise next(iter(refusals.values()))
+        return set(refusals)
+
+    async def plan(
+        self,
+        spec: Spec,
+        layers: Sequence[str],
+        found: Discovery,
+        source: Path,
+        own: Sequence[Card],
+        member: Member | None = None,
+    ) -> Plan:
+        """The files, mounts and search paths that go with the volume at `source`."""
+        fit = await self._fit(_question(spec, layers, found, source, member))
+        forward, requirements = fit.forward_for(own), requirements_of(spec.env)
+        for card in own:  # Again, since the driver may have changed while it queued.
+            if error := refusal(requirements, _facts(found, card, forward)):
+                raise error
+        return fit.with_compat if forward else fit.plain
+
+    async def _fit(self, question: _Question) -> _Fit:
+        # An image's layers never change, but a rootfs and the host do.
+        key = question, None if question.is_image else await _in_thread(_stamp, question)
+        fit = self._kept.pop(key, None) or await _in_thread(_work_out, question)
+        self._kept[key] = fit
+        if len(self._kept) > _KEPT:
+            del self._kept[next(iter(self._kept))]
+        return fit
+
+
+def _question(
+    spec: Spec, layers: Sequence[str], found: Discovery, source: Path, member: Member | None
+) -> _Question:
+    assert spec.resources.gpus
+    capabilities = volume.capabilities_of(spec.resources.gpus, spec.env)
+    assert found.driver
+    own_layers = tuple(each for each in layers if not each.endswith(PATCH_SUFFIX))
+    return _Question(
+        own_layers or (spec.rootfs or "/",),
+        bool(own_layers),
+        not (own_layers or spec.rootfs),
+        (*(each.target for each in spec.volumes), *(each.target for each in spec.tmpfs)),
+        *(found.driver, found.version, source, capabilities),
+        member if spec.rootfs else None,
+    )
+
+
+def _facts(found: Discovery, card: Card, forward: compat.Compat | None) -> Facts:
+    cuda = (forward and forward.cuda) or found.cuda_version
+    arch = ".".join(map(str, card.compute_capability or ()))
+    return Facts(cuda, found.version, arch, card.brand or "")
+
+
+async def _in_thread(work: Callable[[_Question], _Result], question: _Question) -> _Result:
+    try:
+        return await anyio.to_thread.run_sync(work, question, abandon_on_cancel=True)
+    except OSError as error:
+        raise error_for(
+            error,
+            f"cannot fit the NVIDIA driver to the container's root: {error}\n"
+            "Check that path, and launch the container again.",
+        ) from None
+
+
+def _stamp(question: _Question) -> Hashable:
+    """It only tells of changes, so a link that leads out of the root does no harm."""
+    stamps = []
+    for path in loader.INPUTS:
+        try:
+            found = os.stat(question.layers[0] + path)
+        except OSError:
+            continue
+        stamps.append((path, found.st_ino, found.st_size, found.st_ctime_ns))
+    return tuple(stamps)
+
+
+def _work_out(question: _Question) -> _Fit:
+    layers, _, is_host_view, mounted, driver, version, source, capabilities, reader = question
+    root = LayeredRoot(layers, reader)
+    listed = [*manifests.manifests(driver, source, capabilities, is_host_view)]
+    paths = volume.search_paths(capabilities)
+    optix = manifests.optix_data(root, source, is_host_view)
+    hidden = tuple(f"{path}/" for path in mounted)
+    plain = Plan(
+        files=[*loader.loader_files(root, source, None), *listed],
+        mounts=loader.covers(root, source, mounted)
+        + [each for each in optix if not f"{each.target}/".startswith(hidden)],
+        search_paths=paths,
+    )
+    has_cuda = (source / "lib64/libcuda.so").exists()
+    may_have_compat = has_cuda and not is_host_view and not f"{compat.FOLDER}/".startswith(hidden)
+    forward = compat.find_compat(root, version) if may_have_compat else None
+    if forward is None:
+        return _Fit(plain, None, plain)
+    with_compat = replace(
+        plain,
+        files=[*loader.loader_files(root, source, forward), *listed],
+        search_paths=paths | {"LD_LIBRARY_PATH": [forward.folder, *paths["LD_LIBRARY_PATH"]]},
+    )
+    return _Fit(plain, forward, with_compat)

@@ -1,0 +1,135 @@
+"""Reading a container's root before it is mounted, as the overlay will show it.
+
+The layers are untrusted. Links are followed here, a name at a time, and never by the kernel.
+"""
+
+import os
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import BinaryIO, NamedTuple
+
+from asynccontainer.auth.principal import Member, start_as
+from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.paths import open_in_root, open_plainly
+
+_MAX_STEPS = 256
+
+
+class Found(NamedTuple):
+    path: str  # With no link in it.
+    status: os.stat_result
+    layers: Sequence[str]  # Those that make it up, topmost first.
+
+
+class LayeredRoot:
+    def __init__(self, layers: Sequence[str], member: Member | None = None) -> None:
+        """`layers` has the lowest first. With a `member`, only what it may read is there."""
+        self._member = member
+        with _opened(layers[-1], "/", member) as top:
+            self._top = Found("/", os.fstat(top), layers[::-1])
+        self._known: dict[str, Found | None] = {}
+
+    def find(self, path: str) -> Found | None:
+        trail, names = [self._top], path.split("/")[::-1]
+        for _ in range(_MAX_STEPS):
+            if not names:
+                return trail[-1]
+            name = names.pop()
+            if name == "..":
+                trail = trail[:-1] or trail
+            elif name not in ("", "."):
+                found = self._child(trail[-1], name)
+                if found is None:
+                    return None
+                if not stat.S_ISLNK(found.status.st_mode):
+                    trail.append(found)
+                    continue
+                with _opened(found.layers[0], found.path, self._member) as link:
+                    target = os.readlink("", dir_fd=link)
+                names += target.split("/")[::-1]
+                trail = trail[:1] if target.startswith("/") else trail
+        return None
+
+    def file(self, path: str) -> Found | None:
+        found = self.find(path)
+        return found if found and stat.S_ISREG(found.status.st_mode) else None
+
+    def names(self, path: str) -> list[str]:
+        """What a folder may hold: `find` tells which of them an upper layer has removed."""
+        names: set[str] = set()
+        if found := self.find(path):
+            for layer in found.layers:
+                with (
+                    suppress(OSError),
+                    _opened(layer, found.path, self._member, os.O_DIRECTORY) as folder,
+                ):
+                    names.update(os.listdir(folder))
+        return sorted(names)
+
+    @contextmanager
+    def open(self, found: Found) -> Iterator[BinaryIO]:
+        with _opened(found.layers[0], found.path, self._member) as handle:
+            # Looked at before it is opened, since opening a device or a FIFO has effects.
+            if not stat.S_ISREG(os.fstat(handle).st_mode):
+                raise FileNotFoundError(found.path)
+            again = partial(os.open, f"/proc/self/fd/{handle}", os.O_RDONLY)
+            with open(_as(self._member, again), "rb") as file:
+                yield file
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        """Empty unless it is a regular file, and None if it is too long or cannot be read."""
+        found = self.file(path)
+        if found is None:
+            return b""
+        with suppress(OSError), self.open(found) as file:
+            return file.read(found.status.st_size) if found.status.st_size <= limit else None
+        return None
+
+    def _child(self, folder: Found, name: str) -> Found | None:
+        path = os.path.join(folder.path, name)
+        if path not in self._known:
+            self._known[path] = _look_up(path, folder.layers, self._member)
+        return self._known[path]
+
+
+def _look_up(path: str, layers: Sequence[str], member: Member | None) -> Found | None:
+    parts: list[tuple[str, os.stat_result]] = []
+    for layer in layers:
+        with suppress(OSError), _opened(layer, path, member) as handle:
+            status = os.fstat(handle)
+            is_folder = stat.S_ISDIR(status.st_mode)
+            is_whiteout = stat.S_ISCHR(status.st_mode) and not status.st_rdev
+            if is_folder or not (parts or is_whiteout):
+                parts.append((layer, status))
+            if not is_folder or _is_opaque(handle):
+                break
+    return Found(path, parts[0][1], [layer for layer, _ in parts]) if parts else None
+
+
+def _is_opaque(folder: int) -> bool:
+    space = "trusted" if own_ids().are_the_hosts else "user"
+    with suppress(OSError):
+        return os.getxattr(f"/proc/self/fd/{folder}", f"{space}.overlay.opaque") == b"y"
+    return False
+
+
+def _as(member: Member | None, opening: Callable[[], int]) -> int:
+    return start_as(member, opening).result() if member else opening()
+
+
+@contextmanager
+def _opened(layer: str, path: str, member: Member | None, flags: int = os.O_PATH) -> Iterator[int]:
+    def opening() -> int:
+        top = (open_plainly if member else os.open)(layer, os.O_PATH | os.O_DIRECTORY)
+        try:
+            return open_in_root(top, path, flags | os.O_NOFOLLOW, links=False)
+        finally:
+            os.close(top)
+
+    handle = _as(member, opening)
+    try:
+        yield handle
+    finally:
+        os.close(handle)

@@ -1,0 +1,96 @@
+"""What makes a root's dynamic loader find the driver without LD_LIBRARY_PATH.
+
+The files are computed from the root's own, as data. No program runs, not even ldconfig.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from asynccontainer.gpu.driver import compat, ld_cache
+from asynccontainer.gpu.driver.layered_root import Found, LayeredRoot
+from asynccontainer.gpu.driver.volume import TARGET
+from asynccontainer.linux.libc import MACHINE
+from asynccontainer.runtime.plan import File, Mount
+
+_CONF = "/etc/ld.so.conf"
+_OUR_CONF = "/etc/ld.so.conf.d/00-asynccontainer-nvidia.conf"
+_MUSL = f"/lib/ld-musl-{MACHINE}.so.1"
+_MUSL_PATH = f"/etc/ld-musl-{MACHINE}.path"
+_MUSL_DEFAULT = b"/lib\n/usr/local/lib\n/usr/lib\n"
+_FOLDERS = (
+    *(f"{top}/lib{end}" for top in ("", "/usr") for end in ("", "64", f"/{MACHINE}-linux-gnu")),
+    "/usr/local/lib",
+)
+# All that the results depend on.
+INPUTS = (ld_cache.PATH, _CONF, _MUSL, _MUSL_PATH, *compat.FOLDERS, *_FOLDERS)
+
+_MAX_CACHE = 2 << 20
+_MAX_CONF = 64 << 10
+_MAX_COVERS = 128
+_ELF_32_BIT = b"\x7fELF\x01"
+
+
+def loader_files(root: LayeredRoot, volume: Path, forward: compat.Compat | None) -> list[File]:
+    libraries = [
+        *([(forward.folder, forward.names, ld_cache.FLAGS_64)] if forward else []),
+        (f"{TARGET}/lib64", os.listdir(volume / "lib64"), ld_cache.FLAGS_64),
+        (f"{TARGET}/lib", os.listdir(volume / "lib"), ld_cache.FLAGS_32),
+    ]
+    entries = [
+        ld_cache.Entry(os.fsencode(name), os.fsencode(f"{folder}/{name}"), flags)
+        for folder, names, flags in libraries
+        for name in names
+    ]
+    folders = "".join(f"{folder}\n" for folder, names, _ in libraries if names).encode()
+    # A file that cannot be read stays as it is, or the root would lose its own libraries.
+    contents = {_OUR_CONF: folders}
+    if (cache := root.read(ld_cache.PATH, _MAX_CACHE)) is not None:
+        contents[ld_cache.PATH] = ld_cache.merged(cache, entries)
+    # For a later ldconfig: this file may list folders before ld.so.conf.d, or not include it.
+    if (conf := root.read(_CONF, _MAX_CONF)) is not None:
+        contents[_CONF] = folders + conf
+    if root.file(_MUSL) and (path := root.read(_MUSL_PATH, _MAX_CONF)) is not None:
+        contents[_MUSL_PATH] = folders + (path or _MUSL_DEFAULT)
+    return [File(path=path, content=data, optional=True) for path, data in contents.items()]
+
+
+def covers(root: LayeredRoot, volume: Path, mounted: Sequence[str]) -> list[Mount]:
+    """Binds of the driver's libraries over the root's stale ones, which RPATH would still find.
+
+    None lies under the paths in `mounted`, where the root's own files do not show.
+    """
+    ours = {_stem(file.name): file.resolve() for file in (volume / "lib64").iterdir()}
+    spared = [*mounted, TARGET, compat.FOLDER, "/proc", "/dev", "/sys"]
+    spared += [found.path for found in map(root.find, spared) if found]
+    prefixes = tuple(f"{path.rstrip('/')}/" for path in spared)
+    sources = {
+        found.path: str(library)
+        for found in _libraries(root, tuple(f"{stem}.so" for stem in ours))
+        if (library := ours.get(_stem(os.path.basename(found.path))))
+        if not f"{found.path}/".startswith(prefixes) and _is_stale(root, found, library)
+    }
+    return [
+        Mount(target=target, source=source, read_only=True, flags=("nosuid", "nodev"))
+        for target, source in list(sources.items())[:_MAX_COVERS]
+    ]
+
+
+def _stem(name: str) -> str:
+    return name.partition(".so")[0]
+
+
+def _libraries(root: LayeredRoot, starts: tuple[str, ...]) -> Iterator[Found]:
+    for folder in sorted({found.path for found in map(root.find, _FOLDERS) if found}):
+        for name in root.names(folder):
+            if name.startswith(starts) and (found := root.file(f"{folder}/{name}")):
+                yield found
+
+
+def _is_stale(root: LayeredRoot, found: Found, ours: Path) -> bool:
+    if (os.path.basename(found.path), found.status.st_size) == (ours.name, ours.stat().st_size):
+        return False
+    with suppress(OSError), root.open(found) as file:
+        return file.read(len(_ELF_32_BIT)) != _ELF_32_BIT
+    return True

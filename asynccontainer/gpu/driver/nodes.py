@@ -1,0 +1,153 @@
+"""The device nodes of NVIDIA GPUs."""
+
+import os
+import stat
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
+from pathlib import Path
+
+from asynccontainer.errors import HostError
+from asynccontainer.gpu.devices import Card
+from asynccontainer.gpu.mig import capability_files
+from asynccontainer.runtime.plan import Node
+
+NVIDIA_MAJOR = 195
+_CONTROL_MINOR = 255
+_MODESET_MINOR = 254
+UVM_NODES = {"nvidia-uvm": 0, "nvidia-uvm-tools": 1}  # Their minors.
+# By profilers, and to present on a screen. Many images ask for "all" and use neither.
+_SELDOM_OPENED = ("nvidia-uvm-tools", "nvidia-modeset")
+_DRM_MAJOR = 226
+_NVIDIA_PCI_VENDOR = "0x10de"
+# Their majors are handed out as the modules load.
+_DYNAMIC_DRIVERS = (
+    "nvidia-caps",
+    "nvidia-caps-imex-channels",
+    "nvidia-nvlink",
+    "nvidia-nvswitch",
+    "nvidia-uvm",
+)
+
+
+def is_gpu_node(major: int, minor: int) -> bool:
+    """Whether this character device belongs to any NVIDIA GPU, in the pool or not."""
+    if major == _DRM_MAJOR:
+        try:
+            vendor = Path(f"/sys/dev/char/{major}:{minor}/device/vendor").read_text()
+        except OSError:
+            return False
+        return vendor.strip() == _NVIDIA_PCI_VENDOR
+    return major == NVIDIA_MAJOR or _character_drivers().get(major) in _DYNAMIC_DRIVERS
+
+
+def container_nodes(dev: Path, minors: Iterable[int], capabilities: Collection[str]) -> list[Node]:
+    """The nodes of these GPUs and the control nodes. `dev` is where the host keeps its own."""
+    numbers = {f"nvidia{minor}": (NVIDIA_MAJOR, minor) for minor in minors}
+    numbers["nvidiactl"] = (NVIDIA_MAJOR, _CONTROL_MINOR)
+    # Vulkan opens it to present, where the host has it.
+    if "display" in capabilities or (
+        "graphics" in capabilities and (dev / "nvidia-modeset").exists()
+    ):
+        numbers["nvidia-modeset"] = (NVIDIA_MAJOR, _MODESET_MINOR)
+    if (uvm := uvm_major(dev)) is not None:
+        numbers |= {name: (uvm, minor) for name, minor in UVM_NODES.items()}
+    nodes = [
+        Node(
+            path=f"/dev/{name}",
+            major=major,
+            minor=minor,
+            source=source if is_current(source := f"{dev}/{name}", major, minor) else None,
+        )
+        for name, (major, minor) in numbers.items()
+    ]
+    return nodes if os.geteuid() == 0 else _bindable(dev, nodes)
+
+
+def missing_nodes(root: Path, dev: Path, cards: Iterable[Card]) -> dict[str, HostError]:
+    """By UUID, why this user cannot give a container the card's own nodes."""
+    missing = {}
+    for card in cards:
+        try:
+            slice_nodes(root, dev, [card])
+            if os.geteuid():
+                container_nodes(dev, [card.minor], ())
+        except HostError as error:
+            missing[card.uuid] = error
+    return missing
+
+
+def slice_nodes(root: Path, dev: Path, cards: Iterable[Card]) -> list[Node]:
+    """The capability nodes of the MIG slices among these cards. `root` is the driver's."""
+    nodes = {}  # Compute instances of one GPU instance share its node.
+    for card in cards:
+        if mig := card.mig:
+            files = capability_files(root, card.minor, mig.gpu_instance, mig.compute_instance)
+            for file, minor in zip(files, mig.capability_minors, strict=True):
+                nodes[minor] = _capability_node(dev, minor, file)
+    return list(nodes.values())
+
+
+def _capability_node(dev: Path, minor: int, file: Path) -> Node:
+    name = f"nvidia-caps/nvidia-cap{minor}"
+    major = _major("nvidia-caps", dev, name)
+    source = str(dev / name) if is_current(dev / name, major or 0, minor) else None
+    if source is None and (major is None or os.geteuid()):
+        raise HostError(f"{dev / name} is missing or out of date\nRun `nvidia-modprobe -f {file}`.")
+    return Node(path=f"/dev/{name}", major=major or 0, minor=minor, source=source)
+
+
+def _bindable(dev: Path, nodes: list[Node]) -> list[Node]:
+    """Only root can make a node, so any other user needs the host's."""
+    for node in nodes:
+        name = os.path.basename(node.path)
+        if node.source is None and name not in _SELDOM_OPENED:
+            flags = "-u -c 0" if name == "nvidia-uvm" else f"-c {node.minor}"
+            raise HostError(
+                f"{dev / name} is missing or out of date, and only root can make a device node\n"
+                f"Run `nvidia-modprobe {flags}`."
+            )
+    return [node for node in nodes if node.source]
+
+
+def is_current(path: Path | str, major: int, minor: int) -> bool:
+    """Whether the host has it, and it has not been left over with other numbers."""
+    numbers = _device_numbers(path)
+    return numbers == (major, minor) if numbers else os.path.exists(path)
+
+
+def uvm_major(dev: Path) -> int | None:
+    return _major("nvidia-uvm", dev, "nvidia-uvm")
+
+
+def _major(driver: str, dev: Path, node: str) -> int | None:
+    drivers = _character_drivers(dev.parent)
+    for major, name in drivers.items():
+        if name == driver:
+            return major
+    numbers = _device_numbers(f"{dev}/{node}")
+    # A node can outlive its module, and its major may have gone to another driver since.
+    return numbers[0] if numbers and numbers[0] not in drivers else None
+
+
+def _device_numbers(path: Path | str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    if not stat.S_ISCHR(found.st_mode):
+        return None
+    return os.major(found.st_rdev), os.minor(found.st_rdev)
+
+
+def _character_drivers(root: Path = Path("/")) -> Mapping[int, str]:
+    """A tree with a dev/ of its own may have a proc/ too."""
+    table = f"{root}/proc/devices"
+    with open(table if os.path.exists(table) else "/proc/devices", "rb", buffering=0) as file:
+        return _parse_drivers(file.read())
+
+
+@lru_cache(maxsize=2)
+def _parse_drivers(table: bytes) -> Mapping[int, str]:
+    section = table.decode().partition("\n\n")[0]
+    rows = (line.split(maxsplit=1) for line in section.splitlines()[1:])
+    return {int(major): name for major, name in rows}

@@ -1,0 +1,204 @@
+"""The driver volume: the driver's files gathered in one folder, so that one mount brings them.
+
+Volumes lie at BUILD/CAPABILITIES, where BUILD names one state of the driver's files.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Mapping, Set
+from contextlib import suppress
+from pathlib import Path
+
+from asynccontainer.errors import Error, HostError
+from asynccontainer.gpu.driver.files import NVML, Driver
+from asynccontainer.spec import GpuRequest
+from asynccontainer.spec.problems import advice, show
+
+TARGET = "/usr/local/nvidia"
+_BUILD = re.compile(r"[0-9].*-[0-9a-f]{12}")
+
+
+def _stems(nvidia: str, others: str = "") -> frozenset[str]:
+    return frozenset([*(f"libnvidia-{name}" for name in nvidia.split()), *others.split()])
+
+
+_COMPUTE = _stems(
+    "allocator compiler fatbinaryloader gpucomp nvvm nvvm70 opencl pkcs11 pkcs11-openssl3 "
+    "ptxjitcompiler tileiras",
+    "libcuda libcudadebugger",
+)
+# Their names do not end in the driver's version.
+_UNVERSIONED_GRAPHICS = _stems("api egl-gbm egl-wayland egl-wayland2 egl-xcb egl-xlib")
+_UNVERSIONED = _UNVERSIONED_GRAPHICS | _stems("nvvm70")
+_GRAPHICS = _UNVERSIONED_GRAPHICS | _stems(
+    "allocator cbl eglcore fbc glcore glsi glvkspirv gpucomp ifr rtcore tls",
+    "libEGL_nvidia libGLESv1_CM_nvidia libGLESv2_nvidia libGLX_nvidia libnvoptix",
+)
+_LIBRARIES = {
+    "utility": _stems("cfg ml nscq"),
+    "compute": _COMPUTE,
+    "video": _COMPUTE | _stems("encode opticalflow", "libnvcuvid libvdpau_nvidia"),
+    "graphics": _GRAPHICS,
+    "display": _GRAPHICS,
+    "ngx": _stems("ngx"),
+    "compat32": _stems(""),
+}
+# Parts of the host's desktop, which no capability brings.
+_HOST_ONLY = _stems("gtk2 gtk3 wayland-client", "libglxserver_nvidia")
+_KNOWN = _HOST_ONLY.union(*_LIBRARIES.values())
+_PROGRAMS = {
+    "nvidia-smi": "utility",
+    "nvidia-debugdump": "utility",
+    "nvidia-persistenced": "utility",
+    "nv-fabricmanager": "utility",
+    "nvidia-cuda-mps-control": "compute",
+    "nvidia-cuda-mps-server": "compute",
+}
+# Names that programs load, beside the sonames.
+_ALIASES = {
+    "libnvidia-ml": NVML,
+    "libcuda": "libcuda.so",
+    "libnvidia-opticalflow": "libnvidia-opticalflow.so",
+    "libvdpau_nvidia": "libvdpau_nvidia.so",
+    "libGLX_nvidia": "libGLX_indirect.so.0",
+}
+
+
+def capabilities_of(request: GpuRequest, env: Mapping[str, str]) -> frozenset[str]:
+    variable = env.get("NVIDIA_DRIVER_CAPABILITIES", "")
+    names = request.capabilities or [*filter(None, map(str.strip, variable.split(",")))]
+    for name in names:
+        if name not in _LIBRARIES and name != "all":
+            raise Error(
+                f"NVIDIA_DRIVER_CAPABILITIES has the unknown {show(name)}; "
+                + advice(name, [*_LIBRARIES, "all"])
+            )
+    return frozenset(_LIBRARIES if "all" in names else names or ("compute", "utility"))
+
+
+def search_paths(capabilities: Set[str]) -> dict[str, list[str]]:
+    folders = ["lib64", "lib"] if "compat32" in capabilities else ["lib64"]
+    return {"PATH": [f"{TARGET}/bin"], "LD_LIBRARY_PATH": [f"{TARGET}/{name}" for name in folders]}
+
+
+def check_store(store: Path) -> None:
+    """Raise if no volume could run from that directory, which need not exist yet."""
+    nearest = next(filter(os.path.exists, (store, *store.parents)))
+    if os.statvfs(nearest).f_flag & os.ST_NOEXEC:
+        raise HostError(
+            f"the driver volume cannot run from {store}, which is mounted noexec\n"
+            "Put --state-dir on another file system."
+        )
+
+
+def build_volume(
+    store: Path, driver: Driver, version: str, capabilities: Set[str], builds_in_use: Set[str]
+) -> Path:
+    """Give the volume, made if need be, and remove builds that are out of date. It blocks."""
+    try:
+        if not driver.nvml.exists():
+            raise HostError(
+                f"the files of the running NVIDIA driver, {version}, have been removed\n"
+                "Reboot, or reload the driver's kernel modules, to finish its upgrade."
+            )
+        libraries = driver.libraries(version)
+        libraries += filter(None, map(driver.unversioned, sorted(_UNVERSIONED)))
+        programs = {name: file for name in _PROGRAMS if (file := driver.program(name))}
+        build = f"{version}-{_fingerprint([*libraries, *programs.values()])}"
+        volume = store / build / "+".join(sorted(capabilities))
+        volume.parent.mkdir(parents=True, exist_ok=True)
+        check_store(store)
+        for old in set(os.listdir(store)) - {build, *builds_in_use}:
+            if _BUILD.fullmatch(old):
+                shutil.rmtree(store / old)
+        if not volume.exists():
+            optix = driver.data("nvidia/nvoptix.bin")
+            _assemble(volume, libraries, programs, optix, capabilities)
+    except OSError as error:
+        raise HostError(
+            f"cannot gather the driver's files: {error}\n"
+            "Check the space in --state-dir, and wait for any upgrade of the driver to end."
+        ) from None
+    return volume
+
+
+def find_nvml(store: Path, driver: Driver, version: str) -> Path:
+    """While an upgrade awaits the module's reload, only a volume has the running version's."""
+    if driver.nvml.exists():
+        return driver.nvml
+    return next(store.glob(f"{version}-*/*/lib64/{NVML}"), driver.nvml).resolve()
+
+
+def _fingerprint(files: list[Path]) -> str:
+    facts = [(str(file), (found := file.stat()).st_size, found.st_mtime_ns) for file in files]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def _assemble(
+    volume: Path,
+    libraries: list[Path],
+    programs: Mapping[str, Path],
+    optix: Path | None,
+    capabilities: Set[str],
+) -> None:
+    draft = volume.with_name("draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        for folder in (draft, draft / "bin", draft / "lib", draft / "lib64", draft / "share"):
+            folder.mkdir()
+            folder.chmod(0o755)  # Whatever the umask, for any user inside.
+        for library in libraries:
+            _add_library(draft, library, capabilities)
+        for name, program in programs.items():
+            if _PROGRAMS[name] in capabilities:
+                _place(program, draft / "bin" / name)
+        if optix and not capabilities.isdisjoint(("graphics", "display")):
+            _place(optix, draft / "share/nvoptix.bin")
+        draft.rename(volume)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _add_library(volume: Path, library: Path, capabilities: Set[str]) -> None:
+    stem = library.name.partition(".so")[0]
+    # One that no table knows is likely to be what a newer driver's libraries need.
+    if stem in _KNOWN and not any(stem in _LIBRARIES[name] for name in capabilities):
+        return
+    bits, soname = _read_elf(library)
+    if bits != 64 and not (bits == 32 and "compat32" in capabilities):
+        return
+    target = volume / ("lib64" if bits == 64 else "lib") / library.name
+    if not target.exists():
+        _place(library, target)
+    for name in filter(None, (soname, _ALIASES.get(stem))):
+        with suppress(FileExistsError):
+            target.with_name(os.path.basename(name)).symlink_to(target.name)
+
+
+def _read_elf(library: Path) -> tuple[int | None, str | None]:
+    """Its class (32 or 64 bits) and its soname."""
+    # Imported here since it takes 0.1 s, and an engine seldom builds a volume.
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.dynamic import DynamicSegment
+    from elftools.elf.elffile import ELFFile
+
+    with library.open("rb") as file, suppress(ELFError):
+        elf = ELFFile(file)
+        for segment in elf.iter_segments():
+            if isinstance(segment, DynamicSegment):
+                tags = segment.iter_tags("DT_SONAME")
+                return elf.elfclass, next((getattr(tag, "soname", None) for tag in tags), None)
+    return None, None
+
+
+def _place(source: Path, target: Path) -> None:
+    # A hard link costs no space, and shares its pages with the host's users of the driver.
+    with suppress(OSError):
+        return os.link(source, target)
+    shutil.copyfile(source, target)
+    target.chmod(0o755)
+    with target.open("rb") as copy:
+        os.fsync(copy.fileno())
+    return None

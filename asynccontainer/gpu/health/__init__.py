@@ -1,0 +1,1 @@
+"""Watching GPUs for faults and for external processes."""

@@ -1,0 +1,146 @@
+"""The NVML helper that stays while GPUs are in use, and reports on each as things happen.
+
+The first line of its input is `[library, {GPU's UUID: [its slices' UUIDs]}, look for strangers]`.
+Each later line is a GPU's UUID, and is answered with `strangers`. Each GPU has its own threads, so
+a call that hangs holds up no other. Each line of the output is a `sentry.Report`.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+import pynvml
+
+from asynccontainer.gpu.health.external_processes import name_if_stranger
+from asynccontainer.gpu.nvml.helper import find_device, start
+from asynccontainer.linux.attributes import die_with_parent
+
+_XID, _DOUBLE_BIT = pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeDoubleBitEccError
+_WHOLE_GPU = 0xFFFFFFFF
+_WAIT_MILLISECONDS = 60_000
+_RETRY_SECONDS = 2
+_NO_FUNCTION = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+_WRITING = threading.Lock()
+_FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+
+
+class _Watcher:
+    def __init__(self, uuid: str, slices: list[str], looks: bool, output: int) -> None:
+        self._uuid = uuid
+        self._members = slices or [uuid]
+        self._looks = looks
+        self._output = output
+        self._handles: dict[str, Any] = {}
+        self._registered = threading.Event()
+        self.questions: SimpleQueue[None] = SimpleQueue()
+
+    def answer(self) -> None:
+        self._registered.wait()  # Earlier events are lost, so no container may start sooner.
+        self._tell()
+        while True:
+            self.questions.get()
+            self._tell(strangers={member: self._strangers(member) for member in self._members})
+
+    def follow_events(self) -> None:
+        while True:
+            try:
+                events = pynvml.nvmlEventSetCreate()
+                try:
+                    self._follow(events)
+                finally:
+                    pynvml.nvmlEventSetFree(events)
+            except pynvml.NVMLError as error:
+                if self._is_lost():  # A wait may fail for the loss of any GPU.
+                    self._tell(lost=True)
+                if not self._registered.is_set():
+                    self._tell(unwatched=str(error))
+                self._registered.set()
+                if _code(error) in (pynvml.NVML_ERROR_NOT_SUPPORTED, _NO_FUNCTION):
+                    return
+            time.sleep(_RETRY_SECONDS)
+
+    def _follow(self, events: Any) -> None:
+        gpu = self._handle(self._uuid)
+        kinds = pynvml.nvmlDeviceGetSupportedEventTypes(gpu) & (_XID | _DOUBLE_BIT)
+        if not kinds:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        pynvml.nvmlDeviceRegisterEvents(gpu, kinds, events)
+        self._registered.set()
+        while True:
+            try:
+                event = pynvml.nvmlEventSetWait_v2(events, _WAIT_MILLISECONDS)
+            except pynvml.NVMLError as error:
+                if _code(error) != pynvml.NVML_ERROR_TIMEOUT:
+                    raise
+                continue
+            if event.eventType == _DOUBLE_BIT:
+                self._tell(double_bit=True)
+            elif event.eventType == _XID:
+                instance = None if event.gpuInstanceId == _WHOLE_GPU else event.gpuInstanceId
+                self._tell(xid=event.eventData, gpu_instance=instance)
+
+    def _is_lost(self) -> bool:
+        """One answer for both queries: a second report could undo a `resume` after the first."""
+        for query in (pynvml.nvmlDeviceGetMinorNumber, pynvml.nvmlDeviceGetMemoryInfo):
+            try:
+                query(self._handle(self._uuid))
+            except _FAILURES as error:
+                if _code(error) == pynvml.NVML_ERROR_GPU_IS_LOST:
+                    return True
+        return False
+
+    def _strangers(self, member: str) -> dict[int, str]:
+        """The name of each by its pid. The questions also show whether the GPU is still there."""
+        processes = self._attempt(pynvml.nvmlDeviceGetComputeRunningProcesses, member) or []
+        if not self._looks:
+            return {}
+        processes += self._attempt(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, member) or []
+        names = {each.pid: name_if_stranger(each.pid) for each in processes}
+        return {pid: name for pid, name in names.items() if name is not None}
+
+    def _attempt(self, query: Callable[[Any], Any], member: str) -> Any:
+        try:
+            return query(self._handle(member))
+        except _FAILURES as error:
+            if _code(error) == pynvml.NVML_ERROR_GPU_IS_LOST:
+                self._tell(lost=True)
+            return None
+
+    def _handle(self, uuid: str) -> Any:
+        if uuid not in self._handles:
+            self._handles[uuid] = find_device(uuid)
+        return self._handles[uuid]
+
+    def _tell(self, **facts: object) -> None:
+        line = json.dumps({"gpu": self._uuid, **facts}).encode() + b"\n"
+        with _WRITING:
+            while line:
+                line = line[os.write(self._output, line) :]
+
+
+def _code(error: Exception) -> int | None:
+    return getattr(error, "value", None)
+
+
+def main(engine_pid: str) -> None:
+    die_with_parent()
+    if os.getppid() != int(engine_pid):
+        return
+    # The driver's libraries print warnings on standard output.
+    output = os.dup(1)
+    os.dup2(2, 1)
+    # With a thread gone, a GPU would go unwatched. The engine starts another helper.
+    threading.excepthook = lambda _failure: os._exit(1)
+    library, gpus, looks = json.loads(sys.stdin.readline())
+    start(library)
+    watchers = {uuid: _Watcher(uuid, slices, looks, output) for uuid, slices in gpus.items()}
+    for watcher in watchers.values():
+        for work in (watcher.follow_events, watcher.answer):
+            threading.Thread(target=work, daemon=True).start()
+    for line in sys.stdin:
+        watchers[line.strip()].questions.put(None)

@@ -1,0 +1,1 @@
+"""Who holds which GPU, among all the engines of a host."""

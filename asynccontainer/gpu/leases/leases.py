@@ -1,0 +1,379 @@
+"""Who holds which GPU, in this engine and in the others that share its lease directory."""
+
+import asyncio
+import logging
+import os
+import pwd
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+
+from asynccontainer.errors import Error, HostError
+from asynccontainer.gpu.leases import records
+from asynccontainer.gpu.leases.directory import LeaseDirectory, trusted_uids
+from asynccontainer.gpu.leases.reader import Lease, LeaseReader
+from asynccontainer.gpu.leases.records import Key, Mark, Record, read_own, remove_file, write_file
+from asynccontainer.gpu.shares import Holding, Portion, add_up
+from asynccontainer.gpu.taints import Taints
+from asynccontainer.linux.process import Identity, identify
+
+_log = logging.getLogger(__name__)
+
+_TRIES = 8
+_FIRST_PAUSE = 0.002
+# How often the directory is read while events cannot be relied on.
+_POLL_SECONDS = 2
+
+
+class Leases:
+    """One engine's leases. `on_change` is called when another may have freed or marked a GPU.
+
+    There is no lock, since any user could keep one. An engine writes its leases, then reads the
+    others' again and withdraws if they clash. Of two that race, the later to write sees the other.
+    `marks` is kept in step with the directory. With `ignores_users`, root's engine only avoids the
+    GPUs that users hold, while it has a choice.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        engine_id: str,
+        on_change: Callable[[], None],
+        marks: Taints | None = None,
+        *,
+        ignores_users: bool = False,
+    ) -> None:
+        self._folder = folder
+        self._places = LeaseDirectory(folder)
+        self._engine_id = engine_id
+        self._on_change = on_change
+        self._marks = marks or Taints({})
+        self._ignores_users = ignores_users and os.geteuid() == 0
+        self._process = identify(os.getpid())
+        self._reader = LeaseReader(self._on_event)
+        self._poll: asyncio.TimerHandle | None = None
+        self._last_warning = ""
+        # With None, it is kept from this engine's own queue alone.
+        self._ours: dict[Key, Record | None] = {}
+        self._our_holdings: dict[str, Holding] = {}
+        self._theirs: list[tuple[Lease, Holding]] = []
+        # By UUID, how much is held by those whom this engine waits for, as of the last event.
+        self.loads: Mapping[str, Portion] = {}
+
+    def full(self, portion: Portion) -> set[str]:
+        """The UUIDs that have no room for this."""
+        if portion.share == 1:
+            return set(self.loads)
+        return {uuid for uuid, load in self.loads.items() if not portion.fits_beside(load)}
+
+    def holdings(self, uuid: str) -> list[Holding]:
+        """In every engine, the oldest first."""
+        found = (holding for its, holding in self._holdings(lambda lease: True) if its == uuid)
+        return sorted(found, key=lambda holding: (holding.since or 0, holding.container))
+
+    def holders(self, uuid: str) -> list[str]:
+        return sorted({holding.container for holding in self.holdings(uuid)})
+
+    def other_users(self) -> dict[str, set[int]]:
+        """By UUID, the uids of the other users whose engines this one waits for."""
+        users: dict[str, set[int]] = {}
+        for lease, holding in self._theirs:
+            if holding.owner is not None and self._binds(lease):
+                users.setdefault(lease.key.uuid, set()).add(holding.owner)
+        return users
+
+    def unwatchable(self) -> dict[str, Path]:
+        """By UUID, the records that are damaged, from a later release or another pid namespace."""
+        blind = (lease for lease, _ in self._theirs if lease.is_unwatchable)
+        return {lease.key.uuid: lease.folder / lease.key.name for lease in blind}
+
+    def watch(self) -> None:
+        """From now on, follow the other engines' leases."""
+        if not self._reader.is_watching:
+            self.refresh()
+
+    def refresh(self) -> None:
+        with self._opened() as folder:
+            self._read(folder)
+
+    def publish_marks(self) -> None:
+        """Tell the other engines of this one's marks. A failure is tried again by itself."""
+        self._poll_soon()
+        with self._opened() as folder:
+            self._read(folder)
+            self._restore(folder)
+
+    async def claim(
+        self,
+        container: str,
+        choose: Callable[[Set[str]], Sequence[str]],
+        holding: Holding | None = None,
+    ) -> Sequence[str]:
+        """Lease the UUIDs that `choose` picks, given those without room. By default, whole."""
+        for turn in range(_TRIES):
+            if (uuids := self._try_to_claim(holding or Holding(container), choose)) is not None:
+                return uuids
+            # Both may have withdrawn, and must not meet again.
+            await asyncio.sleep(random.uniform(0, _FIRST_PAUSE * 2**turn))
+        self._on_change()
+        return []
+
+    def _try_to_claim(
+        self, holding: Holding, choose: Callable[[Set[str]], Sequence[str]]
+    ) -> Sequence[str] | None:
+        container = holding.container
+        with self._opened() as folder:
+            self._read(folder)
+            full = self.full(holding.portion)
+            avoided = {lease.key.uuid for lease, _ in self._theirs if not self._binds(lease)}
+            uuids = (avoided and choose(full | avoided)) or choose(full)
+            if not uuids:
+                return []
+            self._our_holdings[container] = holding
+            try:
+                self._write(folder, container, uuids, Record.whole(self._process, None))
+                self._read(folder)
+            except (Error, OSError):
+                self._remove(folder, container)
+                raise
+            if self._clashes(container, uuids, self._binds):
+                self._remove(folder, container)
+                return None
+            # Not sooner: a restarted engine may write the same name again, and must then see ours.
+            self._discard([each for each in self._reader.dead if each[1].uuid in uuids])
+            return uuids
+
+    def tie(self, container: str, uuids: Sequence[str], pid: int, shim: int | None = None) -> None:
+        """Make the lease last as long as the container's pid 1, even if this engine dies."""
+        record = Record.whole(self._process, identify(pid), _identify_if_alive(shim))
+        with self._opened() as folder:
+            self._write(folder, container, uuids, record)
+            self._read(folder)
+
+    def confirm(self, container: str, uuids: Sequence[str]) -> None:
+        """After `tie`, raise HostError if another container has started on one of these GPUs.
+
+        Its engine may have granted that GPU while this lease was cleaned away.
+        """
+        if self._clashes(container, uuids, lambda lease: self._binds(lease) and lease.has_started):
+            raise HostError("another engine started a container on its GPU first")
+
+    def left_behind(self) -> dict[Key, Record | None]:
+        """The leases of this engine's last run, each with its record if that can be read."""
+        found: dict[Key, Record | None] = {}
+        try:
+            for _path, folder in self._places.readable():
+                if os.fstat(folder).st_uid not in trusted_uids():
+                    continue
+                records.remove_drafts(folder, self._engine_id)
+                for key in filter(None, map(Key.parse, records.list_names(folder))):
+                    if key.engine == self._engine_id:
+                        found[key] = found.get(key) or read_own(folder, key.name, Record)
+        except OSError as error:  # The containers must be recovered all the same.
+            _log.warning("Cannot read the GPU leases in %s: %s", self._folder, error)
+        return found
+
+    def adopt(
+        self,
+        holders: Iterable[tuple[Holding, Sequence[str], int | None, int | None]],
+        left_behind: Iterable[Key],
+    ) -> None:
+        """Take over from the last run, given each holding, its UUIDs, its pid 1 and its shim."""
+        for holding, uuids, pid, shim in holders:
+            container = holding.container
+            self._our_holdings[container] = holding
+            record = None  # Another engine may rightly have taken a dead container's GPUs.
+            if init := _identify_if_alive(pid):
+                record = Record.whole(self._process, init, _identify_if_alive(shim)).of(holding)
+            self._ours |= {Key(uuid, self._engine_id, container): record for uuid in uuids}
+        self._count()
+        if not (self._ours or self._marks.of_user or list(left_behind)):
+            return
+        try:
+            self.refresh()
+        except Error as error:  # The containers must be recovered all the same.
+            self._warn_and_retry(error)
+        blind = [(each.folder, each.key) for each, _ in self._theirs if each.is_unwatchable]
+        stale = (*self._reader.dead, *blind)
+        self._discard([each for each in stale if each[1].engine == self._engine_id])
+
+    def release(self, container: str) -> None:
+        if keys := [key for key in self._ours if key.container == container]:
+            with self._opened() as folder:
+                self._remove(folder, container)
+                # Our own change is no news, unless somebody else has made one too.
+                others = self._reader.take_changes() - {key.name for key in keys}
+                if others or any(records.read_file(folder, key.name, Record) for key in keys):
+                    self._on_event()
+
+    def close(self) -> None:
+        """This process may live on, so leave each lease to its container's pid 1 alone."""
+
+        def hand_over(folder: int) -> None:
+            for key, record in self._ours.items():
+                if record and record.init:
+                    alone = msgspec.structs.replace(record, engine=None)
+                    write_file(folder, key.name, alone, self._engine_id)
+                elif record:
+                    remove_file(folder, key.name)
+
+        if self._ours:
+            with suppress(Error), self._opened() as folder:
+                hand_over(folder)
+            self._in_backups(hand_over)
+        self._ours.clear()
+        if self._poll:
+            self._poll.cancel()
+        self._reader.close()
+
+    def _binds(self, lease: Lease) -> bool:
+        return not self._ignores_users or lease.owner == 0
+
+    def _holdings(self, counts: Callable[[Lease], bool]) -> list[tuple[str, Holding]]:
+        ours = ((key.uuid, self._our_holdings[key.container]) for key in self._ours)
+        return [*ours, *((each.key.uuid, held) for each, held in self._theirs if counts(each))]
+
+    def _clashes(
+        self, container: str, uuids: Sequence[str], counts: Callable[[Lease], bool]
+    ) -> bool:
+        holding = self._our_holdings[container]
+        beside = add_up(each for each in self._holdings(counts) if each[1] is not holding)
+        return not all(holding.portion.fits_beside(beside[each]) for each in beside.keys() & uuids)
+
+    def _count(self) -> None:
+        self.loads = add_up(self._holdings(self._binds))
+
+    def _write(self, folder: int, container: str, uuids: Sequence[str], whole: Record) -> None:
+        """The reading that follows brings the backup up to date."""
+        record = whole.of(self._our_holdings[container])
+        for uuid in uuids:
+            key = Key(uuid, self._engine_id, container)
+            write_file(folder, key.name, record, self._engine_id)
+            self._ours[key] = record
+            self._count()
+
+    def _remove(self, folder: int, container: str) -> None:
+        keys = [key for key in self._ours if key.container == container]
+
+        def remove(place: int) -> None:
+            for key in keys:
+                with suppress(IsADirectoryError):
+                    remove_file(place, key.name)
+
+        self._in_backups(remove)
+        remove(folder)
+        for key in keys:
+            del self._ours[key]
+        self._our_holdings.pop(container, None)
+        self._count()
+
+    def _discard(self, stale: Sequence[tuple[Path, Key]]) -> None:
+        """Remove those of these leases that lie in this engine's own directories."""
+        for places in (self._places, *self._places.backups) if stale else ():
+            with suppress(Error, OSError), places.open_own() as folder:
+                for key in (key for path, key in stale if path == places.own):
+                    with suppress(OSError):  # Another user's, or not even a file.
+                        remove_file(folder, key.name)
+
+    def _in_backups(self, act: Callable[[int], None]) -> None:
+        """A failure is no error, since any user can fill a backup's file system."""
+        for backup in self._places.backups:
+            with suppress(Error, OSError), backup.open_own() as folder:
+                act(folder)
+
+    def _read(self, folder: int) -> None:
+        """Learn the others' leases and marks, and write ours again where they are not whole."""
+        reader, own = self._reader, self._places.own
+        if self._ours:  # Before the reading, so that a rival sees it even if the lease is cleaned.
+            self._in_backups(self._restore_leases)
+        reader.read(chain([(own, folder)], self._places.readable(but=own)), self._ours)
+        before = {(lease.key, lease.is_unwatchable, held) for lease, held in self._theirs}
+        self._theirs = [(lease, lease.holding) for lease in reader.leases.values()]
+        self._count()
+        now = {(lease.key, lease.is_unwatchable, held) for lease, held in self._theirs}
+        news = [
+            self._marks.learn(key, mark, is_users=owner == os.geteuid())
+            for key, mark, owner in reader.marks
+        ]
+        if any(news) or not before <= now:
+            self._on_change()
+        # A mark that was cleaned away ends in a new directory, which is not watched yet.
+        seen = {key for key, _, owner in reader.marks if owner != os.geteuid()}
+        if reader.is_deaf or not self._marks.roots_keys <= seen:
+            self._poll_soon()
+        if self._marks.of_user:
+            self._in_backups(self._restore_marks)
+        try:
+            self._restore(folder)
+        except OSError as error:
+            self._warn_and_retry(self._failure(error))
+
+    def _restore(self, folder: int) -> None:
+        self._restore_leases(folder)
+        self._restore_marks(folder)
+
+    def _restore_leases(self, folder: int) -> None:
+        for key, record in self._ours.items():
+            if record and read_own(folder, key.name, Record) != record:
+                write_file(folder, key.name, record, self._engine_id)
+
+    def _restore_marks(self, folder: int) -> None:
+        for key, mark in self._marks.of_user.items():
+            found = read_own(folder, key.name, Mark)
+            if found is None or found.stamp < mark.stamp:
+                write_file(folder, key.name, mark, self._engine_id)
+
+    def _on_event(self) -> None:
+        try:
+            self.refresh()
+        except Error as error:
+            self._warn_and_retry(error)
+
+    def _warn_and_retry(self, error: Error) -> None:
+        if str(error) != self._last_warning:
+            self._last_warning = str(error)
+            _log.warning("%s", error)
+        self._poll_soon()
+
+    def _poll_soon(self) -> None:
+        if self._poll is None:
+            self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._on_poll)
+
+    def _on_poll(self) -> None:
+        self._poll = None
+        self._on_event()
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        try:
+            with self._places.open_own() as folder:
+                yield folder
+        except OSError as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: OSError) -> HostError:
+        place = f" ({error.filename})" if error.filename else ""
+        return HostError(
+            f"cannot keep GPU leases in {self._folder}: {error.strerror}{place}\n"
+            "Fix that, or give every engine on this host another --lease-dir."
+        )
+
+
+@lru_cache(maxsize=256)
+def user_name(uid: int) -> str:
+    """The name of a lease's owner, or the number if the host knows none."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _identify_if_alive(pid: int | None) -> Identity | None:
+    with suppress(ProcessLookupError):
+        return identify(pid) if pid else None
+    return None

@@ -1,0 +1,202 @@
+"""Reading a lease directory: which of other engines' leases count, and when to read again."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Set
+from pathlib import Path
+from typing import NamedTuple
+
+from asynccontainer.errors import HostError
+from asynccontainer.gpu.leases import records
+from asynccontainer.gpu.leases.directory import trusted_uids
+from asynccontainer.gpu.leases.records import Key, Mark, MarkKey, Record, open_holder, read_file
+from asynccontainer.gpu.shares import Holding
+from asynccontainer.linux import inotify
+from asynccontainer.linux.process import Identity, has_ended
+
+_REREADS = 8
+# An engine spends no more time and descriptors on another user, however many leases that writes.
+_MOST_OF_A_USER = 1024
+
+
+class Lease(NamedTuple):
+    """Another engine's lease that counts. `owner` is a uid.
+
+    It has no `record` if that is damaged or of a later release.
+    """
+
+    key: Key
+    owner: int
+    folder: Path
+    record: Record | None
+    # Whether its container has a live process.
+    has_started: bool = False
+
+    @property
+    def holding(self) -> Holding:
+        container, owner = self.key.container, None if self.owner == os.geteuid() else self.owner
+        if self.record is None:
+            return Holding(container, owner=owner)
+        return self.record.holding(container, owner)
+
+    @property
+    def is_unwatchable(self) -> bool:
+        """Whether only its removal will end it, since its processes cannot be followed."""
+        return self.record is None or self.record.is_out_of_sight
+
+
+class LeaseReader:
+    """What a lease directory held when it was last read. `on_event` is called when that is stale.
+
+    A lease of root's or of this user's counts until it is known to be dead. Any other user's counts
+    only if it can be read and names a live process of that user.
+    """
+
+    def __init__(self, on_event: Callable[[], None]) -> None:
+        self._on_event = on_event
+        # By owner too, so that a lease and its backup are one, and nobody can mask another's.
+        self.leases: dict[tuple[int, Key], Lease] = {}
+        # The leases whose holders have gone.
+        self.dead: list[tuple[Path, Key]] = []
+        # This user's and root's, each with its owner.
+        self.marks: list[tuple[MarkKey, Mark, int]] = []
+        # Whether a change may come with no event.
+        self.is_deaf = False
+        self._pidfds: dict[Identity, int] = {}
+        self._watcher: int | None = None
+
+    @property
+    def is_watching(self) -> bool:
+        return self._watcher is not None
+
+    def read(self, folders: Iterable[tuple[Path, int]], ours: Container[Key]) -> None:
+        """The first of `folders` is the engine's own. Its leases, `ours`, are left out."""
+        self.take_changes()  # This reading covers them.
+        self.is_deaf = False
+        trusted = trusted_uids()
+        leases: dict[tuple[int, Key], Lease] = {}
+        dead, marks = [], []
+        counts: Counter[int] = Counter()
+        listed: Counter[int] = Counter()
+
+        def add(lease: Lease) -> None:
+            known = leases.get((lease.owner, lease.key))
+            if known is None:
+                counts[lease.owner] += 1
+            if known is None or lease.has_started > known.has_started or known.record is None:
+                leases[lease.owner, lease.key] = lease
+
+        def has_room(owner: int) -> bool:
+            return owner in trusted or counts[owner] < _MOST_OF_A_USER
+
+        for place, (path, folder) in enumerate(folders):
+            keeper = os.fstat(folder).st_uid
+            names = self._watch_and_list(folder)
+            if place == 0 and len(names) > records.MOST_ENTRIES:
+                raise HostError(
+                    f"cannot read the GPU leases in {path}: it has over {records.MOST_ENTRIES} "
+                    "files\nRemove those that are no leases, or give another --lease-dir."
+                )
+            if keeper not in trusted:
+                names = names[: _MOST_OF_A_USER - listed[keeper]]
+                listed[keeper] += len(names)
+            for name in names:
+                if (key := Key.parse(name)) and (keeper not in trusted or key not in ours):
+                    lease, is_dead = self._read_lease(path, folder, key, trusted, has_room)
+                    if lease:
+                        add(lease)
+                    elif is_dead:
+                        dead.append((path, key))
+                elif keeper in trusted and (about := MarkKey.parse(name)):
+                    mark, owner = read_file(folder, name, Mark) or (None, -1)
+                    if mark and owner in trusted:
+                        marks.append((about, mark, owner))
+        # An engine releases only what has ended, so a lease that went sooner was cleaned away.
+        for known, lost in self.leases.items():
+            is_lost = known not in leases and lost.key not in ours and has_room(lost.owner)
+            if is_lost and lost.record and not lost.is_unwatchable:
+                lease = self._if_live(lost, lost.record, lost.owner in trusted)
+                if lease and lease.has_started:
+                    add(lease)
+        self.leases, self.dead, self.marks = leases, dead, marks
+        kept = (each.record for each in leases.values() if each.record)
+        self._keep_pidfds({process for record in kept for process in record.processes})
+
+    def take_changes(self) -> set[str]:
+        """The files that changed since the last call. An empty name may stand for any."""
+        names = () if self._watcher is None else inotify.read_changes(self._watcher)
+        return {name for name in names if not name or Key.parse(name) or MarkKey.parse(name)}
+
+    def close(self) -> None:
+        self._keep_pidfds(set())
+        if self._watcher is not None:
+            _stop_reading(self._watcher)
+            self._watcher = None
+
+    def _read_lease(
+        self, path: Path, folder: int, key: Key, trusted: Set[int], has_room: Callable[[int], bool]
+    ) -> tuple[Lease | None, bool]:
+        """The lease if it counts, and else whether it is known to be dead."""
+        keeper, earlier = os.fstat(folder).st_uid, None
+        # Its engine may have added a pid 1 and died since we read it, so read it again.
+        for _ in range(_REREADS):
+            if (found := read_file(folder, key.name, Record)) is None:
+                break
+            # A user can put anybody's file into a directory of their own.
+            record, owner = found[0], found[1] if keeper in trusted else keeper
+            lease = Lease(key, owner, path, record)
+            if record is None or record.is_out_of_sight or not has_room(owner):
+                return lease if owner in trusted else None, False
+            if live := self._if_live(lease, record, owner in trusted):
+                return live, False
+            if record == earlier:
+                break
+            earlier = record
+        return None, True
+
+    def _if_live(self, lease: Lease, record: Record, is_trusted: bool) -> Lease | None:
+        live = [
+            process
+            for process in record.processes
+            if (is_trusted or records.is_process_of(lease.owner, process.pid))
+            and self._follow(process)
+        ]
+        has_started = record.init in live or record.shim in live
+        return lease._replace(has_started=has_started) if live else None
+
+    def _follow(self, process: Identity) -> bool:
+        """Whether it is alive. If so, its end is an event."""
+        if process in self._pidfds and has_ended(self._pidfds[process]):
+            _stop_reading(self._pidfds.pop(process))
+        elif process not in self._pidfds and (pidfd := open_holder(process)) is not None:
+            self._pidfds[process] = pidfd
+            asyncio.get_running_loop().add_reader(pidfd, self._on_exit, process)
+        return process in self._pidfds
+
+    def _keep_pidfds(self, processes: Set[Identity]) -> None:
+        for process in self._pidfds.keys() - processes:
+            _stop_reading(self._pidfds.pop(process))
+
+    def _watch_and_list(self, folder: int) -> list[str]:
+        if self._watcher is None:
+            self._watcher = inotify.open_watcher()
+            asyncio.get_running_loop().add_reader(self._watcher, self._on_files)
+        try:
+            inotify.watch_folder(self._watcher, f"/proc/self/fd/{folder}")
+        except OSError:  # Its owner has just closed it, or this user's watches have run out.
+            self.is_deaf = True
+        return records.list_names(folder)
+
+    def _on_files(self) -> None:
+        if self.take_changes():
+            self._on_event()
+
+    def _on_exit(self, process: Identity) -> None:
+        _stop_reading(self._pidfds.pop(process))
+        self._on_event()
+
+
+def _stop_reading(descriptor: int) -> None:
+    asyncio.get_running_loop().remove_reader(descriptor)
+    os.close(descriptor)

@@ -1,0 +1,217 @@
+"""One MPS control daemon: starting it, asking it, and ending it with its servers."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import anyio
+import anyio.to_thread
+
+from asynccontainer.auth.userns import remove_any_tree
+from asynccontainer.errors import HostError
+from asynccontainer.gpu.driver.files import Driver
+from asynccontainer.gpu.mps import home
+from asynccontainer.gpu.mps.entry import PIPES, SHM
+from asynccontainer.linux import process
+from asynccontainer.linux.process import Identity
+from asynccontainer.runtime.interpreter import python_command
+
+CONTROL, SERVER = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
+
+_QUESTION = b"get_default_active_thread_percentage\n"
+_ANSWER_SECONDS = 10
+_QUIT_SECONDS = 5
+
+
+def programs(driver: Driver) -> tuple[Path, Path]:
+    control, server = driver.program(CONTROL), driver.program(SERVER)
+    if control is None or server is None:
+        raise HostError(
+            f"cannot use MPS: the driver under {driver.root} has no "
+            f"{SERVER if control else CONTROL}\n"
+            "Install the driver's compute utilities, or leave out resources.gpus.mps."
+        )
+    return control, server
+
+
+class MpsDaemon:
+    """`record` holds JSON values, from which the next engine makes the same object."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        self.record = record
+
+    @classmethod
+    def describe(cls, driver: Driver, uuid: str) -> Self:
+        control, server = programs(driver)
+        env = {
+            "CUDA_VISIBLE_DEVICES": uuid,
+            "CUDA_MPS_PIPE_DIRECTORY": PIPES,
+            "CUDA_MPS_LOG_DIRECTORY": PIPES,
+            "PATH": f"{server.parent}:/usr/bin:/bin",
+            "LD_LIBRARY_PATH": str(driver.nvml.parent),
+        }
+        folder = f"{home.path()}/{secrets.token_hex(8)}"
+        return cls({"folder": folder, "program": str(control), "env": env, "runs": []})
+
+    @property
+    def shared(self) -> str:
+        """The host's path of what it and its clients have at /dev/shm."""
+        return f"{self.record['folder']}/shm"
+
+    @property
+    def _runs(self) -> list[Identity]:
+        """Every process that has been this daemon. An earlier one's server may still be in use."""
+        return [Identity(*each) for each in self.record["runs"]]
+
+    def is_alive(self) -> bool:
+        return any(map(process.is_alive, self._runs[-1:]))
+
+    async def until_dead(self) -> None:
+        for run in self._runs[-1:]:
+            await _until_ended(run)
+
+    def _has(self, pid: int) -> bool:
+        """Whether that process is the daemon or one of its servers."""
+        with suppress(OSError):
+            session = int(process.stat_fields(pid)[3])
+            # The number alone may have gone to a stranger since.
+            return any(session == run.pid for run in self._runs) and os.path.samefile(
+                f"/proc/{pid}/root{SHM}", self.shared
+            )
+        return False
+
+    async def start(self, adopt: Callable[[int], Awaitable[None]]) -> None:
+        """`adopt` gets its pid, and must save `record`. It does nothing until then."""
+        try:
+            with ExitStack() as stack:
+                waits, go = os.pipe()
+                stack.callback(os.close, waits)
+                stack.callback(os.close, go)
+                output = stack.enter_context(open(self._make_folder(), "ab"))  # noqa: ASYNC230
+                output.truncate(0)
+                files = enumerate([waits, output.fileno(), output.fileno()])
+                pid = os.posix_spawn(  # noqa: ASYNC221
+                    sys.executable,
+                    self._command("-f"),
+                    self._env,
+                    file_actions=[(os.POSIX_SPAWN_DUP2, file, number) for number, file in files],
+                    setsid=True,
+                    setsigmask=(),
+                )
+                self.record["runs"].append(list(process.identify(pid)))
+                await adopt(pid)
+                os.write(go, b"!")
+        except OSError as error:
+            raise HostError(f"cannot start the MPS daemon: {error}") from None
+        await self._until_ready()
+
+    async def answers(self) -> bool:
+        """Asked the way that a client reaches it."""
+        with anyio.move_on_after(_ANSWER_SECONDS), suppress(OSError, ValueError):
+            asked = await anyio.run_process(
+                self._command(),
+                input=_QUESTION,
+                env=self._env,
+                stderr=subprocess.DEVNULL,
+                check=False,
+            )
+            return asked.returncode == 0 and float(asked.stdout) > 0
+        return False
+
+    async def kill(self) -> None:
+        """Its servers go on, for the clients that they have."""
+        for run in self._runs[-1:]:
+            process.signal_process(run, signal.SIGKILL)
+            await _until_ended(run)
+
+    async def end(self) -> None:
+        for number, patience in ((signal.SIGTERM, _QUIT_SECONDS), (signal.SIGKILL, None)):
+            with anyio.move_on_after(patience):
+                while members := await anyio.to_thread.run_sync(self._members):
+                    for each in members:
+                        process.signal_process(each, number)
+                    for each in members:
+                        await _until_ended(each)
+        for run in self._runs:
+            await _until_ended(run)
+        if self._owns_folder():
+            await anyio.to_thread.run_sync(remove_any_tree, Path(self.record["folder"]))
+
+    @property
+    def _env(self) -> dict[str, str]:
+        env: dict[str, str] = dict(self.record["env"])
+        if own := os.environ.get("LD_LIBRARY_PATH"):  # Some interpreters need it.
+            env["LD_LIBRARY_PATH"] += f":{own}"
+        return env
+
+    def _command(self, *arguments: str) -> list[str]:
+        return python_command("gpu.mps.entry:main", self.shared, self.record["program"], *arguments)
+
+    def _owns_folder(self) -> bool:
+        """After a reboot, anybody may have made one of that name."""
+        try:
+            return home.make() and os.lstat(self.record["folder"]).st_uid == os.geteuid()
+        except FileNotFoundError:
+            return False
+
+    def _make_folder(self) -> str:
+        """Gives the path for the daemon's output."""
+        if not home.make():
+            raise HostError(
+                f"cannot start the MPS daemon: {home.path()} is not a private folder of "
+                "this user\nRemove it, or leave out resources.gpus.mps."
+            )
+        if not self._runs:
+            os.mkdir(self.record["folder"], 0o700)
+            os.mkdir(self.shared)
+            os.chmod(self.shared, 0o1777)
+        elif not self._owns_folder():
+            raise HostError(
+                f"cannot start the MPS daemon: {self.record['folder']} has been removed"
+            )
+        return f"{self.record['folder']}/output"
+
+    async def _until_ready(self) -> None:
+        socket = f"{self.shared}{PIPES.removeprefix(SHM)}/control"
+        pause = 0.002
+        with anyio.move_on_after(_ANSWER_SECONDS):
+            while self.is_alive():
+                if os.path.lexists(socket) and await self.answers():
+                    return
+                await anyio.sleep(pause := min(2 * pause, 0.1))  # It announces nothing.
+        cause = "does not answer" if self.is_alive() else "ended as it started"
+        await self.kill()
+        raise HostError(
+            f"the MPS daemon {cause}{self._last_words()}\n"
+            f"Check that {CONTROL} works on this host, or leave out resources.gpus.mps."
+        )
+
+    def _last_words(self) -> str:
+        with suppress(OSError, IndexError), open(f"{self.record['folder']}/output", "rb") as file:
+            return f": {file.read(1 << 16).decode(errors='replace').strip().splitlines()[-1][:300]}"
+        return ""
+
+    def _members(self) -> list[Identity]:
+        found = set(filter(process.is_alive, self._runs))
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(ProcessLookupError):
+                if self._has(pid) and self._has((identity := process.identify(pid)).pid):
+                    found.add(identity)
+        return list(found)
+
+
+async def _until_ended(identity: Identity) -> None:
+    if (pidfd := process.open_process(identity)) is not None:
+        try:
+            await anyio.wait_readable(pidfd)
+        finally:
+            os.close(pidfd)
+    with suppress(ProcessLookupError, ChildProcessError):  # An earlier engine may be its parent.
+        if process.identify(identity.pid) == identity:
+            os.waitpid(identity.pid, os.WNOHANG)  # noqa: ASYNC222

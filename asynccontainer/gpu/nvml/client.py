@@ -1,0 +1,151 @@
+"""Calling NVML through the helper process, since a driver call can hang or crash its caller."""
+
+import asyncio
+import importlib.util
+import json
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from asynccontainer.errors import HostError
+from asynccontainer.runtime.interpreter import python_command
+
+# Without persistence mode, waking the GPUs takes seconds.
+CALL_DEADLINE = 20.0
+DRIVER_NOT_LOADED = 9
+_LONGEST_ANSWER = 16 << 20
+_TRIES = 3
+
+
+class NvmlError(HostError):
+    """A call failed. `code` is NVML's, if it gave one."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class UnloadableError(NvmlError):
+    """The file is no library that this host can load."""
+
+
+class SlowError(NvmlError):
+    """A call hangs, or the GPUs take very long to wake."""
+
+
+class _CrashError(NvmlError):
+    """The helper died. If only once, it may have been killed, as when memory runs out."""
+
+
+class Nvml:
+    """Concurrent calls take turns, so a call that waits for long needs an Nvml of its own.
+
+    A helper that hangs, crashes or has its call cancelled is replaced at the next call.
+    """
+
+    def __init__(self, library: Path) -> None:
+        self._library = library
+        self._helper: asyncio.subprocess.Process | None = None
+        self._turn = asyncio.Lock()
+        self._closes = 0
+
+    async def start(self) -> dict[str, Any]:
+        """Start a helper, and give the driver's `version`, `cuda_version` and `count` of GPUs."""
+        closes = self._closes
+        async with self._turn:
+            return await self._despite_kills(closes, lambda: self._start(closes))
+
+    async def call(self, name: str, *arguments: object) -> dict[str, Any]:
+        closes = self._closes
+
+        async def ask() -> dict[str, Any]:
+            self._check_open(closes)
+            if self._helper is None or self._helper.returncode is not None:
+                await self._start(closes)
+            return await self._call(name, *arguments)
+
+        async with self._turn:
+            return await self._despite_kills(closes, ask)
+
+    async def close(self) -> None:
+        """End the helper, and fail the calls made so far. A later call starts another."""
+        self._closes += 1
+        await self._stop()
+
+    async def _despite_kills(
+        self, closes: int, ask: Callable[[], Awaitable[dict[str, Any]]]
+    ) -> dict[str, Any]:
+        for _ in range(_TRIES - 1):
+            with suppress(_CrashError):
+                return await ask()
+            self._check_open(closes)
+        return await ask()
+
+    def _check_open(self, closes: int) -> None:
+        if closes != self._closes:
+            raise NvmlError("NVML was closed")
+
+    async def _start(self, closes: int) -> dict[str, Any]:
+        await self._stop()
+        self._helper = await spawn("helper")
+        try:
+            self._check_open(closes)
+            return await self._call("start", str(self._library))
+        except BaseException:
+            await self._stop()
+            raise
+
+    async def _call(self, name: str, *arguments: object) -> dict[str, Any]:
+        try:
+            answer = await self._exchange([name, *arguments])
+        except BaseException:
+            await self._stop()
+            raise
+        if "error" in answer:
+            kind = UnloadableError if answer["code"] is None else NvmlError
+            raise kind(answer["error"], answer["code"])
+        return dict(answer["value"])
+
+    async def _stop(self) -> None:
+        helper, self._helper = self._helper, None
+        if helper is not None:
+            with suppress(ProcessLookupError):
+                helper.kill()
+            # A process that is stuck inside the driver may never end.
+            with anyio.move_on_after(1, shield=True):
+                await helper.wait()
+
+    async def _exchange(self, call: list[object]) -> Any:
+        helper = self._helper
+        if helper and helper.stdin and helper.stdout:
+            helper.stdin.write(json.dumps(call).encode() + b"\n")
+            with anyio.move_on_after(CALL_DEADLINE) as deadline:
+                line = await helper.stdout.readline()
+            if deadline.cancelled_caught:
+                raise SlowError(f"NVML did not answer within {CALL_DEADLINE:g} s")
+            if line.endswith(b"\n"):
+                return json.loads(line)
+        raise _CrashError("NVML crashed")
+
+
+async def spawn(module: str) -> asyncio.subprocess.Process:
+    binding = importlib.util.find_spec("pynvml")
+    if binding is None or binding.origin is None:
+        raise NvmlError("the Python package nvidia-ml-py is not installed")
+    libraries = [os.path.dirname(binding.origin)]
+    try:
+        return await asyncio.create_subprocess_exec(
+            *python_command(f"gpu.{module}:main", str(os.getpid()), libraries=libraries),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+            limit=_LONGEST_ANSWER,
+            cwd="/",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise NvmlError(f"cannot start the NVML helper: {error.strerror}") from None

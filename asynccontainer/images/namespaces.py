@@ -1,0 +1,57 @@
+"""What each user has of the image store. Only the unpacked layers are common to all."""
+
+from collections.abc import Container
+from pathlib import Path
+
+import anyio
+
+from asynccontainer.auth.principal import Member
+from asynccontainer.images.catalog import Catalog
+from asynccontainer.images.pull import Fetches
+
+# Each has a process, with buffers for up to a dozen layers. Users do not share turns, since one
+# whose server stalls would keep them.
+_PULLS_AT_ONCE, _MEMBERS_PULLS_AT_ONCE = 4, 2
+_CATALOG = "catalog"
+
+
+class ImageNamespace:
+    """`uid` is a member's, or None for the engine's own user."""
+
+    def __init__(self, store: Path, uid: int | None) -> None:
+        is_member = uid is not None
+        self.catalog = Catalog(store / (f"{_CATALOG}-{uid}" if is_member else _CATALOG))
+        self.fetches = Fetches(proven=set() if is_member else None)
+        # Held while an old image's config is read again, with the ids for which that was tried.
+        self.rereading = anyio.Lock()
+        self.reread: set[str] = set()
+        self.turns = anyio.Semaphore(_MEMBERS_PULLS_AT_ONCE if is_member else _PULLS_AT_ONCE)
+
+
+class ImageNamespaces:
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self._by_uid: dict[int | None, ImageNamespace] = {None: ImageNamespace(store, None)}
+
+    def load(self, layers: Container[str]) -> None:
+        for folder in self._store.glob(f"{_CATALOG}-*"):
+            if (uid := folder.name.removeprefix(f"{_CATALOG}-")).isdecimal():
+                self._by_uid[int(uid)] = ImageNamespace(self._store, int(uid))
+        for holding in self._by_uid.values():
+            holding.catalog.load(layers)
+            for image in holding.catalog.images.values():
+                holding.fetches.prove(*image.layers)
+
+    def remove_strays(self) -> None:
+        for holding in self._by_uid.values():
+            holding.catalog.remove_strays()
+
+    def of(self, member: Member | None) -> ImageNamespace:
+        uid = member.uid if member else None
+        if uid not in self._by_uid:
+            self._by_uid[uid] = ImageNamespace(self._store, uid)
+        return self._by_uid[uid]
+
+    def seen_by(self, member: Member | None) -> list[ImageNamespace]:
+        """Its own comes first. The engine's own user sees everybody's."""
+        return [self.of(member)] if member else list(self._by_uid.values())

@@ -1,0 +1,1 @@
+"""What crosses an agent's socket."""

@@ -1,0 +1,96 @@
+"""One end of a connection, on the event loop."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+from asynccontainer.protocol import frames, sockets
+from asynccontainer.runtime import protocol as channel
+
+
+class Gone(Exception):
+    """The other end has closed the connection."""
+
+
+class AsyncConnection:
+    def __init__(
+        self,
+        connection: socket.SocketType,
+        unread: Callable[[int], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """`unread` gets the size of a frame, and is entered while that waits for the peer."""
+        self._unread = unread
+        connection.setblocking(False)
+        self._socket = connection
+        self._loop = asyncio.get_running_loop()
+
+    async def send(self, data: bytes, passed: socket.socket | None = None) -> None:
+        """Nothing is buffered here, so a peer that does not read costs no memory."""
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[sockets.send(self._socket, rest, passed) :]
+                passed = None
+            except BlockingIOError:
+                with self._unread(len(data)):
+                    await _ready(self._socket, self._loop.add_writer, self._loop.remove_writer)
+            except OSError:
+                raise Gone from None
+
+    async def receive(self, keep: Callable[[socket.socket], None] | None = None) -> bytes:
+        """`keep` gets a socket that comes along. Without it, the kernel closes any that does."""
+        while True:
+            # Waiting first gives other tasks their turn, however fast the peer is.
+            await readable(self._socket)
+            try:
+                data = sockets.receive(self._socket, frames.READ_SIZE, keep)
+            except BlockingIOError:
+                continue
+            except OSError:
+                raise Gone from None
+            if not data:
+                raise Gone
+            return data
+
+    @contextmanager
+    def on_hang_up(self, react: Callable[[], None]) -> Iterator[None]:
+        """Within the block, call `react` once if the peer closes or sends anything."""
+
+        def notice() -> None:
+            self._loop.remove_reader(self._socket.fileno())
+            react()
+
+        self._loop.add_reader(self._socket.fileno(), notice)
+        try:
+            yield
+        finally:
+            self._loop.remove_reader(self._socket.fileno())
+
+    def has_hung_up(self) -> bool:
+        return channel.has_hung_up(self._socket)
+
+    def close(self) -> None:
+        # Closing alone would leave the connection with any forked child.
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+async def readable(connection: socket.SocketType) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(connection, loop.add_reader, loop.remove_reader)
+
+
+async def _ready(
+    connection: socket.SocketType,
+    watch: Callable[[int, Callable[[], None]], None],
+    unwatch: Callable[[int], bool],
+) -> None:
+    ready = asyncio.Event()
+    descriptor = connection.fileno()
+    watch(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(descriptor)

@@ -1,0 +1,42 @@
+"""The caller's end of a files worker's socket. Each function blocks, and uses the socket up."""
+
+import io
+import socket
+
+from asynccontainer.runtime.copy.receiver import Receiver, name_of
+from asynccontainer.runtime.copy.sender import Sender
+from asynccontainer.runtime.copy.tree import Tree
+from asynccontainer.runtime.copy.wire import PIECE, Wire, garbled
+
+
+def read_file(worker: socket.socket, path: str, limit: int) -> bytes:
+    wire, content = Wire(worker), io.BytesIO()
+    wire.send("read", path=path, limit=limit)
+    for piece in wire.receive_pieces():
+        if content.tell() + len(piece) > limit:
+            raise garbled()
+        content.write(piece)
+    return content.getvalue()
+
+
+def write_file(worker: socket.socket, path: str, data: memoryview) -> None:
+    wire = Wire(worker)
+    wire.send("write", path=path)
+    wire.send_pieces(data[at : at + PIECE] for at in range(0, len(data), PIECE))
+    wire.receive()
+
+
+def copy_in(worker: socket.socket, source: str, target: str, follow: bool) -> int:
+    """Gives the number of special files that were left out, as `copy_out` does."""
+    wire = Wire(worker)
+    wire.send("copy_in", path=target, name=name_of(source))
+    Sender(wire, Tree()).send(source, follow)
+    return int(wire.receive()["skipped"])
+
+
+def copy_out(worker: socket.socket, source: str, target: str, follow: bool) -> int:
+    wire = Wire(worker)
+    wire.send("copy_out", path=source, follow=follow)
+    receiver = Receiver(wire, Tree())
+    receiver.receive(target, name_of(source))
+    return receiver.skipped

@@ -1,0 +1,143 @@
+"""A short-lived fork of the launcher, which serves one request in a container's mount namespace.
+
+It joins no other namespace, so the container can neither see nor signal it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import marshal
+import os
+import socket
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
+
+from asynccontainer.errors import Error
+from asynccontainer.linux import mounts, namespaces
+from asynccontainer.linux.attributes import Title
+from asynccontainer.linux.paths import open_in_root
+from asynccontainer.runtime import protocol
+from asynccontainer.runtime.copy.inside import Inside
+from asynccontainer.runtime.copy.receiver import Receiver
+from asynccontainer.runtime.copy.sender import Sender, send_file
+from asynccontainer.runtime.copy.wire import Wire, garbled
+from asynccontainer.runtime.init import member, overlay
+from asynccontainer.runtime.init.accounts import Account, find_account
+from asynccontainer.runtime.init.rootfs import Root, detach
+from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import IdMap, LaunchPlan, Mount
+
+
+def main(engine: protocol.End, title: Title) -> None:
+    """The order brings the client's socket, then a namespace or pidfd to join, or a plan."""
+    order = protocol.receive(engine, 2)
+    if not order:
+        return
+    title.set("files", order["id"])
+    protocol.send(engine, "taken")
+    # When the engine hangs up, SIGIO ends us wherever we are.
+    fcntl.fcntl(engine, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(engine, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with suppress(BlockingIOError):
+        engine.recv(1)
+        return
+    client, way_in = order["descriptors"]
+    try:
+        with step("reach the container's files"):
+            own = os.open("/proc/self", os.O_PATH)
+            descriptors = os.open("fd", os.O_PATH, dir_fd=own)
+            id_map = cast("IdMap | None", order["id_map"] and SimpleNamespace(**order["id_map"]))
+            users = member.make_namespace(id_map.uids, id_map.gids) if id_map else 0
+            if order["folder"]:
+                _rebuild(_load(way_in, id_map), order["folder"], users)
+            else:
+                try:
+                    namespaces.join(way_in, ["mount"])
+                except ProcessLookupError:
+                    protocol.send(engine, "ended")
+                    return
+                if id_map:
+                    member.become(id_map, users)
+            namespace = os.open("ns/mnt", os.O_RDONLY, dir_fd=own)
+            root = os.open("/", os.O_PATH)
+            tree = Inside(root, descriptors, _account(root, order["user"]), order["workdir"])
+    except Failure as failure:
+        protocol.send(engine, "failed", text=str(failure))
+        return
+    protocol.send(engine, "ready", [namespace])
+    wire = Wire(socket.socket(fileno=client))
+    try:
+        _serve(wire, tree)
+    except Error as error:
+        with suppress(Error):
+            wire.send("failed", text=str(error))
+
+
+def _serve(wire: Wire, tree: Inside) -> None:
+    receiver = Receiver(wire, tree)
+    match wire.receive():
+        case {"kind": "read", "path": str(path), "limit": int(limit)}:
+            send_file(wire, tree, path, limit)
+        case {"kind": "copy_out", "path": str(path), "follow": bool(follow)}:
+            Sender(wire, tree).send(path, follow)
+        case {"kind": "write", "path": str(path)}:
+            receiver.receive_file(path)
+            wire.send("done")
+        case {"kind": "copy_in", "path": str(path), "name": str(name)}:
+            receiver.receive(path, name)
+            wire.send("done", skipped=receiver.skipped)
+        case _:
+            raise garbled()
+
+
+def _account(root: int, user: str | None) -> Account:
+    if user:
+        # If it has taken its user out of /etc/passwd, its files must still be within reach.
+        with suppress(Failure):
+            return find_account(root, user)
+    return Account(0, 0, [0], "/")
+
+
+def _load(file: int, id_map: IdMap | None) -> LaunchPlan:
+    plan = SimpleNamespace(**marshal.loads(os.pread(file, os.fstat(file).st_size, 0)))
+    plan.mounts = [SimpleNamespace(**fields) for fields in plan.mounts]
+    plan.id_map = id_map
+    return cast("LaunchPlan", plan)
+
+
+def _rebuild(plan: LaunchPlan, folder: str, user_namespace: int) -> None:
+    """Enter an ended container's root. Its mounts' sources are paths that had no link in them."""
+    namespaces.unshare(["mount"])
+    mounts.make_all_private()
+    overlay.forget_volatile_mount(folder)
+    # A member cannot reach its sandbox through the state directory.
+    own: dict[str, int] = {}
+    for mount in plan.mounts:
+        if plan.sandbox and mount.source == plan.sandbox:
+            with suppress(Failure):
+                own[mount.target] = detach(mount)
+    handover = member.Handover(plan, folder, True, user_namespace) if plan.id_map else None
+    host, present, gone = os.open("/", os.O_PATH), [], []
+    for mount in plan.mounts:
+        if plan.sandbox and mount.source == plan.sandbox:
+            if mount.target in own:
+                present.append(mount)
+            else:
+                gone.append(mount.target)
+            continue
+        try:
+            source = open_in_root(host, str(mount.source), links=False)
+        except OSError:
+            gone.append(mount.target)
+        else:
+            present.append(cast("Mount", SimpleNamespace(**vars(mount) | {"source": source})))
+    changes = {"mounts": present, "read_only_paths": gone}
+    plan = cast("LaunchPlan", SimpleNamespace(**vars(plan) | changes))
+    trees = [own.get(mount.target) or detach(mount) for mount in plan.mounts]
+    top = handover.mount_root() if handover else overlay.mount_over(folder, plan.layers, True)
+    root = Root(plan, top)
+    root.fill(trees)
+    mounts.pivot_root(root.descriptor)

@@ -1,0 +1,158 @@
+"""In a keeper's place: runs `docker exec`, and signals and kills what that starts."""
+
+import fcntl
+import os
+import select
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from asynccontainer.linux.descriptors import pidfd_open, signalfd
+from asynccontainer.linux.process import has_ended, send_signal
+from asynccontainer.runtime import protocol
+from asynccontainer.runtime.docker import calls, variables
+from asynccontainer.runtime.docker.calls import Docker
+from asynccontainer.runtime.docker.processes import Processes
+from asynccontainer.runtime.exec.reaper import KILL_ALL
+from asynccontainer.runtime.steps import Failure
+
+_MARK = "ASYNCCONTAINER_EXEC"
+_POLL_SECONDS = 0.005
+# How long a client that has printed something gets to show that it was a refusal.
+_REFUSAL_SECONDS = 1
+_REFUSALS = (b"OCI runtime exec failed", b"Error response from daemon", b"unable to find ")
+
+
+class Keeper:
+    def __init__(
+        self,
+        docker: Docker,
+        order: Mapping[str, Any],
+        request: Mapping[str, Any],
+        line: socket.socket,
+    ) -> None:
+        self._docker = docker
+        self._order = order
+        self._request = request
+        self._line = line
+        self._token = os.urandom(8).hex()
+        self._leader: int | None = None
+        self._command: int | None = None
+
+    def run(self) -> None:
+        if obstacle := variables.obstacle(self._request["env"]):
+            raise Failure(obstacle)
+        self._processes = processes = self._find_container()
+        near, far = self._open_streams()
+        # One at a time, so that the one new process is ours.
+        fcntl.flock(processes.namespace, fcntl.LOCK_EX)
+        if KILL_ALL in signal.sigpending():
+            raise Failure("Docker had not started the command in time")
+        earlier = processes.entrants()
+        client = self._spawn(near)
+        try:
+            self._meet(client, earlier, far[:2])
+            fcntl.flock(processes.namespace, fcntl.LOCK_UN)
+            if client.poll():
+                _check_for_refusal(far[:2], near[1:])
+            protocol.send(self._line, "started", far)
+            for descriptor in {*near, *far}:
+                os.close(descriptor)
+            protocol.send(self._line, "ended", status=self._wait(client))
+        finally:
+            calls.end(client)
+
+    def _find_container(self) -> Processes:
+        state = self._docker.state()
+        if not state["Running"]:
+            raise Failure("the container has ended")
+        with suppress(OSError):
+            # Under a remote daemon, the pid is some stranger's here.
+            name = self._docker.name
+            id = self._docker.ask("container", "inspect", "--format={{.Id}}", name).strip()
+            processes = Processes(state["Pid"])
+            if id in Path(f"/proc/{state['Pid']}/cgroup").read_text():
+                return processes
+        raise Failure(
+            "the agent may not signal this container's processes, so it could not end an exec\n"
+            f"Run the agent as root on Docker's host, or use `docker exec {self._docker.name}`."
+        )
+
+    def _open_streams(self) -> tuple[list[int], list[int]]:
+        """The client's three, and the far ends in the order in which the supervisor takes them."""
+        if window := self._request["terminal"]:
+            master, slave = calls.open_terminal(window)
+            return [slave] * 3, [master]
+        (output, our_output), (errors, our_errors) = os.pipe(), os.pipe()
+        if not self._request["stdin"]:
+            return [os.open(os.devnull, os.O_RDONLY), our_output, our_errors], [output, errors]
+        our_input, input = os.pipe()
+        return [our_input, our_output, our_errors], [output, errors, input]
+
+    def _spawn(self, streams: list[int]) -> subprocess.Popen[bytes]:
+        request, flags = self._request, [calls.NO_DETACHING]
+        flags += ["--interactive"] if request["stdin"] or request["terminal"] else []
+        flags += ["--tty"] if request["terminal"] else []
+        flags += [f"--user={self._order['user']}"] if self._order["user"] else []
+        flags += [f"--workdir={request['workdir']}"] if request["workdir"] else []
+        env = {**request["env"], **self._order["fixed_env"], _MARK: self._token}
+        with variables.handed_over(env, self._docker.environment) as given:
+            arguments = ["exec", *flags, *given.flags, self._docker.name, *request["command"]]
+            return self._docker.spawn(arguments, streams, given.environment, [given.descriptor])
+
+    def _meet(self, client: subprocess.Popen[bytes], earlier: set[int], outputs: list[int]) -> None:
+        """Wait until the command runs. A short one may be over before it is seen."""
+        deadline, printed = time.monotonic() + calls.CALL_SECONDS, False
+        while client.poll() is None:
+            if new := self._processes.entrants() - earlier:
+                with suppress(ProcessLookupError):
+                    self._command, self._leader = pidfd_open(min(new)), min(new)
+                return
+            if not printed and select.select(outputs, [], [], 0)[0]:
+                deadline, printed = time.monotonic() + _REFUSAL_SECONDS, True
+            if time.monotonic() > deadline:
+                if printed:
+                    return
+                raise Failure(f"Docker did not start the command in {calls.CALL_SECONDS} s")
+            time.sleep(_POLL_SECONDS)
+
+    def _wait(self, client: subprocess.Popen[bytes]) -> int:
+        sent: set[int] = set()
+        if client.poll() is None:
+            ended, killing = pidfd_open(client.pid), signalfd(KILL_ALL)
+            poller = select.poll()
+            for source in (ended, killing, self._line.fileno()):
+                poller.register(source, select.POLLIN)
+            while ended not in (ready := dict(poller.poll())):
+                if killing in ready or not (message := protocol.receive(self._line)):
+                    return self._kill()
+                if self._command:
+                    sent.add(message["number"])
+                    send_signal(self._command, message["number"])
+        if client.wait() < 0 or (self._command and not has_ended(self._command)):
+            return self._kill()  # The client or the daemon has died, and nobody would end it.
+        return calls.wait_status(client.returncode, sent)
+
+    def _kill(self) -> int:
+        self._processes.kill(self._leader, f"{_MARK}={self._token}")
+        return signal.SIGKILL
+
+
+def _check_for_refusal(outputs: list[int], inlets: list[int]) -> None:
+    """Docker prints why a command did not start as if it were that command's output."""
+    for output, inlet in zip(outputs, inlets, strict=False):
+        data = b""
+        while select.select([output], [], [], 0)[0]:
+            data += os.read(output, 1 << 16)
+        if not data.startswith(_REFUSALS):
+            os.write(inlet, data)
+            continue
+        text = f"Docker could not start the command: {' '.join(data.decode('latin-1').split())}"
+        if "exec: " in text and ("not found" in text or "no such file" in text):
+            raise Failure(text, "not_found")
+        raise Failure(text, "not_executable" if "exec: " in text else None)

@@ -1,0 +1,1 @@
+"""Running a further command in a live container."""

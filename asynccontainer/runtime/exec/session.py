@@ -1,0 +1,221 @@
+"""The supervisor's part in an exec, between its client outside and its keeper inside.
+
+to the client                                      from the client
+started  names, and their descriptors              signal  number, group
+failed   text, exec_error                          kill    as hanging up does, but answered
+ended    code, signal, timed_out, out_of_memory
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from asynccontainer.linux import terminals
+from asynccontainer.linux.process import has_ended, open_eldest_child, send_signal
+from asynccontainer.runtime import protocol
+from asynccontainer.runtime.exec import reaper
+from asynccontainer.runtime.exec.nsenter import Porters
+from asynccontainer.runtime.protocol import Message
+from asynccontainer.runtime.steps import Failure, step
+from asynccontainer.runtime.supervisor.loop import Loop
+from asynccontainer.runtime.supervisor.shim import Ushers
+
+_NAMES = ["stdout", "stderr", "stdin"]
+# How long a keeper gets to kill its command. The container may keep stopping it.
+_KEEPER_SECONDS = 3
+
+
+class Exec:
+    """It is in `running` until its client has been told of the end."""
+
+    def __init__(self, loop: Loop, client: socket.socket, running: set[Exec]) -> None:
+        self._loop = loop
+        self._client = client
+        self._running = running
+        self._line: socket.socket | None = None
+        self._outputs: list[int] = []
+        self._keeper: int | None = None
+        self._command: tuple[int, int] | None = None
+        self._has_started = self._is_killed = self._timed_out = self._client_left = False
+        self._failure: Message | None = None
+        self._wait_status: int | None = None
+        self._met_oom: Callable[[], bool] = lambda: False
+        running.add(self)
+        client.setblocking(False)
+        loop.on(client.fileno(), self._hear_client)
+
+    def start(self, porters: Porters | Ushers, order: Message, request_file: int) -> None:
+        self._has_stand_in = isinstance(porters, Ushers)
+        try:
+            with step("start a process in the container"):
+                if isinstance(porters, Porters):
+                    before = porters.count_oom_kills()
+                    self._met_oom = lambda: porters.count_oom_kills() > before
+                self._line, theirs = protocol.pair()
+                with theirs:
+                    porters.send(order["user"], theirs.fileno(), request_file)
+        except Failure as failure:
+            self._failure = {"text": str(failure), "exec_error": None}
+        finally:
+            os.close(request_file)
+        if self._failure or not self._line:
+            self.finish()
+            return
+        self._line.setblocking(False)
+        self._loop.on(self._line.fileno(), self._hear_keeper)
+        if order["timeout"] is not None:
+            self._loop.later(order["timeout"], self._time_out)
+
+    def finish(self) -> None:
+        """Its keeper has ended, or the whole container."""
+        if self._line:
+            with suppress(BlockingIOError):
+                while self._take(protocol.receive(self._line, 3)):
+                    pass
+            self._loop.forget(self._line.fileno())
+            self._line.close()
+            self._line = None
+        if self not in self._running:
+            return
+        self._running.remove(self)
+        self._loop.cancel(self._time_out)
+        self._loop.cancel(self._kill_keeper)
+        if self._command:
+            pid, pidfd = self._command
+            if self._wait_status is None and not has_ended(pidfd):  # The keeper was killed.
+                with suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+            os.close(pidfd)
+        self._command = None
+        self._report()
+        if self._client_left:
+            self._discard_output()
+
+    def _report(self) -> None:
+        status = signal.SIGKILL if self._wait_status is None else self._wait_status
+        if not self._has_started:
+            text = "the container ended, or ran out of memory, before the command could start"
+            failure = self._failure or {"text": text, "exec_error": None}
+            protocol.send(self._client, "failed", **failure)
+            return
+        number = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
+        protocol.send(
+            self._client,
+            "ended",
+            code=None if number else os.WEXITSTATUS(status),
+            signal=number,
+            timed_out=self._timed_out and bool(number),
+            out_of_memory=not self._is_killed and self._met_oom(),
+        )
+
+    def _hear_keeper(self) -> None:
+        assert self._line
+        if not self._take(protocol.receive(self._line, 3)) or self._wait_status is not None:
+            self.finish()
+
+    def _take(self, message: Message | None) -> bool:
+        """A container that may trace its keeper can forge any of these."""
+        match message:
+            case None:
+                return False
+            case {"kind": "forked", "pid": int(pid)} if self._keeper is None:
+                self._meet(pid)
+            case {"kind": "started"} if not self._has_started:
+                self._hand_over(message["descriptors"])
+            case {"kind": "failed", "text": str(text), "exec_error": kind}:
+                known = kind if kind in ("not_found", "not_executable") else None
+                self._failure = {"text": text[:1000], "exec_error": known}
+            case {"kind": "ended", "status": int(status)}:
+                self._wait_status = status & 0xFFFF
+        for descriptor in message["descriptors"]:
+            os.close(descriptor)
+        return True
+
+    def _meet(self, pid: int) -> None:
+        with suppress(OSError, OverflowError):
+            # Only a child of ours, whose pid stays its own until we reap it.
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            self._keeper = pid
+            self._loop.on_reaped[pid] = partial(setattr, self, "_keeper", 0)
+            if self._is_killed:
+                self._kill()
+
+    def _hand_over(self, ends: list[int]) -> None:
+        self._has_started = True
+        self._command = open_eldest_child(self._keeper) if self._keeper else None
+        names = ["terminal"] if len(ends) == 1 else _NAMES[: len(ends)]
+        try:
+            if len(ends) == 1:
+                terminals.check_master(ends[0])
+            elif ends and all(stat.S_ISFIFO(os.fstat(end).st_mode) for end in ends):
+                self._outputs += map(os.dup, ends[:2])
+            else:
+                names = []
+        except OSError:
+            names = []
+        if not names or not protocol.send(self._client, "started", ends, names=names):
+            self._kill()
+
+    def _hear_client(self) -> None:
+        match protocol.receive(self._client):
+            case None:
+                self._client_left = True
+                self._loop.forget(self._client.fileno())
+                if self in self._running:
+                    self._kill()
+                else:
+                    self._discard_output()
+            case {"kind": "kill"} if self in self._running:
+                self._kill()
+            case {"kind": "signal", "number": int(number)} if self._has_stand_in:
+                if 0 < number < signal.NSIG and self._line:
+                    protocol.send(self._line, "signal", number=number)
+            case {"kind": "signal", "number": int(number), "group": True} if self._command:
+                # The command leads a session, so its pid names its group for as long as it lives.
+                if 0 < number < signal.NSIG and not has_ended(self._command[1]):
+                    with suppress(OSError):
+                        os.killpg(self._command[0], number)
+            case {"kind": "signal", "number": int(number)} if self._command:
+                if 0 < number < signal.NSIG:
+                    send_signal(self._command[1], number)
+
+    def _time_out(self) -> None:
+        self._timed_out = not self._is_killed
+        self._kill()
+
+    def _kill(self) -> None:
+        self._is_killed = True
+        if self._keeper:
+            os.kill(self._keeper, reaper.KILL_ALL)
+            os.kill(self._keeper, signal.SIGCONT)
+        self._loop.later(_KEEPER_SECONDS, self._kill_keeper)
+
+    def _kill_keeper(self) -> None:
+        if self._keeper:
+            os.kill(self._keeper, signal.SIGKILL)
+        self.finish()
+
+    def _discard_output(self) -> None:
+        """What the command left in the background must not die of a broken pipe."""
+        self._client.close()
+        for pipe in self._outputs:
+            os.set_blocking(pipe, False)
+            self._loop.on(pipe, partial(_discard, self._loop, pipe))
+
+
+def _discard(loop: Loop, pipe: int) -> None:
+    try:
+        is_open = bool(os.read(pipe, 1 << 16))
+    except BlockingIOError:
+        return
+    except OSError:  # A forged end, which is not for reading.
+        is_open = False
+    if not is_open:
+        loop.forget(pipe)
+        os.close(pipe)

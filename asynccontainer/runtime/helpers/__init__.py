@@ -1,0 +1,1 @@
+"""Short programs that an engine runs beside its containers."""

@@ -1,0 +1,39 @@
+"""Short programs that an ordinary user's engine runs in its user namespace."""
+
+import errno
+import os
+import sys
+
+from asynccontainer.linux import namespaces
+from asynccontainer.linux.attributes import die_with_parent
+from asynccontainer.linux.trees import remove_tree
+
+
+def found_namespace() -> None:
+    """Make one, print the errno, and stay until the engine has mapped and opened it."""
+    code = 0
+    try:
+        namespaces.unshare(["user"])
+        namespaces.unshare(["mount"])  # AppArmor allows the first, and then refuses this.
+    except OSError as error:
+        code = error.errno or errno.ENOSYS
+    print(code, flush=True)
+    sys.stdin.read()
+
+
+def run_in_namespace(descriptor: str, errand: str, *paths: str) -> None:
+    """Exits with the errno."""
+    try:
+        namespaces.join(int(descriptor), ["user"])
+        die_with_parent()
+        for path in paths:
+            if errand == "remove":
+                remove_tree(path)
+            else:
+                from asynccontainer.runtime.helpers.chown_layer import make_patch
+
+                make_patch(path)
+    except OSError as error:
+        os._exit(error.errno or errno.EIO)
+    except RecursionError:
+        os._exit(errno.ENAMETOOLONG)

@@ -1,0 +1,1 @@
+"""Pid 1 of a container, which builds it from the plan."""

@@ -1,0 +1,142 @@
+"""The last steps to a command, for init and for an exec alike."""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+import signal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from asynccontainer.errors import PASSING_ERRNOS
+from asynccontainer.linux import attributes, capabilities, seccomp, terminals
+from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.spawn import spawn
+from asynccontainer.runtime.init.accounts import Account
+from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import LaunchPlan
+
+ALL_SIGNALS = [int(number) for number in signal.valid_signals()]
+
+
+def join_cgroups(plan: LaunchPlan) -> None:
+    for folder in plan.cgroups_v1:
+        with step(f"join the cgroup {folder}"):
+            # Unlike cgroup.procs, this spares a wait for every CPU on newer kernels.
+            tasks = os.open(f"{folder}/tasks", os.O_WRONLY)
+            os.write(tasks, b"0")
+
+
+def drop_privileges(
+    plan: LaunchPlan, account: Account, pipes: Iterable[int], is_single: bool
+) -> None:
+    """We keep no more than the command gets, so taking us over gains nothing."""
+    ids = own_ids()
+    if not is_single and not (ids.has_user(account.uid) and ids.has_group(account.gid)):
+        raise Failure(
+            f"the user {account.uid}:{account.gid} lies beyond your subordinate ids\n"
+            "Choose a lower one, or have root widen your range in /etc/subuid and /etc/subgid."
+        )
+    # While we still may raise them.
+    for number, limits in plan.rlimits.items():
+        with step(f"set resource limit {number}"):
+            resource.setrlimit(number, limits)
+    with step(f"become the user {account.uid}:{account.gid}"):
+        for pipe in pipes:  # Or opening /dev/stdout would be refused.
+            os.fchown(pipe, account.uid, account.gid)
+        capabilities.limit_bounding_set(plan.capabilities or 0)
+        # Without root, the host user keeps its groups: volumes and GPUs may need them.
+        if ids.are_the_hosts or (account.uid and not is_single):
+            os.setgroups(list(filter(ids.has_group, account.groups)))
+        os.setresgid(account.gid, account.gid, account.gid)
+        os.setresuid(account.uid, account.uid, account.uid)
+    with step("drop privileges"):
+        capabilities.set_capabilities(0 if account.uid else plan.capabilities or 0)
+        attributes.forbid_new_privileges()
+        attributes.forbid_dumping()  # After the change of user, which resets it.
+
+
+def open_terminal(plan: LaunchPlan) -> tuple[list[int], str | None]:
+    """If the plan has one: its master, and its slave's path."""
+    if not plan.terminal:
+        return [], None
+    with step("open a terminal"):
+        master, path = terminals.open_terminal(plan.terminal)
+    return [master], path
+
+
+def load_filter(plan: LaunchPlan) -> None:
+    if plan.seccomp:
+        with step("load the seccomp filter"):
+            seccomp.load_filter(plan.seccomp)
+
+
+def start(plan: LaunchPlan, home: str, terminal: str | None) -> int:
+    assert plan.command
+    env = {"HOME": home, **({"TERM": "xterm"} if terminal else {}), **plan.base_env, **plan.env}
+    for name, folders in plan.search_paths.items():
+        later = [each for each in env.get(name, "").split(":") if each and each not in folders]
+        env[name] = ":".join([*folders, *later])
+    name, variables = plan.command[0], [f"{key}={value}" for key, value in env.items()]
+    try:
+        program = name if "/" in name else _search(name, env.get("PATH", ""))
+        argv = [name if plan.argv0 is None else plan.argv0, *plan.command[1:]]
+        return spawn(program, argv, variables, terminal)
+    except OSError as error:
+        raise _exec_failure(name, error) from None
+
+
+def _search(name: str, search_path: str) -> str:
+    candidates = [os.path.join(folder or ".", name) for folder in search_path.split(":")]
+    files = [path for path in candidates if os.path.isfile(path)]
+    if not files:
+        raise Failure(
+            f"command {name!r} was not found in the container\nIts PATH is {search_path}.",
+            "not_found",
+        )
+    return next((path for path in files if os.access(path, os.X_OK)), files[0])
+
+
+def _is_readable(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            file.read(1)
+    except OSError as error:
+        return error.errno not in PASSING_ERRNOS
+    return True
+
+
+def _exec_failure(name: str, error: OSError) -> Failure:
+    if error.errno in (errno.ENOENT, errno.ENOTDIR):
+        if os.path.exists(error.filename):
+            return Failure(
+                f"the interpreter or loader of {name!r} was not found in the container\n"
+                "Check its #! line (and its line endings), or what it was linked against.",
+                "not_found",
+            )
+        return Failure(
+            f"command {name!r} was not found in the container\n"
+            "Check the path, or bring the program in with a volume.",
+            "not_found",
+        )
+    if error.errno == errno.E2BIG:
+        return Failure(
+            f"the arguments and variables of {name!r} are too long for the kernel\n"
+            "Keep each under 128 KiB, and bring larger data in with a volume.",
+            "not_executable",
+        )
+    if error.errno in (errno.EAGAIN, errno.ENOMEM):
+        text = f"cannot start {name!r}: {error.strerror}\nRaise the container's limits."
+        return Failure(text, errno=error.errno)
+    # The kernel also answers EIO for a program or a loader that is cut short.
+    is_cut_short = error.errno == errno.EIO and _is_readable(error.filename)
+    if error.errno in PASSING_ERRNOS and not is_cut_short:
+        return Failure(f"cannot start {name!r}: {error.strerror}", errno=error.errno)
+    return Failure(
+        f"command {name!r} cannot be executed: {error.strerror}\n"
+        "It must be an executable file: a program for this machine, or a script with a #! line.",
+        "not_executable",
+    )

@@ -1,0 +1,194 @@
+"""Pid 1 of a container: builds it, starts the command, forwards signals and reaps orphans."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from asynccontainer.linux import attributes, mounts, namespaces
+from asynccontainer.linux.attributes import Title
+from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.paths import open_in_root
+from asynccontainer.runtime import protocol
+from asynccontainer.runtime.init import command, member, overlay, small_init
+from asynccontainer.runtime.init.accounts import Account, find_account
+from asynccontainer.runtime.init.rootfs import Root, detach, make_node
+from asynccontainer.runtime.orders import read_plan
+from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import IdMap, LaunchPlan
+
+# A command that ends within this time is spared the cost of making init small.
+_SHORT_SECONDS = 0.02
+
+
+def fork(kinds: Collection[str], cgroup_v2: str | None, title: Title) -> tuple[int, protocol.End]:
+    """Its pid, and the line on which it waits for its order. `kinds` are the plan's namespaces."""
+    with step("create the namespaces"):
+        ours, theirs = protocol.light_pair()
+        cgroup = os.open(cgroup_v2, os.O_PATH) if cgroup_v2 else None
+        # It makes the other two itself, once it is in its cgroups and has taken its mounts.
+        if (pid := namespaces.fork_into({*kinds} - {"mount", "cgroup"}, cgroup)) == 0:
+            try:
+                title.set("init")
+                _main(theirs, has_network="net" in kinds)
+            finally:
+                os._exit(1)
+    theirs.close()
+    if cgroup is not None:
+        os.close(cgroup)
+    return pid, ours
+
+
+def _main(supervisor: protocol.End, has_network: bool) -> None:
+    try:
+        with step("build the container"):
+            # Pid 1 receives only the signals that it handles or blocks.
+            signal.pthread_sigmask(signal.SIG_BLOCK, command.ALL_SIGNALS)
+            attributes.die_with_parent()
+            attributes.close_all_but((0, 1, 2, supervisor.fileno()))
+            if has_network:
+                with step("bring up the loopback interface"):
+                    namespaces.bring_up_loopback()
+            order = protocol.receive(supervisor, protocol.MAX_DESCRIPTORS)
+            if order is None:
+                return
+            files = dict(zip(order["names"], order["descriptors"], strict=True))
+            plan = read_plan(files["plan"], order["brief"], files)
+            pipes = [os.dup2(files[name], int(name)) for name in "012" if name in files]
+            account = _build(plan, order, pipes, files.get("users", 0))
+            attributes.close_all_but((0, 1, 2, supervisor.fileno()))
+            program = small_init.open_program(plan.rlimits)
+            _drop_privileges(plan, account, pipes)
+            master, terminal = command.open_terminal(plan)
+        # If the supervisor died before die_with_parent took hold, this sees it.
+        protocol.send(supervisor, "parked", master)
+        refusal = _load_filter(plan)  # While the engine commits the start mark.
+        order_to_start = protocol.receive(supervisor)
+        if not order_to_start or order_to_start["kind"] != "start":
+            return
+        if refusal:
+            raise refusal
+        pid = command.start(plan, account.home, terminal)
+    except Failure as failure:
+        protocol.send(supervisor, "failed", (), **failure.as_fields())
+        return
+    protocol.send(supervisor, "started")
+    for descriptor in (0, 1, 2, *master):
+        os.close(descriptor)
+    wait_status = _wait_for(pid, program, supervisor.fileno())
+    os.write(supervisor.fileno(), wait_status.to_bytes(4, "little"))
+
+
+def _build(
+    plan: LaunchPlan, order: protocol.Message, pipes: Collection[int], user_namespace: int
+) -> Account:
+    # First, so that all that follows is counted, and so that they are the cgroup namespace's root.
+    command.join_cgroups(plan)
+
+    # A descriptor can be bound only in the mount namespace where it was opened.
+    early = {i: detach(each) for i, each in enumerate(plan.mounts) if isinstance(each.source, int)}
+    with step("create the namespaces"):
+        namespaces.unshare({"mount", "cgroup"}.intersection(["mount", *plan.namespaces]))
+        mounts.make_all_private()
+    if "uts" in plan.namespaces and plan.hostname:
+        with step("set the host name"):
+            namespaces.set_hostname(plan.hostname)
+
+    sandbox = os.open(plan.sandbox, os.O_RDONLY | os.O_DIRECTORY) if plan.sandbox else None
+    handover = None
+    if plan.id_map:
+        early = _do_roots_part(plan, plan.id_map, early, pipes)
+        handover = member.Handover(plan, order["folder"], order["volatile"], user_namespace)
+        attributes.die_with_parent()  # A change of user resets it.
+
+    # Before the root is mounted, or a volume that holds the state directory would show it.
+    trees = [early[i] if i in early else detach(each) for i, each in enumerate(plan.mounts)]
+    if handover:
+        root = Root(plan, handover.mount_root())
+    else:
+        root = Root(plan, overlay.mount_over(order["folder"], plan.layers, order["volatile"]))
+    root.fill(trees)
+    if 0 not in pipes:
+        os.dup2(root.open_null(), 0)
+    with step("enter the new root"):
+        mounts.pivot_root(root.descriptor)
+    with step(f"enter the working directory {plan.workdir}"):
+        os.fchdir(open_in_root(root.descriptor, plan.workdir or "/"))
+    account = find_account(root.descriptor, plan.user)
+    if sandbox is not None and not plan.single_id:
+        with step("give the sandbox to the user"):
+            _give_away(sandbox, account)
+    return account
+
+
+def _give_away(sandbox: int, account: Account) -> None:
+    """The top goes last, so its owner shows that this is done. No volume is seen from here."""
+    owner, found, ids = (account.uid, account.gid), os.fstat(sandbox), own_ids()
+    can_own = ids.has_user(account.uid) and ids.has_group(account.gid)
+    if can_own and any(owner) and not (found.st_uid or found.st_gid):
+        for _, folders, files, parent in os.fwalk(".", dir_fd=sandbox):
+            for name in (*folders, *files):
+                os.chown(name, *owner, dir_fd=parent, follow_symlinks=False)
+        os.fchown(sandbox, *owner)
+
+
+def _do_roots_part(
+    plan: LaunchPlan, id_map: IdMap, early: dict[int, int], pipes: Iterable[int]
+) -> dict[int, int]:
+    """What a member's container needs of root. Gives the mounts that are made, by their index."""
+    member.give(id_map, pipes)
+    member.raise_ceilings(plan.rlimits)
+    if "net" in plan.namespaces:
+        member.open_own_network(id_map)
+    trees = dict(early)
+    for i, mount in enumerate(plan.mounts):
+        if i not in trees and not mount.is_members:
+            trees[i] = detach(member.with_host_ids(mount, id_map, bool(plan.single_id)))
+        if mount.target == "/dev" and mount.source is None:
+            for node in plan.nodes:
+                with step(f"create {node.path}"):
+                    make_node(trees[i], member.as_own(node, id_map))
+    return trees
+
+
+def _drop_privileges(plan: LaunchPlan, account: Account, pipes: Iterable[int]) -> None:
+    if plan.single_id and (account.uid or account.gid):
+        with step(f"become the user {account.uid}:{account.gid}"):
+            own_folder = os.open("/proc/self", os.O_PATH)
+            namespaces.enter_single_id(account.uid, account.gid, own_folder)
+            os.close(own_folder)
+    command.drop_privileges(plan, account, pipes, bool(plan.single_id))
+    attributes.die_with_parent()  # A change of user resets it.
+
+
+def _load_filter(plan: LaunchPlan) -> Failure | None:
+    """A failure waits for the order to start, or the engine would take it for a crash and retry."""
+    try:
+        command.load_filter(plan)
+    except Failure as failure:
+        return failure
+    return None
+
+
+def _wait_for(pid: int, program: int | None, supervisor: int) -> int:
+    """Give the command's wait status. When init then exits, the kernel kills what is left."""
+    while True:
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            if reaped[0] == pid:
+                return reaped[1]
+        if program is None:
+            number = signal.sigwait(command.ALL_SIGNALS)
+        elif arrived := signal.sigtimedwait(command.ALL_SIGNALS, _SHORT_SECONDS):
+            number = arrived.si_signo
+        else:
+            small_init.become(program, pid, supervisor)
+            program = None
+            continue
+        if number != signal.SIGCHLD:
+            with suppress(PermissionError):  # It has changed its user, and we lack CAP_KILL.
+                os.kill(pid, number)

@@ -1,0 +1,1 @@
+"""The process that keeps one container, and outlives the engine."""

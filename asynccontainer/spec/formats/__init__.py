@@ -1,0 +1,1 @@
+"""Other systems' ways to describe a container, as specs."""

@@ -1,0 +1,161 @@
+"""A Marathon app, as `/v2/apps` takes and returns it."""
+
+import os
+import re
+
+from asynccontainer.spec import fields, forms, units
+from asynccontainer.spec.formats.mesos import job as jobs
+from asynccontainer.spec.formats.mesos.app_network import read_network
+from asynccontainer.spec.formats.mesos.job import Job
+from asynccontainer.spec.formats.mesos.message import Message, enum
+from asynccontainer.spec.formats.mesos.parameters import read_parameters
+from asynccontainer.spec.forms import BOOLEAN, TEXT
+from asynccontainer.spec.images import IMAGE
+from asynccontainer.spec.problems import expected
+
+_MOST_INSTANCES = 1000
+_LONGEST_NAME = 120  # An instance's number follows it.
+_LONGEST_VARIABLE = 512
+_LABEL_PREFIX = "MARATHON_APP_LABEL_"
+_CLUSTER = """
+    acceptedResourceRoles backoffFactor backoffSeconds check constraints dependencies disk
+    executorResources healthChecks killSelection maxLaunchDelaySeconds readinessChecks residency
+    role secrets taskLostBehavior unreachableStrategy upgradeStrategy
+"""
+# What Marathon adds when it returns an app.
+_REPORTED = """
+    deployments lastTaskFailure readinessCheckResults taskStats tasks tasksHealthy tasksRunning
+    tasksStaged tasksUnhealthy versionInfo
+"""
+
+
+def read_app(app: Message) -> Job:
+    if app.has("app"):
+        app = app.child("app")
+    for key in ("apps", "groups"):
+        app.refuse(key, "put each app of a group in a file of its own")
+    app.refuse("containers", "put each container of a pod in an app of its own")
+    app.refuse("storeUrls", 'use "fetch"')
+    if app.get("executor", TEXT) != "//cmd":
+        app.refuse("executor", "a custom executor needs a Mesos agent, so leave it out")
+    app.ignore(*_CLUSTER.split())
+    app.skip(*_REPORTED.split())
+    container = app.child("container")
+    kind = container.get("type", enum("DOCKER", "MESOS"), "DOCKER") if container else "MESOS"
+    job = Job(is_docker=kind == "DOCKER")
+    path = app.need("id", TEXT.then(_split_id))
+    job.set("name", ".".join(reversed(path)))
+    job.instances = app.get("instances", units.integer(0, _MOST_INSTANCES), 1)
+    job.task_id_prefix = "_".join(path)
+    job.env |= {"MARATHON_APP_ID": "/" + "/".join(path), "HOST": os.uname().nodename}
+    if version := app.get("version", TEXT):
+        job.env["MARATHON_APP_VERSION"] = version
+    _read_resources(app, job)
+    _read_container(container, job)
+    _read_command(app, job, has_container=bool(container))
+    _read_labels(app, job)
+    read_network(app, container, job)
+    job.override_env(_read_env(app))
+    job.read_user(app)
+    if job.is_docker:
+        read_parameters(job.docker, job)
+    _read_fetches(app, job)
+    grace = units.number(0, units.MAX_INT64).then(jobs.check_grace)
+    job.set("stop_grace", app.get("taskKillGracePeriodSeconds", grace))
+    job.set("tty", app.get("tty", BOOLEAN) or None)
+    return job
+
+
+def _split_id(id: str) -> list[str]:
+    path = id.strip("/").split("/")
+    if len(id) > _LONGEST_NAME or not all(
+        re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", name) for name in path
+    ):
+        raise expected(f'a path like "/team/app": up to {_LONGEST_NAME} of a-z, 0-9, . and -', id)
+    return path
+
+
+def _read_resources(app: Message, job: Job) -> None:
+    amounts = {
+        "cpus": app.get("cpus", jobs.AMOUNT, 1.0),
+        "mem": app.get("mem", jobs.AMOUNT, 128.0),
+        "disk": app.get("disk", jobs.AMOUNT, 0.0),
+        "gpus": app.get("gpus", jobs.GPU_COUNT, 0),
+    }
+    job.env |= {f"MARATHON_APP_RESOURCE_{key.upper()}": str(each) for key, each in amounts.items()}
+    limits = app.child("resourceLimits")
+    cpus, mem = (limits.get(k, jobs.limit_above(amounts[k]), amounts[k]) for k in ("cpus", "mem"))
+    job.cap(cpus, mem, amounts["gpus"])
+
+
+def _read_container(container: Message, job: Job) -> None:
+    container.refuse("appc", "use a Docker or OCI image")
+    job.docker = docker = container.child("docker")
+    if job.is_docker and not docker:
+        raise container.fault('"type" is "DOCKER" by default, which needs docker.image; add it')
+    if docker:
+        job.set("image", docker.need("image", IMAGE))
+        job.env["MARATHON_APP_DOCKER_IMAGE"] = docker.need("image")
+    job.pull_always(docker.get("forcePullImage", BOOLEAN))
+    docker.refuse("privileged", jobs.NOT_PRIVILEGED)
+    for key in ("credential", "pullConfig"):
+        docker.refuse(key, jobs.LOG_IN)
+    if job.is_docker:
+        container.ignore("linuxInfo")
+    else:
+        docker.ignore("parameters")
+        linux = container.child("linuxInfo")
+        job.read_ipc(linux.child("ipcInfo"), "mode", "shmSize")
+        job.read_seccomp(linux.child("seccomp"), "profileName")
+    for volume in container.children("volumes"):
+        for key in ("persistent", "external", "secret"):
+            volume.refuse(key, jobs.ONLY_HOST_PATHS)
+        job.read_volume(volume, "containerPath", volume, "hostPath")
+
+
+def _read_command(app: Message, job: Job, *, has_container: bool) -> None:
+    script, arguments = app.get("cmd", TEXT), app.get("args", fields.ARGUMENTS, ())
+    if script and arguments:
+        raise app.fault('an app has "cmd" or "args", not both; keep one', "args")
+    if script:
+        job.run_shell(script)
+    elif job.has_image:
+        job.run(None, arguments)
+    elif not arguments:
+        raise app.fault('the app has nothing to run; add "cmd", "args" or an image')
+    elif has_container:
+        raise app.fault('in a container without an image, these name no program; use "cmd"', "args")
+    else:
+        job.run(arguments[0], arguments)
+
+
+def _read_fetches(app: Message, job: Job) -> None:
+    """Marathon returns each address in both lists, and only `fetch` has its options."""
+    listed = set()
+    for item in app.children("fetch"):
+        job.read_fetch(item, "uri", "destPath")
+        listed.add(item.need("uri"))
+    for index, uri in enumerate(app.get("uris", forms.list_of(TEXT), ())):
+        if uri not in listed:
+            job.add_fetch(app, {"uri": uri}, "uris", index)
+
+
+def _read_labels(app: Message, job: Job) -> None:
+    labels = app.get("labels", fields.LABELS, {})
+    job.set("labels", labels or None)
+    passed = {
+        re.sub(r"[^a-zA-Z0-9_]+", "_", key).upper(): text
+        for key, text in labels.items()
+        if max(len(_LABEL_PREFIX + key), len(text)) < _LONGEST_VARIABLE
+    }
+    job.env["MARATHON_APP_LABELS"] = " ".join(passed)
+    job.env |= {_LABEL_PREFIX + key: text for key, text in passed.items()}
+
+
+def _read_env(app: Message) -> dict[str, str]:
+    for name, value in app.get("env", forms.plain(forms.entries), {}).items():
+        if isinstance(value, dict) and "secret" in value:
+            cause = "a secret is not supported, since there is no store; give the variable a value"
+            raise app.fault(cause, "env", name)
+    env: dict[str, str] = app.get("env", fields.ENV, {})
+    return env

@@ -1,0 +1,180 @@
+"""The spec that a task or an app becomes, and the rules that the two formats share."""
+
+import math
+import posixpath
+from typing import Any
+
+import msgspec
+
+from asynccontainer.spec import fields, forms, paths, units
+from asynccontainer.spec.formats.mesos.message import Message, enum
+from asynccontainer.spec.forms import BOOLEAN, TEXT, Form
+from asynccontainer.spec.problems import Invalid, expected
+from asynccontainer.spec.sandbox import FETCHES, SANDBOX_VOLUMES
+
+SANDBOX = "/mnt/mesos/sandbox"
+
+NOT_PRIVILEGED = "name what it needs with the parameters cap-add and device"
+ONLY_HOST_PATHS = "use a folder of the host or of the sandbox"
+LOG_IN = "leave it out, and use `docker login` or `podman login`"
+
+AMOUNT = units.number(0, 10**9)
+GPU_COUNT = units.integer(0, 1024)
+PORT = units.integer(0, 65535)
+PROTOCOLS = enum("tcp", "udp", "udp,tcp", "tcp,udp").then(lambda text: sorted(text.split(",")))
+
+# Mesos' own floors, and its executors' seconds from SIGTERM to SIGKILL.
+_LEAST_CPUS, _LEAST_MEM = 0.01, 32
+_GRACE, _DOCKER_GRACE = 3, 0
+_VOLUME_SOURCE = paths.host_path("a file or directory on the host")
+
+
+def check_grace(seconds: float) -> object:
+    return units.duration(may_be_zero=True).read(seconds, None)
+
+
+def limit_above(request: float) -> Form:
+    def read(value: object) -> object:
+        if value == math.inf or value in ("unlimited", "Infinity", "inf"):
+            return math.inf
+        # A request may be a sum of parts, such as 0.1 + 0.2.
+        if (limit := AMOUNT.read(value, None)) < request and not math.isclose(limit, request):
+            raise expected(f"no less than the {request:g} that is requested", value)
+        return limit
+
+    return forms.plain(read)
+
+
+class Job:
+    """`fields` are the spec's, as people write them."""
+
+    def __init__(self, *, is_docker: bool) -> None:
+        self.is_docker = is_docker
+        self.env = {"MESOS_SANDBOX": SANDBOX}
+        self.resources: dict[str, object] = {}
+        self.ports: list[dict[str, Any]] = []
+        self.fields: dict[str, Any] = {
+            "containerizer": "docker" if is_docker else "native",
+            "resources": self.resources,
+            "sandbox": SANDBOX,
+            "stop_grace": _DOCKER_GRACE if is_docker else _GRACE,
+            "ports": self.ports,
+            "env": self.env,
+        }
+        self.set("default_workdir", "/" if is_docker else None)
+        self.docker = Message({}, None)
+        self.uses_shell = False
+        self.instances = 1
+        self.task_id_prefix: str | None = None
+
+    @property
+    def has_image(self) -> bool:
+        return "image" in self.fields
+
+    def set(self, key: str, value: object) -> None:
+        if value is not None:
+            self.fields[key] = value
+
+    def instance(self, number: int) -> dict[str, Any]:
+        """The spec of one instance, counted from 1."""
+        spec = {key: self.fields[key] for key in self.fields if self.fields[key] or key != "ports"}
+        if self.task_id_prefix:
+            spec["env"] = {"MESOS_TASK_ID": f"{self.task_id_prefix}.instance-{number}"} | spec[
+                "env"
+            ]
+        if self.instances > 1:
+            spec["name"] += f"-{number}"
+        return spec
+
+    def pull_always(self, always: bool | None) -> None:
+        self.set("pull", "always" if always else None)
+
+    def cap(self, cpus: float, mem: float, gpus: int) -> None:
+        if 0 < cpus < math.inf:
+            self.resources["cpus"] = max(round(cpus, 3), _LEAST_CPUS)
+        if 0 < mem < math.inf:
+            self.resources["memory"] = f"{math.ceil(max(mem, _LEAST_MEM))}M"
+        if gpus:
+            self.resources["gpus"] = gpus
+
+    def run_shell(self, script: str) -> None:
+        self.uses_shell = True
+        self._run_alone("/bin/sh", "-c", script)
+
+    def run(self, value: str | None, arguments: tuple[str, ...]) -> None:
+        """A command with `shell` false."""
+        if self.is_docker:
+            self.set("command", [*([value] if value else []), *arguments] or None)
+        elif value:
+            self._run_alone(value, *arguments[1:])
+            if arguments and arguments[0] != value:
+                self.set("argv0", arguments[0])
+        elif arguments:
+            self.fields |= {"command": list(arguments), "keep_program": True}
+
+    def _run_alone(self, *command: str) -> None:
+        self.set("entrypoint", [] if self.has_image else None)
+        self.set("command", list(command))
+
+    def read_user(self, holder: Message) -> None:
+        """Mesos never gives Docker the user, and never heeds an image's in its own containers."""
+        if self.is_docker:
+            holder.ignore("user")
+        else:
+            self.set("user", holder.get("user", fields.USER, "0" if self.has_image else None))
+
+    def override_env(self, env: dict[str, str]) -> None:
+        self.env.update(env)
+        for port in self.ports:
+            port["env"] = [name for name in port["env"] if name not in env]
+            if not port["env"] and self.fields["network"] == "bridge":
+                port["container"] = port["container"] or port["host"]
+        self.ports[:] = [port for port in self.ports if port["env"] or port["container"]]
+
+    def publish(self, host: int, container: int, protocol: str, env: tuple[str, ...] = ()) -> None:
+        port = {"host": host, "container": container, "protocol": protocol, "env": list(env)}
+        # Mesos publishes on every address.
+        self.ports.append({"address": "0.0.0.0", **port})
+
+    def read_ipc(self, holder: Message, mode_key: str, size_key: str) -> None:
+        if holder.get(mode_key, enum("PRIVATE", "SHARE_PARENT")) == "SHARE_PARENT":
+            holder.refuse(size_key, "the host's /dev/shm has its own size, so leave it out")
+            self.set("ipc", "host")
+        if size := holder.get(size_key, units.integer(0, 10**9)):
+            self.resources["shm"] = f"{size}M"
+
+    def read_seccomp(self, seccomp: Message, name_key: str) -> None:
+        seccomp.refuse(name_key, 'convert the file without it, and give the spec "seccomp": PATH')
+        self.set("seccomp", "unconfined" if seccomp.get("unconfined", BOOLEAN) else None)
+
+    def read_volume(self, volume: Message, target_key: str, holder: Message, key: str) -> None:
+        """The source is `key` of `holder`. Relative paths, on either side, are in the sandbox."""
+        in_sandbox = TEXT.then(lambda path: posixpath.join(SANDBOX, path))
+        target = volume.check(volume.need(target_key, in_sandbox), paths.TARGET, target_key)
+        entry = {"target": target, "read_only": volume.need("mode", enum("RW", "RO")) == "RO"}
+        if holder.need(key).startswith("/"):
+            kind, source = "volumes", holder.need(key, _VOLUME_SOURCE)
+        else:
+            first = Form(lambda path, base: _first(SANDBOX_VOLUMES, {"source": path, **entry}), {})
+            kind, source = "sandbox_volumes", holder.need(key, first).source
+        self.fields.setdefault(kind, []).append({"source": source, **entry})
+
+    def read_fetch(self, item: Message, uri_key: str, file_key: str) -> None:
+        if item.get("cache", BOOLEAN):
+            item.ignore("cache")
+        fetch = {key: item.get(key, BOOLEAN) for key in ("extract", "executable")}
+        fetch |= {"uri": item.need(uri_key), "output_file": item.get(file_key, TEXT) or None}
+        self.add_fetch(item, fetch)
+
+    def add_fetch(self, holder: Message, fetch: dict[str, object], *steps: str | int) -> None:
+        first = Form(lambda value, base: _first(FETCHES, value, base), {})
+        checked = msgspec.structs.asdict(holder.check(fetch, first, *steps))
+        self.fields.setdefault("fetch", []).append(checked)
+
+
+def _first(list_form: Form, value: object, base: Any = None) -> Any:
+    """One item of a list of the spec's. Its place there would mean nothing in the job file."""
+    try:
+        return list_form.read([value], base)[0]
+    except Invalid as problem:
+        raise Invalid(problem.cause) from None
