@@ -1,90 +1,150 @@
-"""Tasks that the engine owns, so that no caller's cancellation reaches them, and ways to wait."""
+"""Tasks that belong to a task group and that no caller's cancellation reaches, and ways to wait."""
 
 import asyncio
 import contextvars
 import logging
-from collections.abc import Awaitable, Callable, Collection, Coroutine
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, Generic, TypeVar
 
 import anyio
-
-from asynccontainer.engine.eager import start_eagerly
+from anyio.abc import TaskGroup
 
 T = TypeVar("T")
 
 log = logging.getLogger("asynccontainer")
 
-_CLOSING_SECONDS = 5
+
+class Task(Generic[T]):
+    """Work that runs once in a task group, and its outcome. Only `cancel` cuts it short.
+
+    A failure is kept for whoever waits, and never cancels the group's other tasks.
+    """
+
+    def __init__(self, work: Coroutine[Any, Any, T]) -> None:
+        self._work = work
+        self._runner: asyncio.Task[Any] | None = None
+        self.outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> None:
+        """What to hand to a task group's `start_soon`."""
+        if self.outcome.done():
+            return
+        self._runner = asyncio.current_task()
+        with anyio.CancelScope(shield=True):
+            try:
+                self.outcome.set_result(await self._work)
+            except asyncio.CancelledError:
+                self.outcome.cancel()
+            except Exception as error:
+                self.outcome.set_exception(error)
+                self.outcome.exception()  # Whoever waited for it may have been cancelled.
+
+    def cancel(self) -> None:
+        """Interrupt the work once, so that its `finally` blocks can still await."""
+        if self.outcome.done():
+            return
+        if self._runner:
+            self._runner.cancel()
+        else:
+            self._work.close()
+            self.outcome.cancel()
+
+    def done(self) -> bool:
+        """Whether the work has returned, failed or been cancelled."""
+        return self.outcome.done()
+
+    async def wait(self) -> T:
+        """The work's result. Cancelling the wait leaves the work running."""
+        return await asyncio.shield(self.outcome)
+
+    async def finish(self) -> T:
+        """Like `wait`, but the caller's cancellation takes effect only once the work has ended."""
+        cancellation = None
+        with anyio.CancelScope(shield=True):
+            while not self.done():
+                try:
+                    await asyncio.wait([self.outcome])
+                except asyncio.CancelledError as error:
+                    cancellation = error
+        if cancellation:
+            _log_failure(self.outcome)
+            raise cancellation
+        return self.outcome.result()
 
 
 class Tasks:
-    def __init__(self) -> None:
-        self._running: set[asyncio.Task[Any]] = set()
+    """A task group that can be given work from anywhere. `open_tasks` makes one."""
 
-    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def __init__(self, group: TaskGroup) -> None:
+        self._group = group
+        self._running: set[Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Task[T]:
         """Start a task whose outcome somebody will look at."""
-        # A context of its own, or it would keep the caller's alive as long as its container.
-        task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
+        task = Task(work)
         self._running.add(task)
-        task.add_done_callback(self._forget)
+        task.outcome.add_done_callback(lambda _: self._running.discard(task))
+        # A context of its own, or it would keep the caller's alive as long as its container.
+        contextvars.Context().run(self._group.start_soon, task.run)
         return task
 
-    def begin(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-        """Like `start`, but it runs at once, as far as its first wait."""
-        call = start_eagerly(work)
-        if isinstance(call, asyncio.Task) and not call.done():
-            self._running.add(call)
-            call.add_done_callback(self._forget)
-        return call
-
-    def background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def background(self, work: Coroutine[Any, Any, T]) -> Task[T]:
         """Start a task whose failure is logged."""
         task = self.start(work)
-        task.add_done_callback(_log_failure)
+        task.outcome.add_done_callback(_log_failure)
         return task
 
     def start_soon(self, function: Callable[[], Awaitable[None]]) -> None:
+        """Call a coroutine function in a task whose failure is logged."""
+
         async def call() -> None:
             await function()
 
         self.background(call())
 
-    async def close(self) -> None:
-        for task in self._running:
+    async def cancel(self, seconds: float | None = None) -> None:
+        """Cancel every task, and wait up to `seconds` for them to end."""
+        running = list(self._running)
+        for task in running:
             task.cancel()
-        await settle(self._running, _CLOSING_SECONDS)
+        await wait_for_all(running, seconds)
 
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
-        if not task.cancelled():
-            task.exception()  # Whoever waited for it may have been cancelled.
+    @property
+    def is_empty(self) -> bool:
+        """Whether every task has ended."""
+        return all(task.done() for task in self._running)
 
 
-def _log_failure(task: asyncio.Task[Any]) -> None:
-    if not task.cancelled() and (error := task.exception()):
+@asynccontextmanager
+async def open_tasks() -> AsyncIterator[Tasks]:
+    """A group whose tasks are cancelled when the block ends. The block's error is not wrapped."""
+    failure: BaseException | None = None
+    async with anyio.create_task_group() as group:
+        tasks = Tasks(group)
+        try:
+            yield tasks
+        except BaseException as error:
+            failure = error
+        while not tasks.is_empty:
+            with anyio.CancelScope(shield=True):
+                try:
+                    await tasks.cancel()
+                except asyncio.CancelledError as error:
+                    failure = error
+    if failure:
+        raise failure
+
+
+async def wait_for_all(tasks: Collection[Task[Any]], seconds: float | None) -> None:
+    """Wait up to `seconds` for the tasks to end, and cancel none."""
+    if tasks:
+        await asyncio.wait([task.outcome for task in tasks], timeout=seconds)
+
+
+def _log_failure(outcome: asyncio.Future[Any]) -> None:
+    if not outcome.cancelled() and (error := outcome.exception()):
         log.error("a task of the engine failed: %s", error, exc_info=error)
-
-
-async def settle(futures: Collection[asyncio.Future[Any]], seconds: float) -> None:
-    """Wait a while for them to finish, and cancel none."""
-    if futures:
-        await asyncio.wait(futures, timeout=seconds)
-
-
-async def finish(work: Coroutine[Any, Any, T]) -> T:
-    """Do bounded work to its end, and only then honour a cancellation of the caller."""
-    task = asyncio.ensure_future(work)
-    cancellation = None
-    with anyio.CancelScope(shield=True):
-        while not task.done():
-            try:
-                await asyncio.wait([task])
-            except asyncio.CancelledError as error:
-                cancellation = error
-    if cancellation:
-        _log_failure(task)
-        raise cancellation
-    return task.result()
 
 
 class Notifier:
@@ -94,14 +154,17 @@ class Notifier:
         self._event: asyncio.Event | None = None
 
     def fire(self) -> None:
+        """Wake all who wait now."""
         if self._event:
             self._event.set()
             self._event = None
 
     async def next(self) -> None:
+        """Wait for the next `fire`."""
         self._event = self._event or asyncio.Event()
         await self._event.wait()
 
     async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until the condition holds. It is looked at after each `fire`."""
         while not condition():
             await self.next()

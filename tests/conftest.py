@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from asynccontainer.tasks import open_tasks
 from tests.support import needs, probe
 from tests.support.gate import Gate
 from tests.support.site import Site
@@ -35,6 +36,12 @@ def site(tmp_path):
     yield site
     assert site.close() == [], "the test left these behind"
     assert str(tmp_path) not in Path("/proc/self/mountinfo").read_text()
+
+
+@pytest.fixture
+async def tasks():
+    async with open_tasks() as tasks:
+        yield tasks
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 
-from asynccontainer.auth.principal import run_as
+from asynccontainer.auth.principal import ROOT, run_as
 from asynccontainer.auth.quotas import Quotas
-from asynccontainer.engine.engine import Engine
+from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.linux.process import Identity, identify, is_alive
 from asynccontainer.settings import Settings, sources
@@ -118,7 +118,7 @@ class Configuration:
         return min(usual, _SHORT_LINGER_SECONDS) if is_borrowed else usual
 
     @asynccontextmanager
-    async def kept(self, engine: Engine) -> AsyncIterator[None]:
+    async def kept(self, engine: LocalService) -> AsyncIterator[None]:
         """Keep in the state directory what the next agent needs, however this engine ends."""
         self._record(engine)
         following = None
@@ -132,13 +132,13 @@ class Configuration:
             self._in_force = False
             self._record(engine)
 
-    async def _follow(self, engine: Engine, after: int) -> None:
+    async def _follow(self, engine: LocalService, after: int) -> None:
         with suppress(Error):  # The engine has been closed.
             async with aclosing(engine.events(after)) as events:
                 async for _ in events:
                     self._record(engine)
 
-    def _record(self, engine: Engine) -> None:
+    def _record(self, engine: LocalService) -> None:
         state_dir = self._resolved.state_dir
         try:
             if self._to_save is not None:
@@ -157,15 +157,15 @@ class Configuration:
                 _log.warning("cannot save the settings yet, and will try again: %s", error)
             self._has_warned = True
 
-    def _leftover_for(self, engine: Engine) -> Leftover | None:
+    def _leftover_for(self, engine: LocalService) -> Leftover | None:
         """Work that was here before the program goes on under the operator's settings alone."""
-        if engine.is_idle():
+        if engine.engine.is_idle():
             self._owns_work = self._has_own or self._in_force
             return None
         if not self._own or not (self._owns_work or self._in_force):
             return None
         program = next(iter(self._programs), None) if self._in_force else None
-        return Leftover(self._own, program, engine.has_waiting_work())
+        return Leftover(self._own, program, engine.engine.has_waiting_work())
 
     async def reload_when(self, asked: asyncio.Event, use: Callable[[Quotas], None]) -> None:
         """Take up the config file's quotas anew, each time that `asked` is set."""
@@ -178,7 +178,7 @@ class Configuration:
                 continue
             try:
                 # Accounts may be on a slow directory server, and this thread delays no exit.
-                fresh = await run_as(None, lambda: Resolved(self._given).settings())
+                fresh = await run_as(ROOT, lambda: Resolved(self._given).settings())
             except SettingsError as error:
                 cause = str(error).replace("\n", " ")
                 _log.warning("not reloaded, and nothing has changed: %s", cause)

@@ -17,10 +17,12 @@ from asynccontainer.agent.configuration import Configuration
 from asynccontainer.agent.server import Server
 from asynccontainer.agent.state_lock import StateLock, listening_on_port
 from asynccontainer.agent.watchdog_control import WatchdogControl
+from asynccontainer.auth.principal import ROOT
 from asynccontainer.client.locator import Locator, spawn
 from asynccontainer.client.state_directory import CLAIM_SUFFIX, StateDirectory
 from asynccontainer.engine.engine import Engine, open_engine
 from asynccontainer.engine.prewarm import Prewarmed
+from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.linux.process import is_alive
 from asynccontainer.settings import Settings
@@ -55,7 +57,8 @@ class Daemon:
     `restarts` counts the watchdog's in a row. With a service manager, there is no watchdog.
     """
 
-    service: Engine
+    engine: Engine
+    service: LocalService
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class Daemon:
     @asynccontextmanager
     async def serving(
         self, gate: int | None = None, head_start: Prewarmed | None = None
-    ) -> AsyncIterator[Engine]:
+    ) -> AsyncIterator[LocalService]:
         """Take the directory, recover, and answer clients until the block ends."""
         state_lock = StateLock(self._state, gate)
         has_begun = False
@@ -117,10 +120,11 @@ class Daemon:
     ) -> AsyncIterator[None]:
         take_over = self._role is not Role.BACKGROUND
         await state_lock.begin(self._leaving, take_over=take_over, check=self._check_claim)
-        async with self._within_step(), open_engine(self._settings, head_start) as self.service:
+        async with self._within_step(), open_engine(self._settings, head_start) as self.engine:
+            self.service = LocalService(self.engine, ROOT)
             self._database = upkeep.Anchor(os.path.join(self._state.path, "state.db"))
             if self._role is Role.BACKGROUND:
-                await self.service.place(os.getpid())
+                await self.engine.detach(os.getpid())
             async with self._answering(), self._configuration.kept(self.service):
                 self._watchdog.begin(self._needs_watchdog, self._place_watchdog)
                 state_lock.open_gate()
@@ -128,7 +132,7 @@ class Daemon:
                 # Clients wait at the gate, and start no agent from a half-installed release.
                 gate = state_lock.close_gate() if self._is_upgrading() else None
                 is_needed = self._is_needed()
-            self._work_waits = self.service.has_waiting_work() and self._database.holds()
+            self._work_waits = self.engine.has_waiting_work() and self._database.holds()
             if not (self._work_waits and self._expects_successor()):
                 await self._watchdog.settle()
                 self._watchdog.dismiss()  # At once, in case we are killed for closing too slowly.
@@ -136,7 +140,7 @@ class Daemon:
             await self._hand_over(state_lock, gate, is_needed)
 
     def _is_needed(self) -> bool:
-        return not (self.service.is_idle() and self._server.deserted.is_set())
+        return not (self.engine.is_idle() and self._server.deserted.is_set())
 
     def _is_upgrading(self) -> bool:
         may = self._role is not Role.EMBEDDED and not self._leaving.is_set()
@@ -164,7 +168,7 @@ class Daemon:
             await leftovers.discard(step, self._state)
 
     async def _leave_with_step(self) -> None:
-        await self.service.end_with_step()
+        await self.engine.end_with_step()
         self.leave()
 
     async def _leave_with_program(self) -> None:
@@ -217,14 +221,14 @@ class Daemon:
                 self._watchdog.freeze()
 
     def _needs_watchdog(self) -> bool:
-        return not self._has_manager and self.service.has_waiting_work()
+        return not self._has_manager and self.engine.has_waiting_work()
 
     def _place_watchdog(self, pid: int) -> asyncio.Future[None] | None:
         """Have it outlive our login or service. A background agent's children do already."""
 
         async def place() -> None:
             with suppress(Error):  # The launcher's placement has reported the same.
-                await self.service.place(pid)
+                await self.engine.detach(pid)
 
         return None if self._role is Role.BACKGROUND else asyncio.create_task(place())
 
@@ -232,7 +236,7 @@ class Daemon:
         while True:
             self._watchdog.adjust()
             self._check_release()  # inotify misses what another host installs on a shared disk.
-            await self.service.next_transition()
+            await self.engine.next_transition()
 
     async def _follow_files(self, sockets: upkeep.Sockets) -> None:
         async def repair() -> bool:
@@ -303,7 +307,7 @@ class Daemon:
         )
 
     async def reload_when(self, asked: asyncio.Event) -> None:
-        await self._configuration.reload_when(asked, self.service.use_quotas)
+        await self._configuration.reload_when(asked, self.engine.use_quotas)
 
     def leave(self) -> None:
         self._leaving.set()
@@ -314,10 +318,10 @@ class Daemon:
             return None
         server = self._server
         while True:
-            await self.service.idle()
+            await self.engine.idle()
             await server.deserted.wait()
             visits = server.visits
-            if self.service.is_idle() and server.deserted.is_set():
+            if self.engine.is_idle() and server.deserted.is_set():
                 await asyncio.sleep(seconds)
                 # Only a client can have brought new work.
                 if server.visits == visits:

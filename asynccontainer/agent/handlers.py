@@ -17,13 +17,14 @@ from msgspec import Meta
 
 from asynccontainer.agent.authentication import MemberView
 from asynccontainer.agent.rate_limits import RateLimit
-from asynccontainer.auth.principal import Member, home_of
+from asynccontainer.auth.principal import ROOT, Member, Principal, home_of
 from asynccontainer.engine.engine import Engine
 from asynccontainer.engine.logs import Reader
+from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error, NotFoundError, SettingsError, SpecError
 from asynccontainer.protocol import frames
 from asynccontainer.protocol.connection import AsyncConnection
-from asynccontainer.protocol.methods import Lifetime, Service
+from asynccontainer.protocol.methods import Lifetime
 from asynccontainer.protocol.refusals import with_pool
 from asynccontainer.spec import Spec, decode_spec, parse_spec
 from asynccontainer.spec.execs import parse_exec
@@ -39,7 +40,7 @@ _T = TypeVar("_T")
 
 class Agent(Protocol):
     @property
-    def service(self) -> Engine: ...
+    def engine(self) -> Engine: ...
 
     async def receive(self, pid: int, stated: dict[str, str]) -> str | None: ...
 
@@ -55,23 +56,23 @@ class Call:
     agent: Agent
     link: AsyncConnection
     pid: int
-    # Both are None for root and the agent's own user.
-    member: Member | None = None
+    principal: Principal
+    # Only a member has one.
     rate_limit: RateLimit | None = None
     # Why this caller may not ask for GPUs now.
     gpu_refusal: str | None = None
 
     @property
-    def service(self) -> Service:
-        return self.agent.service.serving(self.member)
+    def service(self) -> LocalService:
+        return LocalService(self.agent.engine, self.principal)
 
     async def read(self, work: Callable[[], _T]) -> _T:
         """Parse what the caller sent. That looks at its paths, and a file server may hang."""
-        if self.member is None or self.rate_limit is None:
+        if not isinstance(self.principal, Member) or self.rate_limit is None:
             return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
-        home = await self.rate_limit.in_thread(None, partial(home_of, self.member))
+        home = await self.rate_limit.in_thread(ROOT, partial(home_of, self.principal))
         return await self.rate_limit.in_thread(
-            self.member, partial(MemberView(home or "/").run, work)
+            self.principal, partial(MemberView(home or "/").run, work)
         )
 
     async def send(self, kind: int, value: object) -> None:
@@ -117,7 +118,7 @@ class _Reading(OnContainer):
     @asynccontextmanager
     async def _holding(self, call: Call) -> AsyncIterator[Reader]:
         """Have the container wait for this client, until it hangs up or its process ends."""
-        reader = await call.agent.service.reader(self.ref, call.pid, self.offset)
+        reader = await call.service.reader(self.ref, call.pid, self.offset)
         try:
             yield reader
         except BaseException:

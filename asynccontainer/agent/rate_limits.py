@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from asynccontainer.auth.principal import Member, start_as
+from asynccontainer.auth.principal import Principal, start_as
 from asynccontainer.errors import Error
 from asynccontainer.protocol.connection import Gone
 
@@ -86,7 +86,7 @@ class RateLimit:
     def _charge(self, seconds: float) -> None:
         self._paid_until = max(self._paid_until, time.monotonic()) + seconds
 
-    async def in_thread(self, member: Member | None, work: Callable[[], _T]) -> _T:
+    async def in_thread(self, principal: Principal, work: Callable[[], _T]) -> _T:
         """Like `as_member`. A thread that hangs keeps its place after its caller has left."""
         loop = asyncio.get_running_loop()
 
@@ -109,7 +109,7 @@ class RateLimit:
 
         await self._threads.acquire()
         try:
-            result = start_as(member, timed)
+            result = start_as(principal, timed)
         except BaseException:
             self._threads.release()
             raise

@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup
 from asynccontainer.agent import handlers
 from asynccontainer.agent.authentication import Caller, Group, admit
 from asynccontainer.agent.rate_limits import LARGEST_REQUEST, RateLimit, RateLimits
+from asynccontainer.auth.principal import ROOT
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.protocol import frames, sockets
 from asynccontainer.protocol.connection import AsyncConnection, Gone, readable
@@ -108,7 +109,9 @@ class Server:
             self._check_settings(expected)
             refusal = await self._agent.receive(caller.pid, expected)
         with anyio.CancelScope() as scope, link.on_hang_up(scope.cancel):
-            await method.serve(handlers.Call(self._agent, link, caller.pid, gpu_refusal=refusal))
+            await method.serve(
+                handlers.Call(self._agent, link, caller.pid, ROOT, gpu_refusal=refusal)
+            )
 
     async def _answer_member(
         self, link: AsyncConnection, caller: Caller, rate_limit: RateLimit
@@ -131,9 +134,9 @@ class Server:
                 await rate_limit.take_turn(held)
                 # The settings are root's business, and comparing paths would look at them as root.
                 method, _settings = handlers.read_request(*frame, by_member=True)
-                member = await rate_limit.in_thread(None, caller.as_member)
+                principal = await rate_limit.in_thread(ROOT, caller.as_member)
                 refusal = await self._agent.receive(caller.pid, {})
-                call = handlers.Call(self._agent, link, caller.pid, member, rate_limit, refusal)
+                call = handlers.Call(self._agent, link, caller.pid, principal, rate_limit, refusal)
                 await method.serve(call)
         finally:
             rate_limit.drop_request(held)

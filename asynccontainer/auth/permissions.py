@@ -7,17 +7,15 @@ from typing import Any
 
 import msgspec
 
+from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.auth.quotas import Quota
 from asynccontainer.errors import SpecError
-from asynccontainer.isolators import Workload
-from asynccontainer.isolators.privileges import capabilities, rlimits
-from asynccontainer.isolators.privileges.isolator import permit_any_profile
 from asynccontainer.spec import Capabilities, GpuRequest, Spec
 from asynccontainer.spec.execs import ExecRequest
 from asynccontainer.spec.model import Resources
 from asynccontainer.spec.network import Port
 from asynccontainer.spec.paths import Volume
-from asynccontainer.spec.privileges import Limit
+from asynccontainer.spec.privileges import DEFAULT_CAPABILITIES, DEFAULT_RLIMITS, Limit
 from asynccontainer.spec.problems import show
 from asynccontainer.spec.sandbox import Fetch, SandboxVolume
 from asynccontainer.spec.tmpfs import Tmpfs
@@ -53,7 +51,7 @@ def _listed_in(key: str) -> _Rule:
 
 def _added_capabilities(names: tuple[str, ...], quota: Quota) -> _Excesses:
     if "ALL" not in quota.capabilities:
-        allowed = (*capabilities.DEFAULT, *quota.capabilities)
+        allowed = (*DEFAULT_CAPABILITIES, *quota.capabilities)
         yield from ((name, "capabilities") for name in names if name not in allowed)
 
 
@@ -63,7 +61,7 @@ def _raised_limits(limits: Mapping[str, tuple[Limit, Limit]], quota: Quota) -> _
 
     for stated, (_soft, hard) in limits.items():
         name = "nofile" if stated == "ofile" else stated
-        ceiling = max(rlimits.DEFAULTS[name][1], amount(quota.rlimits.get(name, 0)))
+        ceiling = max(DEFAULT_RLIMITS[name][1], amount(quota.rlimits.get(name, 0)))
         if amount(hard) > ceiling:
             yield f"{name} above {ceiling}", "rlimits"
 
@@ -117,15 +115,16 @@ CLASSES: dict[type, dict[str, _Rule]] = {
 }
 
 
-def check(workload: Workload, quota: Quota) -> None:
-    """Refuse all that a member's spec may not have, in one error."""
-    _refuse(workload.spec, quota)
-    if quota.unconfined:
-        permit_any_profile(workload)
+def check(principal: Principal, spec: Spec, quota: Quota) -> None:
+    """Refuse all that the principal's spec may not have, in one error."""
+    if isinstance(principal, Member):
+        _refuse(spec, quota)
 
 
-def check_exec(request: ExecRequest) -> None:
-    _refuse(request, Quota())
+def check_exec(principal: Principal, request: ExecRequest) -> None:
+    """Refuse an exec with a field that the principal may not set."""
+    if isinstance(principal, Member):
+        _refuse(request, Quota())
 
 
 def _refuse(request: msgspec.Struct, quota: Quota) -> None:

@@ -1,4 +1,4 @@
-"""The ordinary users that root's agent serves, and looking at files with their rights."""
+"""Who is asking, and looking at files with their rights."""
 
 import asyncio
 import os
@@ -6,6 +6,8 @@ import pwd
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from enum import Enum
+from functools import cache
 from typing import TypeVar
 
 import msgspec
@@ -16,8 +18,17 @@ from asynccontainer.linux.credentials import see_files_as
 _T = TypeVar("_T")
 
 
+class Root(Enum):
+    """Root, or the user who runs the engine. Both may do everything."""
+
+    ROOT = "root"
+
+
+ROOT = Root.ROOT
+
+
 class Member(msgspec.Struct, frozen=True, kw_only=True):
-    """A caller, as the kernel knew it when it connected. It is stored with its containers."""
+    """An ordinary user of root's agent, as the kernel knew it when it connected."""
 
     name: str
     uid: int
@@ -29,7 +40,21 @@ class Member(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_single(self) -> bool:
+        """Whether it has no subordinate ids."""
         return len(self.uids) == 1
+
+
+Principal = Root | Member
+
+
+def uid_of(principal: Principal) -> int:
+    """The principal's user id on the host."""
+    return principal.uid if isinstance(principal, Member) else os.geteuid()
+
+
+def name_of(principal: Principal) -> str:
+    """The principal's user name."""
+    return principal.name if isinstance(principal, Member) else _own_name(os.geteuid())
 
 
 def find_member(uid: int, gid: int, groups: Iterable[int]) -> Member:
@@ -49,7 +74,10 @@ def user_name(uid: int) -> str:
         return str(uid)
 
 
-def start_as(member: Member | None, work: Callable[[], _T]) -> Future[_T]:
+_own_name = cache(user_name)  # The host may have to ask a directory server.
+
+
+def start_as(principal: Principal, work: Callable[[], _T]) -> Future[_T]:
     """Run it in a thread of its own, which has the member's rights to files and no others.
 
     The thread may be unable to read our code, so `work` must import nothing. It can still follow
@@ -60,8 +88,8 @@ def start_as(member: Member | None, work: Callable[[], _T]) -> Future[_T]:
 
     def run() -> None:
         try:
-            if member:
-                see_files_as(member.uid, member.gid, member.groups)
+            if isinstance(principal, Member):
+                see_files_as(principal.uid, principal.gid, principal.groups)
             result.set_result(work())
         except BaseException as error:
             result.set_exception(error)
@@ -70,9 +98,9 @@ def start_as(member: Member | None, work: Callable[[], _T]) -> Future[_T]:
     return result
 
 
-async def run_as(member: Member | None, work: Callable[[], _T]) -> _T:
+async def run_as(principal: Principal, work: Callable[[], _T]) -> _T:
     """Like `start_as`. A cancellation leaves the thread to end by itself."""
-    return await asyncio.wrap_future(start_as(member, work))
+    return await asyncio.wrap_future(start_as(principal, work))
 
 
 def home_of(member: Member) -> str | None:

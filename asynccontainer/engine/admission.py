@@ -1,210 +1,192 @@
-"""Serial admission, in the policy's order and within each user's quota.
-
-One user's requests for the same things stand in one line, and only the head of each line is asked
-about. So a grant costs the same however long the queue is.
-"""
+"""Admission: putting the scheduler's offers to the isolators, one at a time."""
 
 import asyncio
-import heapq
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 
+from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import Error
-from asynccontainer.isolators import Isolator, Waiting, Workload
-from asynccontainer.isolators.runner import HookRunner
-from asynccontainer.scheduler.accounting import Account, Accounts
-from asynccontainer.scheduler.policy import FairShare
+from asynccontainer.isolators import Isolator
+from asynccontainer.scheduler.request import Caps, Grant, Request
+from asynccontainer.scheduler.scheduler import Answer, Offer, Refusal, Scheduler
 from asynccontainer.tasks import Notifier
 
 
 @dataclass(eq=False)
-class Ticket:
-    """One container's place. `on_change` is called when there is news for it."""
+class QueueEntry:
+    """A container's place in the queue, and what admission has decided about it so far."""
 
-    workload: Workload
-    priority: int
-    sequence: int
-    # What it counts against the quota.
-    gpus: Fraction
-    line: "Line"
-    on_change: Callable[[], None]
-    admitted: bool = False
-    failure: Error | None = None
+    container: ManagedContainer
+    request: Request
+    # True once a round has passed it over.
     must_wait: bool = False
-    has_left: bool = False
-    # All that it has ever waited for, or requests for each thing in turn could starve it.
-    claims: set[str] = field(default_factory=set)
-    is_over_quota: bool = False
-    # The policy's notes. Only the head of a line becomes overdue, so the line stays in order.
-    passes: int = 0
-    passes_by_owner: int = 0
-    is_overdue: bool = False
-
-    def __lt__(self, other: "Ticket") -> bool:
-        """The order among one user's tickets."""
-        ours = -self.priority, not self.is_overdue, self.sequence
-        return ours < (-other.priority, not other.is_overdue, other.sequence)
+    failure: Error | None = None
+    # The reason that its watchers last heard of.
+    told: str | None = None
 
 
-@dataclass(eq=False)
-class Line:
-    shape: Hashable
-    account: Account
-    heap: list[Ticket] = field(default_factory=list)
-    message: str | None = None
-    # Asked first next time, so that the others need not reserve in vain.
-    refuser: Isolator | None = None
+class Admission:
+    """The engine's end of the scheduler. It holds a round whenever it is woken."""
 
-    def head(self) -> Ticket | None:
-        while self.heap and self.heap[0].has_left:
-            heapq.heappop(self.heap)
-        return self.heap[0] if self.heap else None
-
-
-class Queue:
-    def __init__(self, hooks: HookRunner, accounts: Accounts | None = None) -> None:
-        self._hooks = hooks
-        self.accounts = accounts or Accounts()
-        hooks.before_release = self.accounts.release
-        self.policy = FairShare(self.accounts)
-        self._lines: dict[Hashable, Line] = {}
-        self._arrivals: list[Ticket] = []
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
         self._woken = asyncio.Event()
-        self._asking_about: Workload | None = None
+        self._entries: dict[str, QueueEntry] = {}
+        self._arrivals: list[QueueEntry] = []
+        self._asking_about: ManagedContainer | None = None
         self._asked = Notifier()
-        self._has_new_quotas = False
-        self.is_paused = False
+        self._is_paused = False
 
-    def enter(
-        self,
-        workload: Workload,
-        sequence: int,
-        on_change: Callable[[], None],
-        gpus: Fraction = Fraction(0),
-    ) -> Ticket:
-        accounts, admitters = self.accounts, self._hooks.implementers("admit")
-        # The whole member, since its groups decide its quota and may differ between its logins.
-        asked = (each._asks_for(workload) for each in admitters)
-        shape = workload.member, workload.spec.containerizer, *asked
-        line = self._lines.setdefault(shape, Line(shape, accounts.of(workload)))
-        ticket = Ticket(workload, accounts.priority(workload), sequence, gpus, line, on_change)
-        heapq.heappush(line.heap, ticket)
-        self._arrivals.append(ticket)
+    def request_of(self, container: ManagedContainer, *, with_needs: bool = True) -> Request:
+        """The container as the scheduler sees it. Its needs are known once it has been checked."""
+        record, resources = container.record, container.record.spec.resources
+        quota = self.scheduler.accounts.quota(record.principal)
+        return Request(
+            id=record.id,
+            principal=record.principal,
+            sequence=record.sequence,
+            priority=min(record.spec.priority, quota.priority),
+            needs=container.backend.hooks.needs(container.workload) if with_needs else {},
+            caps=Caps.of(resources.cpus, resources.memory, resources.pids),
+            gpus=Fraction(record.gpu_size),
+        )
+
+    def enter(self, container: ManagedContainer) -> QueueEntry:
+        """Put a container in the queue."""
+        entry = self._entries[container.id] = QueueEntry(container, self.request_of(container))
+        self.scheduler.queue.add(entry.request)
+        self._arrivals.append(entry)
         self.wake()
-        return ticket
+        return entry
 
-    def leave(self, ticket: Ticket) -> None:
-        if not ticket.has_left:
-            ticket.has_left = True
+    def leave(self, container: ManagedContainer) -> None:
+        """Take a container out of the queue, if it is there."""
+        if self._entries.pop(container.id, None) and self.scheduler.queue.get(container.id):
+            self.scheduler.queue.remove(container.id)
             self.wake()
 
-    async def done_with(self, workload: Workload) -> None:
+    def place_of(self, container: ManagedContainer) -> tuple[float, ...]:
+        """What sorts waiting containers into the queue's order. Those not in it come last."""
+        request = self.scheduler.queue.get(container.id)
+        return self.scheduler.policy.rank(request) if request else (math.inf,)
+
+    def reason(self, container: ManagedContainer) -> str | None:
+        """Why it waits, if it is in the queue."""
+        request = self.scheduler.queue.get(container.id)
+        return self.scheduler.reason(request) if request else None
+
+    def adopt(self, container: ManagedContainer) -> None:
+        """Count what a container that an earlier engine started holds."""
+        request = self.request_of(container, with_needs=False)
+        held = container.backend.hooks.held(container.workload)
+        self.scheduler.hold(Grant(request=request, held=held, start=time.monotonic()))
+
+    def holds(self, container: ManagedContainer) -> bool:
+        """Whether it was admitted or adopted, and has not been released since."""
+        return container.id in self.scheduler.allocator.grants
+
+    def release(self, container: ManagedContainer) -> None:
+        """Note that its isolators are giving back what it held."""
+        self.scheduler.release(container.id)
+
+    async def done_with(self, container: ManagedContainer) -> None:
         """Wait out an admission that is under way, so that what it reserves can be released."""
-        await self._asked.until(lambda: self._asking_about is not workload)
+        await self._asked.until(lambda: self._asking_about is not container)
 
     def wake(self) -> None:
+        """Ask for another round."""
         self._woken.set()
 
+    def pause(self) -> None:
+        """Admit nothing from now on."""
+        self._is_paused = True
+
     def take_up_quotas(self) -> None:
-        self._has_new_quotas = True
+        """Order the queue anew, since a quota caps its owner's priority."""
+        queue = self.scheduler.queue
+        for request in list(queue):
+            queue.remove(request.id)
+            container = self._entries[request.id].container
+            request.priority = self.request_of(container, with_needs=False).priority
+            queue.add(request)
         self.wake()
 
     async def serve(self) -> None:
+        """Hold a round whenever one is asked for."""
         while True:
             await self._woken.wait()
             self._woken.clear()
-            if self._has_new_quotas:
-                self._reorder()
-            await self._go_through()
+            arrivals, self._arrivals = self._arrivals, []
+            await self._hold_round()
+            for entry in arrivals:
+                if self.scheduler.queue.get(entry.request.id) is entry.request:
+                    self._hold_back(entry)
 
-    def _reorder(self) -> None:
-        self._has_new_quotas = False
-        for line in self._lines.values():
-            for ticket in line.heap:
-                ticket.priority = self.accounts.priority(ticket.workload)
-            heapq.heapify(line.heap)
+    async def _hold_round(self) -> None:
+        offers, answer = self.scheduler.round(time.monotonic()), None
+        refused: list[QueueEntry] = []
+        tell: Callable[[], None] | None = None
+        while not self._is_paused:
+            try:
+                offer = offers.send(answer)
+            except StopIteration:
+                break
+            finally:
+                # Only now do the books have the grant, for whoever waits to look at them.
+                self._asking_about = None
+                self._asked.fire()
+                if tell:
+                    tell()
+            entry = self._entries[offer.request.id]
+            self._asking_about, tell = entry.container, entry.container.changed.fire
+            try:
+                answer = await self._ask(entry.container, offer)
+            except Error as error:
+                self._fail(entry, error)
+                answer = None
+            if answer is None or isinstance(answer, Refusal):
+                refused.append(entry)
+                tell = None
+        self._asking_about = None
+        self._asked.fire()
+        for entry in refused:
+            if (reason := self.reason(entry.container)) != entry.told:
+                entry.told = reason
+                entry.container.changed.fire()
 
-    async def _go_through(self) -> None:
-        arrivals, self._arrivals = self._arrivals, []
-        # A heap for each user, since a grant moves all of that user's lines together.
-        heads: dict[Account, list[Ticket]] = {}
-        for line in list(self._lines.values()):
-            if head := self._head(line):
-                heapq.heappush(heads.setdefault(line.account, []), head)
-        spoken_for: set[str] = set()
-        saving: set[Account] = set()
-        while heads and not self.is_paused:
-            account = min(heads, key=lambda each: self.policy.rank(heads[each][0]))
-            ticket = heapq.heappop(heads[account])
-            if not ticket.has_left:
-                await self._consider(ticket, spoken_for, account in saving)
-            if not ticket.has_left:
-                spoken_for |= ticket.claims
-                if self.policy.saves_up(ticket):
-                    saving.add(account)
-            elif successor := self._head(ticket.line):
-                heapq.heappush(heads[account], successor)
-            if ticket.admitted and self.accounts.has_members:
-                self.policy.note_grant(ticket, filter(None, map(Line.head, self._lines.values())))
-                for heap in heads.values():  # Some may be overdue now.
-                    heapq.heapify(heap)
-            if not heads[account]:
-                del heads[account]
-        for ticket in arrivals:
-            if not ticket.has_left and not self.is_paused:
-                ticket.failure = self.accounts.refusal_to_wait(ticket.workload)
-                ticket.has_left = ticket.failure is not None
-                ticket.must_wait = not ticket.has_left
-                ticket.on_change()
-
-    def _head(self, line: Line) -> Ticket | None:
-        head = line.head()
-        if head is None:
-            del self._lines[line.shape]
-        return head
-
-    async def _consider(self, ticket: Ticket, spoken_for: set[str], yields: bool) -> None:
-        line = ticket.line
-        self._asking_about = ticket.workload
-        obstacle = self.accounts.obstacle(ticket.workload, ticket.gpus, yields)
-        ticket.is_over_quota = obstacle is not None
-        try:
-            if obstacle:
-                waiting: Waiting | None = Waiting(message=obstacle)
-            else:
-                waiting = await self._reserve(ticket, frozenset(spoken_for))
-        except Error as error:
-            ticket.failure, ticket.has_left = error, True
-        else:
-            if waiting is None:
-                ticket.admitted = ticket.has_left = True
-                self.accounts.hold(ticket.workload, ticket.gpus)
-            else:
-                # One that waits for nothing of the queue's keeps nothing idle meanwhile.
-                ticket.claims = ticket.claims | waiting.resources if waiting.resources else set()
-                if line.message == waiting.message:
-                    return
-                line.message = waiting.message
-        finally:
-            self._asking_about = None
-            self._asked.fire()
-        ticket.on_change()
-
-    async def _reserve(self, ticket: Ticket, spoken_for: frozenset[str]) -> Waiting | None:
+    async def _ask(self, container: ManagedContainer, offer: Offer) -> Answer:
         """All or nothing. After a failure, the container's clean-up releases."""
-        hooks, workload, line = self._hooks, ticket.workload, ticket.line
+        hooks, workload, needs = container.backend.hooks, container.workload, offer.request.needs
+        names = [name for name in needs if needs[name].resources or not offer.is_what_if]
+        names.sort(key=lambda name: (not needs[name].is_precondition, name != offer.refuser))
         holders: list[Isolator] = []
-        admitters = hooks.serving("admit", workload)
-        for isolator in sorted(
-            admitters, key=lambda each: (not each._admits_first, each is not line.refuser)
-        ):
-            answers = await hooks.phase("admit", workload, spoken_for, among=[isolator])
-            waiting: Waiting | None = answers[isolator.name]
-            if waiting is None:
-                holders.append(isolator)
-                continue
-            line.refuser = isolator
-            await hooks.phase("release", workload, among=holders)
-            return waiting
-        return None
+        answer: Answer = None
+        for name in names:
+            isolator = hooks.only(name)
+            waiting = (await isolator.run(Isolator.admit, workload, offer.spoken_for))[name]
+            if waiting:
+                answer = Refusal(name, waiting)
+                break
+            holders += isolator.isolators
+        if answer is None and not offer.is_what_if:
+            return hooks.held(workload)
+        await hooks.only(*(each.name for each in holders)).run(Isolator.release, workload)
+        return answer
+
+    def _hold_back(self, entry: QueueEntry) -> None:
+        if self._is_paused:
+            return
+        if refusal := self.scheduler.accounts.refusal_to_wait(entry.request.principal):
+            self._fail(entry, refusal)
+        else:
+            entry.must_wait = True
+            entry.container.changed.fire()
+
+    def _fail(self, entry: QueueEntry, error: Error) -> None:
+        entry.failure = error
+        if self.scheduler.queue.get(entry.request.id) is entry.request:
+            self.scheduler.queue.remove(entry.request.id)
+        entry.container.changed.fire()

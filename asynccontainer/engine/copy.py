@@ -12,14 +12,12 @@ from typing import Any
 import anyio
 import msgspec
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import ROOT, Principal, uid_of
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.launcher import Launcher
 from asynccontainer.errors import Error
 from asynccontainer.images.chown_layers import has_single_id
-from asynccontainer.isolators.filesystem import FilesystemIsolator
 from asynccontainer.isolators.process import id_map_of
-from asynccontainer.isolators.runner import HookRunner
 from asynccontainer.linux.descriptors import memfd_create
 from asynccontainer.linux.process import Identity, open_process
 from asynccontainer.runtime import protocol
@@ -41,7 +39,7 @@ class _View:
     """
 
     init: Identity | None
-    member: Member | None
+    principal: Principal
     namespace: int | None = None
     workers: set[socket.socket] = field(default_factory=set)
     starting: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
@@ -51,19 +49,14 @@ class _View:
 
 
 class CopyWorkers:
-    def __init__(self, launcher: Launcher, hooks: HookRunner, tasks: Tasks) -> None:
+    def __init__(self, launcher: Launcher, tasks: Tasks) -> None:
         self._launcher = launcher
-        self._hooks = hooks
         self._tasks = tasks
         self._views: dict[str, _View] = {}
 
     async def open(self, container: ManagedContainer) -> socket.socket:
         """A socket to a new worker, which speaks as `runtime.copy.wire` says."""
-        if container.record.spec.containerizer == "docker":
-            raise Error(
-                f"{container.record.name} is Docker's container, and its files are out of reach\n"
-                "Use a volume, or `docker cp` while it runs."
-            )
+        container.backend.check_files(container.workload)
         while True:
             await container.until(lambda: container.state not in _PASSING)
             name = container.record.name
@@ -73,11 +66,11 @@ class CopyWorkers:
                 raise Error(
                     f"{name} is {container.state}, so it has no files yet; wait until it runs"
                 )
-            self._check_allowance(container.record.member)
+            self._check_allowance(container.record.principal)
             view = self._views.get(container.id)
             if view is None:
                 view = self._views[container.id] = _View(
-                    _init_of(container), container.record.member
+                    _init_of(container), container.record.principal
                 )
                 self._tasks.background(self._keep(container, view))
             elif view.is_closing:
@@ -89,9 +82,7 @@ class CopyWorkers:
                     if client := await self._start(container, view):
                         return client
             if was_running:
-                await container.until(
-                    lambda: container.state is not State.RUNNING or _is_stale(container, view)
-                )  # noqa: B023
+                await _until_ended_or_stale(container, view)
 
     async def release(self, container: ManagedContainer) -> None:
         """Wait until the workers of a container that is being removed have gone."""
@@ -100,10 +91,9 @@ class CopyWorkers:
             with anyio.move_on_after(_EXIT_SECONDS):
                 await view.closed.wait()
 
-    def _check_allowance(self, member: Member | None) -> None:
-        views = self._views.values() if member else ()
-        own = (each for each in views if member and each.member and each.member.uid == member.uid)
-        if sum(each.users for each in own) >= _MOST_FOR_A_MEMBER:
+    def _check_allowance(self, principal: Principal) -> None:
+        own = (each for each in self._views.values() if uid_of(each.principal) == uid_of(principal))
+        if principal is not ROOT and sum(each.users for each in own) >= _MOST_FOR_A_MEMBER:
             raise Error(
                 f"you have {_MOST_FOR_A_MEMBER} file transfers open, the most for one user; "
                 "let some end first"
@@ -132,7 +122,7 @@ class CopyWorkers:
             if view.namespace is not None:
                 way_in: int | None = os.dup(view.namespace)
             elif container.has_ended:
-                way_in, folder = await self._plan_file(container), str(container.folder.path)
+                way_in, folder = await self._plan_file(container), str(container.directory.path)
             else:
                 way_in = open_process(view.init) if view.init else None
             if way_in is None:
@@ -161,8 +151,8 @@ class CopyWorkers:
                     raise Error(text)
                 case _:
                     raise Error(
-                        f"cannot reach the files of {container.record.name}\nCheck the host's limits on "
-                        "processes and open files, and that its volumes still answer."
+                        f"cannot reach the files of {container.record.name}\nCheck the host's "
+                        "limits on processes and open files, and that its volumes still answer."
                     )
             view.users += 1
             view.workers.add(worker)
@@ -171,20 +161,19 @@ class CopyWorkers:
             return client
 
     async def _plan_file(self, container: ManagedContainer) -> int:
-        if not (container.folder.path / "upper").is_dir():
+        if not (container.directory.path / "upper").is_dir():
             raise Error(f"{container.record.name} never started, so it has no files")
-        (isolator,) = (each for each in self._hooks.isolators if type(each) is FilesystemIsolator)
-        return _as_file(await isolator.remains(container.workload))
+        return _as_file(await container.backend.remains(container.workload))
 
 
 def _order(container: ManagedContainer, folder: str | None) -> dict[str, Any]:
-    spec, member = container.workload.spec, container.record.member
+    spec, principal = container.workload.spec, container.record.principal
     return {
         "id": container.id,
         "folder": folder,
-        "user": None if has_single_id(spec, member) else spec.user,
+        "user": None if has_single_id(spec, principal) else spec.user,
         "workdir": spec.workdir or spec.default_workdir or spec.sandbox or "/",
-        "id_map": msgspec.to_builtins(id_map_of(member)),
+        "id_map": msgspec.to_builtins(id_map_of(principal)),
     }
 
 
@@ -229,6 +218,12 @@ def _dismiss(worker: socket.socket) -> None:
 
 def _init_of(container: ManagedContainer) -> Identity | None:
     return container.record.mark.init if container.record.mark else None
+
+
+async def _until_ended_or_stale(container: ManagedContainer, view: _View) -> None:
+    await container.until(
+        lambda: container.state is not State.RUNNING or _is_stale(container, view)
+    )
 
 
 def _is_stale(container: ManagedContainer, view: _View) -> bool:

@@ -23,10 +23,6 @@ class Deferral:
 
     cause: str
     back_off: float = 0
-    # False from the moment that the launch is tried again.
-    is_pending: bool = True
-    # What the first clean-up of the failed launch gave.
-    unclean: Error | None = None
 
     @property
     def message(self) -> str:

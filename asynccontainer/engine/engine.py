@@ -1,337 +1,303 @@
-"""The engine: what callers can ask of it."""
+"""The engine: its parts, its recovery and its end, and the task that it gives each container."""
 
-import asyncio
-import re
-import signal as signals
-import socket
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+import itertools
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Any
+
+import anyio
 
 from asynccontainer.auth.principal import Member
-from asynccontainer.engine import pool as gpus
-from asynccontainer.engine import restarts, usage
-from asynccontainer.engine.container import STOPPED
-from asynccontainer.engine.core import Core
-from asynccontainer.engine.exec import open_exec, open_input
-from asynccontainer.engine.index import is_open_to, uid_of
-from asynccontainer.engine.logs import Reader, read_log
+from asynccontainer.auth.quotas import Quotas
+from asynccontainer.backends import Backends
+from asynccontainer.engine import recovery, restarts
+from asynccontainer.engine.admission import Admission
+from asynccontainer.engine.container import STOPPED, ManagedContainer
+from asynccontainer.engine.copy import CopyWorkers
+from asynccontainer.engine.events import Journal
+from asynccontainer.engine.index import ContainerIndex
+from asynccontainer.engine.launcher import Launcher
+from asynccontainer.engine.lifecycle import Lifecycle
+from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.prewarm import Prewarmed
-from asynccontainer.engine.provisioning import describe
-from asynccontainer.engine.service import MemberService
-from asynccontainer.engine.store import clock
+from asynccontainer.engine.provisioning import Provisioner
+from asynccontainer.engine.removal import Remover
+from asynccontainer.engine.store.ledger import Ledger
 from asynccontainer.engine.store.record import Record
-from asynccontainer.engine.store.store import StoreError
-from asynccontainer.errors import Error, NotFoundError
-from asynccontainer.images.store import read_reference
+from asynccontainer.engine.store.store import Store, StoredState
+from asynccontainer.engine.transitions import STATES, Phase
+from asynccontainer.errors import Error
+from asynccontainer.images.store import ImageStore
+from asynccontainer.isolators import Host, Isolator
+from asynccontainer.isolators.catalog import load_isolators
+from asynccontainer.isolators.runner import HookRunner
 from asynccontainer.linux import kernel
-from asynccontainer.linux.process import Identity, identify
-from asynccontainer.protocol.methods import Lifetime, Service
+from asynccontainer.linux.process import identify
+from asynccontainer.scheduler.request import Caps
+from asynccontainer.scheduler.scheduler import Scheduler
 from asynccontainer.settings import Settings
-from asynccontainer.spec import Spec
-from asynccontainer.spec.execs import ExecRequest
-from asynccontainer.status import (
-    Event,
-    Gpu,
-    GpuTime,
-    Image,
-    LayerProgress,
-    LogChunk,
-    Pruned,
-    State,
-    Status,
-    Usage,
-    timestamp,
-)
-from asynccontainer.tasks import finish
+from asynccontainer.tasks import Notifier, Tasks, open_tasks, wait_for_all
 
-_ID = re.compile(r"[0-9a-f]{12}")
-_ENDING_SIGNALS = (signals.SIGKILL, signals.SIGTERM, signals.SIGINT, signals.SIGQUIT)
+# The phases that a container leaves by itself within moments.
+_PASSING = (Phase.SUBMITTED, Phase.PREPARING, Phase.ISOLATING, Phase.STARTING, Phase.DESTROYING)
+_CLOSING_SECONDS = 10
+_CANCEL_SECONDS = 5
 
 
 @asynccontextmanager
 async def open_engine(
-    settings: Settings, head_start: Prewarmed | None = None
+    settings: Settings, prewarmed: Prewarmed | None = None
 ) -> AsyncIterator["Engine"]:
-    """Recover, and give the engine. The caller holds the state directory's lock.
+    """An engine that has recovered. The caller holds the state directory's lock.
 
-    A caller that expects a launch at once has taken a `head_start`.
+    A caller that expects a launch at once has `prewarmed` the processes for it.
     """
     if shortcoming := kernel.shortcoming(kernel.ENGINE_CALLS):
         raise Error(shortcoming)
-    engine = Engine(settings)
-    try:
-        await finish(engine.start(head_start))
-        yield engine
-    finally:
-        await finish(engine.close())
-
-
-class Engine(Core):
-    """A `Service`. A method with a `member` gives or touches only what is open to that one."""
-
-    def serving(self, member: Member | None) -> Service:
-        return MemberService(self, self._index, member) if member else self
-
-    async def submit(
-        self,
-        spec: Spec,
-        *,
-        id: str,
-        lifetime: Lifetime = "kept",
-        caller: int | None = None,
-        environment: Mapping[str, str] = {},
-        attached: bool = False,
-        window: tuple[int, int] | None = None,
-        member: Member | None = None,
-    ) -> Status:
-        uid = member.uid if member else None
-        self._index.check_id(id, uid)
-        container = self._index.get(id)
-        if container is None:
-            if not _ID.fullmatch(id):
-                raise Error(f"a container's id is 12 hexadecimal digits, not {id[:80]!r}")
-            self._check_open()
-            record = Record(
-                id=id,
-                sequence=next(self._sequence),
-                name=self._index.name_for(spec, id, uid),
-                spec=spec,
-                owner=member.name if member else self._owner,
-                member=member,
-                created=time.time(),
-                lifetime=lifetime,
-                caller=None if lifetime == "kept" else _identify_caller(caller),
-            )
-            clock.now(record)
-            container = self._enrol(record, State.PROVISIONING)
-            container.window = window
-            if attached:
-                container.backpressure.expect(caller)
-            self._tasks.background(self._accept(container))
-        container.offer(environment)
-        await container.until(lambda: container.is_accepted or container.refusal)
-        if container.refusal:
-            raise container.refusal
-        return container.status()
-
-    async def launched(self, ref: str) -> Status:
-        container = await self._find(ref)
-        await container.until(
-            lambda: (
-                container.state is State.RUNNING
-                or container.has_ended
-                or container.waits_in_line
-                or container.record.previous
-            )
-        )
-        return container.status()
-
-    async def status(self, ref: str) -> Status:
-        return (await self._find(ref)).status()
-
-    async def changes(self, ref: str) -> AsyncGenerator[Status, None]:
-        container = await self._find(ref)
-        told = None
-        while True:
-            status = container.status()
-            if status == told:
-                await container.next_change()
-                continue
-            yield (told := status)
-            if status.state is State.TERMINATED:
-                return
-
-    async def wait(self, ref: str) -> Status:
-        container = await self._find(ref)
-        await container.until(lambda: container.has_ended)
-        return container.status()
-
-    def logs(
-        self,
-        ref: str,
-        *,
-        offset: int = 0,
-        follow: bool = False,
-        tail: int | None = None,
-        hold: bool = False,
-        since: float | None = None,
-    ) -> AsyncGenerator[LogChunk, None]:
-        return read_log(partial(self._find, ref), offset, follow, tail, hold, since)
-
-    async def reader(self, id: str, pid: int, offset: int) -> Reader:
-        """A hold on the container's log for a client's process, which the agent moves along."""
-        return Reader(await self._find(id), pid, offset)
-
-    async def exec(self, ref: str, request: ExecRequest) -> socket.socket:
-        return await open_exec(await self._find(ref), request)
-
-    async def input(self, ref: str, once: bool) -> socket.socket:
-        container = await self._find(ref)
-        line = await open_input(container, once)
-        if once and restarts.is_possible(container.record):
+    # The outer group outlasts the engine's own tasks, and holds what must not be cancelled.
+    async with open_tasks() as lasting, open_tasks() as tasks:
+        opening = lasting.start(Store.open(settings.state_dir, lasting))
+        try:
+            store = await opening.finish()
+            stored = await lasting.start(store.load()).finish()
+            engine = Engine(settings, store, stored, tasks, prewarmed)
             try:
-                with suppress(StoreError):  # The store tries again.
-                    await container.save(self._parts.store)
-            except BaseException:
-                line.close()
-                raise
-        return line
+                await lasting.start(engine.recover(stored.records)).finish()
+                yield engine
+            finally:
+                await lasting.start(engine.close()).finish()
+        finally:
+            if not opening.outcome.exception():
+                await lasting.start(opening.outcome.result().close()).finish()
 
-    async def stop(self, ref: str, grace: float | None = None) -> Status:
-        container = await self._find(ref)
-        container.end(STOPPED, container.record.spec.stop_grace if grace is None else grace)
-        await container.until(lambda: container.has_ended)
-        return container.status()
 
-    async def cancel(self, refs: list[str], *, member: Member | None = None) -> list[str]:
-        self._check_open()
-        containers = {}
-        for ref in refs:
-            with suppress(NotFoundError):
-                container = self._index.find(ref, member.uid if member else None)
-                if (
-                    container.is_accepted
-                    and not container.record.outcome
-                    and not container.has_process
-                ):
-                    containers[ref] = container
-        # Nothing is awaited until all have their verdict, so none can take another's place.
-        for container in containers.values():
-            container.end(STOPPED)
-        for container in containers.values():
-            await container.until(lambda: container.has_ended)  # noqa: B023
-        return list(containers)
+class Engine:
+    """Every container of one state directory. `LocalService` is what callers can ask of it."""
 
-    async def kill(self, ref: str, signal: int, forwarded: bool = False) -> None:
-        container = await self._find(ref)
-        name = container.record.name
-        if not 0 < signal < signals.NSIG:
-            raise Error(f"{signal} is not the number of a signal")
-        if container.record.outcome:
-            raise Error(f"{name} has already ended")
-        if container.supervisor and container.has_process:
-            if forwarded and signal in _ENDING_SIGNALS:
-                container.forbid_restart()
-            # A terminal sends its keys' signals to the whole process group, as `sh -c` expects.
-            to_group = forwarded and signal in (signals.SIGINT, signals.SIGQUIT)
-            if not (to_group and container.supervisor.tell("signal", number=signal, group=True)):
-                container.supervisor.send_signal(signal)
-        elif signal in _ENDING_SIGNALS:
-            # Until its end is on disk, a crash would have it launched after all.
-            await self.stop(container.id, grace=0)
-        else:
-            raise Error(f"{name} is {container.state}, so it has no process to signal yet")
-
-    async def files(self, ref: str) -> socket.socket:
-        return await self._files.open(await self._find(ref))
-
-    async def remove(self, ref: str, force: bool = False) -> None:
-        container = await self._find(ref)
-        if not force and not container.record.outcome:
-            raise Error(
-                f"{container.record.name} is {container.state}; stop it first, or remove it with -f"
-            )
-        await self._remover.remove(container)
-        self._parts.deferrals.hasten()
-
-    async def prune(
+    def __init__(
         self,
-        all_images: bool = False,
-        *,
-        all_users: bool = False,
-        older_than: float | None = None,
-        dry_run: bool = False,
-        member: Member | None = None,
-    ) -> Pruned:
-        if all_users and member:
-            raise Error("only root may prune for all users; leave out --all-users")
-        before = None if older_than is None else time.time() - older_than
-        containers = [
-            container
-            for container in self._index
-            if container.has_ended and not self._callers.is_present(container)
-            if all_users or uid_of(container) == (member.uid if member else None)
-            if before is None
-            or (container.record.outcome and container.record.outcome.finished < before)
-        ]
-        if not dry_run:
-            await asyncio.gather(*map(self._remover.remove, containers))
-        self._check_open()
-        pruning = self._images.prune(
-            all_images,
-            member,
-            all_users=all_users,
-            before=before,
-            dry_run=dry_run,
-            leaving=[container.id for container in containers],
+        settings: Settings,
+        store: Store,
+        stored: StoredState,
+        tasks: Tasks,
+        prewarmed: Prewarmed | None,
+    ) -> None:
+        self.settings = settings
+        self.store = store
+        self.tasks = tasks
+        self.containers_dir = settings.state_dir / "containers"
+        self.index = ContainerIndex()
+        self.journal = Journal(settings.state_dir / "events")
+        self.images = ImageStore(settings)
+        self.ledger = Ledger(store, stored)
+        self.owners = OwnerWatch(settings.batch_step, self._outlived_caller)
+        self.owners.check_may_take_over(settings.state_dir, stored.records)
+        budget = Caps.of(settings.cpus, settings.memory)
+        self.scheduler = Scheduler(budget, settings._quotas, self.ledger.recent)
+        self.admission = Admission(self.scheduler)
+        self._isolator_states = stored.isolators
+        isolators = load_isolators(settings.isolation, self._host, prewarmed and prewarmed.trial)
+        self.hooks = HookRunner(isolators, tasks)
+        self.backends = Backends(self.hooks, self._host)
+        self.launcher = Launcher(self.detach, prewarmed.launcher if prewarmed else None)
+        self.provisioner = Provisioner(self.images)
+        self.copy_workers = CopyWorkers(self.launcher, tasks)
+        self.remover = Remover(
+            store, self.provisioner, self.index, self.owners, tasks, self.copy_workers
         )
-        images, freed = await asyncio.shield(self._tasks.start(pruning))
-        self._parts.deferrals.hasten()
-        return Pruned(
-            containers=[container.id for container in containers], images=images, freed=freed
+        self.lifecycle = Lifecycle(
+            store, self.admission, self.launcher, self.owners, self.provisioner, self.ledger
+        )
+        self._sequence = itertools.count(stored.records[-1].sequence + 1 if stored.records else 1)
+        self._identity = identify(os.getpid())  # At the close, no descriptor may be free.
+        self._transitioned = Notifier()
+        self._has_recovered = self._is_closing = False
+
+    async def recover(self, records: Sequence[Record]) -> None:
+        """Take up what earlier engines left, and open the queue."""
+        self.owners.open()
+        with suppress(Error):  # Said at the first launch. Everything else works without it.
+            self.launcher.start()
+        eager = (each.name for each in self.hooks.isolators if not each.is_lazy)
+        await self.hooks.only(*eager).run(Isolator.resources)
+        with suppress(Error):
+            await self.launcher.ready()
+        self.containers_dir.mkdir(0o700, exist_ok=True)
+        containers = [self._enrol(record, recovery.phase_of(record)) for record in records]
+        last_events = self.journal.open()
+        for container in containers:
+            self.journal.resume(container, last_events.get(container.id))
+            self.provisioner.restore(container)
+            recovery.adopt(container)
+        self.images.open()
+        unclean = [each for each in containers if not each.record.cleaned]
+        with_state = {name for name, state in self._isolator_states.items() if state}
+        for backend in self.backends.in_use(with_state):
+            await backend.recover([each.workload for each in unclean if each.backend is backend])
+        await self.hooks.run(Isolator.recover, [each.workload for each in unclean])
+        await recovery.remove_orphans(self.containers_dir, {each.id for each in containers})
+        for container in containers:
+            self._resume(container)
+        self._has_recovered = True
+        await recovery.settle(containers)
+        self.tasks.background(self.admission.serve())
+
+    async def close(self) -> None:
+        """Let go of every container. They go on."""
+        self._is_closing = True
+        self.admission.pause()
+        await self._finish_passing_work()
+        self.images.begin_closing()
+        await self.tasks.cancel(_CANCEL_SECONDS)
+        await self.images.close()
+        await self.hooks.survey(Isolator.close)
+        self.owners.close()
+        self.journal.close()
+        for container in self.index:
+            container.detach()
+        await self.launcher.close()
+
+    def check_open(self) -> None:
+        """Raise once the engine has begun to close."""
+        if self._is_closing:
+            raise Error("the engine has been closed")
+
+    def next_sequence(self) -> int:
+        """The next place in the order of arrival."""
+        return next(self._sequence)
+
+    def submit(self, record: Record) -> ManagedContainer:
+        """Take on a new container. Its task begins once the caller next awaits."""
+        container = self._enrol(record, Phase.SUBMITTED)
+        self.tasks.background(self._drive(container))
+        return container
+
+    def use_quotas(self, quotas: Quotas) -> None:
+        """Take up new quotas. What runs goes on, and what waits is considered anew."""
+        self.scheduler.accounts.use(quotas)
+        self.tasks.background(self.hooks.survey(Isolator.reload_quotas))
+        self.admission.take_up_quotas()
+
+    async def detach(self, pid: int) -> None:
+        """Have a process of ours outlive the service or the login that started the engine."""
+        await self.hooks.run(Isolator.detach, pid)
+
+    def has_waiting_work(self) -> bool:
+        """Whether anything needs an engine in order to go on."""
+        return any(
+            container.phase is not Phase.RUNNING
+            or restarts.is_possible(container.record)
+            or container.backend.hooks.needs_engine(container.workload)
+            for container in reversed(self.index.live.values())
         )
 
-    async def containers(self, all: bool = False, *, member: Member | None = None) -> list[Status]:
-        containers = self._index if all else self._index.live.values()
-        return [
-            container.status()
-            for container in containers
-            if container.is_accepted and is_open_to(container, member)
+    async def next_transition(self) -> None:
+        """Wait until a container is added, refused or changes its phase."""
+        await self._transitioned.next()
+
+    def is_members(self, id: str) -> bool:
+        """Whether that container belongs to a member of a shared agent."""
+        container = self.index.get(id)
+        return container is not None and isinstance(container.record.principal, Member)
+
+    def is_idle(self) -> bool:
+        """Whether every container has ended."""
+        return not self.index.live
+
+    async def idle(self) -> None:
+        """Wait until every container has ended."""
+        await self._transitioned.until(self.is_idle)
+
+    async def end_with_step(self) -> None:
+        """Wait until the batch job's step has ended, and then end every container."""
+        await self.owners.wait_for_step()
+        self.admission.pause()
+        for container in list(self.index.live.values()):
+            container.end(STOPPED)
+        with anyio.move_on_after(_CLOSING_SECONDS):
+            await self.idle()
+
+    def on_transition(self, container: ManagedContainer, was: Phase) -> None:
+        """Write the event for a change of state, and keep the index up to date."""
+        if container.phase is Phase.REFUSED:
+            self.index.discard(container)
+        elif container.state is not STATES[was] or was is Phase.SUBMITTED:
+            self.journal.note(container)
+        if container.has_ended and self.index.live.get(container.id) is container:
+            del self.index.live[container.id]
+        self._transitioned.fire()
+
+    def waiting_reason(self, container: ManagedContainer) -> str | None:
+        """Why the queue holds a container back."""
+        return self.admission.reason(container)
+
+    def _host(self, name: str) -> Host:
+        state: dict[str, Any] = self._isolator_states.setdefault(name, {})
+        return Host(
+            settings=self.settings,
+            engine_id=self.store.engine_id,
+            folder=self.settings.state_dir / "isolators" / name.replace("/", "-"),
+            state=state,
+            checkpoint=partial(self.store.save_isolator, name, state),
+            wake=self.admission.wake,
+            start_soon=self.tasks.start_soon,
+            detach=self.detach,
+            quota=self.scheduler.accounts.quota,
+        )
+
+    def _enrol(self, record: Record, phase: Phase) -> ManagedContainer:
+        backend = self.backends.get(record.spec.containerizer)
+        container = ManagedContainer(record, phase, backend, self)
+        self.index.add(container)
+        self._transitioned.fire()
+        return container
+
+    def _resume(self, container: ManagedContainer) -> None:
+        record = container.record
+        if record.removed:
+            self.index.discard(container)
+        if not record.outcome:
+            self.scheduler.accounts.of(record.principal).live.add(record.id)
+            if container.workload.pid:
+                self.admission.adopt(container)
+            if self.owners.is_outlived(record):
+                container.end(STOPPED)
+        self.owners.add(container)
+        self.tasks.background(self._drive(container))
+
+    async def _drive(self, container: ManagedContainer) -> None:
+        await self.lifecycle.drive(container)
+        is_abandoned = container.record.lifetime == "removed" and not self.owners.has(container)
+        if container.record.removed:
+            await self.remover.delete(container)
+        elif is_abandoned and container.is_accepted:
+            await self._remove_abandoned(container)
+
+    async def _remove_abandoned(self, container: ManagedContainer) -> None:
+        try:
+            await self.remover.remove(container)
+        except Error:
+            if not self._is_closing:  # Otherwise the next engine removes it.
+                raise
+
+    def _outlived_caller(self, container: ManagedContainer) -> None:
+        if container.record.lifetime == "tied" or container.has_ended:
+            container.end(STOPPED)
+            self.tasks.background(self._remove_abandoned(container))
+
+    async def _finish_passing_work(self) -> None:
+        """End what was tied to this process, and leave nothing half done that could be whole."""
+        containers = list(self.index) if self._has_recovered else []
+        removals = [
+            self.tasks.background(self.remover.remove_once_accepted(container))
+            for container in self.index
+            if container.record.caller == self._identity and container.record.lifetime == "tied"
         ]
-
-    async def stats(self, ref: str) -> Usage:
-        return await usage.current(self._parts.hooks, await self._find(ref))
-
-    async def last_event(self, before: float | None = None) -> int:
-        return self._journal.last_before(None if before is None else timestamp(before))
-
-    def events(
-        self, after: int, *, follow: bool = True, member: Member | None = None
-    ) -> AsyncGenerator[Event, None]:
-        return self._journal.read(after, follow, member.uid if member else None)
-
-    async def gpus(self, *, member: Member | None = None) -> list[Gpu]:
-        return await gpus.report(self._parts.hooks, self._index, member)
-
-    async def gpu_queue(self, *, member: Member | None = None) -> list[Status]:
-        return gpus.queue(self._index, self._queue, member)
-
-    async def usage(self, borders: list[float]) -> list[GpuTime]:
-        if borders != sorted(borders):
-            raise Error("the borders of the periods must be in ascending order")
-        return self.ledger.report(borders)
-
-    async def drain_gpus(self, gpus: list[str], *, drained: bool) -> None:
-        self._check_open()
-        if not self._parts.hooks.implementers("_drain"):
-            raise Error("there is no GPU pool, since --isolation leaves out its isolator")
-        await self._parts.hooks.phase("_drain", gpus, drained)
-
-    async def pull(
-        self, image: str, *, environment: Mapping[str, str] = {}, member: Member | None = None
-    ) -> AsyncGenerator[list[LayerProgress] | Image, None]:
-        reference = await read_reference(image, member)
-        async with aclosing(self._images.pull(reference, environment, member)) as steps:
-            async for step in steps:
-                if isinstance(step, list):
-                    yield step
-                else:
-                    names = self._images.names_of(step, member)
-                    yield describe(self._images, step, names, self._owner)
-
-    async def images(self, *, member: Member | None = None) -> list[Image]:
-        stored = self._images.images(member)
-        return [describe(self._images, image, names, self._owner) for image, names in stored]
-
-    async def remove_image(self, ref: str, *, member: Member | None = None) -> int:
-        self._check_open()
-        return await asyncio.shield(self._tasks.start(self._images.remove(ref, member)))
-
-
-def _identify_caller(pid: int | None) -> Identity | None:
-    try:
-        return identify(pid) if pid else None
-    except ProcessLookupError:
-        raise Error("the calling process has ended") from None
+        with anyio.move_on_after(_CLOSING_SECONDS):
+            for container in containers:
+                while container.phase in _PASSING:
+                    await container.changed.next()
+        removals += [container.removal for container in self.index if container.removal]
+        await wait_for_all(removals, _CLOSING_SECONDS)

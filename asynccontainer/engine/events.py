@@ -17,6 +17,7 @@ from pathlib import Path
 import anyio.lowlevel
 import msgspec
 
+from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import Error
 from asynccontainer.linux.descriptors import preallocate
@@ -76,20 +77,20 @@ class Journal:
     def resume(self, container: ManagedContainer, last: Event | None) -> None:
         """Tell an end that was committed, if the last engine died before it could."""
         if last:
-            container.told = last.restarts, last.state
+            container.last_event = last.restarts, last.state
             if container.record.outcome:
                 self.note(container)
         elif container.state is State.ISOLATING:  # Its events are old, so it has long been running.
-            container.told = container.record.restarts, State.RUNNING
+            container.last_event = container.record.restarts, State.RUNNING
 
     def note(self, container: ManagedContainer) -> None:
         record, state = container.record, container.state
         if state in _REPLAYED and any(
-            container.told == (record.restarts, later)
+            container.last_event == (record.restarts, later)
             for later in _REPLAYED[_REPLAYED.index(state) :]
         ):
             return
-        container.told = record.restarts, state
+        container.last_event = record.restarts, state
         outcome = record.outcome or (record.previous if record.restart_at else None)
         self._last += 1
         event = Event(
@@ -124,13 +125,14 @@ class Journal:
         return number
 
     async def read(
-        self, after: int, follow: bool, uid: int | None = None
+        self, after: int, follow: bool, principal: Principal
     ) -> AsyncGenerator[Event, None]:
-        """With a `uid`, only the events of that member's containers."""
+        """The events after that number, of the containers that are open to the principal."""
         if after > self._last:
             raise Error(
                 f"there is no event {after}: the last of this state directory is {self._last}"
             )
+        ending = b',"uid":%d}' % principal.uid if isinstance(principal, Member) else b""
         end, first, offset = self._last, 0, 0
         while follow or after < end:
             if self._is_closed:
@@ -143,7 +145,7 @@ class Journal:
                     for event in _parse(line):
                         if event.number > after:
                             after = event.number
-                            if uid is None or line.endswith(b',"uid":%d}' % uid):
+                            if line.endswith(ending):
                                 yield event
                 await anyio.lowlevel.checkpoint()
             elif self._firsts and first != self._firsts[-1]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from weakref import WeakValueDictionary
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import ROOT, Principal, uid_of
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import Error, NotFoundError, SpecError
 from asynccontainer.spec import Spec
@@ -15,7 +15,7 @@ _MOST_SHOWN = 10
 
 
 class ContainerIndex:
-    """Iterates oldest first. A `uid` is a member's, or None for root and the engine's own user."""
+    """The containers of an engine. Iterating gives the oldest first."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, ManagedContainer] = {}
@@ -47,16 +47,19 @@ class ContainerIndex:
             if not namesakes:
                 del self._by_name[container.record.name]
 
-    def check_id(self, id: str, uid: int | None) -> None:
+    def check_id(self, id: str, principal: Principal) -> None:
         """Callers choose ids, so one must neither reach another's container nor shadow a name."""
         if container := self._by_id.get(id):
-            is_taken = uid_of(container) != uid
+            is_taken = not container.is_owned_by(principal)
         else:
-            is_taken = id in self._leaving or (uid is not None and None in self._newest(id))
+            is_taken = id in self._leaving or (
+                principal is not ROOT and uid_of(ROOT) in self._newest(id)
+            )
         if is_taken:
             raise Error(f"the id {id} cannot be used; submit again with another random one")
 
-    def name_for(self, spec: Spec, id: str, uid: int | None = None) -> str:
+    def name_for(self, spec: Spec, id: str, principal: Principal) -> str:
+        uid = uid_of(principal)
         if spec.name is None:
             short = f"{_program_name(spec)}-{id[:6]}"
             return short + id[6:] if uid in self._newest(short) else short
@@ -68,13 +71,10 @@ class ContainerIndex:
             )
         return spec.name
 
-    def find(self, ref: str, uid: int | None = None) -> ManagedContainer:
+    def find(self, ref: str, principal: Principal) -> ManagedContainer:
         """A member finds its own. Root finds any, and no member can redirect what root means."""
-
-        def is_seen(container: ManagedContainer) -> bool:
-            return uid is None or uid_of(container) == uid
-
-        if (container := self._by_id.get(ref)) and is_seen(container):
+        uid = uid_of(principal)
+        if (container := self._by_id.get(ref)) and container.is_open_to(principal):
             return container
         named = self._newest(ref)
         if uid in named:
@@ -84,29 +84,25 @@ class ContainerIndex:
             if ref
             else []
         )
-        matches = list(filter(is_seen, dict.fromkeys([*named.values(), *begun])))
+        matches = [
+            each for each in dict.fromkeys([*named.values(), *begun]) if each.is_open_to(principal)
+        ]
         if not matches:
             raise not_found(ref)
         if len(matches) == 1:
             return matches[0]
-        if uid is None and named:
+        if principal is ROOT and named:
             choices = ", ".join(
                 f"{container.id} of {container.record.owner}" for container in matches[:_MOST_SHOWN]
             )
             raise NotFoundError(f"{ref!r} is ambiguous; give one of the ids: {choices}")
         raise NotFoundError(f"{len(matches)} ids begin with {ref!r}; give more of the id")
 
-    def _newest(self, name: str) -> dict[int | None, ManagedContainer]:
+    def _newest(self, name: str) -> dict[int, ManagedContainer]:
         """Each owner's last container of that name."""
-        return {uid_of(container): container for container in self._by_name.get(name, {}).values()}
-
-
-def uid_of(container: ManagedContainer) -> int | None:
-    return container.record.member.uid if container.record.member else None
-
-
-def is_open_to(container: ManagedContainer, member: Member | None) -> bool:
-    return member is None or uid_of(container) == member.uid
+        return {
+            uid_of(each.record.principal): each for each in self._by_name.get(name, {}).values()
+        }
 
 
 def not_found(ref: str) -> NotFoundError:

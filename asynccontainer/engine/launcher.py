@@ -39,12 +39,16 @@ _Kinds = Sequence[str] | None
 class Launcher:
     """`place` is given the pid of each new launcher, before that forks any supervisor."""
 
-    def __init__(self, place: Callable[[int], Awaitable[None]]) -> None:
+    def __init__(
+        self, place: Callable[[int], Awaitable[None]], started: LauncherProcess | None = None
+    ) -> None:
         self._place = place
         self._placing = anyio.Lock(fast_acquire=True)
         self._placed: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._requests: socket.socket | None = None
+        if started:
+            self._process, self._requests = started
         self._retired: list[subprocess.Popen[bytes]] = []
         # It has nothing on disk, and ends when its line is closed.
         self._spare: tuple[_Kinds, socket.socket] | None = None
@@ -52,9 +56,9 @@ class Launcher:
         self._stocking: asyncio.TimerHandle | None = None
         self._pending = anyio.Semaphore(_MOST_PENDING, fast_acquire=True)
 
-    def start(self, started: LauncherProcess | None = None) -> socket.socket:
+    def start(self) -> socket.socket:
         if not self._requests:
-            self._process, self._requests = started or start_launcher()
+            self._process, self._requests = start_launcher()
         return self._requests
 
     async def ready(self) -> socket.socket:

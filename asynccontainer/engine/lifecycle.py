@@ -1,135 +1,198 @@
-"""The one task that takes a container through its states."""
+"""The one task that takes a container through its phases, with a step for each phase."""
 
 import os
 import signal
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
+from functools import partial
 
 import anyio
 
+from asynccontainer.auth import permissions
+from asynccontainer.auth.principal import Member
 from asynccontainer.engine import deferrals, longest_run, outcomes, restarts, usage
-from asynccontainer.engine.admission import Queue
+from asynccontainer.engine.admission import Admission
+from asynccontainer.engine.attempt import Attempt
 from asynccontainer.engine.container import STOPPED, ManagedContainer
 from asynccontainer.engine.deferrals import Deferral, Deferrals
 from asynccontainer.engine.launcher import Launcher, send_create_request
 from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
 from asynccontainer.engine.store import clock
-from asynccontainer.engine.store.directory import ContainerDirectory
 from asynccontainer.engine.store.ledger import Ledger
 from asynccontainer.engine.store.record import Outcome, Record, StartMark
 from asynccontainer.engine.store.store import Store, StoreError
-from asynccontainer.engine.supervisor import Supervisor
-from asynccontainer.engine.transitions import Event
-from asynccontainer.errors import Error, HostError, SpecError, error_for
-from asynccontainer.isolators import Exit, Verdict, open_files
-from asynccontainer.isolators.plans import merge
-from asynccontainer.isolators.runner import HookRunner
+from asynccontainer.engine.transitions import LAUNCHING, Phase, Trigger
+from asynccontainer.errors import Error, HostError, LaunchError, SettingsError, SpecError, error_for
+from asynccontainer.isolators import Exit, Isolator, Verdict, open_files
 from asynccontainer.linux.process import Identity, is_alive, open_process, send_signal
 from asynccontainer.runtime.plan import LaunchPlan
-from asynccontainer.status import Reason, State
+from asynccontainer.status import Reason
 from asynccontainer.tasks import log
 
 _BUILD_SECONDS = 120
 _EXIT_SECONDS = 5
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 60
 
+_Step = Callable[[ManagedContainer], Awaitable[None]]
+
 
 @dataclass
 class Lifecycle:
+    """The steps. Each ends by advancing its container to another phase."""
+
     store: Store
-    hooks: HookRunner
-    queue: Queue
+    admission: Admission
     launcher: Launcher
-    callers: OwnerWatch
+    owners: OwnerWatch
     provisioner: Provisioner
     ledger: Ledger
     deferrals: Deferrals = field(default_factory=Deferrals)
-
-    async def check(self, container: ManagedContainer) -> None:
-        for isolator in self.hooks.serving("_refuse", container.workload):
-            isolator._refuse(container.record.spec)
-        enabled = [isolator.name for isolator in self.hooks.isolators]
-        for name in container.record.spec.isolators:
-            if name not in enabled:
-                raise SpecError(
-                    f"the spec has options for the isolator {name!r}, which is not turned on\n"
-                    "Name it in --isolation, or take its options out."
-                )
-        await self.hooks.phase("check", container.workload)
-        if container.record.spec.resources.gpus:
-            sizes = await self.hooks.phase("_size", container.workload)
-            container.record.gpu_size = str(sum(sizes.values()))
-
-    async def _check_again(self, container: ManagedContainer) -> None:
-        """The request has not changed since it was accepted, so a refusal is the host's fault."""
-        try:
-            await self.check(container)
-        except Error as error:
-            raise HostError(str(error)) from None
+    # Of each kind of request, the last that began to be provisioned.
+    _provisioning: dict[Hashable, ManagedContainer] = field(default_factory=dict)
 
     async def drive(self, container: ManagedContainer) -> None:
-        """From wherever it is, be that after a crash, until it is terminated and cleaned."""
-        record = container.record
+        """From whatever phase it is in, be that after a crash, until it is cleaned up."""
+        steps: dict[Phase, _Step] = {
+            Phase.SUBMITTED: self._accept,
+            Phase.PROVISIONING: self._provision,
+            Phase.QUEUED: self._wait_in_queue,
+            Phase.DEFERRED: self._wait_for_host,
+            Phase.ADMITTED: self._wait_for_restart,
+            Phase.PREPARING: self._create,
+            Phase.ISOLATING: self._isolate,
+            Phase.STARTING: self._await_start,
+            Phase.RUNNING: self._await_end,
+            Phase.DESTROYING: self._destroy,
+            Phase.UNCLEAN: self._clean_again,
+            Phase.HIDDEN: self._clean_again,
+        }
         try:
-            while not record.outcome:
-                if container.state in (State.PROVISIONING, State.QUEUED):
-                    await self._launch(container)
-                if record.mark:
-                    await self._supervise(container, record.mark)
-                if not record.outcome:
-                    await self._start_over(container)
-            await self._destroy(container)
+            while step := steps.get(container.phase):
+                if container.phase in LAUNCHING:
+                    await self._launch_step(container, step)
+                else:
+                    await step(container)
         finally:
             if container.supervisor:
                 container.supervisor.close()
 
-    async def _launch(self, container: ManagedContainer) -> None:
-        """Leave it with a start mark, an outcome, or another try to come."""
-        if container.record.is_last_attempt:
-            container.verdict = container.verdict or STOPPED
+    async def _accept(self, container: ManagedContainer) -> None:
+        record, accounts = container.record, self.admission.scheduler.accounts
+        self.launcher.prefork()
         try:
-            with anyio.CancelScope() as container.launching:
-                if not container.verdict:
-                    if container.deferral and container.is_deferred:
-                        await self._wait_for_host(container, container.deferral)
-                    if not container.is_reserved:
-                        await self._provision(container)
-                        await self._wait_in_queue(container)
-                    await self._back_off(container)
-                    await self._trade_in(container)
-                    container.advance(Event.ADMITTED)
-                    await self._build(container)
-                    container.advance(Event.BUILT)
-                    await self._isolate(container)
+            self.owners.bind(record)
+            accounts.check_new(record.principal, record.spec.priority)
+            accounts.of(record.principal).live.add(record.id)
+            permissions.check(record.principal, record.spec, accounts.quota(record.principal))
+            await self.provisioner.take_from_store(container)
+            await self._check(container)
+            accounts.check_size(self.admission.request_of(container, with_needs=False))
+            await container.save()
+        except Exception as error:
+            if not isinstance(error, Error):  # Its caller must be answered even so.
+                log.exception("the checks of %s failed", record.name)
+            if isinstance(error, StoreError):
+                with suppress(StoreError):  # Or the next engine would run what was refused.
+                    await self.store.delete(record.id)
+            accounts.of(record.principal).live.discard(record.id)
+            container.backend.hooks.forget(container.workload)
+            self.provisioner.release(container)
+            record.outcome = outcomes.failed(str(error))
+            container.advance(Trigger.REFUSE)
+            plain = error if isinstance(error, SpecError | SettingsError) else None
+            container.refusal = plain or LaunchError(container.status())
+        else:
+            container.advance(Trigger.ACCEPT)
+            self.owners.add(container)
+
+    async def _check(self, container: ManagedContainer) -> None:
+        await container.backend.check(container.workload)
+        request = self.admission.request_of(container)
+        self.admission.scheduler.allocator.check(request.caps)
+        container.record.gpu_size = str(sum(need.gpus for need in request.needs.values()))
+
+    async def _check_again(self, container: ManagedContainer) -> None:
+        """The request has not changed since it was accepted, so a refusal is the host's fault."""
+        try:
+            await self._check(container)
+        except Error as error:
+            raise HostError(str(error)) from None
+
+    async def _launch_step(self, container: ManagedContainer, step: _Step) -> None:
+        """Take a step on the way to the start mark, and abort the launch if that is ruled out."""
+        attempt = container.attempt
+        if container.record.is_last_attempt:
+            attempt.verdict = attempt.verdict or STOPPED
+        try:
+            with anyio.CancelScope() as attempt.step:
+                if not attempt.verdict:
+                    await step(container)
         except Exception as error:
             if isinstance(failure := _as_error(container, error), HostError):
-                _defer(container, failure)
+                _defer(attempt, failure)
             else:
-                container.verdict = container.verdict or Verdict(
-                    reason=Reason.LAUNCH_FAILED, message=str(failure)
-                )
+                failed = Verdict(reason=Reason.LAUNCH_FAILED, message=str(failure))
+                attempt.verdict = attempt.verdict or failed
         finally:
-            container.launching = None
-        is_deferred = container.deferral is not None and container.deferral.is_pending
-        if container.verdict or not is_deferred:
-            container.environment = None
-        if container.verdict or is_deferred:
-            await self._break_off(container, container.verdict)
-        elif container.supervisor:
-            container.supervisor.tell("start")
-            self.launcher.prefork_soon()
+            attempt.step = None
+        if container.phase in LAUNCHING and (attempt.verdict or attempt.deferral):
+            await self._abort(container)
 
-    async def _wait_for_host(self, container: ManagedContainer, deferral: Deferral) -> None:
+    async def _provision(self, container: ManagedContainer) -> None:
+        record, spec = container.record, container.record.spec
+        if record.previous:
+            if record.previous.reason is Reason.LAUNCH_FAILED:  # It may fail again right here.
+                await _pause_before_restart(container)
+            await self._check_again(container)
+        # Like requests take equally long here, and must reach the queue in their order.
+        kind = record.principal, spec.image, spec.resources, spec.fetch
+        earlier, self._provisioning[kind] = self._provisioning.get(kind), container
+        try:
+            await self.provisioner.provide(container)
+            await container.backend.provision(container.workload)
+            if earlier and earlier.record.sequence < record.sequence:
+                await earlier.changed.until(lambda: earlier.phase is not Phase.PROVISIONING)
+        finally:
+            if self._provisioning.get(kind) is container:
+                del self._provisioning[kind]
+        container.advance(Trigger.PROVISION)
+
+    async def _wait_in_queue(self, container: ManagedContainer) -> None:
+        record, admission = container.record, self.admission
+        if (left := _queue_time_left(record)) is not None and left <= 0:
+            raise _out_of_time(record, "it waited for resources for too long")
+        entry = admission.enter(container)
+
+        def is_decided() -> bool:
+            return admission.holds(container) or entry.failure is not None
+
+        try:
+            await container.changed.until(lambda: is_decided() or entry.must_wait)
+            if not is_decided():
+                _note_wait(container)
+                container.advance(Trigger.HOLD_BACK)
+                with anyio.move_on_after(_queue_time_left(record)):
+                    await container.changed.until(is_decided)
+            if not is_decided():
+                raise _out_of_time(record, admission.reason(container))
+        finally:
+            admission.leave(container)
+        container.attempt.first_wait, record.waiting_since = record.waiting_since, None
+        if entry.failure:
+            raise entry.failure
+        container.advance(Trigger.ADMIT)
+
+    async def _wait_for_host(self, container: ManagedContainer) -> None:
         """Back off until the checks pass again, or the `queue_timeout` does."""
-        record = container.record
-        if record.waiting_since is None:
-            record.waiting_since = container.first_wait or clock.now(record)
-            self.store.save_soon(record)
-        with anyio.move_on_after(_queue_time_left(record)):
-            await self._undo(container, deferral.unclean)
-            while deferral.is_pending:
+        attempt, deferral = container.attempt, container.attempt.deferral
+        assert deferral
+        _note_wait(container)
+        with anyio.move_on_after(_queue_time_left(container.record)):
+            await self._undo_until_clean(container, attempt.unclean)
+            attempt.unclean = None
+            while attempt.deferral:
                 await self.deferrals.back_off(deferral)
                 try:
                     await self._clear_files(container)
@@ -138,95 +201,45 @@ class Lifecycle:
                     deferral.cause = str(error)
                     container.changed.fire()
                 else:
-                    deferral.is_pending = False
-        if deferral.is_pending:
-            raise _out_of_time(record, deferral.message.splitlines()[0])
-        container.advance(Event.RETRIED)
+                    attempt.deferral, attempt.last_deferral = None, deferral
+        if attempt.deferral:
+            raise _out_of_time(container.record, deferral.message.splitlines()[0])
+        container.advance(Trigger.RETRY)
 
-    async def _provision(self, container: ManagedContainer) -> None:
-        if previous := container.record.previous:
-            if previous.reason is Reason.LAUNCH_FAILED:  # It may fail again before it is admitted.
-                await self._back_off(container)
-            await self._check_again(container)
-        await self.provisioner.provide(container)
-        await self.hooks.phase("provision", container.workload)
-        container.advance(Event.PROVISIONED)
-
-    async def _back_off(self, container: ManagedContainer) -> None:
-        record = container.record
-        if record.restart_at is not None:
-            container.changed.fire()
-            await anyio.sleep(restarts.seconds_left(record))
-            record.restarts, record.restart_at = record.restarts + 1, None
-
-    async def _trade_in(self, container: ManagedContainer) -> None:
-        """What a restart has kept may have left the pool since, as a faulty GPU does."""
-        hooks, workload = self.hooks, container.workload
-        if container.record.previous and any(
-            (await hooks.phase("_is_withdrawn", workload)).values()
-        ):
-            container.is_reserved = False
-            self.ledger.charge(container.record, clock.now(container.record))
-            await self._undo(container, await hooks.undo(workload))
-            workload.gpus.clear()
-            self.queue.wake()
-            await self._check_again(container)
-            await hooks.phase("provision", workload)
-            await self._wait_in_queue(container)
-
-    async def _wait_in_queue(self, container: ManagedContainer) -> None:
-        record = container.record
-        if (left := _queue_time_left(record)) is not None and left <= 0:
-            raise _out_of_time(record, "it waited for resources for too long")
-        size = Fraction(record.gpu_size)
-        ticket = self.queue.enter(container.workload, record.sequence, container.changed.fire, size)
-        container.ticket = ticket
-        try:
-            await container.changed.until(lambda: ticket.has_left or ticket.must_wait)
-            if not ticket.has_left and record.waiting_since is None:
-                record.waiting_since = clock.now(record)
-                self.store.save_soon(record)
-            with anyio.move_on_after(_queue_time_left(record)):
-                await container.changed.until(lambda: ticket.has_left)
-        finally:
-            container.ticket = None
-            self.queue.leave(ticket)
-        container.first_wait, record.waiting_since = record.waiting_since, None
-        if ticket.failure:
-            raise ticket.failure
-        container.is_reserved = ticket.admitted
-        if not ticket.admitted:
-            raise _out_of_time(record, ticket.line.message)
-
-    async def _build(self, container: ManagedContainer) -> None:
+    async def _wait_for_restart(self, container: ManagedContainer) -> None:
         record, workload = container.record, container.workload
-        timeout = longest_run.begin_attempt(record, self.queue.accounts.quota(workload).longest_run)
-        if record.previous:
-            await container.save(self.store)  # Before the exit record of the last try goes.
-            container.folder.reuse()
+        await _pause_before_restart(container)
+        hooks = container.backend.hooks
+        if record.previous and not all((await hooks.run(Isolator.may_keep, workload)).values()):
+            self.ledger.charge(record, clock.now(record))
+            await self._undo_until_clean(container, await self._undo(container))
+            workload.gpus.clear()
+            container.advance(Trigger.RETRY)
         else:
-            container.folder.create()
+            container.advance(Trigger.PREPARE)
+
+    async def _create(self, container: ManagedContainer) -> None:
+        """Have a supervisor build the container, up to the start of its command."""
+        record, workload, directory = container.record, container.workload, container.directory
+        quota = self.admission.scheduler.accounts.quota(record.principal)
+        timeout = longest_run.begin_attempt(record, quota.longest_run)
+        if record.previous:
+            await container.save()  # Before the exit record of the last attempt goes.
+            directory.reuse()
+        else:
+            directory.create()
         open_files.check_room(open_files.FOR_A_LAUNCH)
         await self.launcher.ready()  # A plan may depend on where the launcher is.
-        # It holds its GPUs by now, and a member's paths may lead to a file system of its own.
-        with anyio.move_on_after(_BUILD_SECONDS if record.member else None) as preparing:
-            workload._plan = await self._prepare(container)
-        if preparing.cancelled_caught:
-            raise _not_built()
-        if record.input_given:
-            workload._plan = replace(workload._plan, has_input=False)
-        if workload._plan.terminal and container.window:
-            workload._plan = replace(workload._plan, terminal=container.window)
-        supervisor = container.supervisor = await self.launcher.fork(
-            workload._plan, container.changed.fire
-        )
-        with container.folder.files_for_supervisor() as files:
+        plan = workload._plan = await self._plan(container)
+        supervisor = await self.launcher.fork(plan, container.changed.fire)
+        container.attempt.supervisor = supervisor
+        with directory.files_for_supervisor() as files:
             send_create_request(
                 supervisor,
-                workload._plan,
-                files | self.callers.files_for_supervisor(container),
+                plan,
+                files | self.owners.files_for_supervisor(container),
                 id=record.id,
-                folder=str(container.folder.path),
+                folder=str(directory.path),
                 volatile=record.lifetime != "kept" and record.spec.restart == "no",
                 timeout=timeout,
                 log_limit=record.spec.log_limit,
@@ -236,210 +249,209 @@ class Lifecycle:
         with anyio.move_on_after(_BUILD_SECONDS):
             await container.changed.until(lambda: supervisor.init or supervisor.ended)
         if supervisor.ended:
-            raise await self._explain_failed_build(container)
+            raise await _explain_failed_build(container)
         if not supervisor.init:
             raise _not_built()
+        container.advance(Trigger.ISOLATE)
 
-    async def _prepare(self, container: ManagedContainer) -> LaunchPlan:
-        try:
-            return merge(await self.hooks.phase("prepare", container.workload))
-        except Error as error:
-            if not isinstance(error, HostError):
-                await self._check_again(container)
-            raise
-
-    async def _explain_failed_build(self, container: ManagedContainer) -> Error:
-        exit = None
-        with suppress(Error):
-            exit = container.folder.read_exit()
-        if exit and exit["failure"]:
-            return deferrals.error_of(exit, container.record.spec)
-        if exit and exit["stop_reason"]:
-            container.verdict = container.verdict or Verdict(reason=Reason.STOPPED, message="")
-        verdicts = await self._explain(container, Exit(code=None, signal=None, snapshots={}))
-        causes = [f": {verdict.message}" for verdict in verdicts if verdict.reason]
-        is_own = causes and container.record.spec.resources.memory
-        text = f"it was killed while it was being built{''.join(causes[:1])}"
-        return Error(text) if is_own else HostError(text)
+    async def _plan(self, container: ManagedContainer) -> LaunchPlan:
+        record = container.record
+        # It holds its GPUs by now, and a member's paths may lead to a file system of its own.
+        with anyio.move_on_after(_BUILD_SECONDS if isinstance(record.principal, Member) else None):
+            try:
+                plan = await container.backend.create(container.workload)
+            except Error as error:
+                if not isinstance(error, HostError):
+                    await self._check_again(container)  # If that refuses too, the host has changed.
+                raise
+            if record.input_given:
+                plan = replace(plan, has_input=False)
+            if plan.terminal and container.window:
+                plan = replace(plan, terminal=container.window)
+            return plan
+        raise _not_built()
 
     async def _isolate(self, container: ManagedContainer) -> None:
-        supervisor = container.supervisor
+        """Finish the container, commit its start mark, and only then start its command."""
+        record, workload, supervisor = container.record, container.workload, container.supervisor
         assert supervisor
         assert supervisor.init
-        container.workload.pid = supervisor.init.pid
+        workload.pid = supervisor.init.pid
         try:
-            await self.hooks.phase("isolate", container.workload, supervisor.init.pid)
+            await container.backend.isolate(workload, supervisor.init.pid)
         except Error:
             if is_alive(supervisor.init):
                 raise
         if supervisor.ended or not is_alive(supervisor.init):
             with anyio.move_on_after(_EXIT_SECONDS):
                 await container.changed.until(lambda: supervisor.ended)
-            raise await self._explain_failed_build(container)
-        container.record.mark = StartMark(
-            supervisor=supervisor.identity,
-            init=supervisor.init,
-            started=clock.now(container.record),
+            raise await _explain_failed_build(container)
+        now = clock.now(record)
+        record.mark = StartMark(supervisor=supervisor.identity, init=supervisor.init, started=now)
+        self.ledger.begin(record, workload.gpu_weight, now)
+        await container.save()
+        if not container.attempt.verdict:
+            supervisor.tell("start")
+            container.environment = None
+            container.advance(Trigger.MARK)
+            self.launcher.prefork_soon()
+
+    async def _abort(self, container: ManagedContainer) -> None:
+        """End a launch whose command has not started. Without a verdict, it is deferred."""
+        record, verdict, supervisor = (
+            container.record,
+            container.attempt.verdict,
+            container.supervisor,
         )
-        self.ledger.begin(container.record, usage.weight(container), container.record.mark.started)
-        await container.save(self.store)
-
-    async def _break_off(self, container: ManagedContainer, verdict: Verdict | None) -> None:
-        """Abort a launch. Without a verdict, it is tried again."""
-        container.record.mark = None
-        clock.now(container.record)
+        record.mark = container.attempt.supervisor = None
+        now = clock.now(record)
+        if verdict:
+            container.environment = None
         _conclude(container, outcomes.never_ran(verdict) if verdict else None)
-        self.ledger.charge(container.record, clock.now(container.record))
-        if supervisor := container.supervisor:
-            supervisor.call_off()
-            with anyio.move_on_after(_EXIT_SECONDS):
-                await container.changed.until(lambda: supervisor.ended)
-            supervisor.kill()
-        await self.queue.done_with(container.workload)
-        await self._save_if_possible(container)
+        self.ledger.charge(record, now)
+        if supervisor:
+            try:
+                supervisor.call_off()
+                with anyio.move_on_after(_EXIT_SECONDS):
+                    await container.changed.until(lambda: supervisor.ended)
+                supervisor.kill()
+            finally:
+                supervisor.close()
+        await self.admission.done_with(container)
+        await _save_if_possible(container)
 
-    async def _supervise(self, container: ManagedContainer, mark: StartMark) -> None:
-        """Leave it with an outcome, unless it restarts or its command provably never ran."""
-        was_seen_alive = bool(container.supervisor or container.workload.pid)
-        if container.supervisor:
-            await self._watch(container, container.supervisor)
-        container.workload.pid = None
+    async def _await_start(self, container: ManagedContainer) -> None:
+        if supervisor := container.supervisor:
+            await container.changed.until(lambda: supervisor.started or supervisor.ended)
+        if not (supervisor and supervisor.started):
+            await self._collect(container)
+            return
+        if container.attempt.last_deferral:
+            self.deferrals.passed(container.attempt.last_deferral)
+        container.advance(Trigger.START)
+
+    async def _await_end(self, container: ManagedContainer) -> None:
+        supervisor = container.supervisor
+        assert supervisor
+        if not supervisor.ended:
+            stop_watching = container.backend.watch(container.workload, container.end)
+            try:
+                with anyio.move_on_after(longest_run.until_overdue(container.record)):
+                    await container.changed.until(lambda: supervisor.ended)
+                if not supervisor.ended:
+                    container.end(longest_run.give_up(container.record))
+                    await container.changed.until(lambda: supervisor.ended)
+            finally:
+                stop_watching()
+        await self._collect(container)
+
+    async def _collect(self, container: ManagedContainer) -> None:
+        """Find out how a marked attempt ended. One whose command provably never ran is repeated."""
+        record, attempt, workload = container.record, container.attempt, container.workload
+        assert record.mark
+        was_seen_alive = bool(attempt.supervisor or workload.pid)
+        workload.pid = None
         exit = damage = None
         try:
-            exit = container.folder.read_exit()
+            exit = container.directory.read_exit()
         except Error as error:
-            container.warn(damage := str(error))
+            log.warning("%s: %s", record.name, damage := str(error))
         if exit:
-            exit["finished"] = clock.finished(container.record, exit)
-        # A command that could not be started for want of memory or processes has not run.
-        failure = (
-            deferrals.error_of(exit, container.record.spec) if exit and exit["failure"] else None
-        )
+            exit["finished"] = clock.finished(record, exit)
+        failure = deferrals.error_of(exit, record.spec) if exit and exit["failure"] else None
         verdicts: list[Verdict] = []
         outcome: Outcome | None = None
         if exit is None:
-            await _kill_and_wait(mark.init)
-            outcome = outcomes.lost(mark.supervisor, damage)
-            container.warnings = [text for text in container.warnings if text != damage]
-        elif isinstance(failure, HostError):
-            _defer(container, failure)
+            await _kill_and_wait(record.mark.init)
+            outcome = outcomes.lost(record.mark.supervisor, damage)
+        elif isinstance(failure, HostError):  # The host lacked the memory or a process for it.
+            _defer(attempt, failure)
         elif exit["released"]:
             # A stop that came too late changes nothing, unless we had to carry it out ourselves.
-            if container.verdict and (
-                exit["signal"] or container.verdict.reason is not Reason.STOPPED
-            ):
-                verdicts.append(container.verdict)
+            if attempt.verdict and (exit["signal"] or attempt.verdict.reason is not Reason.STOPPED):
+                verdicts.append(attempt.verdict)
             ending = Exit(code=exit["code"], signal=exit["signal"], snapshots=exit["snapshots"])
-            verdicts += await self._explain(container, ending)
-            outcome = outcomes.recorded(exit, verdicts, container.record.spec.timeout)
-            for text in container.folder.check_sizes(exit["log_size"], has_ended=True):
+            verdicts += await container.backend.explain(workload, ending)
+            outcome = outcomes.recorded(exit, verdicts, record.spec.timeout)
+            for text in container.directory.check_sizes(exit["log_size"], has_ended=True):
                 container.warn(text)
         ended = exit["finished"] if exit else usage.last_alive(container, was_seen_alive)
         if outcome and outcome.ran:
-            container.record.usage = await usage.totals(self.hooks, container, exit, ended)
-            if container.state is State.ISOLATING and exit:  # It ran while there was no engine.
-                container.advance(Event.STARTED)
+            record.usage = await usage.totals(container, exit, ended)
+            if container.phase is Phase.STARTING and exit:  # It ran while there was no engine.
+                container.advance(Trigger.START)
         _conclude(container, outcome)
-        keeps = not container.record.outcome and _keeps_reservation(container)
-        self.ledger.charge(container.record, ended, goes_on=keeps)
-        if (
-            verdicts or container.record.restart_at
-        ):  # The clean-up removes what they were read from.
-            await self._save_if_possible(container)
+        self.ledger.charge(record, ended, goes_on=self._keeps_resources(container))
+        if verdicts or record.restart_at:  # The clean-up removes what they were read from.
+            await _save_if_possible(container)
 
-    async def _watch(self, container: ManagedContainer, supervisor: Supervisor) -> None:
-        await container.changed.until(lambda: supervisor.started or supervisor.ended)
-        if supervisor.started and container.state is State.ISOLATING:
-            container.advance(Event.STARTED)
-        if supervisor.started and container.deferral:
-            self.deferrals.passed(container.deferral)
-            container.deferral = None
-        if supervisor.ended:
-            return
-        stop_watching = self.hooks.watch(container.workload, container.end)
-        try:
-            with anyio.move_on_after(longest_run.until_overdue(container.record)):
-                await container.changed.until(lambda: supervisor.ended)
-            if not supervisor.ended:
-                container.end(longest_run.give_up(container.record))
-                await container.changed.until(lambda: supervisor.ended)
-        finally:
-            stop_watching()
-
-    async def _explain(self, container: ManagedContainer, exit: Exit) -> list[Verdict]:
-        isolators = self.hooks.serving("explain", container.workload)
-        among = [each for each in isolators if exit.code != 0 or each.explains_success]
-        answers = await self.hooks.survey("explain", container.workload, exit, among=among)
-        return [answer for answer in answers.values() if isinstance(answer, Verdict)]
-
-    async def _start_over(self, container: ManagedContainer) -> None:
-        """Undo a try that another follows, or one cut short before its command could start."""
-        record = container.record
-        keeps = container.is_reserved = _keeps_reservation(container)
-        unclean = await self.hooks.undo(container.workload, release=not keeps)
-        if (
-            deferral := container.deferral
-            if container.deferral and container.deferral.is_pending
-            else None
-        ):
-            deferral.unclean = unclean  # Tried again in the queue, where a stop can end it.
-        else:
-            await self._undo(container, unclean, not keeps)
-        container.supervisor = container.workload.pid = None
-        if not keeps:
-            now = clock.now(record)
-            if (
-                usage_interval := record.usage_interval
-            ):  # An earlier engine died during the back-off.
-                self.ledger.charge(record, min(now, usage_interval.since + record.back_off))
-            container.workload.gpus.clear()
-            self.queue.wake()
-        if record.previous or deferral:
-            record.mark = None
-            container.advance(
-                Event.DEFERRED if deferral else Event.RESTARTED if keeps else Event.RETRIED
-            )
-            return
-        try:
-            record.mark, was_marked = None, record.mark is not None
-            await self._clear_files(container, save_first=was_marked)
-            await self._check_again(container)
-        except Error as error:
-            _defer(container, error)
-            container.advance(Event.DEFERRED)
-        else:
-            container.advance(Event.RETRIED)
-
-    async def _clear_files(self, container: ManagedContainer, *, save_first: bool = True) -> None:
-        """Remove what a launch has left, unless an earlier attempt ran. The sandbox stays."""
-        if container.record.previous or not container.folder.path.exists():
-            return
-        if save_first:  # Until the start mark has gone, the exit record proves that it never ran.
-            await container.save(self.store)
-        for name in ("upper", "work"):
-            await ContainerDirectory(container.folder.path / name).remove()
-        container.folder.reuse()
+    def _keeps_resources(self, container: ManagedContainer) -> bool:
+        if container.record.outcome or container.attempt.deferral:
+            return False
+        return self.admission.holds(container) and restarts.keeps_reservation(container.record)
 
     async def _destroy(self, container: ManagedContainer) -> None:
         record = container.record
+        if not record.outcome:
+            await self._start_over(container)
+            return
         container.workload.pid = None
-        self.queue.accounts.leave(container.workload)
-        failure = await self.hooks.undo(container.workload)
-        self.queue.wake()
+        self.admission.scheduler.accounts.of(record.principal).live.discard(record.id)
+        failure = container.attempt.unclean = await self._undo(container)
         record.cleaned, record.terminated = failure is None, True
         if failure:
             container.warn(_still_trying(failure))
-        await self._save_if_possible(container)
-        if not container.has_ended:
-            container.advance(Event.CLEANED)
-        if failure:
-            await self._undo(container, failure)
-            record.cleaned = True
-            await self._save_if_possible(container)
-            container.changed.fire()
+        await _save_if_possible(container)
+        container.advance(Trigger.FAIL_TO_CLEAN if failure else Trigger.CLEAN)
 
-    async def _undo(
-        self, container: ManagedContainer, failure: Error | None, release: bool = True
+    async def _start_over(self, container: ManagedContainer) -> None:
+        """Undo an attempt that another follows, or a launch whose command never started."""
+        record, attempt = container.record, container.attempt
+        keeps = self._keeps_resources(container)
+        failure = await self._undo(container, release=not keeps)
+        if attempt.deferral:
+            attempt.unclean = failure  # Tried again in the queue, where a stop can end it.
+        else:
+            await self._undo_until_clean(container, failure, release=not keeps)
+        attempt.supervisor = container.workload.pid = None
+        if not keeps:
+            now = clock.now(record)
+            if interval := record.usage_interval:  # An earlier engine died during the back-off.
+                self.ledger.charge(record, min(now, interval.since + record.back_off))
+            container.workload.gpus.clear()
+        record.mark, was_marked = None, record.mark is not None
+        if not (record.previous or attempt.deferral):
+            try:
+                await self._clear_files(container, save_first=was_marked)
+                await self._check_again(container)
+            except Error as error:
+                _defer(attempt, error)
+        trigger = Trigger.RESTART if keeps else Trigger.RETRY
+        container.advance(Trigger.DEFER if attempt.deferral else trigger)
+
+    async def _clear_files(self, container: ManagedContainer, *, save_first: bool = True) -> None:
+        """Remove what a launch has left, unless an earlier attempt ran. The sandbox stays."""
+        if container.record.previous or not container.directory.path.exists():
+            return
+        if save_first:  # Until the start mark has gone, the exit record proves that it never ran.
+            await container.save()
+        await container.directory.clear()
+
+    async def _clean_again(self, container: ManagedContainer) -> None:
+        failure = container.attempt.unclean or await self._undo(container)
+        await self._undo_until_clean(container, failure)
+        container.record.cleaned = True
+        await _save_if_possible(container)
+        container.advance(Trigger.CLEAN)
+
+    async def _undo(self, container: ManagedContainer, *, release: bool = True) -> Error | None:
+        on_release = partial(self.admission.release, container) if release else None
+        failure = await container.backend.destroy(container.workload, on_release)
+        self.admission.wake()
+        return failure
+
+    async def _undo_until_clean(
+        self, container: ManagedContainer, failure: Error | None, *, release: bool = True
     ) -> None:
         """Go on until the clean-up that gave `failure` has succeeded."""
         delay = _FIRST_RETRY_SECONDS
@@ -447,17 +459,62 @@ class Lifecycle:
             container.warn(warning := _still_trying(failure))
             try:
                 await anyio.sleep(delay)
-                failure = await self.hooks.undo(container.workload, release=release)
+                failure = await self._undo(container, release=release)
             finally:
                 container.warnings.remove(warning)
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
-            self.queue.wake()
 
-    async def _save_if_possible(self, container: ManagedContainer) -> None:
-        # On a full disk the end must still be told, or nothing could be removed to make room.
-        # The exit record says the same, and the store tries again.
-        with suppress(StoreError):
-            await container.save(self.store)
+
+def _conclude(container: ManagedContainer, outcome: Outcome | None) -> None:
+    """End the attempt. With no outcome, the same attempt is launched again."""
+    record = container.record
+    if outcome:
+        record.waiting_since = None
+        longest_run.end_attempt(record, outcome)
+        restarts.conclude(record, outcome)
+        if not record.outcome:
+            container.attempt = Attempt()
+    container.advance(Trigger.END)
+
+
+async def _pause_before_restart(container: ManagedContainer) -> None:
+    record = container.record
+    if record.restart_at is not None:
+        container.changed.fire()
+        await anyio.sleep(restarts.seconds_left(record))
+        record.restarts, record.restart_at = record.restarts + 1, None
+
+
+async def _explain_failed_build(container: ManagedContainer) -> Error:
+    exit, attempt = None, container.attempt
+    with suppress(Error):
+        exit = container.directory.read_exit()
+    if exit and exit["failure"]:
+        return deferrals.error_of(exit, container.record.spec)
+    if exit and exit["stop_reason"]:
+        attempt.verdict = attempt.verdict or STOPPED
+    nothing = Exit(code=None, signal=None, snapshots={})
+    verdicts = await container.backend.explain(container.workload, nothing)
+    causes = [f": {verdict.message}" for verdict in verdicts if verdict.reason]
+    text = f"it was killed while it was being built{''.join(causes[:1])}"
+    return Error(text) if causes and container.record.spec.resources.memory else HostError(text)
+
+
+async def _save_if_possible(container: ManagedContainer) -> None:
+    # On a full disk the end must still be told, or nothing could be removed to make room.
+    # The exit record says the same, and the store tries again.
+    with suppress(StoreError):
+        await container.save()
+
+
+async def _kill_and_wait(init: Identity) -> None:
+    """Pid 1 ends last. With no cgroup, nothing else shows that its GPUs are free."""
+    if (pidfd := open_process(init)) is not None:
+        try:
+            send_signal(pidfd, signal.SIGKILL)
+            await anyio.wait_readable(pidfd)
+        finally:
+            os.close(pidfd)
 
 
 def _as_error(container: ManagedContainer, error: Exception) -> Error:
@@ -469,16 +526,16 @@ def _as_error(container: ManagedContainer, error: Exception) -> Error:
     return Error(f"the launch failed: {error}")
 
 
-def _defer(container: ManagedContainer, cause: Error) -> None:
-    back_off = container.deferral.back_off if container.deferral else 0
-    container.deferral = Deferral(str(cause), back_off)
+def _defer(attempt: Attempt, cause: Error) -> None:
+    back_off = attempt.last_deferral.back_off if attempt.last_deferral else 0
+    attempt.deferral = Deferral(str(cause), back_off)
 
 
-def _keeps_reservation(container: ManagedContainer) -> bool:
-    is_deferred = container.deferral is not None and container.deferral.is_pending
-    return (
-        container.is_reserved and not is_deferred and restarts.keeps_reservation(container.record)
-    )
+def _note_wait(container: ManagedContainer) -> None:
+    record = container.record
+    if record.waiting_since is None:
+        record.waiting_since = container.attempt.first_wait or clock.now(record)
+        container.save_soon()
 
 
 def _queue_time_left(record: Record) -> float | None:
@@ -494,26 +551,6 @@ def _out_of_time(record: Record, cause: str | None) -> Error:
         f"its queue_timeout of {record.spec.queue_timeout:g} s has passed: {cause}\n"
         "Try again later, or give it a longer queue_timeout."
     )
-
-
-def _conclude(container: ManagedContainer, outcome: Outcome | None) -> None:
-    if outcome:
-        container.deferral = container.first_wait = container.record.waiting_since = None
-        longest_run.end_attempt(container.record, outcome)
-    restarts.conclude(container.record, outcome)
-    if outcome and not container.record.outcome:
-        container.verdict = None  # It was about the try that has ended.
-    container.advance(Event.ENDED)
-
-
-async def _kill_and_wait(init: Identity) -> None:
-    """Pid 1 ends last. With no cgroup, nothing else shows that its GPUs are free."""
-    if (pidfd := open_process(init)) is not None:
-        try:
-            send_signal(pidfd, signal.SIGKILL)
-            await anyio.wait_readable(pidfd)
-        finally:
-            os.close(pidfd)
 
 
 def _not_built() -> Error:

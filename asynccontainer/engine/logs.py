@@ -13,7 +13,7 @@ from asynccontainer.status import LogChunk, State
 
 
 class Reader:
-    """One reader's hold on a container's log. `Backpressure` says what each of the methods means."""
+    """One reader's hold on a container's log. `Backpressure` describes each method."""
 
     def __init__(self, container: ManagedContainer, pid: int | None, offset: int) -> None:
         self._job = container
@@ -130,11 +130,11 @@ def _open(container: ManagedContainer) -> int | None:
     ):  # Until then the folder may be made anew.
         return None
     try:
-        return os.open(container.folder.log, os.O_RDONLY)
+        return os.open(container.directory.log, os.O_RDONLY)
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise Error(f"cannot read {container.folder.log}: {error.strerror}") from None
+        raise Error(f"cannot read {container.directory.log}: {error.strerror}") from None
 
 
 async def _wait_for_more(container: ManagedContainer, offset: int) -> None:

@@ -1,5 +1,6 @@
 """The quota `longest_run`. All tries of a container share it, so a restart gains no time."""
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.record import Outcome, Record
 from asynccontainer.errors import Error
@@ -35,7 +36,7 @@ def give_up(record: Record) -> Verdict:
 
 def end_attempt(record: Record, outcome: Outcome) -> None:
     """Count the try's time, and rule out another if none is left."""
-    if not (record.member and record.mark and outcome.ran):
+    if not (isinstance(record.principal, Member) and record.mark and outcome.ran):
         return
     was_cut = outcome.reason is Reason.TIMEOUT and _binds(record)
     # The pause before it counts too, since a container keeps its GPUs meanwhile.

@@ -1,121 +1,106 @@
-"""Watching the processes that containers' lifetimes are bound to."""
+"""Watching the processes that containers end with: their callers, and a batch job's step."""
 
 import asyncio
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import anyio
 
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.store.record import Record
-from asynccontainer.errors import Error, SettingsError
 from asynccontainer.linux.process import Identity, has_ended, is_alive, open_process
-from asynccontainer.settings import Settings
-from asynccontainer.spec import Spec
+from asynccontainer.settings.batch import BatchStep
 
 
 class OwnerWatch:
-    """`on_gone` is called for each container whose caller has ended."""
+    """The owners of an engine's containers. `on_gone` is called for each whose caller has ended.
 
-    def __init__(self, on_gone: Callable[[ManagedContainer], None], step: "StepWatch") -> None:
+    `step` is that of the batch job which the engine is part of, if it is part of one.
+    """
+
+    def __init__(self, step: BatchStep | None, on_gone: Callable[[ManagedContainer], None]) -> None:
         self._step = step
+        self._step_pidfd: int | None = None
         self._on_gone = on_gone
-        self._watched: dict[Identity, tuple[int, set[ManagedContainer]]] = {}
+        self._callers: dict[Identity, tuple[int, set[ManagedContainer]]] = {}
+
+    def check_may_take_over(self, state_dir: Path, records: Iterable[Record]) -> None:
+        """Refuse to bring containers from outside into a batch job."""
+        if self._step and any(not each.cleaned and not each.in_batch_job for each in records):
+            raise self._step.takeover_error(state_dir)
+
+    def open(self) -> None:
+        """Begin to watch the step."""
+        if self._step and self._step.keeper:
+            self._step_pidfd = open_process(self._step.keeper)
+
+    def bind(self, record: Record) -> None:
+        """Bind a new container to the step, or refuse it."""
+        if step := self._step:
+            is_over = step.keeper and (self._step_pidfd is None or has_ended(self._step_pidfd))
+            step.check(record.spec, is_over=bool(is_over))
+            record.in_batch_job, record.step_keeper = True, step.keeper
+
+    def is_outlived(self, record: Record) -> bool:
+        """Whether its step has ended, so that no later engine may run it."""
+        return record.step_keeper is not None and not is_alive(record.step_keeper)
+
+    async def wait_for_step(self) -> None:
+        """Wait until the step has ended."""
+        if self._step_pidfd is not None:
+            await anyio.wait_readable(self._step_pidfd)
+        elif not (self._step and self._step.keeper):
+            await anyio.sleep_forever()
 
     def add(self, container: ManagedContainer) -> None:
+        """Watch its caller, if it has one."""
         caller = container.record.caller
         if caller is None:
             return
-        if caller not in self._watched:
+        if caller not in self._callers:
             pidfd = open_process(caller)
             if pidfd is None:
                 self._on_gone(container)
                 return
-            self._watched[caller] = pidfd, set()
+            self._callers[caller] = pidfd, set()
             asyncio.get_running_loop().add_reader(pidfd, self._ended, caller)
-        self._watched[caller][1].add(container)
+        self._callers[caller][1].add(container)
 
     def discard(self, container: ManagedContainer) -> None:
-        if (caller := container.record.caller) and caller in self._watched:
-            containers = self._watched[caller][1]
+        """Stop watching for a container that has been removed."""
+        if (caller := container.record.caller) and caller in self._callers:
+            containers = self._callers[caller][1]
             containers.discard(container)
             if not containers:
                 self._forget(caller)
 
-    def is_present(self, container: ManagedContainer) -> bool:
-        return container.record.caller in self._watched
+    def has(self, container: ManagedContainer) -> bool:
+        """Whether its caller is still there."""
+        return container.record.caller in self._callers
 
     def files_for_supervisor(self, container: ManagedContainer) -> dict[str, int]:
-        """With this, the container ends with its caller even while there is no engine."""
+        """The pidfds by which a container ends with its owners even while there is no engine."""
+        files = {} if self._step_pidfd is None else {"step": self._step_pidfd}
         caller = container.record.caller
-        if container.record.lifetime == "tied" and caller and caller in self._watched:
-            return {"caller": self._watched[caller][0]} | self._step.files_for_supervisor()
-        return self._step.files_for_supervisor()
+        if container.record.lifetime == "tied" and caller and caller in self._callers:
+            files["caller"] = self._callers[caller][0]
+        return files
 
     def close(self) -> None:
-        for caller in list(self._watched):
+        """Watch nothing any more."""
+        for caller in list(self._callers):
             self._forget(caller)
+        if self._step_pidfd is not None:
+            os.close(self._step_pidfd)
+            self._step_pidfd = None
 
     def _ended(self, caller: Identity) -> None:
         for container in self._forget(caller):
             self._on_gone(container)
 
     def _forget(self, caller: Identity) -> set[ManagedContainer]:
-        pidfd, containers = self._watched.pop(caller)
+        pidfd, containers = self._callers.pop(caller)
         asyncio.get_running_loop().remove_reader(pidfd)
         os.close(pidfd)
         return containers
-
-
-class StepWatch:
-    """Slurm loses track of daemons unless it has proctrack/cgroup. Outside it, this is idle."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._state_dir = settings.state_dir
-        self._step = settings._step
-        self.keeper = self._step.keeper if self._step else None
-        self._pidfd: int | None = None
-
-    def open(self, records: Iterable[Record]) -> None:
-        if self._step and any(not each.cleaned and not each.in_slurm for each in records):
-            raise SettingsError(
-                f"{self._state_dir} has containers from outside Slurm, which job "
-                f"{self._step.job} must not take over; give the job another --state-dir"
-            )
-        self._pidfd = open_process(self.keeper) if self.keeper else None
-
-    def close(self) -> None:
-        if self._pidfd is not None:
-            os.close(self._pidfd)
-            self._pidfd = None
-
-    @property
-    def is_over(self) -> bool:
-        return self.keeper is not None and (self._pidfd is None or has_ended(self._pidfd))
-
-    async def wait(self) -> None:
-        if self._pidfd is not None:
-            await anyio.wait_readable(self._pidfd)
-        elif self.keeper is None:
-            await anyio.sleep_forever()
-
-    def bind(self, record: Record) -> None:
-        record.in_slurm, record.step_keeper = self._step is not None, self.keeper
-
-    def check(self, spec: Spec) -> None:
-        if self.is_over:
-            raise Error("the Slurm step of this engine has ended\nSubmit another job.")
-        if self._step and spec.containerizer == "docker":
-            raise Error(
-                "Docker's daemon would run the container outside this Slurm job\n"
-                "Leave the containerizer field out."
-            )
-
-    def files_for_supervisor(self) -> dict[str, int]:
-        """With this, the container ends with the step even while there is no engine."""
-        return {} if self._pidfd is None else {"step": self._pidfd}
-
-
-def is_outlived(record: Record) -> bool:
-    """What an ended step left waiting or due for a restart is no later engine's to run."""
-    return record.step_keeper is not None and not is_alive(record.step_keeper)

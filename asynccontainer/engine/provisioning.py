@@ -12,7 +12,6 @@ from weakref import WeakValueDictionary
 import anyio
 
 from asynccontainer.engine.container import ManagedContainer
-from asynccontainer.engine.store.store import Store
 from asynccontainer.errors import Error, HostError, _NoRoomError
 from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.chown_layers import with_chown_layers
@@ -33,9 +32,8 @@ _RETURN_SECONDS = 5
 
 
 class Provisioner:
-    def __init__(self, images: ImageStore, store: Store) -> None:
+    def __init__(self, images: ImageStore) -> None:
         self._images = images
-        self._store = store
         self._room = Room()
         # Requests that are past their first attempt, for which an absent source is a passing fault.
         self._resumed: set[str] = set()
@@ -80,16 +78,16 @@ class Provisioner:
             await self._obtain_image(container)
             container.progress = []
             # So that it keeps these layers in the queue, under the next engine too.
-            await container.save(self._store)
+            await container.save()
         if pin := record.image:
             roots = self._images.roots(pin)
             container.workload.layers = await with_chown_layers(
-                container.workload.spec, roots, record.member
+                container.workload.spec, roots, record.principal
             )
         if spec.sandbox and not self._sandboxes.has(container):
             downloads = any(is_remote(each.uri) for each in spec.fetch)
             content = record.owner, *(each.uri for each in spec.fetch)
-            async with self._room.attempt(container.id, content, container.folder.path.parent):
+            async with self._room.attempt(container.id, content, container.directory.path.parent):
                 await _as_caller(
                     container, "fetch", partial(self._sandboxes.provide, container), downloads
                 )
@@ -114,9 +112,9 @@ class Provisioner:
         spec = container.record.spec
         if not _lacks_image(container) or not spec.image or spec.pull == "always":
             return None
-        member = container.record.member
-        reference = await read_reference(spec.image, member)
-        image = await self._images.look_up(reference, member, current=spec.pull == "missing")
+        principal = container.record.principal
+        reference = await read_reference(spec.image, principal)
+        image = await self._images.look_up(reference, principal, current=spec.pull == "missing")
         if not image and spec.pull == "never":
             raise Error(
                 f'{show(spec.image)} is not in the store, and the spec says "pull": "never"\n'
@@ -129,9 +127,9 @@ class Provisioner:
         assert record.spec.image
         image = await self._look_up(container)
         if image and not image.has_all_keys and record.spec.pull != "never":
-            reference = await read_reference(record.spec.image, record.member)
+            reference = await read_reference(record.spec.image, record.principal)
             environment = container.environment or record.environment or {}
-            await self._images.reread_config(reference, image, environment, record.member)
+            await self._images.reread_config(reference, image, environment, record.principal)
             image = await self._look_up(container)
         if image:
             self._give(container, image)
@@ -145,10 +143,10 @@ class Provisioner:
     async def _pull(
         self, container: ManagedContainer, image: str, environment: Mapping[str, str]
     ) -> None:
-        member = container.record.member
-        reference = await read_reference(image, member)
+        principal = container.record.principal
+        reference = await read_reference(image, principal)
         waiting = f"waiting to pull {image}: its owner's other pulls must finish first"
-        async with aclosing(self._images.pull(reference, environment, member)) as steps:
+        async with aclosing(self._images.pull(reference, environment, principal)) as steps:
             async for step in steps:
                 if isinstance(step, StoredImage):
                     self._give(container, step)
@@ -161,7 +159,7 @@ class Provisioner:
         workload.stop_signal = stop_signal(image.config)
         workload.spec = apply_config(container.record.spec, image.config)
         container.record.image = pin = self._images.pin(
-            container.id, container.record.name, image, container.record.member
+            container.id, container.record.name, image, container.record.principal
         )
         workload.layers = self._images.roots(pin)
         if not container.record.spec.fetch:
@@ -193,9 +191,8 @@ async def _as_caller(
 
 
 def _lacks_image(container: ManagedContainer) -> bool:
-    """Docker keeps its own."""
     spec = container.record.spec
-    return bool(spec.image) and not container.record.image and spec.containerizer == "native"
+    return bool(spec.image) and not container.record.image and container.backend.uses_image_store
 
 
 def describe(images: ImageStore, image: StoredImage, names: list[str], own_name: str) -> Image:

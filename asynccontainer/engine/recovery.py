@@ -10,6 +10,7 @@ from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.store.directory import ContainerDirectory
 from asynccontainer.engine.store.record import Record, StartMark
 from asynccontainer.engine.supervisor import Supervisor
+from asynccontainer.engine.transitions import Phase
 from asynccontainer.errors import Error
 from asynccontainer.isolators import open_files
 from asynccontainer.linux.process import is_alive, open_process
@@ -20,41 +21,44 @@ from asynccontainer.tasks import log
 _SETTLE_SECONDS = 10
 # Provisioning may be a download of minutes, which must not keep the queue shut.
 _PROVISION_SECONDS = 0.5
-# Nor must a daemon that hangs.
-_DAEMON_SECONDS = 2
 
 
-def state_of(record: Record) -> State:
+def phase_of(record: Record) -> Phase:
+    """The phase in which a new engine takes a container up."""
+    if record.terminated and record.cleaned:
+        return Phase.TERMINATED
     if record.terminated:
-        return State.TERMINATED
+        return Phase.HIDDEN if record.removed else Phase.UNCLEAN
     # A marked attempt's supervisor says whether it was started. Anything else is cleaned up.
-    return State.ISOLATING if record.mark and not record.outcome else State.DESTROYING
+    return Phase.STARTING if record.mark and not record.outcome else Phase.DESTROYING
 
 
 def adopt(container: ManagedContainer) -> None:
     """Reconnect to its supervisor, if that is alive."""
     mark, outcome = container.record.mark, container.record.outcome
     if outcome:
-        for text in container.folder.check_sizes(outcome.log_size, has_ended=True):
+        for text in container.directory.check_sizes(outcome.log_size, has_ended=True):
             container.warn(text)
     if mark is None or outcome:
         return
     open_files.check_room(open_files.FOR_RECOVERY)
     if is_alive(mark.init):
-        container.workload.pid, container.is_reserved = mark.init.pid, True
+        container.workload.pid = mark.init.pid
     pidfd = open_process(mark.supervisor)
     if pidfd is None:
         return
     try:
-        connection = container.folder.connect()
+        connection = container.directory.connect()
     except Error as error:
         connection = None
         if container.workload.pid:
             container.warn(str(error))
-    container.supervisor = Supervisor(mark.supervisor, pidfd, connection, container.changed.fire)
-    container.supervisor.init = mark.init
+    supervisor = container.attempt.supervisor = Supervisor(
+        mark.supervisor, pidfd, connection, container.changed.fire
+    )
+    supervisor.init = mark.init
     if container.workload.pid:
-        container.supervisor.started = connection is None or _runs_under_suspended_supervisor(mark)
+        supervisor.started = connection is None or _runs_under_suspended_supervisor(mark)
 
 
 def _runs_under_suspended_supervisor(mark: StartMark) -> bool:
@@ -104,15 +108,13 @@ async def settle(containers: Sequence[ManagedContainer]) -> None:
                 await container.changed.next()
 
     resting = (State.QUEUED, State.RUNNING, State.TERMINATED)
-    natives = [
-        container for container in containers if container.record.spec.containerizer == "native"
-    ]
-    for seconds, among in ((_SETTLE_SECONDS, natives), (_DAEMON_SECONDS, containers)):
+    for seconds in sorted({each.backend.recovery_seconds for each in containers}, reverse=True):
+        among = [each for each in containers if each.backend.recovery_seconds == seconds]
         with anyio.move_on_after(seconds):
             await wait_for_all((*resting, State.PROVISIONING), among)
     with anyio.move_on_after(_PROVISION_SECONDS):
         await wait_for_all(resting)
     for container in containers:
         if (supervisor := container.supervisor) and not supervisor.ended:
-            for text in container.folder.check_sizes(supervisor.log_size, has_ended=False):
+            for text in container.directory.check_sizes(supervisor.log_size, has_ended=False):
                 container.warn(text)

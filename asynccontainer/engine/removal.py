@@ -1,6 +1,5 @@
 """Removing containers: their record, their files, and their hold on an image."""
 
-import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,54 +9,64 @@ from asynccontainer.engine.index import ContainerIndex
 from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
 from asynccontainer.engine.store.store import Store, StoreError
-from asynccontainer.tasks import Tasks
+from asynccontainer.engine.transitions import Phase, Trigger
+from asynccontainer.tasks import Task, Tasks
 
 
 @dataclass
 class Remover:
+    """What removes an engine's containers."""
+
     store: Store
     provisioner: Provisioner
     index: ContainerIndex
-    callers: OwnerWatch
+    owners: OwnerWatch
     tasks: Tasks
-    files: CopyWorkers
+    copy_workers: CopyWorkers
 
-    async def remove(self, container: ManagedContainer) -> None:
-        """End it if need be. The caller's cancellation does not stop the removal."""
+    def begin(self, container: ManagedContainer) -> Task[None]:
+        """The task that ends it if need be, and removes it."""
         if container.removal is None:
             container.end(STOPPED)
             container.removal = self.tasks.start(self._carry_out(container))
-        await asyncio.shield(container.removal)
+        return container.removal
+
+    async def remove(self, container: ManagedContainer) -> None:
+        """Remove it. The caller's cancellation does not stop the removal."""
+        await self.begin(container).wait()
 
     async def remove_once_accepted(self, container: ManagedContainer) -> None:
-        await container.until(lambda: container.is_accepted or container.refusal)
+        """Like `remove`, for one whose submission may yet be refused."""
+        await container.until(lambda: container.phase is not Phase.SUBMITTED)
         if container.is_accepted:
             await self.remove(container)
 
     async def delete(self, container: ManagedContainer) -> None:
-        """For one that has been cleaned up."""
-        await self.files.release(container)
+        """Delete the record and the files of one that has been cleaned up."""
+        await self.copy_workers.release(container)
         # The record first: after a crash, files that have none are removed as orphans.
         try:
             await self.store.delete(container.id)
         except StoreError:
-            await container.folder.remove()  # On a full disk, this makes room for the commit.
+            await container.directory.remove()  # On a full disk, this makes room for the commit.
             with suppress(StoreError):
                 await self.store.delete(container.id)
         else:
-            await container.folder.remove()
+            await container.directory.remove()
         self.provisioner.release(container)
 
     async def _carry_out(self, container: ManagedContainer) -> None:
         try:
             await container.until(lambda: container.has_ended)
-            if container.record.cleaned:
+            if container.phase is Phase.TERMINATED:
                 await self.delete(container)
             else:  # Its own task deletes it, once the clean-up has succeeded.
                 container.record.removed = True
-                await container.save(self.store)
+                await container.save()
         except BaseException:
             container.removal = None
             raise
+        if container.phase in (Phase.TERMINATED, Phase.UNCLEAN):
+            container.advance(Trigger.REMOVE)
         self.index.discard(container)
-        self.callers.discard(container)
+        self.owners.discard(container)

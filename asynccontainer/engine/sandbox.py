@@ -1,7 +1,6 @@
 """Making a container's sandbox, before it queues. It gets its name only once it is whole."""
 
 import os
-import stat
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 import anyio
 import anyio.to_thread
 
-from asynccontainer.auth.principal import Member, run_as
+from asynccontainer.auth.principal import Member, Principal, run_as
 from asynccontainer.auth.userns import remove_any_tree
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import error_for, write_failure
@@ -32,22 +31,23 @@ class Sandboxes:
         )
 
     def has(self, container: ManagedContainer) -> bool:
-        return (container.folder.path / SANDBOX).exists()
+        return (container.directory.path / SANDBOX).exists()
 
     async def provide(self, container: ManagedContainer, environment: Mapping[str, str]) -> None:
-        spec, member = container.record.spec, container.record.member
-        sandbox, draft = container.folder.path / SANDBOX, container.folder.path / f"{SANDBOX}.part"
+        spec, principal = container.record.spec, container.record.principal
+        sandbox, draft = (
+            container.directory.path / SANDBOX,
+            container.directory.path / f"{SANDBOX}.part",
+        )
         try:
             await _discard(draft)
-            container.folder.path.mkdir(0o700, exist_ok=True)
-            _make_empty(draft, member)
+            container.directory.path.mkdir(0o700, exist_ok=True)
+            _make_empty(draft, principal)
             if spec.fetch:
                 await self._fetch(container, draft, environment)
             if spec.sandbox_volumes:
                 root = os.open(draft, os.O_PATH)
-                await run_as(member, lambda: _make_sources(root, spec))
-            if spec.containerizer != "native":
-                await anyio.to_thread.run_sync(_open_to_all, draft, abandon_on_cancel=True)
+                await run_as(principal, lambda: _make_sources(root, spec))
             draft.rename(sandbox)
         except Exception as error:
             with suppress(OSError):
@@ -59,7 +59,7 @@ class Sandboxes:
     async def _fetch(
         self, container: ManagedContainer, draft: Path, environment: Mapping[str, str]
     ) -> None:
-        access = self._images.access(environment, container.record.member)
+        access = self._images.access(environment, container.record.principal)
         turns = self._turns[container.record.owner]
         if not turns.value:
             container.note = (
@@ -78,11 +78,11 @@ async def _discard(draft: Path) -> None:
         await anyio.to_thread.run_sync(remove_any_tree, draft, abandon_on_cancel=True)
 
 
-def _make_empty(draft: Path, member: Member | None) -> None:
+def _make_empty(draft: Path, principal: Principal) -> None:
     draft.mkdir()
     draft.chmod(0o755)  # Whatever the umask.
-    if member:
-        os.chown(draft, member.uid, member.gid)
+    if isinstance(principal, Member):
+        os.chown(draft, principal.uid, principal.gid)
 
 
 def _make_sources(root: int, spec: Spec) -> None:
@@ -96,12 +96,3 @@ def _make_sources(root: int, spec: Spec) -> None:
                 raise error_for(error, text) from None
     finally:
         os.close(root)
-
-
-def _open_to_all(draft: Path) -> None:
-    """Only Docker knows its container's user. The folder above keeps the host's users out."""
-    for folder, _, names in os.walk(draft):
-        os.chmod(folder, 0o777)
-        for path in (os.path.join(folder, name) for name in names):
-            if stat.S_ISREG(mode := os.lstat(path).st_mode):
-                os.chmod(path, 0o777 if mode & 0o111 else 0o666)

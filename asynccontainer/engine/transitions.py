@@ -1,51 +1,111 @@
-"""The life of a container, as one table."""
+"""The life of a container, as one table of phases. Each phase shows as one public state."""
 
-from enum import StrEnum, auto
+from enum import Enum, auto
 
 from asynccontainer.status import State
 
 
-class Event(StrEnum):
-    PROVISIONED = auto()
-    ADMITTED = auto()
-    BUILT = auto()
-    STARTED = auto()
-    ENDED = auto()
-    RETRIED = auto()
-    RESTARTED = auto()
+class Phase(Enum):
+    """Where a container is in its life."""
+
+    # Being checked, and not yet on disk. Callers other than its submitter do not see it.
+    SUBMITTED = auto()
+    REFUSED = auto()
+    PROVISIONING = auto()
+    # In the queue, and not yet passed over; then passed over at least once.
+    QUEUED = auto()
+    WAITING = auto()
+    # Out of the queue and holding nothing, since the host could not launch it.
     DEFERRED = auto()
-    CLEANED = auto()
+    # Holding its resources, until any pause before a restart is over.
+    ADMITTED = auto()
+    PREPARING = auto()
+    ISOLATING = auto()
+    # Its start mark is on disk, so its command may have begun.
+    STARTING = auto()
+    RUNNING = auto()
+    DESTROYING = auto()
+    # Ended, with a clean-up that is being tried again; then also removed by a caller.
+    UNCLEAN = auto()
+    HIDDEN = auto()
+    TERMINATED = auto()
+    REMOVED = auto()
 
 
-TRANSITIONS: dict[tuple[State, Event], State] = {
-    (State.PROVISIONING, Event.PROVISIONED): State.QUEUED,
-    (State.PROVISIONING, Event.ENDED): State.DESTROYING,
-    (State.QUEUED, Event.ADMITTED): State.PREPARING,
-    (State.QUEUED, Event.ENDED): State.DESTROYING,
-    (State.PREPARING, Event.BUILT): State.ISOLATING,
-    (State.PREPARING, Event.ENDED): State.DESTROYING,
-    (State.ISOLATING, Event.STARTED): State.RUNNING,
-    (State.ISOLATING, Event.ENDED): State.DESTROYING,
-    (State.RUNNING, Event.ENDED): State.DESTROYING,
-    # A recovered container may be found here already.
-    (State.DESTROYING, Event.ENDED): State.DESTROYING,
-    # An attempt that a crash cut short before its command could start, or a restart that has
-    # given its reservation back.
-    (State.DESTROYING, Event.RETRIED): State.PROVISIONING,
-    # A restart that keeps its reservation, and waits only for its back-off.
-    (State.DESTROYING, Event.RESTARTED): State.QUEUED,
-    # A launch that the host could not carry out. It holds nothing until it is tried again.
-    (State.DESTROYING, Event.DEFERRED): State.QUEUED,
-    (State.QUEUED, Event.RETRIED): State.PROVISIONING,
-    (State.DESTROYING, Event.CLEANED): State.TERMINATED,
+class Trigger(Enum):
+    """What moves a container from one phase to the next."""
+
+    ACCEPT = auto()
+    REFUSE = auto()
+    PROVISION = auto()
+    HOLD_BACK = auto()
+    ADMIT = auto()
+    PREPARE = auto()
+    ISOLATE = auto()
+    MARK = auto()
+    START = auto()
+    # An attempt is over, whether or not its command ran.
+    END = auto()
+    # Another launch follows: from the beginning, with what it holds, or after the host's fault.
+    RETRY = auto()
+    RESTART = auto()
+    DEFER = auto()
+    CLEAN = auto()
+    FAIL_TO_CLEAN = auto()
+    REMOVE = auto()
+
+
+# On the way to the start mark. Here a stop aborts the launch.
+LAUNCHING = frozenset(
+    (
+        *(Phase.PROVISIONING, Phase.QUEUED, Phase.WAITING, Phase.DEFERRED),
+        *(Phase.ADMITTED, Phase.PREPARING, Phase.ISOLATING),
+    )
+)
+
+TRANSITIONS: dict[tuple[Phase, Trigger], Phase] = {
+    (Phase.SUBMITTED, Trigger.ACCEPT): Phase.PROVISIONING,
+    (Phase.SUBMITTED, Trigger.REFUSE): Phase.REFUSED,
+    (Phase.PROVISIONING, Trigger.PROVISION): Phase.QUEUED,
+    (Phase.QUEUED, Trigger.HOLD_BACK): Phase.WAITING,
+    (Phase.QUEUED, Trigger.ADMIT): Phase.ADMITTED,
+    (Phase.WAITING, Trigger.ADMIT): Phase.ADMITTED,
+    (Phase.DEFERRED, Trigger.RETRY): Phase.PROVISIONING,
+    (Phase.ADMITTED, Trigger.PREPARE): Phase.PREPARING,
+    # What a restart had kept has left the pool, as a faulty GPU does.
+    (Phase.ADMITTED, Trigger.RETRY): Phase.PROVISIONING,
+    (Phase.PREPARING, Trigger.ISOLATE): Phase.ISOLATING,
+    (Phase.ISOLATING, Trigger.MARK): Phase.STARTING,
+    (Phase.STARTING, Trigger.START): Phase.RUNNING,
+    **{(phase, Trigger.END): Phase.DESTROYING for phase in LAUNCHING},
+    (Phase.STARTING, Trigger.END): Phase.DESTROYING,
+    (Phase.RUNNING, Trigger.END): Phase.DESTROYING,
+    (Phase.DESTROYING, Trigger.RETRY): Phase.PROVISIONING,
+    (Phase.DESTROYING, Trigger.RESTART): Phase.ADMITTED,
+    (Phase.DESTROYING, Trigger.DEFER): Phase.DEFERRED,
+    (Phase.DESTROYING, Trigger.CLEAN): Phase.TERMINATED,
+    (Phase.DESTROYING, Trigger.FAIL_TO_CLEAN): Phase.UNCLEAN,
+    (Phase.UNCLEAN, Trigger.CLEAN): Phase.TERMINATED,
+    (Phase.UNCLEAN, Trigger.REMOVE): Phase.HIDDEN,
+    (Phase.HIDDEN, Trigger.CLEAN): Phase.REMOVED,
+    (Phase.TERMINATED, Trigger.REMOVE): Phase.REMOVED,
 }
 
-
-class InvalidTransition(Exception):
-    pass
-
-
-def advance(state: State, event: Event) -> State:
-    if (state, event) not in TRANSITIONS:
-        raise InvalidTransition(f"'{event}' is not valid for a {state} container")
-    return TRANSITIONS[state, event]
+STATES: dict[Phase, State] = {
+    Phase.SUBMITTED: State.PROVISIONING,
+    Phase.REFUSED: State.TERMINATED,
+    Phase.PROVISIONING: State.PROVISIONING,
+    Phase.QUEUED: State.QUEUED,
+    Phase.WAITING: State.QUEUED,
+    Phase.DEFERRED: State.QUEUED,
+    Phase.ADMITTED: State.QUEUED,
+    Phase.PREPARING: State.PREPARING,
+    Phase.ISOLATING: State.ISOLATING,
+    Phase.STARTING: State.ISOLATING,
+    Phase.RUNNING: State.RUNNING,
+    Phase.DESTROYING: State.DESTROYING,
+    Phase.UNCLEAN: State.TERMINATED,
+    Phase.HIDDEN: State.TERMINATED,
+    Phase.TERMINATED: State.TERMINATED,
+    Phase.REMOVED: State.TERMINATED,
+}

@@ -8,7 +8,6 @@ import msgspec
 
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.store import clock
-from asynccontainer.isolators.runner import HookRunner
 from asynccontainer.runtime.exitfile import ExitRecord
 from asynccontainer.status import State, Usage
 from asynccontainer.tasks import log
@@ -17,21 +16,17 @@ _SUMS = ("cpu_seconds", "io_read", "io_written", "net_received", "net_sent", "gp
 _NAMES = (*_SUMS, "memory", "memory_peak", "pids", "gpu_memory", "gpu_percent")
 
 
-async def current(hooks: HookRunner, container: ManagedContainer) -> Usage:
+async def current(container: ManagedContainer) -> Usage:
     earlier = container.record.usage
     if container.state is not State.RUNNING:
         return earlier or Usage()
-    return _add(
-        earlier, await _ask(hooks, container) | _gpu_time(container, clock.now(container.record))
-    )
+    return _add(earlier, await _ask(container) | _gpu_time(container, clock.now(container.record)))
 
 
-async def totals(
-    hooks: HookRunner, container: ManagedContainer, exit: ExitRecord | None, finished: float
-) -> Usage:
+async def totals(container: ManagedContainer, exit: ExitRecord | None, finished: float) -> Usage:
     """After a try's processes have gone, and before its clean-up."""
     reaped = exit.get("io", {}) if exit else {}
-    values = reaped | await _ask(hooks, container) | {"memory": None, "pids": None}
+    values = reaped | await _ask(container) | {"memory": None, "pids": None}
     return _add(container.record.usage, values | _gpu_time(container, finished))
 
 
@@ -42,9 +37,9 @@ def _gpu_time(container: ManagedContainer, until: float) -> dict[str, float]:
     return {"gpu_seconds": round(usage_interval.gpus * max(until - mark.started, 0), 6)}
 
 
-async def _ask(hooks: HookRunner, container: ManagedContainer) -> dict[str, Any]:
+async def _ask(container: ManagedContainer) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for name, answer in (await hooks.survey("usage", container.workload)).items():
+    for name, answer in (await container.backend.usage(container.workload)).items():
         try:
             plain = msgspec.json.decode(msgspec.json.encode(dict(answer)), type=dict[str, Any])
             known = {key: plain.pop(key) for key in _NAMES if key in plain}
@@ -72,21 +67,13 @@ def _add(earlier: Usage | None, values: dict[str, Any]) -> Usage:
 HEARTBEAT_SECONDS = 60
 
 
-def weight(container: ManagedContainer) -> float:
-    """In whole GPUs."""
-    if (request := container.record.spec.resources.gpus) is None:
-        return 0
-    state = container.workload._states.get("gpu/nvidia", {})
-    return float(state.get("size", len(container.workload.gpus)) * request.fraction)
-
-
 def last_alive(container: ManagedContainer, was_seen_alive: bool) -> float:
     """For one that left no exit record. A power cut may lie long before this engine's start."""
     now = clock.now(container.record)
     if was_seen_alive:
         return now
     moments = [container.record.mark.started if container.record.mark else 0]
-    for path in (container.folder.exit, container.folder.log):
+    for path in (container.directory.exit, container.directory.log):
         with suppress(OSError):
             moments.append(os.stat(path).st_mtime)
     return min(max(moments), now)

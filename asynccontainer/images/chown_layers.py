@@ -4,31 +4,31 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
-from asynccontainer.auth.principal import Member, run_as
+from asynccontainer.auth.principal import ROOT, Member, Principal, run_as
 from asynccontainer.auth.userns import run_inside, user_namespace
 from asynccontainer.errors import error_for
 from asynccontainer.runtime.helpers.chown_layer import PATCH_SUFFIX, make_patch
 from asynccontainer.spec import Spec
 
 
-def has_single_id(spec: Spec, member: Member | None) -> bool:
+def has_single_id(spec: Spec, principal: Principal) -> bool:
     """A subordinate id would own what it writes to a volume, and lack a device's group."""
-    namespace = member or user_namespace()
+    namespace = principal if isinstance(principal, Member) else user_namespace()
     is_root = set((spec.user or "").split(":")) <= {"", "0", "root"}
     reaches_out = bool(spec.volumes or spec.devices or spec.resources.gpus or spec.ipc == "host")
     return namespace is not None and not is_root and (namespace.is_single or reaches_out)
 
 
 async def with_chown_layers(
-    spec: Spec, layers: Sequence[str], member: Member | None
+    spec: Spec, layers: Sequence[str], principal: Principal
 ) -> Sequence[str]:
     """The layers, and above each its patch where the container needs one."""
-    if not _needs_patches(spec, member):
+    if not _needs_patches(spec, principal):
         return layers
     try:
         if missing := [each for each in layers if not os.path.exists(each + PATCH_SUFFIX)]:
             # Not in the common pool, which one member's launches of a large image would fill.
-            await run_as(None, partial(_patch, missing))
+            await run_as(ROOT, partial(_patch, missing))
         stack = []
         for layer in layers:
             patch = layer + PATCH_SUFFIX
@@ -40,12 +40,12 @@ async def with_chown_layers(
     return stack
 
 
-def _needs_patches(spec: Spec, member: Member | None) -> bool:
-    if member:
-        return member.is_single or has_single_id(spec, member)
+def _needs_patches(spec: Spec, principal: Principal) -> bool:
+    if isinstance(principal, Member):
+        return principal.is_single or has_single_id(spec, principal)
     # An engine with a single id has unpacked every file as its own.
     namespace = user_namespace()
-    return namespace is not None and not namespace.is_single and has_single_id(spec, None)
+    return namespace is not None and not namespace.is_single and has_single_id(spec, ROOT)
 
 
 def _patch(layers: Sequence[str]) -> None:

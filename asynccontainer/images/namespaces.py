@@ -5,7 +5,7 @@ from pathlib import Path
 
 import anyio
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.images.catalog import Catalog
 from asynccontainer.images.pull import Fetches
 
@@ -46,12 +46,14 @@ class ImageNamespaces:
         for holding in self._by_uid.values():
             holding.catalog.remove_strays()
 
-    def of(self, member: Member | None) -> ImageNamespace:
-        uid = member.uid if member else None
+    def of(self, principal: Principal) -> ImageNamespace:
+        uid = principal.uid if isinstance(principal, Member) else None
         if uid not in self._by_uid:
             self._by_uid[uid] = ImageNamespace(self._store, uid)
         return self._by_uid[uid]
 
-    def seen_by(self, member: Member | None) -> list[ImageNamespace]:
+    def seen_by(self, principal: Principal) -> list[ImageNamespace]:
         """Its own comes first. The engine's own user sees everybody's."""
-        return [self.of(member)] if member else list(self._by_uid.values())
+        return (
+            [self.of(principal)] if isinstance(principal, Member) else list(self._by_uid.values())
+        )

@@ -15,7 +15,7 @@ import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
 
-from asynccontainer.auth.principal import Member, run_as
+from asynccontainer.auth.principal import ROOT, Member, Principal, run_as
 from asynccontainer.errors import Error, HostError, NotFoundError, SettingsError, SpecError
 from asynccontainer.images import disk
 from asynccontainer.images.catalog import Name, StoredImage
@@ -99,26 +99,31 @@ class ImageStore:
         await self._shelf.close()
 
     async def look_up(
-        self, reference: Reference, member: Member | None, *, current: bool
+        self, reference: Reference, principal: Principal, *, current: bool
     ) -> StoredImage | None:
         """With `current`, a local image counts only if its files have not changed."""
-        found = await _fingerprint(reference, member) if current else None
-        catalog = self._holdings.of(member).catalog
+        found = await _fingerprint(reference, principal) if current else None
+        catalog = self._holdings.of(principal).catalog
         name = catalog.look_up(reference)
         if name is None or (current and name.fingerprint != found):
             return None
         return catalog.images[name.image]
 
     async def pull(
-        self, reference: Reference, environment: Mapping[str, str], member: Member | None
+        self, reference: Reference, environment: Mapping[str, str], principal: Principal
     ) -> AsyncGenerator[list[LayerProgress] | StoredImage, None]:
         """Progress, then the image, whose layers stay at least until the generator is closed.
 
         Progress without a layer means that the pull waits for its turn.
         """
-        access = self.access(environment, member)
+        access = self.access(environment, principal)
         route = repr((access.mirrors, access.insecure, access.ca_file))
-        key = self._holdings.of(member), reference, await _fingerprint(reference, member), route
+        key = (
+            self._holdings.of(principal),
+            reference,
+            await _fingerprint(reference, principal),
+            route,
+        )
         while True:
             if self._is_closing:
                 raise Error("the engine has been closed")
@@ -149,11 +154,11 @@ class ImageStore:
         reference: Reference,
         image: StoredImage,
         environment: Mapping[str, str],
-        member: Member | None,
+        principal: Principal,
     ) -> None:
         """Correct an image that lacks `has_all_keys`. If its source is gone, it stays as it is."""
-        holding = self._holdings.of(member)
-        access = self.access(environment, member)
+        holding = self._holdings.of(principal)
+        access = self.access(environment, principal)
         async with holding.rereading:
             if image.id in holding.reread:
                 return
@@ -179,12 +184,12 @@ class ImageStore:
                 await anyio.to_thread.run_sync(holding.catalog.rewrite, image)
                 holding.catalog.images[id] = image
 
-    def pin(self, key: str, label: str, image: StoredImage | Pin, member: Member | None) -> Pin:
+    def pin(self, key: str, label: str, image: StoredImage | Pin, principal: Principal) -> Pin:
         if isinstance(image, StoredImage):
             folders = tuple(self._shelf.layers[each].folder for each in image.layers)
             image = Pin(id=image.id, config=image.config, layers=folders)
         self.unpin(key)
-        self._pins[key] = _Use(label, image, self._holdings.of(member))
+        self._pins[key] = _Use(label, image, self._holdings.of(principal))
         self._pinned.update(image.layers)
         return image
 
@@ -208,7 +213,7 @@ class ImageStore:
         async with self._changing:
             lost = {each for each, layer in shelf.layers.items() if shelf.has_lost(layer.folder)}
             with disk.explained(self._path):
-                for holding in self._holdings.seen_by(None):
+                for holding in self._holdings.seen_by(ROOT):
                     for image in list(holding.catalog.images.values()):
                         if not lost.isdisjoint(image.layers):
                             holding.catalog.remove_image(image.id)
@@ -219,32 +224,32 @@ class ImageStore:
         """An overlay needs a lower folder even if the image has no layer."""
         return [self._shelf.root(folder) for folder in pin.layers] or [str(self._path / "empty")]
 
-    def images(self, member: Member | None) -> list[tuple[StoredImage, list[str]]]:
+    def images(self, principal: Principal) -> list[tuple[StoredImage, list[str]]]:
         """Each with its names, newest first."""
         found = [
             (image, holding.catalog.names_of(id))
-            for holding in self._holdings.seen_by(member)
+            for holding in self._holdings.seen_by(principal)
             for id, image in holding.catalog.images.items()
         ]
         return sorted(found, key=lambda each: -each[0].pulled)
 
-    def names_of(self, image: StoredImage, member: Member | None) -> list[str]:
-        return self._holdings.of(member).catalog.names_of(image.id)
+    def names_of(self, image: StoredImage, principal: Principal) -> list[str]:
+        return self._holdings.of(principal).catalog.names_of(image.id)
 
     def size_of(self, image: StoredImage) -> int:
         return sum(self._shelf.layers[each].size for each in set(image.layers))
 
-    async def remove(self, ref: str, member: Member | None) -> int:
+    async def remove(self, ref: str, principal: Principal) -> int:
         """Take a name away, and with its last the image. Gives the bytes freed."""
         reference = None
         with suppress(SpecError):
-            reference = await read_reference(ref, member)
+            reference = await read_reference(ref, principal)
         async with self._changing:
-            own = self._holdings.of(member)
+            own = self._holdings.of(principal)
             if name := own.catalog.names.get(ref) or (reference and own.catalog.look_up(reference)):
                 image, holders = own.catalog.images[name.image], [own]
             else:
-                image, holders = self._find_id(ref, member)
+                image, holders = self._find_id(ref, principal)
             with disk.explained(self._path):
                 if name and len(own.catalog.names_of(image.id)) > 1:
                     own.catalog.remove_name(name.reference)
@@ -257,7 +262,7 @@ class ImageStore:
     async def prune(
         self,
         named_too: bool,
-        member: Member | None,
+        principal: Principal,
         *,
         all_users: bool = False,
         before: float | None = None,
@@ -268,7 +273,9 @@ class ImageStore:
 
         A `dry_run` only says what would go, once the containers in `leaving` had been removed.
         """
-        holdings = self._holdings.seen_by(member) if all_users else [self._holdings.of(member)]
+        holdings = (
+            self._holdings.seen_by(principal) if all_users else [self._holdings.of(principal)]
+        )
         async with self._changing:
             uses = [use for key, use in self._pins.items() if not (dry_run and key in leaving)]
             unused: list[tuple[ImageNamespace, StoredImage]] = []
@@ -290,7 +297,7 @@ class ImageStore:
         layers = {each for _, image in unused for each in image.layers}
         if before is None:
             layers.update(filter(holdings[0].fetches.is_proven, self._shelf.layers))
-        foreign_too = named_too and not member and before is None
+        foreign_too = named_too and principal is ROOT and before is None
         if dry_run:
             stored = self._shelf.layers
             going = {(holding, image.id) for holding, image in unused}
@@ -302,10 +309,10 @@ class ImageStore:
         return ids, freed + await self._collect(layers, holdings)
 
     def _find_id(
-        self, prefix: str, member: Member | None
+        self, prefix: str, principal: Principal
     ) -> tuple[StoredImage, list[ImageNamespace]]:
         """The image, and whose it is: the caller's alone, if the caller has it."""
-        seen = self._holdings.seen_by(member)
+        seen = self._holdings.seen_by(principal)
         images = {image.id: image for each in seen for image in each.catalog.with_id(prefix)}
         if len(images) > 1:
             raise NotFoundError(
@@ -343,13 +350,13 @@ class ImageStore:
         """Those that no pull has, and no image but those that are `going`."""
         wanted = [
             image.layers
-            for holding in self._holdings.seen_by(None)
+            for holding in self._holdings.seen_by(ROOT)
             for image in holding.catalog.images.values()
             if (holding, image.id) not in going
         ]
         return set(layers).difference(*wanted, *(pull.layers for pull in self._pulls))
 
-    def access(self, environment: Mapping[str, str], member: Member | None) -> Access:
+    def access(self, environment: Mapping[str, str], principal: Principal) -> Access:
         """How a caller reaches servers: with its own registry settings laid over the engine's."""
         settings = self._settings
         mirrors: dict[str, list[str]] = {}
@@ -361,7 +368,7 @@ class ImageStore:
         callers_ca_file = _own(environment, "REGISTRY_CA", str, ca_file)
         return Access(
             environment=dict(environment),
-            member=member,
+            principal=principal,
             mirrors=mirrors,
             insecure=list(hosts),
             ca_file=callers_ca_file or None,
@@ -401,7 +408,7 @@ class ImageStore:
             with pull.scope, disk.explained(self._path):
                 for folder in (self._path, self._shelf.path, self._path / "empty"):
                     folder.mkdir(0o700, exist_ok=True)
-                holding = self._holdings.of(pull.access.member)
+                holding = self._holdings.of(pull.access.principal)
                 if not holding.turns.value:
                     pull.waits_for_turn = True
                     pull.announce()
@@ -429,8 +436,8 @@ class ImageStore:
                     self._pulls.discard(pull)
 
     async def _commit(self, pull: Pull, found: Resolved, fingerprint: str | None) -> StoredImage:
-        reference, member = pull.reference, pull.access.member
-        catalog = self._holdings.of(member).catalog
+        reference, principal = pull.reference, pull.access.principal
+        catalog = self._holdings.of(principal).catalog
         image = StoredImage(
             id=found.config_digest,
             digest=found.digest,
@@ -438,7 +445,7 @@ class ImageStore:
             config=replace(found.config, labels={}),
             layers=tuple(layer.diff_id for layer in found.layers),
             pulled=time.time(),
-            owner=member.name if member else None,
+            owner=principal.name if isinstance(principal, Member) else None,
             has_all_keys=True,
         )
         digests = () if reference.is_local else filter(None, (found.digest, found.index_digest))
@@ -468,10 +475,10 @@ class ImageStore:
                 await asyncio.wait(removals)
 
 
-async def read_reference(text: str, member: Member | None) -> Reference:
+async def read_reference(text: str, principal: Principal) -> Reference:
     """Where a local image's path ends depends on which files there are, as the member sees it."""
-    if member and names_a_path(text):
-        return await run_as(member, partial(parse_reference, text))
+    if isinstance(principal, Member) and names_a_path(text):
+        return await run_as(principal, partial(parse_reference, text))
     return parse_reference(text)
 
 
@@ -484,8 +491,8 @@ def _own(environment: Mapping[str, str], name: str, read: Callable[[str], _T], d
         raise SettingsError(f"--{name.lower().replace('_', '-')}: {problem}") from None
 
 
-async def _fingerprint(reference: Reference, member: Member | None) -> str | None:
+async def _fingerprint(reference: Reference, principal: Principal) -> str | None:
     if not reference.is_local:
         return None
     # The file system may be a remote one that has stopped answering.
-    return await run_as(None, partial(fingerprint, reference, member))
+    return await run_as(ROOT, partial(fingerprint, reference, principal))

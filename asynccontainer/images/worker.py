@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 
+from asynccontainer.auth.principal import Member
 from asynccontainer.errors import Error, HostError
 from asynccontainer.images import disk, layers, messages
 from asynccontainer.images.messages import (
@@ -54,7 +55,7 @@ def main(engine_pid: str, user_namespace: str | None = None) -> None:
     sys.setswitchinterval(0.0005)
     first = messages.decode(sys.stdin.buffer.readline(), Resolve | ReadConfig)
     with _fatal(Path(first.shelf).parent):
-        if first.access.member:
+        if isinstance(first.access.principal, Member):
             leave_keys()
         if isinstance(first, ReadConfig):
             source = open_source(first.reference, first.access)
@@ -102,7 +103,7 @@ def _fatal(store: Path) -> Iterator[None]:
 class _Worker:
     def __init__(self, order: Resolve) -> None:
         self._shelf = Path(order.shelf)
-        self._for_member = order.access.member is not None
+        self._for_member = isinstance(order.access.principal, Member)
         self._file_system = os.open(self._shelf, os.O_RDONLY | os.O_DIRECTORY)
         self._source = open_source(order.reference, order.access)
         cores = len(os.sched_getaffinity(0))

@@ -1,6 +1,6 @@
 """What an isolator is written with. The names in `__all__` are public."""
 
-from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Waiting, Workload
+from asynccontainer.isolators.base import Exit, Host, Isolator, Need, Verdict, Waiting, Workload
 from asynccontainer.runtime.plan import DeviceRule, File, Mount, Node, Plan
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Host",
     "Isolator",
     "Mount",
+    "Need",
     "Node",
     "Plan",
     "Verdict",

@@ -1,23 +1,21 @@
 """The base class of isolators, and what its hooks are given and give back."""
 
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.auth.quotas import Quota
 from asynccontainer.runtime.plan import LaunchPlan, Plan
+from asynccontainer.scheduler.request import Need as Need
+from asynccontainer.scheduler.request import Waiting as Waiting
 from asynccontainer.settings import Settings
 from asynccontainer.spec import Spec
 from asynccontainer.status import Gpu, Reason
-
-
-async def _stay(pid: int) -> None:
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +33,21 @@ class Host:
     wake: Callable[[], None]
     # Runs a coroutine function until it returns or the engine stops.
     start_soon: Callable[[Callable[[], Awaitable[None]]], None]
-    # Not public.
-    _settings: Settings
-    # Not public. Has a process of ours outlive the engine's service or login, as containers do.
-    _place: Callable[[int], Awaitable[None]] = _stay
-    # Not public. A member's quota as it is now.
-    _quota: Callable[[Member], Quota] = lambda member: Quota()
+    # The engine's settings. Their attributes are named as the flags are.
+    settings: Settings
+    # Has a helper process outlive the engine's service or login, as containers do.
+    detach: Callable[[int], Awaitable[None]]
+    # A user's quota as it is now.
+    quota: Callable[[Principal], Quota]
+
+
+class Stored(Protocol):
+    """The part of a container's record that isolators write to."""
+
+    gpus: list[str]
+    address: str | None
+    ports: list[dict[str, Any]]
+    states: dict[str, dict[str, Any]]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -53,36 +60,60 @@ class Workload:
     spec: Spec
     # Exists from `prepare` until the container is removed.
     folder: Path
-    # Not public. What `Isolator.state` gives, by isolator name.
-    _states: dict[str, dict[str, Any]]
+    # Whose rights it must not exceed.
+    principal: Principal
     # Puts every isolator's state on disk, as the engine also does before the command starts.
     checkpoint: Callable[[], Awaitable[None]]
-    # The UUIDs that the status shows. Checkpointed like the state.
-    gpus: list[str]
-    # The ordinary user whose rights it must not exceed, if it came through a shared agent.
-    member: Member | None = None
-    # Its address and published ports, as the status shows them. Checkpointed like the state.
-    address: str | None = None
-    ports: list[dict[str, Any]] = field(default_factory=list)
+    # Adds a sentence to its status, which the command that launches it prints.
+    warn: Callable[[str], None]
     # Its image's layers, lowest first, and its stop signal, from `provision` on.
     layers: Sequence[str] = ()
     stop_signal: int | None = None
     # The host pid of its pid 1, from `isolate` (or `recover`) until that process has gone.
     pid: int | None = None
-    # Not public. Told of the true pid 1, where `pid` is that of a stand-in.
-    _on_init: Callable[[int], None] = lambda pid: None
-    # Not public. Adds a warning to its status, which the command that launches it prints.
-    _warn: Callable[[str], None] = lambda text: None
-    # Not public. All parts merged, in `isolate`.
+    # Where `pid` is only a shim's, as beside Docker: the pid of the real pid 1, once that is known.
+    init_pid: int | None = None
+    # What its GPUs come to in whole ones, for the ledger. Set it in `prepare`.
+    gpu_weight: float = 0
+    _stored: Stored
+    # All parts of the plan merged, in `isolate`.
     _plan: LaunchPlan = field(default_factory=LaunchPlan)
 
+    @property
+    def member(self) -> Member | None:
+        """Its principal, if that is a member of a shared agent."""
+        return self.principal if isinstance(self.principal, Member) else None
 
-@dataclass(frozen=True, kw_only=True)
-class Waiting:
-    """Why a container cannot be admitted yet, and the resources that it waits for."""
+    @property
+    def gpus(self) -> list[str]:
+        """The UUIDs that the status shows. They are checkpointed like the state."""
+        return self._stored.gpus
 
-    message: str
-    resources: frozenset[str] = frozenset()
+    @gpus.setter
+    def gpus(self, value: list[str]) -> None:
+        self._stored.gpus = value
+
+    @property
+    def address(self) -> str | None:
+        """The address that the status shows. It is checkpointed like the state."""
+        return self._stored.address
+
+    @address.setter
+    def address(self, value: str | None) -> None:
+        self._stored.address = value
+
+    @property
+    def ports(self) -> list[dict[str, Any]]:
+        """The published ports that the status shows. They are checkpointed like the state."""
+        return self._stored.ports
+
+    @ports.setter
+    def ports(self, value: list[dict[str, Any]]) -> None:
+        self._stored.ports = value
+
+    def state_of(self, isolator: str) -> dict[str, Any]:
+        """The checkpointed values of the isolator with that name, such as one that is required."""
+        return self._stored.states.setdefault(isolator, {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,17 +147,17 @@ class Isolator:
     deadline: float = 30
     # Whether `explain` is also asked after exit code 0.
     explains_success: ClassVar[bool] = False
-    # Not public. If true, `resources` is not called at start, only when somebody asks.
-    _is_lazy: bool = False
-    # Not public. Its `admit` comes first, since a request that it holds back reserves nothing.
-    _admits_first: ClassVar[bool] = False
+    # The values of a spec's `containerizer` that it serves.
+    backends: ClassVar[tuple[str, ...]] = ("native",)
+    # If true, `resources` is not called at start, only when somebody asks.
+    is_lazy: bool = False
 
     def __init__(self, host: Host) -> None:
         self.host = host
 
     def state(self, workload: Workload) -> dict[str, Any]:
         """This isolator's checkpointed values for one container."""
-        return workload._states.setdefault(self.name, {})
+        return workload.state_of(self.name)
 
     def options(self, workload: Workload) -> Any:
         """What the spec has under `isolators` for this isolator, or None."""
@@ -136,32 +167,36 @@ class Isolator:
         """What it can hand out, by name. Called at start and for reports; it changes nothing."""
         return {}
 
-    async def _place(self, pid: int) -> None:
-        """Not public. Move a process of the engine to where it outlives a service or a login."""
+    async def describe_gpus(self, gpus: list[Gpu]) -> None:
+        """Add to a report of the pool, in place, what is too costly for `resources`."""
 
-    async def _detail(self, gpus: list[Gpu]) -> None:
-        """Not public. Add to a report of the pool, in place, what is too costly for `resources`."""
+    async def drain_gpus(self, gpus: Sequence[str], drained: bool) -> None:
+        """Take these GPUs, named by index or UUID, out of the pool, or put them back."""
 
-    async def _drain(self, gpus: Sequence[str], drained: bool) -> None:
-        """Not public. Take these GPUs out of the pool, or put them back."""
+    async def detach(self, pid: int) -> None:
+        """Move a process of the engine to where it outlives a service or a login."""
 
-    async def _apply_quotas(self) -> None:
-        """Not public. The quotas have been reloaded, and `Host._quota` gives the new ones."""
+    async def reload_quotas(self) -> None:
+        """Take up the quotas that `host.quota` gives now."""
 
-    def _refuse(self, spec: Spec) -> None:
-        """Not public. Raise for a field that it cannot honour on any host, before any `check`."""
+    def needs(self, workload: Workload) -> Need | None:
+        """What `admit` would reserve, without reserving it. With None, `admit` is not called."""
+        return Need(key=msgspec.json.encode((workload.spec.resources, workload.spec.isolators)))
 
-    def _asks_for(self, workload: Workload) -> Hashable:
-        """Not public. Containers for which this is equal get the same answer from `admit`."""
-        return msgspec.json.encode((workload.spec.resources, workload.spec.isolators))
+    def held(self, workload: Workload) -> Mapping[str, Fraction]:
+        """How much the container holds of each of the resources that its `Need` names."""
+        return {}
 
-    async def _size(self, workload: Workload) -> Fraction:
-        """Not public. The most that it could be granted, in whole GPUs."""
-        return Fraction(0)
-
-    async def _is_withdrawn(self, workload: Workload) -> bool:
-        """Not public. Whether something that it has reserved may be granted no more."""
+    def needs_engine(self, workload: Workload) -> bool:
+        """Whether the running container depends on an engine, which is then kept running."""
         return False
+
+    async def may_keep(self, workload: Workload) -> bool:
+        """Whether a restart may keep what it holds. If not, it queues again."""
+        return True
+
+    async def track(self, workload: Workload) -> None:
+        """Note that `workload.init_pid` has become known."""
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
         """Take back the state of every recorded container, and remove orphans.

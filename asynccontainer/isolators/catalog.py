@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from graphlib import CycleError, TopologicalSorter
 from importlib import import_module
+from subprocess import Popen
 
 from asynccontainer.errors import Error, SettingsError
-from asynccontainer.isolators import Host, Isolator
+from asynccontainer.isolators.base import Host, Isolator
+from asynccontainer.isolators.host import HostIsolator
 
 ALWAYS_ON = {
     "host": "asynccontainer.isolators.host:HostIsolator",
@@ -14,32 +16,27 @@ ALWAYS_ON = {
     "cgroups": "asynccontainer.isolators.cgroups:CgroupIsolator",
     "privileges": "asynccontainer.isolators.privileges:PrivilegeIsolator",
     "network": "asynccontainer.isolators.network:NetworkIsolator",
+    "network/ports": "asynccontainer.isolators.network.host_ports:PortIsolator",
+    "open-files": "asynccontainer.isolators.open_files:OpenFiles",
     "process": "asynccontainer.isolators.process:ProcessIsolator",
 }
 OPTIONAL = {"gpu/nvidia": "asynccontainer.isolators.gpu:GpuIsolator"}
-
-# What `containerizer` may name besides "native". Each is loaded when a container first asks for it,
-# and takes the place of the isolators above for that container.
-CONTAINERIZERS = {"docker": "asynccontainer.backends.docker:DockerIsolator"}
-BUILT_IN = frozenset({*ALWAYS_ON, *OPTIONAL, *CONTAINERIZERS, "open-files"})
-# The hooks of those isolators that serve such containers too: the budget and the pool.
-SHARED_HOOKS = {
-    "cgroups": {"admit", "release"},
-    "network": {"check", "admit", "release"},
-    "open-files": {"admit", "isolate", "release"},
-    "gpu/nvidia": {
-        *("check", "admit", "release", "prepare", "isolate", "watch", "usage", "explain"),
-        *("_size", "_is_withdrawn"),
-    },
-}
-
+BUILT_IN = frozenset({*ALWAYS_ON, *OPTIONAL})
+HostFactory = Callable[[str], Host]
 
 GROUP = "asynccontainer.isolators"
 
 
 def load_isolators(
-    names: Sequence[str], make_host: Callable[[str], Host], made: Sequence[Isolator] = ()
+    names: Sequence[str], make_host: HostFactory, probe: Popen[bytes] | None = None
 ) -> list[Isolator]:
+    """Our own isolators and those named, in the order of their dependencies.
+
+    `probe` is a process that has been started to try the host. It works while the others load.
+    """
+    first = HostIsolator(make_host(HostIsolator.name))
+    if probe:
+        first.try_early(probe)
     kinds = {name: _load(name, place) for name, place in ALWAYS_ON.items()}
     for name in names:
         if name not in kinds:
@@ -55,12 +52,9 @@ def load_isolators(
     except CycleError as error:
         circle = " -> ".join(error.args[1])
         raise SettingsError(f"isolators require each other in a circle: {circle}") from None
-    at_hand = {isolator.name: isolator for isolator in made}
-    return [at_hand.get(name) or _create(kinds[name], make_host(name)) for name in order]
-
-
-def load_containerizer(name: str, make_host: Callable[[str], Host]) -> Isolator:
-    return _create(_load(name, CONTAINERIZERS[name]), make_host(name))
+    return [
+        first if name == first.name else _create(kinds[name], make_host(name)) for name in order
+    ]
 
 
 def _find(name: str) -> str:

@@ -44,7 +44,7 @@ class HostIsolator(Isolator):
         return self._trial
 
     async def check(self, workload: Workload) -> None:
-        _check_room(self.host._settings.state_dir)
+        _check_room(self.host.settings.state_dir)
         if self._early:
             with suppress(Error):
                 self._refused = await asyncio.shield(self._early)
@@ -63,7 +63,7 @@ class HostIsolator(Isolator):
     def _obstacle(self, workload: Workload) -> str | None:
         for step, code in (self._refused or {}).items():
             if step == "overlay":
-                return _no_overlay(self.host._settings.state_dir, code)
+                return _no_overlay(self.host.settings.state_dir, code)
             if step == "proc":
                 return (
                     f"cannot mount /proc: {os.strerror(code)}\nIf a container or a service hides "

@@ -1,10 +1,10 @@
 """Keeping clear of the limit on open files, at which no container could be ended or removed."""
 
 import asyncio
-from collections.abc import Hashable, Set
+from collections.abc import Set
 
 from asynccontainer.errors import HostError
-from asynccontainer.isolators import Host, Isolator, Waiting, Workload
+from asynccontainer.isolators.base import Host, Isolator, Need, Waiting, Workload
 from asynccontainer.linux.limits import make_room, open_files_limit
 
 # Recovery asks for less, so that whatever one engine could launch, the next can take up.
@@ -20,14 +20,15 @@ class OpenFiles(Isolator):
     """Keeps a container in the queue until the engine has descriptors for it."""
 
     name = "open-files"
+    backends = ("native", "docker")
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._building: set[str] = set()
         self._recheck: asyncio.TimerHandle | None = None
 
-    def _asks_for(self, workload: Workload) -> Hashable:
-        return None
+    def needs(self, workload: Workload) -> Need:
+        return Need(is_precondition=True)
 
     async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
         reserved = max(min(open_files_limit() // 4, _MOST_RESERVED), FOR_A_LAUNCH)

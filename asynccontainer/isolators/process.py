@@ -1,6 +1,6 @@
 """The command, and the environment, folder and user that it starts with."""
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.images.chown_layers import has_single_id
 from asynccontainer.isolators.base import Isolator, Workload
 from asynccontainer.isolators.namespaces import hostname
@@ -22,12 +22,16 @@ class ProcessIsolator(Isolator):
             user=spec.user,
             terminal=DEFAULT_WINDOW if spec.tty else None,
             has_input=spec.stdin,
-            single_id=has_single_id(spec, workload.member),
-            id_map=id_map_of(workload.member),
+            single_id=has_single_id(spec, workload.principal),
+            id_map=id_map_of(workload.principal),
             stop_signal=workload.stop_signal,
             stop_grace=spec.stop_grace,
         )
 
 
-def id_map_of(member: Member | None) -> IdMap | None:
-    return IdMap(uids=member.uids, gids=member.gids, groups=member.groups) if member else None
+def id_map_of(principal: Principal) -> IdMap | None:
+    return (
+        IdMap(uids=principal.uids, gids=principal.gids, groups=principal.groups)
+        if isinstance(principal, Member)
+        else None
+    )

@@ -2,174 +2,184 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
+from fractions import Fraction
+from functools import cache
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from asynccontainer.errors import Error, HostError, error_for
-from asynccontainer.isolators import Isolator, Verdict, Workload, validation
-from asynccontainer.isolators.catalog import CONTAINERIZERS, SHARED_HOOKS
-from asynccontainer.tasks import Tasks, log
+from asynccontainer.isolators import validation
+from asynccontainer.isolators.base import Isolator, Need, Verdict, Workload
+from asynccontainer.tasks import Task, Tasks, log, wait_for_all
 
-# The queue is serial, so a hung `admit` holds everybody up for this long.
-_ADMIT_SECONDS = 2
-# A container's end waits for its totals.
-_USAGE_SECONDS = 2
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+# A method of `Isolator`, which stands for each isolator's own version of it.
+_Hook = Callable[Concatenate[Isolator, _P], Awaitable[_T]]
+
+_MOST_SECONDS: dict[object, float] = {
+    # The queue is serial, so a hung `admit` holds everybody up for this long.
+    Isolator.admit: 2,
+    # A container's end waits for its totals.
+    Isolator.usage: 2,
+}
 
 
 class HookRunner:
-    """`isolators` are in dependency order."""
+    """Some isolators, in dependency order, and the calling of their hooks."""
 
     def __init__(self, isolators: Sequence[Isolator], tasks: Tasks) -> None:
         self.isolators = isolators
-        self._tasks = tasks
-        # A release may wake the queue, which must find the owner's account up to date by then.
-        self.before_release: Callable[[Workload], None] = lambda workload: None
-        # Gives the isolator that stands for another containerizer, which is not among `isolators`.
-        self.containerizer: Callable[[str], Isolator]
-        self._implementers: dict[str, list[Isolator]] = {}
-        self._needs: dict[str, set[str]] = {name: set() for name in CONTAINERIZERS}
+        self.tasks = tasks
+        # All that each requires, directly or not.
+        self._required: dict[str, set[str]] = {}
         for isolator in isolators:
-            indirect = (self._needs[name] for name in isolator.requires)
-            self._needs[isolator.name] = set(isolator.requires).union(*indirect)
+            indirect = (self._required.get(name, ()) for name in isolator.requires)
+            self._required[isolator.name] = set(isolator.requires).union(*indirect)
         # Cancelled calls that have yet to return, by container. They may still take something.
-        self._stragglers: dict[Workload, dict[asyncio.Future[Any], Isolator]] = {}
+        self._stragglers: dict[Workload, dict[Task[Any], Isolator]] = {}
+        self.only = cache(self._only)
+        self._implementers = cache(self._find_implementers)
 
-    def implementers(self, hook: str) -> list[Isolator]:
-        if hook not in self._implementers:
-            default = getattr(Isolator, hook)
-            self._implementers[hook] = [
-                each for each in self.isolators if getattr(type(each), hook) is not default
-            ]
-        return self._implementers[hook]
+    def serving(self, backend: str) -> "HookRunner":
+        """The isolators that serve that backend."""
+        return self.only(*(each.name for each in self.isolators if backend in each.backends))
 
-    def serving(self, hook: str, subject: object = None, *_rest: object) -> list[Isolator]:
-        """The implementers for a call with these arguments."""
-        isolators = self.implementers(hook)
-        if not isinstance(subject, Workload) or subject.spec.containerizer == "native":
-            return isolators
-        shared = [each for each in isolators if hook in SHARED_HOOKS.get(each.name, ())]
-        maker = self.containerizer(subject.spec.containerizer)
-        is_its_own = getattr(type(maker), hook) is not getattr(Isolator, hook)
-        return [*shared, maker] if is_its_own else shared
-
-    async def phase(
-        self, hook: str, *arguments: object, among: Sequence[Isolator] | None = None
-    ) -> dict[str, Any]:
+    async def run(self, hook: _Hook[_P, _T], *args: _P.args, **_: _P.kwargs) -> dict[str, _T]:
         """The results by isolator, in a fixed order. The first failure cancels the others."""
-        isolators = self.serving(hook, *arguments) if among is None else among
-        results = await self._run(hook, arguments, isolators, self._requires, keep_going=False)
+        isolators = self._implementers(hook)
+        results = await self._call_all(hook, args, isolators, keep_going=False)
         return {each.name: results[each.name] for each in isolators}
 
-    async def survey(
-        self, hook: str, *arguments: object, among: Sequence[Isolator] | None = None
-    ) -> dict[str, Any]:
-        """The results of those that did not fail."""
-        isolators = self.serving(hook, *arguments) if among is None else among
-        results = await self._run(hook, arguments, isolators, self._requires, keep_going=True)
-        for failure in _failures(results).values():
+    async def survey(self, hook: _Hook[_P, _T], *args: _P.args, **_: _P.kwargs) -> dict[str, _T]:
+        """The results of those that did not fail. Failures are logged."""
+        isolators = self._implementers(hook)
+        results = await self._call_all(hook, args, isolators, keep_going=True)
+        failures = _failures(results)
+        for failure in failures.values():
             log.warning("%s", failure)
-        ordered = {each.name: results[each.name] for each in isolators}
-        return {name: answer for name, answer in ordered.items() if not isinstance(answer, Error)}
+        return {each.name: results[each.name] for each in isolators if each.name not in failures}
 
-    async def undo(self, workload: Workload, *, release: bool = True) -> Error | None:
-        """Clean up in reverse order, then release whatever is safe to. Gives the first failure."""
-        stuck = await self._await_stragglers(workload)
-        cleaners = [each for each in self.serving("cleanup", workload) if each.name not in stuck]
-        failures = stuck | _failures(
-            await self._run("cleanup", (workload,), cleaners, self._serves, keep_going=True)
-        )
-        if release and not failures:
-            self.before_release(workload)
-        # A GPU, say, stays reserved until the cgroup that its isolator requires is empty,
-        # or another containerizer has removed the container.
-        maker = workload.spec.containerizer
-        releasers = [
-            each
-            for each in self.serving("release", workload)
-            if release and not failures.keys() & {each.name, maker, *self._needs[each.name]}
-        ]
-        failures |= _failures(
-            await self._run("release", (workload,), releasers, self._serves, keep_going=True)
-        )
-        return next(iter(failures.values()), None)
+    def needs(self, workload: Workload) -> dict[str, Need]:
+        """What the container needs, by the isolator whose `admit` is to be asked for it."""
+        needs = {each.name: each.needs(workload) for each in self._implementers(Isolator.admit)}
+        return {name: need for name, need in needs.items() if need is not None}
 
-    def watch(self, workload: Workload, act: Callable[[Verdict], None]) -> Callable[[], None]:
+    def held(self, workload: Workload) -> dict[str, Fraction]:
+        """The amount of each named resource that the container holds."""
+        parts = (each.held(workload) for each in self._implementers(Isolator.held))
+        return {name: amount for part in parts for name, amount in part.items()}
+
+    def needs_engine(self, workload: Workload) -> bool:
+        """Whether any isolator needs an engine to stay beside the running container."""
+        isolators = self._implementers(Isolator.needs_engine)
+        return any(each.needs_engine(workload) for each in isolators)
+
+    def watch(self, workload: Workload, end: Callable[[Verdict], None]) -> Callable[[], None]:
         """Start every `watch`, and give the function that ends them."""
 
         async def watch(isolator: Isolator) -> None:
-            if verdict := await _call(isolator, "watch", (workload,)):
-                act(verdict)
+            if verdict := await _call(isolator, Isolator.watch, (workload,)):
+                end(verdict)
 
-        watchers = self.serving("watch", workload)
-        calls = {self._tasks.background(watch(each)): each for each in watchers}
+        watchers = self._implementers(Isolator.watch)
+        calls = {self.tasks.background(watch(each)): each for each in watchers}
         return lambda: self._abandon(calls, workload)
 
-    def _requires(self, isolator: Isolator, other: Isolator) -> bool:
-        return other.name in self._needs[isolator.name]
+    async def undo(self, workload: Workload, release: Callable[[], None] | None) -> Error | None:
+        """Clean up in reverse order, and give the first failure.
 
-    def _serves(self, isolator: Isolator, other: Isolator) -> bool:
-        return isolator.name in self._needs[other.name]
+        With `release`, whatever is safe to release is too. If that is all, it is called first.
+        """
+        stuck = await self._await_stragglers(workload)
+        cleaners = [each for each in self._implementers(Isolator.cleanup) if each.name not in stuck]
+        failures = stuck | await self._undo(Isolator.cleanup, workload, cleaners)
+        if release:
+            if not failures:
+                release()  # An isolator may wake the queue, which must find the books up to date.
+            # A GPU, say, stays held until the cgroup that its isolator requires is empty.
+            releasers = [
+                each
+                for each in self._implementers(Isolator.release)
+                if not failures.keys() & {each.name, *self._required[each.name]}
+            ]
+            failures |= await self._undo(Isolator.release, workload, releasers)
+        return next(iter(failures.values()), None)
 
-    async def _run(
+    def forget(self, workload: Workload) -> None:
+        """Drop what is kept of a request that was refused."""
+        self._stragglers.pop(workload, None)
+
+    def _only(self, *names: str) -> "HookRunner":
+        part = HookRunner([each for each in self.isolators if each.name in names], self.tasks)
+        part._required, part._stragglers = self._required, self._stragglers
+        return part
+
+    def _find_implementers(self, hook: Callable[..., object]) -> list[Isolator]:
+        return [each for each in self.isolators if getattr(type(each), hook.__name__) is not hook]
+
+    async def _undo(
+        self, hook: _Hook[[Workload], None], workload: Workload, isolators: Sequence[Isolator]
+    ) -> dict[str, Error]:
+        calls = self._call_all(hook, (workload,), isolators, keep_going=True, in_reverse=True)
+        return _failures(await calls)
+
+    async def _call_all(
         self,
-        hook: str,
+        hook: Callable[..., object],
         arguments: Sequence[object],
         isolators: Collection[Isolator],
-        waits_for: Callable[[Isolator, Isolator], bool],
         *,
         keep_going: bool,
+        in_reverse: bool = False,
     ) -> dict[str, Any]:
         """With `keep_going`, a failure is given as that isolator's result."""
+
+        def waits_for(one: Isolator, other: Isolator) -> bool:
+            later, earlier = (other, one) if in_reverse else (one, other)
+            return earlier.name in self._required[later.name]
+
         now = asyncio.get_running_loop().time
         subject = arguments[0] if arguments else None
         results: dict[str, Any] = {}
         unfinished = list(isolators)
-        calls: dict[asyncio.Future[Any], Isolator] = {}
+        calls: dict[Task[Any], Isolator] = {}
         deadlines: dict[Isolator, float] = {}
-
-        def settle(call: asyncio.Future[Any], isolator: Isolator) -> None:
-            results[isolator.name] = result = _result(call, isolator, hook)
-            unfinished.remove(isolator)
-            if isinstance(result, Error) and not keep_going:
-                raise result
-
         try:
             while unfinished:
-                left = len(unfinished)
-                for each in list(unfinished):
-                    if each in deadlines or any(waits_for(each, other) for other in unfinished):
-                        continue
-                    call = self._tasks.begin(_call(each, hook, arguments))
-                    if call.done():
-                        settle(call, each)
-                    else:
-                        calls[call], deadlines[each] = each, now() + _allowance(each, hook)
-                if len(unfinished) < left:  # Others may have waited for those.
-                    continue
+                for each in unfinished:
+                    if each not in deadlines and not any(waits_for(each, o) for o in unfinished):
+                        calls[self.tasks.start(_call(each, hook, arguments))] = each
+                        deadlines[each] = now() + _seconds_for(each, hook)
                 patience = min(deadlines[each] for each in calls.values()) - now()
                 await asyncio.wait(
-                    calls,
+                    [call.outcome for call in calls],
                     timeout=None if math.isinf(patience) else patience,
                     return_when=asyncio.FIRST_COMPLETED,
                 )
                 for call, each in list(calls.items()):
                     if call.done() or now() >= deadlines[each]:
+                        results[each.name] = result = _result(call, each, hook)
                         self._abandon({call: calls.pop(call)}, subject)
-                        settle(call, each)
+                        unfinished.remove(each)
+                        if isinstance(result, Error) and not keep_going:
+                            raise result
         finally:
             self._abandon(calls, subject)
         return results
 
-    def _abandon(self, calls: Mapping[Any, Isolator], subject: object) -> None:
+    def _abandon(self, calls: Mapping[Task[Any], Isolator], subject: object) -> None:
         for call, isolator in calls.items():
-            if call.cancel() and isinstance(subject, Workload):
+            call.cancel()
+            if not call.done() and isinstance(subject, Workload):
                 self._stragglers.setdefault(subject, {})[call] = isolator
 
     async def _await_stragglers(self, workload: Workload) -> dict[str, Error]:
         """Name the isolators that cannot be cleaned up yet, since a call of theirs still runs."""
-        calls = self._stragglers.pop(workload, {})
+        calls = self._stragglers.get(workload, {})
         if waiting := [call for call in calls if not call.done()]:
-            await asyncio.wait(waiting, timeout=max(calls[call].deadline for call in waiting))
+            await wait_for_all(waiting, max(calls[call].deadline for call in waiting))
+        self._stragglers.pop(workload, None)
         self._abandon(calls, workload)
         return {
             isolator.name: Error(f"a hook of the {isolator.name} isolator ignores its cancellation")
@@ -177,39 +187,38 @@ class HookRunner:
             if not call.done()
         }
 
-    def forget(self, workload: Workload) -> None:
-        self._stragglers.pop(workload, None)
 
-
-def _allowance(isolator: Isolator, hook: str) -> float:
-    if hook == "provision":
+def _seconds_for(isolator: Isolator, hook: object) -> float:
+    if hook is Isolator.provision:
         return math.inf
-    most = {"admit": _ADMIT_SECONDS, "usage": _USAGE_SECONDS}.get(hook, math.inf)
-    return min(isolator.deadline, most)
+    return min(isolator.deadline, _MOST_SECONDS.get(hook, math.inf))
 
 
-async def _call(isolator: Isolator, hook: str, arguments: Sequence[object]) -> Any:
+async def _call(
+    isolator: Isolator, hook: Callable[..., object], arguments: Sequence[object]
+) -> Any:
+    own: Callable[..., Coroutine[Any, Any, object]] = getattr(isolator, hook.__name__)
     try:
-        return validation.checked(isolator, hook, await getattr(isolator, hook)(*arguments))
+        return validation.checked(isolator, hook.__name__, await own(*arguments))
     except SystemExit as request:  # It would stop the event loop.
         raise RuntimeError(f"it called exit({request.code!r})") from request
     finally:
         if arguments and isinstance(arguments[0], Workload):
-            validation.check_stored(isolator, hook, arguments[0])
+            validation.check_stored(isolator, hook.__name__, arguments[0])
 
 
-def _result(call: asyncio.Future[Any], isolator: Isolator, hook: str) -> Any:
+def _result(call: Task[Any], isolator: Isolator, hook: Callable[..., object]) -> Any:
     """What the hook gave, or the Error that stands for its failure."""
-    subject = f"the {isolator.name} isolator's {hook}"
+    subject = f"the {isolator.name} isolator's {hook.__name__}"
     if not call.done():
-        return HostError(f"{subject} did not finish in {_allowance(isolator, hook):g} s")
-    if call.cancelled():
+        return HostError(f"{subject} did not finish in {_seconds_for(isolator, hook):g} s")
+    if call.outcome.cancelled():
         return Error(f"{subject} was cancelled")
-    error = call.exception()
+    error = call.outcome.exception()
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if error is None or isinstance(error, Error):
-        return error or call.result()
+        return error or call.outcome.result()
     log.debug("%s failed", subject, exc_info=error)
     cause = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
     text = f"{subject} failed: {' '.join(cause.split())[:1000]}"

@@ -3,13 +3,15 @@
 import marshal
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from asynccontainer.errors import Error
-from asynccontainer.isolators import Isolator, Plan, Verdict, Waiting, Workload
+from asynccontainer.isolators.base import Isolator, Verdict, Waiting, Workload
 from asynccontainer.isolators.catalog import BUILT_IN
+from asynccontainer.runtime.plan import Plan
 
 _RETURNS: dict[str, type] = {
     "admit": Waiting,
@@ -33,6 +35,8 @@ def checked(isolator: Isolator, hook: str, answer: Any) -> Any:
     try:
         if kind is Plan:
             marshal.dumps(msgspec.to_builtins(answer, builtin_types=[bytes], enc_hook=os.fspath))
+        elif isinstance(answer, Waiting):
+            return replace(_as_stored(replace(answer, need=None), Waiting), need=answer.need)
         elif kind is not Mapping:
             return _as_stored(answer, kind)
     except _UNFIT as error:
@@ -44,7 +48,7 @@ def check_stored(isolator: Isolator, hook: str, workload: Workload) -> None:
     """Take out what the hook has left that no record could hold, and raise if there was any."""
     if isolator.name in BUILT_IN:
         return
-    state = workload._states.get(isolator.name, {})
+    state = workload.state_of(isolator.name)
     keys = [key for key, value in state.items() if not _fits({key: value}, dict[str, Any])]
     for key in keys:
         del state[key]

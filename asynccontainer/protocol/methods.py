@@ -71,7 +71,7 @@ class Service(Protocol):
         """
 
     async def exec(self, ref: str, request: ExecRequest) -> socket.socket:
-        """Start a command in a running container. `runtime.exec.session` has what the socket says."""
+        """Start a command in a running container, and give its exec channel."""
 
     async def input(self, ref: str, once: bool) -> socket.socket:
         """The socket says `input` with its pipe or terminal. With `once`, a pipe is given away."""

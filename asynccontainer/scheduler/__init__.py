@@ -1,1 +1,1 @@
-"""Who may ask for what, and who goes next."""
+"""Whom to start next. Pure code: it does no I/O, and is told the time."""

@@ -1,174 +1,185 @@
 """What each user has in the engine now, and whether its quota leaves room for more."""
 
-import os
+import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import Member, Principal, uid_of
 from asynccontainer.auth.quotas import Quota, Quotas
 from asynccontainer.errors import Error
-from asynccontainer.isolators import Workload
-from asynccontainer.scheduler.allocator import show_size
+from asynccontainer.scheduler.request import PARTS_OF_CPU, Caps, Request
+from asynccontainer.spec.units import show_size
 
 _BOUNDLESS = Quota(queued=None, priority=(1 << 31) - 1)
 _REMEDY = "or ask the administrator for a higher quota"
-# The caps in a spec that count against the quota of the same name.
-_CAPS = ("cpus", "memory", "pids")
 
 
 @dataclass(eq=False)
 class Account:
+    """One user's containers, and the sums of what they hold."""
+
     uid: int
-    # Those that have no outcome yet, and those that hold a reservation, with what each counts.
-    live: set[Workload] = field(default_factory=set)
-    held: dict[Workload, dict[str, Fraction]] = field(default_factory=dict)
-    # The sums over `held`, by the key of the quota.
+    # The ids of those that have no outcome yet.
+    live: set[str] = field(default_factory=set)
+    # What each of those that hold resources counts, by the key of the quota, and the sums.
+    held: dict[str, dict[str, Fraction]] = field(default_factory=dict)
     used: dict[str, Fraction] = field(default_factory=lambda: defaultdict(Fraction))
 
     @property
-    def gpus(self) -> Fraction:
-        return self.used["gpus"]
-
-    @property
     def waiting(self) -> int:
+        """How many of its containers hold nothing yet."""
         return len(self.live) - sum(each in self.live for each in self.held)
 
 
 class Accounts:
-    """`recent` gives what a user id has lately used."""
+    """Every user's account and quota."""
 
-    def __init__(
-        self, quotas: Quotas | None = None, recent: Callable[[int], float] = lambda uid: 0
-    ) -> None:
-        self.recent = recent
-        self._own = Account(os.geteuid())
-        self._accounts = {self._own.uid: self._own}
-        self.use(quotas or Quotas())
+    def __init__(self, quotas: Quotas) -> None:
+        self._accounts: dict[int, Account] = {}
+        self.use(quotas)
 
     def use(self, quotas: Quotas) -> None:
-        self.quotas = quotas
+        """Take up new quotas."""
+        self._quotas = quotas
         self._known: dict[Member, Quota] = {}
 
-    @property
-    def has_members(self) -> bool:
-        return len(self._accounts) > 1
+    def of(self, principal: Principal) -> Account:
+        """That user's account."""
+        uid = uid_of(principal)
+        return self._accounts.get(uid) or self._accounts.setdefault(uid, Account(uid))
 
-    def of(self, workload: Workload) -> Account:
-        if (member := workload.member) is None:
-            return self._own
-        if member.uid not in self._accounts:
-            self._accounts[member.uid] = Account(member.uid)
-        return self._accounts[member.uid]
-
-    def quota(self, workload: Workload) -> Quota:
-        if (member := workload.member) is None:
+    def quota(self, principal: Principal) -> Quota:
+        """That user's quota as it is now."""
+        if not isinstance(principal, Member):
             return _BOUNDLESS
-        if member not in self._known:
-            self._known[member] = self.quotas.of(member)
-        return self._known[member]
+        if principal not in self._known:
+            self._known[principal] = self._quotas.of(principal)
+        return self._known[principal]
 
-    def enter(self, workload: Workload) -> None:
-        self.of(workload).live.add(workload)
-
-    def leave(self, workload: Workload) -> None:
-        self.of(workload).live.discard(workload)
-
-    def hold(self, workload: Workload, gpus: Fraction) -> None:
-        self.release(workload)
-        account = self.of(workload)
-        account.held[workload] = amounts = _amounts(workload, gpus)
+    def hold(self, request: Request) -> None:
+        """Count a request against its owner's quota."""
+        self.release(request)
+        account = self.of(request.principal)
+        account.held[request.id] = amounts = _amounts(request)
         for key, amount in amounts.items():
             account.used[key] += amount
 
-    def release(self, workload: Workload) -> None:
-        account = self.of(workload)
-        for key, amount in account.held.pop(workload, {}).items():
+    def release(self, request: Request) -> None:
+        """Stop counting a request."""
+        account = self.of(request.principal)
+        for key, amount in account.held.pop(request.id, {}).items():
             account.used[key] -= amount
 
-    def priority(self, workload: Workload) -> int:
-        return min(workload.spec.priority, self.quota(workload).priority)
-
-    def check_new(self, workload: Workload) -> None:
-        """Refuse a submission that its quota rules out. It is not entered yet."""
-        quota, priority = self.quota(workload), workload.spec.priority
+    def check_new(self, principal: Principal, priority: int) -> None:
+        """Refuse a submission that its quota rules out. It is not among the live ones yet."""
+        quota = self.quota(principal)
         # 0 is what a spec has that says nothing. Under a negative quota it is lowered instead.
         if priority and priority > quota.priority:
             raise Error(
-                f"priority {priority} is above {_name(workload, 'priority', quota.priority)}\n"
+                f"priority {priority} is above {_name(principal, 'priority', quota.priority)}\n"
                 f"Give a lower priority, {_REMEDY}."
             )
         if quota.containers == 0:
             raise Error(
-                f"{_name(workload, 'containers', 0)} allows none\n"
+                f"{_name(principal, 'containers', 0)} allows none\n"
                 "Ask the administrator for a higher quota."
             )
         # Under a quota of 0 it may still run at once.
-        if quota.queued is not None and self.of(workload).waiting >= max(quota.queued, 1):
-            raise _full_queue(workload, quota.queued)
+        if quota.queued is not None and self.of(principal).waiting >= max(quota.queued, 1):
+            raise _full_queue(principal, quota.queued)
 
-    def check_size(self, workload: Workload, gpus: Fraction) -> None:
-        for key, (amount, most) in self._counted(workload, gpus).items():
+    def check_size(self, request: Request) -> None:
+        """Refuse a request that is larger than its owner's whole quota."""
+        for key, (amount, most) in self._counted(request).items():
             if amount > most:
                 raise Error(
                     f"a request for {_count(key, amount)} can never fit "
-                    f"{_name(workload, key, float(most))}\nAsk for less, {_REMEDY}."
+                    f"{_name(request.principal, key, float(most))}\nAsk for less, {_REMEDY}."
                 )
 
-    def refusal_to_wait(self, workload: Workload) -> Error | None:
-        return _full_queue(workload, 0) if self.quota(workload).queued == 0 else None
+    def refusal_to_wait(self, principal: Principal) -> Error | None:
+        """The error for a request that has to wait, if its owner's quota lets none."""
+        return _full_queue(principal, 0) if self.quota(principal).queued == 0 else None
 
-    def could_fit(self, workload: Workload, gpus: Fraction) -> bool:
-        return all(amount <= most for amount, most in self._counted(workload, gpus).values())
+    def could_fit(self, request: Request) -> bool:
+        """Whether the request would be within its quota if its owner held nothing."""
+        return all(amount <= most for amount, most in self._counted(request).values())
 
-    def compete(self, first: tuple[Workload, Fraction], second: tuple[Workload, Fraction]) -> bool:
-        """Whether `second` uses a quota that is too full for `first`. Each comes with its GPUs."""
-        used, taken = self.of(first[0]).used, self._counted(*second)
+    def is_counted(self, request: Request) -> bool:
+        """Whether the request takes some of a quota on GPUs, CPUs, memory or pids."""
+        return bool(self._counted(request))
+
+    def compete(self, first: Request, second: Request) -> bool:
+        """Whether `second` uses a quota that is too full for `first`."""
+        used, taken = self.of(first.principal).used, self._counted(second)
         return any(
             key in taken and used[key] + amount > most
-            for key, (amount, most) in self._counted(*first).items()
+            for key, (amount, most) in self._counted(first).items()
         )
 
-    def obstacle(self, workload: Workload, gpus: Fraction, yields: bool = False) -> str | None:
-        """The waiting message, if a quota binds. With `yields`, an earlier request has the room."""
-        quota, account = self.quota(workload), self.of(workload)
+    def room(self, principal: Principal, gpus: Fraction) -> tuple[float, float, float] | None:
+        """The largest caps that the quota allows beside that many GPUs. None if it allows none."""
+        quota, account = self.quota(principal), self.of(principal)
         if quota.containers is not None and len(account.held) >= quota.containers:
-            name = _name(workload, "containers", quota.containers)
+            return None
+        if gpus and quota.gpus is not None and account.used["gpus"] + gpus > _exact(quota.gpus):
+            return None
+
+        def left(key: str, unit: int = 1) -> float:
+            most = getattr(quota, key)
+            if most is None:
+                return math.inf
+            return max(math.floor((_exact(most) - account.used[key]) * unit), 0)
+
+        return left("cpus", PARTS_OF_CPU), left("memory"), left("pids")
+
+    def obstacle(self, request: Request, *, yields: bool = False) -> str | None:
+        """The waiting message, if a quota binds. With `yields`, an earlier request has the room."""
+        principal = request.principal
+        quota, account = self.quota(principal), self.of(principal)
+        if quota.containers is not None and len(account.held) >= quota.containers:
+            name = _name(principal, "containers", quota.containers)
             return f"waiting for room in {name}: {len(account.held)} in use"
-        for key, (amount, most) in self._counted(workload, gpus).items():
+        for key, (amount, most) in self._counted(request).items():
             if yields or account.used[key] + amount > most:
-                cause = (
-                    f"it needs {_count(key, amount)}, with {_show(key, account.used[key])} in use"
-                )
+                in_use = _show(key, account.used[key])
+                cause = f"it needs {_count(key, amount)}, with {in_use} in use"
                 if yields:
                     cause = "an earlier, larger request comes first"
-                return f"waiting for room in {_name(workload, key, float(most))}: {cause}"
+                return f"waiting for room in {_name(principal, key, float(most))}: {cause}"
         return None
 
-    def _counted(self, workload: Workload, gpus: Fraction) -> dict[str, tuple[Fraction, Fraction]]:
+    def _counted(self, request: Request) -> dict[str, tuple[Fraction, Fraction]]:
         """For each quota that the request counts against: its amount, and the quota."""
-        quota = self.quota(workload)
+        quota = self.quota(request.principal)
         return {
             key: (amount, _exact(most))
-            for key, amount in _amounts(workload, gpus).items()
+            for key, amount in _amounts(request).items()
             if (most := getattr(quota, key)) is not None
         }
 
 
-def _amounts(workload: Workload, gpus: Fraction) -> dict[str, Fraction]:
-    caps = {key: getattr(workload.spec.resources, key) for key in _CAPS if workload.member}
-    return ({"gpus": gpus} if gpus else {}) | {key: _exact(cap) for key, cap in caps.items() if cap}
+def _amounts(request: Request) -> dict[str, Fraction]:
+    cpus, memory, pids = request.caps if isinstance(request.principal, Member) else Caps()
+    amounts = {"gpus": request.gpus}
+    if cpus or memory or pids:
+        amounts |= {
+            "cpus": Fraction(cpus, PARTS_OF_CPU),
+            "memory": Fraction(memory),
+            "pids": Fraction(pids),
+        }
+    return {key: amount for key, amount in amounts.items() if amount}
 
 
 def _exact(number: float) -> Fraction:
     return Fraction(str(number))  # As written: 0.3 is three tenths.
 
 
-def _name(workload: Workload, key: str, value: float) -> str:
-    assert workload.member
+def _name(principal: Principal, key: str, value: float) -> str:
+    assert isinstance(principal, Member)
     shown = show_size(int(value)) if key == "memory" else f"{value:.10g}"
-    return f"{workload.member.name}'s quota ({key} = {shown})"
+    return f"{principal.name}'s quota ({key} = {shown})"
 
 
 def _show(key: str, amount: Fraction) -> str:
@@ -184,8 +195,8 @@ def _count(key: str, amount: Fraction) -> str:
     return f"{_show(key, amount)} {noun}{'' if amount == 1 else 's'}"
 
 
-def _full_queue(workload: Workload, most: int) -> Error:
+def _full_queue(principal: Principal, most: int) -> Error:
     return Error(
-        f"{_name(workload, 'queued', most)} lets no more requests wait\n"
+        f"{_name(principal, 'queued', most)} lets no more requests wait\n"
         f"Try again when fewer wait or run, {_REMEDY}."
     )

@@ -1,58 +1,75 @@
-"""The queue's policy: by priority, then the user who holds and has used the least, then arrival.
+"""The queue's order: by priority, then the user who holds and has used the least, then arrival.
 
 Users' places change with every grant, so a large request might never stay first for long enough.
 One that has been passed often is overdue, and stays ahead of its equals until it is admitted.
 """
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
-from asynccontainer.scheduler.accounting import Account, Accounts
-
-if TYPE_CHECKING:
-    from asynccontainer.engine.admission import Ticket
+from asynccontainer.scheduler.accounting import Accounts
+from asynccontainer.scheduler.allocator import BUDGETED
+from asynccontainer.scheduler.queue import Least, Order
+from asynccontainer.scheduler.request import Grant, Request
 
 MOST_PASSES = 8
 
 
-class FairShare:
-    def __init__(self, accounts: Accounts) -> None:
+class Policy:
+    """Who goes first. `recent` gives the GPU time that a user id has lately used."""
+
+    def __init__(self, accounts: Accounts, recent: Callable[[int], float]) -> None:
         self._accounts = accounts
+        self._recent = recent
 
-    def rank(self, ticket: "Ticket") -> tuple[float, ...]:
-        """The lowest goes first. Among one user's tickets it must agree with their own order."""
-        if ticket.is_overdue:
-            return -ticket.priority, 0, ticket.sequence
-        account = ticket.line.account
-        recent = self._accounts.recent(account.uid)
-        return -ticket.priority, 1, float(account.gpus), recent, len(account.held), ticket.sequence
+    def order(self, least: Least) -> Order:
+        """The order among one user's requests, lowest first."""
+        return least.urgency, least.sequence
 
-    def note_grant(self, granted: "Ticket", heads: Iterable["Ticket"]) -> None:
+    def own_rank(self, request: Request) -> Order:
+        """Like `order`, with overdue requests first among their priority."""
+        urgency, *rest = self.order(Least.of(request))
+        return (urgency, 0, request.sequence) if is_overdue(request) else (urgency, 1, *rest)
+
+    def rank(self, request: Request) -> Order:
+        """The order among all requests. It agrees with `own_rank`."""
+        own = self.own_rank(request)
+        if is_overdue(request):
+            return own
+        account = self._accounts.of(request.principal)
+        share = float(account.used["gpus"]), self._recent(account.uid), len(account.held)
+        return *own[:2], *share, *own[2:]
+
+    def note_grant(self, grant: Grant, heads: Iterable[Request]) -> None:
         """Count a pass for each user's first request that wanted the same, and had come earlier."""
-        taken = _taken_by(granted)
-        passed: dict[Account, Ticket] = {}
-        for ticket in heads:
-            if ticket.priority != granted.priority or ticket.sequence > granted.sequence:
+        granted, accounts = grant.request, self._accounts
+        taken = {*grant.held, *granted.claims, *_capped(granted)}
+        passed: dict[int, Request] = {}
+        for head in sorted(heads, key=self.own_rank):
+            if head.priority != granted.priority or head.sequence > granted.sequence:
                 continue
-            account = ticket.line.account
-            if account is granted.line.account:
-                sizes = (ticket.workload, ticket.gpus), (granted.workload, granted.gpus)
-                if ticket.is_over_quota and self._accounts.compete(*sizes):
-                    ticket.passes_by_owner += 1
-            elif not taken.isdisjoint(ticket.claims):
-                passed[account] = min(ticket, passed.get(account, ticket))
-        for ticket in passed.values():
-            ticket.passes += 1
-            ticket.is_overdue = ticket.passes >= MOST_PASSES
+            account, is_over_quota = accounts.of(head.principal), accounts.obstacle(head)
+            if account is accounts.of(granted.principal):
+                head.passes_by_owner += bool(is_over_quota and accounts.compete(head, granted))
+            elif not is_over_quota and not taken.isdisjoint(_wanted(head)):
+                passed.setdefault(account.uid, head)
+        for head in passed.values():
+            head.passes += 1
 
-    def saves_up(self, ticket: "Ticket") -> bool:
+    def blocks_backfill(self, request: Request) -> bool:
         """Whether its owner's later requests must now leave it room in their quota."""
-        is_due = ticket.is_over_quota and ticket.passes_by_owner >= MOST_PASSES
-        return is_due and self._accounts.could_fit(ticket.workload, ticket.gpus)
+        is_due = request.passes_by_owner >= MOST_PASSES and self._accounts.obstacle(request)
+        return bool(is_due) and self._accounts.could_fit(request)
 
 
-def _taken_by(ticket: "Ticket") -> set[str]:
-    """Named as in `Waiting.resources`."""
-    workload = ticket.workload
-    stated = {name for name in ("cpus", "memory") if getattr(workload.spec.resources, name)}
-    return ticket.claims | stated | {f"gpu:{uuid}" for uuid in workload.gpus}
+def is_overdue(request: Request) -> bool:
+    """Whether other users' later requests have passed it too often."""
+    return request.passes >= MOST_PASSES
+
+
+def _capped(request: Request) -> set[str]:
+    return {name for name in BUDGETED if getattr(request.caps, name)}
+
+
+def _wanted(request: Request) -> set[str]:
+    named = (need.resources for need in request.needs.values())
+    return request.claims.union(_capped(request), *named)

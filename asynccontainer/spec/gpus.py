@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -113,6 +113,18 @@ class GpuRequest(msgspec.Struct, frozen=True, kw_only=True):
     mig: Annotated[str | None, _PROFILE] = None
     memory: Annotated[int | None, _MEMORY] = None
     cpu_affinity: Annotated[bool, BOOLEAN] = False
+
+    def limits(self, uuids: Sequence[str]) -> dict[str, str]:
+        """How a container has these GPUs, and what holds it to its part of them."""
+        if self.mps:
+            mode, limit = "mps", "cooperative"
+        elif self.fraction < 1:
+            mode, limit = "time_sliced", "none"
+        elif self.mig or any(str(name).startswith("MIG-") for name in (*uuids, *self.devices)):
+            mode, limit = "mig", "enforced"
+        else:
+            mode, limit = "whole", "exclusive"
+        return {"mode": mode, "compute": limit, "memory": "enforced" if self.memory else limit}
 
     @property
     def fraction(self) -> Fraction:

@@ -2,12 +2,14 @@
 
 import resource
 import stat
+from math import inf
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
 from asynccontainer.linux.capabilities import NAMES
+from asynccontainer.spec import units
 from asynccontainer.spec.forms import (
     TEXT,
     Form,
@@ -112,3 +114,29 @@ RLIMITS = Form(
         "additionalProperties": False,
     },
 )
+
+
+DEFAULT_CAPABILITIES = (
+    "AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE",
+    "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT",
+)  # fmt: skip
+# Soft and hard, by name.
+DEFAULT_RLIMITS: dict[str, tuple[float, float]] = {
+    "as": (inf, inf),
+    "core": (0, inf),
+    "cpu": (inf, inf),
+    "data": (inf, inf),
+    "fsize": (inf, inf),
+    "memlock": (8 * units.MIB, 8 * units.MIB),
+    "msgqueue": (819_200, 819_200),
+    "nice": (0, 0),
+    # Enough for data loaders, yet few enough for programs that close every possible descriptor.
+    "nofile": (65_536, 524_288),
+    # Counted by user across the whole host, so resources.pids is the one to use.
+    "nproc": (inf, inf),
+    "rss": (inf, inf),
+    "rtprio": (0, 0),
+    "rttime": (inf, inf),
+    "sigpending": (65_536, 65_536),
+    "stack": (8 * units.MIB, inf),
+}

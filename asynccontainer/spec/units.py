@@ -124,3 +124,8 @@ def duration(*, may_be_zero: bool) -> Form:
 
     bound = {"minimum" if may_be_zero else "exclusiveMinimum": 0}
     return plain(read, type=["number", "string"], pattern=_pattern(_NUMBER, _DURATION), **bound)
+
+
+def show_size(size: int) -> str:
+    """A number of bytes in words, such as "1.5 GiB"."""
+    return f"{size / (1 << 30):.4g} GiB" if size >= 1 << 30 else f"{size / (1 << 20):.4g} MiB"

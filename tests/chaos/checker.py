@@ -12,7 +12,9 @@ from typing import NamedTuple
 # What a client may be told in place of a result, and the blows that excuse it.
 EXCUSES = {
     # The refusal of a submission. What was accepted must wait for room.
-    r"^cannot write to \S+/state(/state.db)?: .*(No space left|disk is full)": {"disk"},
+    r"^(asynccontainer: )?cannot write to \S+/state(/state.db)?: .*(No space left|disk is full)": {
+        "disk"
+    },
     r"the agent ended while starting the command": {"agent"},
     r"keeps going away|ends as soon as it starts": {"agent"},
 }

@@ -11,7 +11,7 @@ KINDS = {
     "spare": r"asynccontainer: spare",
     "init": r"asynccontainer: init",
     "launcher": r"asynccontainer: launcher|.*\bruntime\.launcher",
-    "NVML helper": r".*\bgpu\.\w*helper",
+    "NVML helper": r".*\bgpu\.\w+\.helper",
     "pull worker": r".*\bimages\.worker",
     "agent": r".* -m asynccontainer[. ]agent",
     "client": r".* -m (tests\.chaos\.client|asynccontainer launch)",

@@ -4,6 +4,7 @@ import signal
 import psutil
 import pytest
 
+from asynccontainer import LaunchError
 from asynccontainer.spec import parse_spec
 from tests.support.needs import IS_ROOT
 from tests.support.site import first_output, launch, output, run, sh
@@ -116,13 +117,12 @@ async def test_an_unknown_user_fails_the_launch(engine):
     assert "no user 'no-such-user'" in status.message
 
 
-async def test_a_volume_that_has_gone_by_the_launch_is_named(engine, tmp_path):
+async def test_a_volume_that_has_gone_by_the_submission_is_named(engine, tmp_path):
     (tmp_path / "gone").mkdir()
     spec = parse_spec(sh("true", volumes=[f"{tmp_path}/gone:/v"]))
     (tmp_path / "gone").rmdir()
-    status = await engine.wait((await engine.submit(spec, id="a" * 12)).id)
-    assert status.reason == "launch_failed"
-    assert f"{tmp_path}/gone" in status.message
+    with pytest.raises(LaunchError, match=f"{tmp_path}/gone"):
+        await engine.submit(spec, id="a" * 12)
 
 
 @pytest.mark.needs_subordinate_ids

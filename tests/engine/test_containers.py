@@ -9,9 +9,8 @@ import psutil
 import pytest
 
 from asynccontainer import Error, NotFoundError, SpecError
-from asynccontainer.engine.transitions import TRANSITIONS, Event, InvalidTransition, advance
+from asynccontainer.engine.transitions import STATES, TRANSITIONS, Phase
 from asynccontainer.spec import parse_spec
-from asynccontainer.status import State
 from tests.support.site import init_of, launch, run, sh
 
 
@@ -21,12 +20,13 @@ async def engine(site):
         yield engine
 
 
-def test_every_live_state_can_be_destroyed_and_terminated_is_final():
-    for state in set(State) - {State.TERMINATED}:
-        assert TRANSITIONS[state, Event.ENDED] is State.DESTROYING
-    for event in Event:
-        with pytest.raises(InvalidTransition):
-            advance(State.TERMINATED, event)
+def test_every_phase_shows_a_state_and_has_a_way_to_its_end():
+    assert STATES.keys() == set(Phase)
+    ending = {Phase.REMOVED, Phase.REFUSED}
+    assert not [phase for phase, _ in TRANSITIONS if phase in ending]
+    for _ in Phase:
+        ending |= {phase for (phase, _), following in TRANSITIONS.items() if following in ending}
+    assert ending == set(Phase)
 
 
 async def test_a_name_is_unique_among_the_live_and_finds_the_newest(engine):

@@ -162,9 +162,8 @@ FULL_DISK = r"""
     ac launch -d --name holder "$2" > /dev/null
     for name in a b c; do ac launch -d --name $name "$3" > /dev/null 2>&1; done
     cat /dev/zero > "$1/big" 2> /dev/null
-    ac stop --grace 0 holder
-    cat /dev/zero >> "$1/big" 2> /dev/null
     ac launch -d "$3" 2> /dev/null; echo $?
+    ac stop --grace 0 holder
     for name in a b c; do
         until ac inspect $name | grep -q "waiting for the host\|terminated"; do :; done
     done

@@ -20,12 +20,12 @@ async def test_the_pid_in_a_dead_spares_hello_is_not_trusted():
         assert Supervisor.greet(protocol.receive(ours), ours, lambda: None) is None
 
 
-async def test_a_commit_is_not_called_done_while_older_rows_could_undo_it(tmp_path):
+async def test_a_commit_is_not_called_done_while_older_rows_could_undo_it(tmp_path, tasks):
     path, aside = tmp_path / "overflow", tmp_path / "aside"
-    store = await Store.open(tmp_path)
+    store = await Store.open(tmp_path, tasks)
     await store.close()
     Overflow(path, store.engine_id).write({("isolators", "x"): b'{"step":1}'})
-    store = await Store.open(tmp_path)
+    store = await Store.open(tmp_path, tasks)
     try:
         path.rename(aside)
         path.mkdir()  # So that it cannot be opened, as at the limit on open files.

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import psutil
 
-from asynccontainer.isolators import Host, Workload
+from asynccontainer.isolators import Host
 from asynccontainer.isolators.gpu import GpuIsolator
 from asynccontainer.settings import Settings, sources
 from asynccontainer.spec import parse_spec
+from tests.support.workloads import bare_workload
 
 
-async def _nothing():
+async def _nothing(*_arguments):
     pass
 
 
@@ -23,13 +24,15 @@ def make_isolator(folder, engine_id=None, **settings):
     woken = asyncio.Event()
     settings = {"state_dir": folder / engine_id, "lease_dir": folder / "leases"} | settings
     host = Host(
-        _settings=Settings.parse(sources.gather(settings)),
+        settings=Settings.parse(sources.gather(settings)),
         engine_id=engine_id,
         folder=folder / engine_id / "gpu",
         state={},
         checkpoint=_nothing,
         wake=woken.set,
         start_soon=None,
+        detach=_nothing,
+        quota=None,
     )
     isolator = GpuIsolator(host)
     isolator.woken = woken
@@ -39,9 +42,7 @@ def make_isolator(folder, engine_id=None, **settings):
 def workload(gpus=1, **fields):
     name = secrets.token_hex(6)
     spec = parse_spec({"command": ["true"], "resources": {"gpus": gpus}, **fields})
-    return Workload(
-        id=name, name=name, spec=spec, folder=Path(name), _states={}, checkpoint=_nothing, gpus=[]
-    )
+    return bare_workload(name, spec, Path(name))
 
 
 async def ask(isolator, gpus=1, **fields):

@@ -18,7 +18,7 @@ async def accepted(isolator, gpus=1):
     """A request as the next engine reads it from its record."""
     request = workload(gpus)
     await isolator.check(request)
-    request._states = json.loads(json.dumps(request._states))
+    request._stored.states = json.loads(json.dumps(request._stored.states))
     return request
 
 
@@ -85,7 +85,7 @@ async def test_a_record_with_no_pool_is_bound_to_the_first_that_can_meet_it(star
     request, saved = workload(2), []
 
     async def checkpoint():
-        saved.append(json.dumps(request._states))
+        saved.append(json.dumps(request._stored.states))
 
     request.checkpoint = checkpoint
     small, first = start(nvidia_gpu_devices="0"), start(nvidia_gpu_devices="2,3")
@@ -94,5 +94,5 @@ async def test_a_record_with_no_pool_is_bound_to_the_first_that_can_meet_it(star
     with pytest.raises(Error, match="cannot grant 2 GPUs"):
         await small.check(request)
     await first.check(request)
-    request._states = json.loads(*saved)
+    request._stored.states = json.loads(*saved)
     assert await granted(start(), request) == driver.uuids[2:]

@@ -119,7 +119,7 @@ async def test_graphics_and_video_bring_their_files_and_nodes(site, driver, tmp_
         ls /dev/dri/* /dev/nvidia-modeset; cd /usr/local/nvidia/lib64; ls *gbm* *encode.so.1"""
     async with site.engine() as engine:
         isolator = make_isolator(tmp_path / "other", nvidia_driver_root=driver.root)
-        for card in (await discover(isolator.host._settings)).pool.cards:
+        for card in (await discover(isolator.host.settings)).pool.cards:
             name = f"renderD{200 + card.index}"
             os.mknod(driver.root / "dev/dri" / name, stat.S_IFCHR, os.makedev(601, card.index))
             (driver.root / f"dev/dri/by-path/pci-{card.bus_id}-render").symlink_to(f"../{name}")

@@ -85,9 +85,9 @@ async def test_a_container_whose_record_is_damaged_keeps_its_gpus(start, driver,
     placeholder = replace(workload(0), id=holder.id, pid=process.pid)
     if salvaged == "gpus":
         placeholder.gpus = holder.gpus
-        shutil.rmtree(before.host._settings.lease_dir)
+        shutil.rmtree(before.host.settings.lease_dir)
     elif salvaged == "half a state":
-        placeholder._states = {before.name: {"reserved": True, "share": 7, "accepted": []}}
+        placeholder._stored.states = {before.name: {"reserved": True, "share": 7, "accepted": []}}
     after = start(engine_id="same")
     await after.recover([placeholder])
     assert sorted(placeholder.gpus) == sorted(driver.uuids)
@@ -116,7 +116,7 @@ async def test_leases_hold_the_gpus_of_a_record_that_has_lost_its_pid(start, dri
 
 async def test_a_request_that_is_bound_to_no_pool_waits_out_a_programs(start):
     queued, operators = workload(1), start()
-    settings = operators.host._settings
+    settings = operators.host.settings
     own = replace(settings, nvidia_gpu_devices=(0,), _operators=settings)
     programs = type(operators)(replace(operators.host, _settings=own))
     await programs.recover([queued])

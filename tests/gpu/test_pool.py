@@ -194,7 +194,7 @@ async def test_a_container_without_gpus_needs_no_nvml_and_gets_nothing(start, dr
     assert await isolator.prepare(plain) is None
     await isolator.isolate(plain, os.getpid())
     await isolator.release(plain)
-    assert (plain.gpus, plain._states, os.listdir(tmp_path)) == ([], {}, ["driver"])
+    assert (plain.gpus, plain._stored.states, os.listdir(tmp_path)) == ([], {}, ["driver"])
 
 
 async def hung_helper(parent=None):

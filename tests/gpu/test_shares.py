@@ -108,7 +108,7 @@ async def test_a_share_and_its_age_outlast_the_engine(start, driver, process):
     assert other._leases.holdings(driver.uuids[0]) == held
 
     after = start(engine_id="same")
-    holder._states = json.loads(json.dumps(holder._states))
+    holder._stored.states = json.loads(json.dumps(holder._stored.states))
     await after.recover([holder])
     assert after._leases.holdings(driver.uuids[0]) == held
     assert await places(after, driver, 0.3, 0.1) == [0, 1]

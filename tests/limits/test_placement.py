@@ -7,12 +7,13 @@ from pathlib import Path
 import anyio
 import pytest
 
-from asynccontainer.isolators import Host, Workload
+from asynccontainer.isolators import Host
 from asynccontainer.isolators.cgroups import CgroupIsolator
 from asynccontainer.settings import Settings
 from asynccontainer.spec import parse_spec
 from tests.limits.inspection import MIB, cgroups_of, touch
 from tests.support.site import launch, run, sh
+from tests.support.workloads import bare_workload
 
 pytestmark = pytest.mark.needs_root("it makes or changes cgroups itself")
 
@@ -94,7 +95,9 @@ def bare_isolator(site, state):
     )
     return CgroupIsolator(
         Host(
-            _settings=settings,
+            detach=None,
+            quota=None,
+            settings=settings,
             engine_id="bare",
             folder=site.path,
             state=state,
@@ -105,11 +108,9 @@ def bare_isolator(site, state):
     )
 
 
-def bare_workload(site):
+def sleeper(site):
     spec = parse_spec(SLEEPER)
-    return Workload(
-        id="1" * 12, name="bare", spec=spec, folder=site.path, _states={}, checkpoint=None, gpus=[]
-    )
+    return bare_workload("1" * 12, spec, site.path)
 
 
 def folders_in(plan):
@@ -118,9 +119,9 @@ def folders_in(plan):
 
 async def test_cleanup_finds_the_cgroups_of_a_prepare_that_was_never_recorded(site):
     state = {}
-    folders = folders_in(await bare_isolator(site, state).prepare(bare_workload(site)))
+    folders = folders_in(await bare_isolator(site, state).prepare(sleeper(site)))
     assert folders
-    successor, workload = bare_isolator(site, state), bare_workload(site)
+    successor, workload = bare_isolator(site, state), sleeper(site)
     await successor.recover([workload])
     for _ in range(2):
         await successor.cleanup(workload)
@@ -129,7 +130,7 @@ async def test_cleanup_finds_the_cgroups_of_a_prepare_that_was_never_recorded(si
 
 
 async def test_usage_counts_cpu_memory_and_processes(site):
-    isolator, workload = bare_isolator(site, {}), bare_workload(site)
+    isolator, workload = bare_isolator(site, {}), sleeper(site)
     folders = folders_in(await isolator.prepare(workload))
     join = "".join(f"echo $$ > {folder}/cgroup.procs; " for folder in folders)
     command = ["sh", "-c", f"{join}{touch(32)}; sleep 600 & echo; wait"]

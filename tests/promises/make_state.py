@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from tests.promises import saved_state
+from tests.support.agents import kill_agent
 from tests.support.driver import StandInGpu, make_driver
 from tests.support.images import file, folder, layer, write_image
 from tests.support.site import sh
@@ -92,8 +93,7 @@ def main(name):
             "usage": json.loads(ask(team, "usage", "--json", "--by", "total")),
             "events": [json.loads(line) for line in events],
         }
-        agent.kill()
-        agent.wait()
+        kill_agent(team, agent)
         saved_state.save(team, target)
         lists = (",\n".join(map(json.dumps, rows)) for rows in reports.values())
         parts = (f'"{key}": [\n{rows}\n]' for key, rows in zip(reports, lists, strict=True))

@@ -49,7 +49,7 @@ COMPOSED_REPORTS = {
     "rmi": ("cli/images.py", "remove"),
     "stats": ("cli/stats.py", "take"),
     "usage": ("cli/hours.py", "_rows"),
-    "a status' gpu_limits": ("engine/gpu_limits.py", None),
+    "a status' gpu_limits": ("spec/gpus.py", "limits"),
     "an error frame": ("protocol/frames.py", "describe_error"),
 }
 
@@ -158,8 +158,8 @@ def supervisor():
                 yield f"{who} {kind.value.value}({', '.join(sorted(fields))})"
     for listener, file, caller in (
         ("its engine", "runtime/supervisor/main.py", "self._tell("),
-        ("an exec's client", "runtime/exec/session.py", "channel.send(self._client, "),
-        ("an input's client", "runtime/supervisor/streams.py", "channel.send(client, "),
+        ("an exec's client", "runtime/exec/session.py", "protocol.send(self._client, "),
+        ("an input's client", "runtime/supervisor/streams.py", "protocol.send(client, "),
     ):
         for call in _nodes(file, None, ast.Call):
             if ast.unparse(call).startswith(caller):

@@ -67,7 +67,8 @@ def test_a_uuid_is_believed_and_nothing_is_guessed(choose):
 
 def test_nothing_of_slurm_loads_on_a_login_node(site):
     program = (
-        "import sys, asynccontainer.agent.daemon as m; m.Host({'state_dir': sys.argv[1]}, None, None)"
+        "import sys, asynccontainer.agent.daemon as m; "
+        "m.Daemon({'state_dir': sys.argv[1]}, None, None)"
         "; print([name for name in sys.modules if 'slurm' in name or 'gres' == name[-4:]])"
     )
     command = [sys.executable, "-c", program, site.state_dir]

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from asynccontainer.auth.principal import ROOT
 from asynccontainer.auth.userns import remove_any_tree
 from asynccontainer.client.blocking import Client
 from asynccontainer.engine.engine import open_engine
+from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error, LaunchError
 from asynccontainer.protocol.frames import new_id
 from asynccontainer.settings import Settings, sources
@@ -99,7 +101,7 @@ class Site:
         self.state_dir.mkdir(0o700, exist_ok=True)
         (self.state_dir / "start.lock").touch()
         async with open_engine(Settings.parse(sources.gather(self.settings | more))) as engine:
-            yield engine
+            yield LocalService(engine, ROOT)
 
     @property
     def env(self):

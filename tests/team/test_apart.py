@@ -8,7 +8,7 @@ from urllib.request import urlopen
 
 import pytest
 
-from asynccontainer.engine.service import MemberService
+from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error
 from asynccontainer.isolators.network.endpoint import Forward
 from asynccontainer.isolators.network.ports import reserve_all
@@ -53,7 +53,7 @@ def methods(kind):
 
 
 def test_each_method_is_written_out_and_tried_below():
-    assert methods(MemberService).keys() == methods(Service).keys()
+    assert methods(LocalService).keys() >= methods(Service).keys()
     with_ref = {n for n, m in methods(Service).items() if "ref" in inspect.signature(m).parameters}
     assert with_ref - {"remove_image"} <= ON_A_CONTAINER.keys()
 

@@ -11,6 +11,7 @@ from contextlib import closing
 import pytest
 
 from asynccontainer.auth.principal import find_member
+from asynccontainer.engine.service import LocalService
 from tests.images.store import paced
 from tests.images.store.paced import PacedRegistry, bulky, layer_folders, until_reading
 from tests.support.images import Layer, busybox_image, device, file, layer, write_image
@@ -167,13 +168,14 @@ async def test_a_members_stalled_pulls_hold_up_only_its_own(team, site, tmp_path
         stalling.hold(big)
         names = [stalling.publish(tag, big, Cmd=[tag]) for tag in "abc"]
         async with site.engine() as engine:
-            stalled = [engine.pull(name, member=bob) for name in names[:2]]
+            alices, bobs = (LocalService(engine.engine, each) for each in (alice, bob))
+            stalled = [bobs.pull(name) for name in names[:2]]
             for steps in stalled:
                 await until_reading(steps, big)
-            third = asyncio.create_task(paced.pull(engine, names[2], member=bob))
-            await paced.pull(engine, working.publish("a", big), member=alice)
+            third = asyncio.create_task(paced.pull(bobs, names[2]))
+            await paced.pull(alices, working.publish("a", big))
             assert "c" not in stalling.requests
-            assert await engine.images(member=bob) == []
+            assert await bobs.images() == []
             stalling.release()
             for steps in stalled:
                 assert [step async for step in steps][-1].owner == bob.name

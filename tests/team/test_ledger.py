@@ -13,12 +13,12 @@ import anyio
 import pytest
 
 from asynccontainer.auth.principal import Member
-from asynccontainer.engine import usage as tenancies
+from asynccontainer.engine import usage as container_usage
 from asynccontainer.engine.store.ledger import HALF_LIFE, Ledger
 from asynccontainer.engine.store.record import Record
 from asynccontainer.engine.store.store import Store
-from asynccontainer.errors import Error
 from asynccontainer.spec import parse_spec
+from asynccontainer.tasks import open_tasks
 from tests.recovery.conftest import Rig
 from tests.support.driver import StandInGpu, StandInSlice, make_driver
 from tests.support.gate import Watched
@@ -40,12 +40,12 @@ def record(name, uid, id="0" * 12):
 @asynccontextmanager
 async def opened(folder):
     folder.mkdir(0o700, exist_ok=True)
-    store, ledger = await Store.open(folder), Ledger()
-    try:
-        await ledger.open(store, (await store.load())[0])
-        yield store, ledger
-    finally:
-        await store.close()
+    async with open_tasks() as tasks:
+        store = await Store.open(folder, tasks)
+        try:
+            yield store, Ledger(store, await store.load())
+        finally:
+            await store.close()
 
 
 def hold(store, ledger, holder, gpus, since, until):
@@ -110,9 +110,8 @@ async def test_the_sums_stay_small_and_recent_use_fades_alike_after_a_restart(tm
         assert ledger.report(EVER)[0].gpu_seconds == pytest.approx(20_000)
     with closing(sqlite3.connect(tmp_path / "state.db")) as database, database:
         database.execute("UPDATE ledger SET value = '{}'")
-    with pytest.raises(Error, match="is damaged"):
-        async with opened(tmp_path):
-            pass
+    async with opened(tmp_path) as (_, ledger):  # A damaged day locks nothing else.
+        assert [each.user for each in ledger.report(EVER)] == ["bo"]
 
 
 @pytest.mark.parametrize(("gpus", "weight"), [({"share": 0.25}, 0.25), ({"mig": "3g.40gb"}, 3 / 7)])
@@ -198,7 +197,7 @@ def test_what_ended_or_was_lost_without_an_agent_counts_once_and_by_its_own_time
 
 async def test_a_gpu_container_shows_life_without_an_engine(site, gate, monkeypatch):
     site.settings["nvidia_driver_root"] = str(make_driver(site.path / "driver").root)
-    monkeypatch.setattr(tenancies, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(container_usage, "HEARTBEAT_SECONDS", 0.01)
     async with site.engine() as engine:
         status = await launch(engine, gate.spec("hold go", "go", resources={"gpus": 1}))
     exit_record = site.state_dir / "containers" / status.id / "exit"

@@ -10,11 +10,10 @@ import msgspec
 import pytest
 
 from asynccontainer.auth import permissions
-from asynccontainer.auth.principal import find_member
+from asynccontainer.auth.principal import Member, find_member
 from asynccontainer.auth.quotas import Quota
 from asynccontainer.errors import SpecError
 from asynccontainer.gpu.driver.layered_root import LayeredRoot
-from asynccontainer.isolators import Workload
 from asynccontainer.isolators.privileges import programs
 from asynccontainer.isolators.privileges.default_filter import default_filter
 from asynccontainer.isolators.privileges.filters import action_for, compile_filter
@@ -27,8 +26,8 @@ CLONE_NEWUSER = 0x1000_0000
 
 
 def check(spec, **quota):
-    rest = {"folder": None, "_states": {}, "checkpoint": None, "gpus": []}
-    permissions.check(Workload(id="", name="", spec=spec, **rest), Quota(**quota))
+    member = Member(name="ann", uid=7, gid=7, groups=(), uids=(), gids=())
+    permissions.check(member, spec, Quota(**quota))
 
 
 def structs_in(hint):

@@ -9,8 +9,8 @@ import pytest
 
 from asynccontainer.auth.principal import find_member
 from asynccontainer.auth.quotas import Quota, Quotas
-from asynccontainer.engine import container as job
-from asynccontainer.engine import lifecycle, longest_run, supervisor
+from asynccontainer.engine import container, lifecycle, longest_run, supervisor
+from asynccontainer.engine.service import LocalService
 from asynccontainer.images.chown_layers import with_chown_layers
 from asynccontainer.isolators.filesystem import FilesystemIsolator
 from asynccontainer.protocol.frames import new_id
@@ -25,7 +25,7 @@ MEMBER = find_member(FIRST_ID + 150, FIRST_ID + 150, [])
 
 
 async def launch(engine, spec):
-    status = await engine.submit(parse_spec(spec), id=new_id(), member=MEMBER)
+    status = await LocalService(engine.engine, MEMBER).submit(parse_spec(spec), id=new_id())
     return await engine.launched(status.id)
 
 
@@ -47,7 +47,7 @@ async def test_the_longest_run_holds_without_the_supervisor(site, monkeypatch):
         monkeypatch.setattr(Quotas, "of", lambda *_: quota)
         status = await launch(engine, sh("exec sleep 600", restart="always"))
     monkeypatch.setattr(longest_run, "_OVERDUE_SECONDS", -600)
-    monkeypatch.setattr(job, "_LAST_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(container, "_SUPERVISOR_PATIENCE_SECONDS", 0)
     # As if it hung: it carries out no stop, and nothing but its own death ends the container.
     monkeypatch.setattr(supervisor.Supervisor, "stop", lambda *_: None)
     async with site.engine() as engine:
@@ -59,7 +59,8 @@ async def test_a_path_that_hangs_gives_the_reservation_back(site, monkeypatch):
     monkeypatch.setattr(FilesystemIsolator, "prepare", lambda *_: asyncio.Event().wait())
     async with site.engine() as engine:
         status = await launch(engine, sh("true"))
-        assert "was not built in" in (await engine.wait(status.id)).message
+        assert (status.state, "was not built in" in status.message) == ("queued", True)
+        assert engine.engine.scheduler.allocator.grants == {}
 
 
 async def test_waiting_for_a_patch_takes_none_of_the_common_threads(tmp_path):

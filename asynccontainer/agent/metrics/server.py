@@ -13,7 +13,7 @@ from prometheus_client import generate_latest
 
 from asynccontainer.agent.metrics.snapshot import Snapshot
 from asynccontainer.agent.metrics.timings import Timings
-from asynccontainer.engine.engine import Engine
+from asynccontainer.engine.service import LocalService
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class MetricsServer:
-    def __init__(self, engine: Engine, last_event: int) -> None:
+    def __init__(self, engine: LocalService, last_event: int) -> None:
         self._engine = engine
         self._timings = Timings(engine, last_event)
         self._peers: list[anyio.CancelScope] = []

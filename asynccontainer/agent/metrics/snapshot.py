@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from asynccontainer.agent.metrics.timings import PREFIX, Timings
-from asynccontainer.engine.engine import Engine
+from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error
 from asynccontainer.status import Gpu, State, Status, Usage
 
@@ -44,14 +44,14 @@ class Snapshot(Collector):
         self._oldest = min(timings.queued.values(), default=None)
 
     @classmethod
-    async def take(cls, engine: Engine, timings: Timings) -> "Snapshot":
+    async def take(cls, engine: LocalService, timings: Timings) -> "Snapshot":
         gpus: list[Gpu] = []
         with suppress(Error):  # The rest is still worth telling.
             gpus = await engine.gpus()
         statuses, usages = await engine.containers(), {}
         for status in statuses:
             # Anybody can scrape, so a member's container is only counted.
-            is_public = not engine.is_members(status.id)
+            is_public = not engine.engine.is_members(status.id)
             if is_public and (status.state is State.RUNNING or status.restarts):
                 with suppress(Error):  # It has been removed meanwhile.
                     usages[status.id] = await engine.stats(status.id)

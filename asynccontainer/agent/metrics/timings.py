@@ -5,7 +5,7 @@ from datetime import datetime
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from asynccontainer.engine.engine import Engine
+from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error
 from asynccontainer.status import Event, Reason, State
 
@@ -18,7 +18,7 @@ _LAUNCHES = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 class Timings:
     """It reads events as any listener does, so it costs a launch nothing."""
 
-    def __init__(self, engine: Engine, after: int) -> None:
+    def __init__(self, engine: LocalService, after: int) -> None:
         self._engine = engine
         self._after = after
         self.registry = registry = CollectorRegistry()

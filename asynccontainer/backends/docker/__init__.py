@@ -1,5 +1,1 @@
-"""The Docker containerizer. It is loaded when the first container asks for it."""
-
-from asynccontainer.backends.docker.backend import DockerIsolator
-
-__all__ = ["DockerIsolator"]
+"""The Docker backend. It is loaded when the first container asks for it."""

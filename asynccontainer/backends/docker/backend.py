@@ -1,16 +1,19 @@
-"""The hooks that have Docker make and remove a container, which a stand-in for init then runs."""
+"""The Docker backend: Docker makes and removes the container, and a shim for init runs it."""
 
-import asyncio
 import os
-from collections.abc import Mapping, Sequence
+import stat
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import anyio
+import anyio.to_thread
 import msgspec
 
 from asynccontainer.auth.principal import run_as
+from asynccontainer.backends.base import Backend
 from asynccontainer.backends.docker import flags, readings, refusals
 from asynccontainer.backends.docker.client import Client
 from asynccontainer.errors import Error, HostError
@@ -20,64 +23,71 @@ from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workloa
 from asynccontainer.isolators.cgroups import controls
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.isolator import out_of_memory
-from asynccontainer.isolators.filesystem import check_present, devices
+from asynccontainer.isolators.filesystem import SANDBOX, check_present, devices
 from asynccontainer.isolators.network import host_ports
-from asynccontainer.isolators.network.isolator import port_variables
-from asynccontainer.linux.process import identify
+from asynccontainer.isolators.runner import HookRunner
+from asynccontainer.linux.process import Identity, identify, is_alive
 from asynccontainer.runtime.docker.variables import handed_over
 from asynccontainer.runtime.interpreter import python_command, python_environment
 from asynccontainer.runtime.plan import DEFAULT_WINDOW, LaunchPlan
-from asynccontainer.scheduler.allocator import Budget
-from asynccontainer.spec import Spec
+from asynccontainer.tasks import wait_for_all
 
 _ENGINE, _ID = f"{refusals.OUR_LABELS}engine", f"{refusals.OUR_LABELS}id"
 _CREATE_SECONDS = 90
+_USAGE_SECONDS = 2
 _LONGEST_RETRY_SECONDS = 600
 
 
-class DockerIsolator(Isolator):
-    """A container's state has its `image`; `client` while Docker may have it; `may_run` once
+class DockerBackend(Backend):
+    """The backend that has Docker run a container.
+
+    A container's state has its `image`; `client` while Docker may have it; `may_run` once
     it could have been started; and `init`, its pid 1.
     The engine's has the `client` that was last used.
     """
 
     name = "docker"
-    explains_success = True
-    deadline = 150  # Every call has a shorter one, with a better message.
-    _is_lazy = True
+    uses_image_store = False
+    recovery_seconds = 2  # A daemon that hangs must not keep the queue shut.
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, hooks: HookRunner, host: Host) -> None:
+        super().__init__(hooks, host)
         self._present: dict[str, Workload] = {}
         self._running: dict[str, tuple[int, dict[str, Cgroup]]] = {}
         self._creating = anyio.Semaphore(16)
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
-        self._present = {each.id: each for each in workloads if _client_of(each._states)}
+        self._present = {each.id: each for each in workloads if _client_of(each)}
+        for workload in workloads:
+            if (init := _state(workload).get("init")) and is_alive(Identity(*init)):
+                workload.init_pid = Identity(*init).pid
         if stored := self.host.state.get("client"):
             self.host.start_soon(partial(self._remove_orphans, msgspec.convert(stored, Client)))
 
-    def _refuse(self, spec: Spec) -> None:
-        refusals.check(spec)
-
     async def check(self, workload: Workload) -> None:
         spec = workload.spec
-        refusals.check_is_outside_slurm()
-        devices.check_gpus_can_be_given(spec, self.host._settings)
-        Budget(self.host._settings).check(workload)
+        refusals.check(spec)
+        devices.check_gpus_can_be_given(spec, self.host.settings)
         await _check_paths(workload)
-        client = Client.find(self.host._settings)
+        client = Client.find(self.host.settings)
         refusals.check_daemon(spec, await client.info())
         # A daemon without one would give the container no network, and not say so.
         if spec.network == "bridge":
             networks = await client.call("network", "ls", "--format={{.Name}}")
             if "bridge" not in networks.split():
                 raise Error('Docker\'s daemon has no bridge\nUse "network": "none" or "host".')
+        await super().check(workload)
 
     async def provision(self, workload: Workload) -> None:
-        spec, client = workload.spec, Client.find(self.host._settings)
-        if "image" in self.state(workload):
-            return
+        if "image" not in _state(workload):
+            if workload.spec.sandbox:
+                sandbox = workload.folder / SANDBOX
+                await anyio.to_thread.run_sync(_open_to_all, sandbox, abandon_on_cancel=True)
+            await self._obtain_image(workload)
+        await super().provision(workload)
+
+    async def _obtain_image(self, workload: Workload) -> None:
+        spec, client = workload.spec, Client.find(self.host.settings)
         assert spec.image
         found = None if spec.pull == "always" else await _look_up(client, spec.image)
         if not found and spec.pull == "never":
@@ -89,24 +99,24 @@ class DockerIsolator(Isolator):
             await client.pull(spec.image)
             found = await client.json("image", "inspect", spec.image)
         config = found.get("Config") or {}
-        self.state(workload)["image"] = {
+        _state(workload)["image"] = {
             "id": found["Id"],
             "variables": [each.partition("=")[0] for each in config.get("Env") or ()],
             "workdir": config.get("WorkingDir") or "",
             "stop_signal": stop_signal(Config(stop_signal=config.get("StopSignal") or "")),
         }
 
-    async def prepare(self, workload: Workload) -> LaunchPlan:
-        spec, client = workload.spec, Client.find(self.host._settings)
+    async def create(self, workload: Workload) -> LaunchPlan:
+        spec, client = workload.spec, Client.find(self.host.settings)
         await _check_paths(workload)
         self._present[workload.id] = workload
-        host_ports.pick(workload, self._present.values())
-        fixed = port_variables(workload) | flags.fixed_variables(workload)
+        await super().create(workload)  # For its ports and GPUs. Docker needs nothing of the plan.
+        fixed = host_ports.port_variables(workload) | flags.fixed_variables(workload)
         return LaunchPlan(
             env=fixed,
             terminal=DEFAULT_WINDOW if spec.tty else None,
             has_input=spec.stdin,
-            stop_signal=self.state(workload)["image"]["stop_signal"],
+            stop_signal=_state(workload)["image"]["stop_signal"],
             stop_grace=spec.stop_grace,
             stand_in={
                 "argv": python_command("runtime.docker.main:main"),
@@ -119,16 +129,17 @@ class DockerIsolator(Isolator):
         )
 
     async def isolate(self, workload: Workload, pid: int) -> None:
-        client, state = Client.find(self.host._settings), self.state(workload)
+        await super().isolate(workload, pid)
+        client, state = Client.find(self.host.settings), _state(workload)
         state["client"] = stored = msgspec.to_builtins(client)
         if self.host.state.get("client") != stored:
             self.host.state["client"] = stored
             await self.host.checkpoint()
         await workload.checkpoint()
         async with self._creating:
-            creating = asyncio.create_task(self._create(client, workload))
+            creating = self.hooks.tasks.start(self._create(client, workload))
             try:
-                await asyncio.shield(creating)
+                await creating.wait()
             except Error as error:
                 if isinstance(error, HostError) or await _look_up(client, state["image"]["id"]):
                     raise
@@ -136,47 +147,78 @@ class DockerIsolator(Isolator):
                 raise HostError(f"Docker no longer has {workload.spec.image}") from None
             finally:
                 # The daemon would go on without its client, and finish after the clean-up.
-                await asyncio.gather(creating, return_exceptions=True)
+                with anyio.CancelScope(shield=True):
+                    await wait_for_all([creating], None)
         state["may_run"] = True
 
-    async def watch(self, workload: Workload) -> Verdict | None:
+    def watch(self, workload: Workload, end: Callable[[Verdict], None]) -> Callable[[], None]:
+        stop_others = super().watch(workload, end)
+        own = self.hooks.tasks.background(self._watch(workload, end))
+
+        def stop() -> None:
+            own.cancel()
+            stop_others()
+
+        return stop
+
+    async def _watch(self, workload: Workload, end: Callable[[Verdict], None]) -> None:
         with suppress(Error, OSError):
             found = await self._inspect(workload)
             pid = found["State"]["Pid"]
             cgroups = readings.cgroups_of(pid, found["Id"])
             self._running[workload.id] = pid, cgroups
             if cgroups:
-                self.state(workload)["init"] = list(identify(pid))
-                workload._on_init(pid)
+                _state(workload)["init"] = list(identify(pid))
+                workload.init_pid = pid
+                await self.hooks.run(Isolator.track, workload)
                 await workload.checkpoint()
             if workload.spec.network == "bridge":
                 bridge = found["NetworkSettings"]["Networks"].get("bridge", {})
                 workload.address = bridge.get("IPAddress") or None
             if memory := cgroups.get("memory"):
                 await controls.until_oom_kill(memory)
-                return out_of_memory(workload.spec)
-        return None
+                end(out_of_memory(workload.spec))
 
-    async def usage(self, workload: Workload) -> Mapping[str, Any]:
-        if not workload.pid:
-            return {}
+    def check_files(self, workload: Workload) -> None:
+        raise Error(
+            f"{workload.name} is Docker's container, and its files are out of reach\n"
+            "Use a volume, or `docker cp` while it runs."
+        )
+
+    async def usage(self, workload: Workload) -> dict[str, Mapping[str, Any]]:
+        found = await super().usage(workload)
+        if workload.pid:
+            with suppress(Error, OSError), anyio.move_on_after(_USAGE_SECONDS):
+                found[self.name] = await self._usage(workload)
+        return found
+
+    async def _usage(self, workload: Workload) -> Mapping[str, Any]:
         if workload.id not in self._running:
             found = await self._inspect(workload)
             pid = found["State"]["Pid"]
             self._running[workload.id] = pid, readings.cgroups_of(pid, found["Id"])
         return readings.usage(*self._running[workload.id], workload.spec.network == "bridge")
 
-    async def explain(self, workload: Workload, exit: Exit) -> Verdict | None:
+    async def explain(self, workload: Workload, exit: Exit) -> list[Verdict]:
+        verdicts = await super().explain(workload, exit)
         may_be_oom = exit.code != 0 or workload.spec.resources.memory
-        if may_be_oom and self.state(workload).get("may_run"):
+        if may_be_oom and _state(workload).get("may_run"):
             with suppress(Error):
                 if (await self._inspect(workload))["State"].get("OOMKilled"):
-                    return out_of_memory(workload.spec)
-        return None
+                    verdicts.append(out_of_memory(workload.spec))
+        return verdicts
 
-    async def cleanup(self, workload: Workload) -> None:
-        state, failure = self.state(workload), None
-        if client := _client_of(workload._states):
+    async def destroy(self, workload: Workload, release: Callable[[], None] | None) -> Error | None:
+        """Its GPUs stay held until Docker has removed it."""
+        try:
+            await self._remove_container(workload)
+        except Error as error:
+            return error
+        return await super().destroy(workload, release)
+
+    async def _remove_container(self, workload: Workload) -> None:
+        state, failure = _state(workload), None
+        if client := _client_of(workload):
             try:
                 await self._remove(client, workload.id)
             except Error as error:
@@ -185,7 +227,7 @@ class DockerIsolator(Isolator):
                 failure = error
         for key in ("client", "may_run", "init"):
             state.pop(key, None)
-        workload._on_init = lambda pid: None
+        workload.init_pid = None
         self._present.pop(workload.id, None)
         self._running.pop(workload.id, None)
         workload.address, workload.ports = None, []
@@ -193,7 +235,7 @@ class DockerIsolator(Isolator):
             self.host.start_soon(partial(self._remove_orphans, client))
 
     async def _create(self, client: Client, workload: Workload) -> None:
-        spec, image = workload.spec, self.state(workload)["image"]
+        spec, image = workload.spec, _state(workload)["image"]
         arguments = [
             f"--name={self._name(workload)}",
             *flags.options(workload, await devices.nodes(spec), image["workdir"]),
@@ -217,7 +259,7 @@ class DockerIsolator(Isolator):
         return f"asynccontainer-{self.host.engine_id[:12]}-{workload.id}"
 
     async def _inspect(self, workload: Workload) -> dict[str, Any]:
-        client = _client_of(workload._states)
+        client = _client_of(workload)
         assert client
         return await client.json("container", "inspect", self._name(workload))
 
@@ -259,11 +301,15 @@ class DockerIsolator(Isolator):
 async def _check_paths(workload: Workload) -> None:
     await devices.nodes(workload.spec)
     if workload.spec.volumes:
-        await run_as(workload.member, partial(check_present, workload.spec))
+        await run_as(workload.principal, partial(check_present, workload.spec))
 
 
-def _client_of(states: Mapping[str, Mapping[str, Any]]) -> Client | None:
-    stored = states.get(DockerIsolator.name, {}).get("client")
+def _state(workload: Workload) -> dict[str, Any]:
+    return workload.state_of(DockerBackend.name)
+
+
+def _client_of(workload: Workload) -> Client | None:
+    stored = _state(workload).get("client")
     return msgspec.convert(stored, Client) if stored else None
 
 
@@ -274,3 +320,12 @@ async def _look_up(client: Client, image: str) -> dict[str, Any] | None:
         if "no such image" not in str(error).lower():
             raise
     return None
+
+
+def _open_to_all(sandbox: Path) -> None:
+    """Only Docker knows its container's user. The folder above keeps the host's users out."""
+    for folder, _, names in os.walk(sandbox):
+        os.chmod(folder, 0o777)
+        for path in (os.path.join(folder, name) for name in names):
+            if stat.S_ISREG(mode := os.lstat(path).st_mode):
+                os.chmod(path, 0o777 if mode & 0o111 else 0o666)

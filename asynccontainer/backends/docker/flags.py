@@ -8,9 +8,9 @@ from asynccontainer.errors import Error
 from asynccontainer.isolators.base import Workload
 from asynccontainer.isolators.filesystem import SANDBOX, kernel
 from asynccontainer.isolators.namespaces import hostname
-from asynccontainer.isolators.privileges import capabilities
 from asynccontainer.runtime.plan import Node
 from asynccontainer.spec import Spec
+from asynccontainer.spec.privileges import DEFAULT_CAPABILITIES
 from asynccontainer.spec.problems import show
 
 _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
@@ -105,7 +105,7 @@ def _privileges(spec: Spec) -> Iterator[str]:
     if "ALL" in added:
         added, dropped = {"ALL"}, dropped - {"ALL"}
     else:
-        added |= set() if "ALL" in dropped else set(capabilities.DEFAULT) - dropped
+        added |= set() if "ALL" in dropped else set(DEFAULT_CAPABILITIES) - dropped
         dropped = {"ALL"}
     yield from (f"--cap-drop={name}" for name in sorted(dropped))
     yield from (f"--cap-add={name}" for name in sorted(added))

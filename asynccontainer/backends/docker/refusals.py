@@ -7,7 +7,6 @@ import msgspec
 
 from asynccontainer.errors import Error, SpecError
 from asynccontainer.runtime.docker import variables
-from asynccontainer.settings.places import in_slurm_job
 from asynccontainer.spec import Capabilities, GpuRequest, Spec
 from asynccontainer.spec.images import parse_reference
 from asynccontainer.spec.model import Resources
@@ -50,14 +49,6 @@ def check_daemon(spec: Spec, info: Mapping[str, Any]) -> None:
                 f"cannot enforce resources.{name}: Docker's daemon lacks the cgroup controller\n"
                 "Leave the limit out, or see the warnings of `docker info`."
             )
-
-
-def check_is_outside_slurm() -> None:
-    if in_slurm_job():
-        raise Error(
-            "Docker's containers would run outside this Slurm job, and outlive it\n"
-            'Use "containerizer": "native".'
-        )
 
 
 def _refusal(where: str, what: str, remedy: str = "leave it out") -> str:

@@ -90,6 +90,12 @@ class ContainerDirectory:
             if found[path] < size
         ]
 
+    async def clear(self) -> None:
+        """Remove what a launch that never started has left. The sandbox and the log stay."""
+        for name in ("upper", "work"):
+            await ContainerDirectory(self.path / name).remove()
+        self.reuse()
+
     async def remove(self) -> None:
         if not os.path.lexists(self.path):
             return

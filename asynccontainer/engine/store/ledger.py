@@ -5,18 +5,18 @@ transaction, so a crash can neither drop it nor count it twice.
 """
 
 import math
-import os
 import time
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
+from asynccontainer.auth.principal import uid_of
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.record import LedgerDay, Record, UsageInterval
-from asynccontainer.engine.store.store import Store
+from asynccontainer.engine.store.store import Store, StoredState
 from asynccontainer.status import GpuTime
 
 # Every time zone's days begin on a quarter hour.
@@ -59,22 +59,20 @@ class _Meter:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, store: Store, stored: StoredState) -> None:
         self._sums: _Sums = {}
         self._meters: dict[int, _Meter] = defaultdict(_Meter)
         self._tenants: dict[str, Record] = {}
-
-    async def open(self, store: Store, records: Iterable[Record]) -> None:
         self._store = store
         now = time.time()
-        for row in await store.load_ledger():
+        for row in stored.ledger:
             self._sums[(row.uid, row.user), row.day] = array("d", row.seconds)
             if (age := now - row.day * _DAY) < _REMEMBERED_DAYS * _DAY:
                 self._meters[row.uid].seconds += sum(
                     seconds * math.exp(-max(age - (quarter + 0.5) * QUARTER, 0) / _MEAN_LIFE)
                     for quarter, seconds in enumerate(row.seconds)
                 )
-        for record in records:
+        for record in stored.records:
             if record.usage_interval:
                 clock.now(record)
                 self._admit(record, record.usage_interval)
@@ -135,7 +133,7 @@ class Ledger:
 
 
 def _user_of(record: Record) -> _User:
-    return record.member.uid if record.member else os.geteuid(), record.owner
+    return uid_of(record.principal), record.owner
 
 
 def _faded(seconds: float) -> float:

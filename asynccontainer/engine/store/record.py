@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import ROOT, Member, Principal
 from asynccontainer.images.store import Pin
 from asynccontainer.linux.process import Identity
 from asynccontainer.protocol.methods import Lifetime
@@ -71,8 +71,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     clock: Clock | None = None
     lifetime: Lifetime = "kept"
     caller: Identity | None = None
-    # Whether a Slurm step submitted it, and the process that ends with that step.
-    in_slurm: bool = False
+    # Whether a batch job's step submitted it, and the process that ends with that step.
+    in_batch_job: bool = msgspec.field(default=False, name="in_slurm")
     step_keeper: Identity | None = None
     # What `spec.image` stood for when it was provisioned.
     image: Pin | None = None
@@ -116,3 +116,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     removed: bool = False
     # Why its stored record could not be read whole. It is never launched again.
     damage: str | None = None
+
+    @property
+    def principal(self) -> Principal:
+        """Whose rights it has."""
+        return self.member or ROOT

@@ -5,7 +5,7 @@ import os
 import sqlite3
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiosqlite
 import msgspec
@@ -15,7 +15,7 @@ from asynccontainer.engine.store.overflow import Overflow, Rows, Table
 from asynccontainer.engine.store.record import LedgerDay, Record
 from asynccontainer.engine.store.salvage import UNREADABLE, salvage
 from asynccontainer.errors import Error, HostError
-from asynccontainer.tasks import log
+from asynccontainer.tasks import Task, Tasks, log
 
 _T = TypeVar("_T")
 # Given back when the disk is full, so that ends and removals can still be recorded.
@@ -30,8 +30,21 @@ class CommitError(StoreError, HostError):
     """A commit failed. Its changes wait in the overflow file, and are tried again with the next."""
 
 
+class StoredState(NamedTuple):
+    """All that the database holds. The records are oldest first."""
+
+    records: list[Record]
+    isolators: dict[str, dict[str, Any]]
+    ledger: list[LedgerDay]
+
+
 class Store:
-    def __init__(self, connection: aiosqlite.Connection, path: Path, engine_id: str) -> None:
+    """An engine's database. Its commits run in `tasks`, which must outlast it."""
+
+    def __init__(
+        self, connection: aiosqlite.Connection, path: Path, engine_id: str, tasks: Tasks
+    ) -> None:
+        self._tasks = tasks
         self.engine_id = engine_id
         self._connection = connection
         self._path = path
@@ -40,19 +53,19 @@ class Store:
         self._overflow = Overflow(path.with_name("overflow"), engine_id)
         self._dirty = self._overflow.read()
         self._next_commit: asyncio.Future[str | None] | None = None
-        self._writer: asyncio.Task[None] | None = None
+        self._writer: Task[None] | None = None
 
     @classmethod
-    async def open(cls, state_dir: Path) -> "Store":
+    async def open(cls, state_dir: Path, tasks: Tasks) -> "Store":
         path = state_dir / "state.db"
         try:
             connection, engine_id = await open_database(path)
         except OSError as error:
             raise Error(f"cannot open {path}: {error.strerror}") from None
-        return cls(connection, path, engine_id)
+        return cls(connection, path, engine_id, tasks)
 
-    async def load(self) -> tuple[list[Record], dict[str, dict[str, Any]]]:
-        """The containers, oldest first, and the isolators' own state."""
+    async def load(self) -> StoredState:
+        """Read everything, and set aside the records that cannot be read."""
         records = []
         for id, value in await self._read("containers"):
             try:
@@ -62,10 +75,8 @@ class Store:
                 self._stage("containers", id, records[-1])
         states = await self._load("isolators", dict[str, Any])
         self._take_reserve()
-        return sorted(records, key=lambda record: record.sequence), states
-
-    async def load_ledger(self) -> list[LedgerDay]:
-        return list((await self._load("ledger", LedgerDay)).values())
+        records.sort(key=lambda record: record.sequence)
+        return StoredState(records, states, list((await self._load("ledger", LedgerDay)).values()))
 
     def stage(self, record: Record, days: list[LedgerDay]) -> None:
         """Put them into the next commit together, without asking for one."""
@@ -89,7 +100,7 @@ class Store:
     async def close(self) -> None:
         try:
             if self._writer:
-                await asyncio.shield(self._writer)
+                await self._writer.wait()
             if self._dirty:
                 await self._commit_dirty()
         finally:
@@ -123,7 +134,7 @@ class Store:
         self._stage(table, key, value)
         loop = asyncio.get_running_loop()
         self._next_commit = self._next_commit or loop.create_future()
-        self._writer = self._writer or loop.create_task(self._write())
+        self._writer = self._writer or self._tasks.start(self._write())
         return self._next_commit
 
     async def _wait(self, commit: asyncio.Future[str | None]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import anyio.to_thread
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import ROOT, Principal
 from asynccontainer.errors import error_for
 from asynccontainer.gpu.devices import Card
 from asynccontainer.gpu.discovery import Discovery
@@ -34,7 +34,7 @@ class _Question(NamedTuple):
     volume: Path
     capabilities: frozenset[str]
     # Whose rights a rootfs is read with.
-    reader: Member | None
+    reader: Principal
 
 
 class _Fit(NamedTuple):
@@ -56,11 +56,11 @@ class Injector:
         layers: Sequence[str],
         found: Discovery,
         source: Path,
-        member: Member | None = None,
+        principal: Principal,
     ) -> Set[str]:
         """The UUIDs that do not meet the requirements. It is an error if too few others do."""
         assert spec.resources.gpus
-        question = _question(spec, layers, found, source, member)
+        question = _question(spec, layers, found, source, principal)
         requirements = requirements_of(spec.env)
         if not requirements and any(question == known for known, _ in self._kept):
             return set()  # It has fitted before, and `plan` sees whether it has changed since.
@@ -84,10 +84,10 @@ class Injector:
         found: Discovery,
         source: Path,
         own: Sequence[Card],
-        member: Member | None = None,
+        principal: Principal,
     ) -> Plan:
         """The files, mounts and search paths that go with the volume at `source`."""
-        fit = await self._fit(_question(spec, layers, found, source, member))
+        fit = await self._fit(_question(spec, layers, found, source, principal))
         forward, requirements = fit.forward_for(own), requirements_of(spec.env)
         for card in own:  # Again, since the driver may have changed while it queued.
             if error := refusal(requirements, _facts(found, card, forward)):
@@ -105,7 +105,7 @@ class Injector:
 
 
 def _question(
-    spec: Spec, layers: Sequence[str], found: Discovery, source: Path, member: Member | None
+    spec: Spec, layers: Sequence[str], found: Discovery, source: Path, principal: Principal
 ) -> _Question:
     assert spec.resources.gpus
     capabilities = volume.capabilities_of(spec.resources.gpus, spec.env)
@@ -117,7 +117,7 @@ def _question(
         not (own_layers or spec.rootfs),
         (*(each.target for each in spec.volumes), *(each.target for each in spec.tmpfs)),
         *(found.driver, found.version, source, capabilities),
-        member if spec.rootfs else None,
+        principal if spec.rootfs else ROOT,
     )
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from asynccontainer.auth.principal import Member, start_as
+from asynccontainer.auth.principal import Member, Principal, start_as
 from asynccontainer.linux.ids import own_ids
 from asynccontainer.linux.paths import open_in_root, open_plainly
 
@@ -24,10 +24,10 @@ class Found(NamedTuple):
 
 
 class LayeredRoot:
-    def __init__(self, layers: Sequence[str], member: Member | None = None) -> None:
+    def __init__(self, layers: Sequence[str], principal: Principal) -> None:
         """`layers` has the lowest first. With a `member`, only what it may read is there."""
-        self._member = member
-        with _opened(layers[-1], "/", member) as top:
+        self._principal = principal
+        with _opened(layers[-1], "/", principal) as top:
             self._top = Found("/", os.fstat(top), layers[::-1])
         self._known: dict[str, Found | None] = {}
 
@@ -46,7 +46,7 @@ class LayeredRoot:
                 if not stat.S_ISLNK(found.status.st_mode):
                     trail.append(found)
                     continue
-                with _opened(found.layers[0], found.path, self._member) as link:
+                with _opened(found.layers[0], found.path, self._principal) as link:
                     target = os.readlink("", dir_fd=link)
                 names += target.split("/")[::-1]
                 trail = trail[:1] if target.startswith("/") else trail
@@ -63,19 +63,19 @@ class LayeredRoot:
             for layer in found.layers:
                 with (
                     suppress(OSError),
-                    _opened(layer, found.path, self._member, os.O_DIRECTORY) as folder,
+                    _opened(layer, found.path, self._principal, os.O_DIRECTORY) as folder,
                 ):
                     names.update(os.listdir(folder))
         return sorted(names)
 
     @contextmanager
     def open(self, found: Found) -> Iterator[BinaryIO]:
-        with _opened(found.layers[0], found.path, self._member) as handle:
+        with _opened(found.layers[0], found.path, self._principal) as handle:
             # Looked at before it is opened, since opening a device or a FIFO has effects.
             if not stat.S_ISREG(os.fstat(handle).st_mode):
                 raise FileNotFoundError(found.path)
             again = partial(os.open, f"/proc/self/fd/{handle}", os.O_RDONLY)
-            with open(_as(self._member, again), "rb") as file:
+            with open(_as(self._principal, again), "rb") as file:
                 yield file
 
     def read(self, path: str, limit: int) -> bytes | None:
@@ -90,14 +90,14 @@ class LayeredRoot:
     def _child(self, folder: Found, name: str) -> Found | None:
         path = os.path.join(folder.path, name)
         if path not in self._known:
-            self._known[path] = _look_up(path, folder.layers, self._member)
+            self._known[path] = _look_up(path, folder.layers, self._principal)
         return self._known[path]
 
 
-def _look_up(path: str, layers: Sequence[str], member: Member | None) -> Found | None:
+def _look_up(path: str, layers: Sequence[str], principal: Principal) -> Found | None:
     parts: list[tuple[str, os.stat_result]] = []
     for layer in layers:
-        with suppress(OSError), _opened(layer, path, member) as handle:
+        with suppress(OSError), _opened(layer, path, principal) as handle:
             status = os.fstat(handle)
             is_folder = stat.S_ISDIR(status.st_mode)
             is_whiteout = stat.S_ISCHR(status.st_mode) and not status.st_rdev
@@ -115,20 +115,22 @@ def _is_opaque(folder: int) -> bool:
     return False
 
 
-def _as(member: Member | None, opening: Callable[[], int]) -> int:
-    return start_as(member, opening).result() if member else opening()
+def _as(principal: Principal, opening: Callable[[], int]) -> int:
+    return start_as(principal, opening).result() if isinstance(principal, Member) else opening()
 
 
 @contextmanager
-def _opened(layer: str, path: str, member: Member | None, flags: int = os.O_PATH) -> Iterator[int]:
+def _opened(layer: str, path: str, principal: Principal, flags: int = os.O_PATH) -> Iterator[int]:
     def opening() -> int:
-        top = (open_plainly if member else os.open)(layer, os.O_PATH | os.O_DIRECTORY)
+        top = (open_plainly if isinstance(principal, Member) else os.open)(
+            layer, os.O_PATH | os.O_DIRECTORY
+        )
         try:
             return open_in_root(top, path, flags | os.O_NOFOLLOW, links=False)
         finally:
             os.close(top)
 
-    handle = _as(member, opening)
+    handle = _as(principal, opening)
     try:
         yield handle
     finally:

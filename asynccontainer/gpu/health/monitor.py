@@ -103,7 +103,7 @@ class HealthMonitor:
             await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(self._failures, 16), _LONGEST_PAUSE))
 
     async def _run_helper(self) -> None:
-        helper = await client.spawn("health_helper")
+        helper = await client.spawn("health.helper")
         assert helper.stdin
         assert helper.stdout
         try:

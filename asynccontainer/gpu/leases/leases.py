@@ -7,6 +7,7 @@ import pwd
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
+from fractions import Fraction
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -75,6 +76,13 @@ class Leases:
         """In every engine, the oldest first."""
         found = (holding for its, holding in self._holdings(lambda lease: True) if its == uuid)
         return sorted(found, key=lambda holding: (holding.since or 0, holding.container))
+
+    def held_elsewhere(self, uuid: str) -> Fraction:
+        """How much of a GPU the containers of other engines hold."""
+        binding = (
+            each for lease, each in self._theirs if lease.key.uuid == uuid and self._binds(lease)
+        )
+        return min(sum((each.portion.share for each in binding), Fraction(0)), Fraction(1))
 
     def holders(self, uuid: str) -> list[str]:
         return sorted({holding.container for holding in self.holdings(uuid)})

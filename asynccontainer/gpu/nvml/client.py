@@ -91,7 +91,7 @@ class Nvml:
 
     async def _start(self, closes: int) -> dict[str, Any]:
         await self._stop()
-        self._helper = await spawn("helper")
+        self._helper = await spawn("nvml.helper")
         try:
             self._check_open(closes)
             return await self._call("start", str(self._library))

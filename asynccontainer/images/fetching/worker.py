@@ -13,7 +13,7 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 from urllib3.util import parse_url
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import ROOT, Member
 from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.images import disk, messages
 from asynccontainer.images.fetching.archives import Tree, extract
@@ -37,16 +37,16 @@ def main() -> None:
     if hard == resource.RLIM_INFINITY or hard > _MOST_MEMORY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     os.umask(0o022)
-    if member := order.access.member:
-        _become(member)
+    if isinstance(principal := order.access.principal, Member):
+        _become(principal)
     die_with_parent()  # After the change of user, which resets it.
     if os.getppid() != order.engine_pid:
         sys.exit(1)
-    access = msgspec.structs.replace(order.access, member=None)
+    access = msgspec.structs.replace(order.access, principal=ROOT)
     answered: set[str] = set()
     for fetch in order.fetches:
         try:
-            _fetch(Tree(root), fetch, access, answered, is_members=bool(member))
+            _fetch(Tree(root), fetch, access, answered, is_members=isinstance(principal, Member))
         except Exception as error:
             failed = messages.Failed.of(_explained(error))
             failed.message = f"cannot fetch {without_credentials(fetch.uri)!r}: {failed.message}"
@@ -55,14 +55,14 @@ def main() -> None:
     disk.sync_file_system(root)
 
 
-def _become(member: Member) -> None:
+def _become(principal: Member) -> None:
     """Wholly, since the host's firewall may tell users apart too."""
     for encoding in ("cp437", "ascii"):  # The member may be unable to read our code.
         codecs.lookup(encoding)
     leave_keys()
-    os.setgroups(member.groups)
-    os.setresgid(member.gid, member.gid, member.gid)
-    os.setresuid(member.uid, member.uid, member.uid)
+    os.setgroups(principal.groups)
+    os.setresgid(principal.gid, principal.gid, principal.gid)
+    os.setresuid(principal.uid, principal.uid, principal.uid)
     forbid_dumping()
 
 
@@ -94,7 +94,7 @@ def _open_local(path: str, is_members: bool) -> IO[bytes]:
     try:
         if is_members:  # Not by way of this process's own open files.
             os.close(open_plainly(path, os.O_PATH))
-        return open_regular(path, None)
+        return open_regular(path, ROOT)
     except OSError as error:
         raise unreadable(error, str(error.strerror)) from None
 

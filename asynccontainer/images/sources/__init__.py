@@ -3,7 +3,7 @@
 import hashlib
 import os
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import Principal
 from asynccontainer.images.sources.model import Access, Config, Layer, Resolved, Source, Unavailable
 from asynccontainer.images.sources.rights import is_file, open_regular, status_of, unreadable
 from asynccontainer.spec.images import Reference
@@ -32,7 +32,7 @@ def open_source(reference: Reference, access: Access) -> Source:
     return RegistrySource(reference, access)
 
 
-def fingerprint(reference: Reference, member: Member | None = None) -> str | None:
+def fingerprint(reference: Reference, principal: Principal) -> str | None:
     """A cheap value that changes when a local image does; None for a registry's."""
     if not reference.is_local:
         return None
@@ -40,11 +40,11 @@ def fingerprint(reference: Reference, member: Member | None = None) -> str | Non
     is_layout = reference.transport == "oci"
     path = os.path.join(reference.path, "index.json") if is_layout else reference.path
     try:
-        status = status_of(path, member)
+        status = status_of(path, principal)
         facts = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-        if is_layout and is_file(path, member):
+        if is_layout and is_file(path, principal):
             # Two writes within one tick of the clock leave the same times.
-            with open_regular(path, member) as index:
+            with open_regular(path, principal) as index:
                 facts += f":{hashlib.sha256(index.read(1 << 16)).hexdigest()}"
     except OSError as error:
         raise unreadable(error, f"cannot read {show(path)}: {error.strerror}") from None

@@ -53,8 +53,8 @@ class Authenticator:
 
     @cached_property
     def _found(self) -> tuple[Login | None, list[str]]:
-        environment, member = self._access.environment, self._access.member
-        login, troubles = find_login(environment, self._registry, self._repository, member)
+        environment, principal = self._access.environment, self._access.principal
+        login, troubles = find_login(environment, self._registry, self._repository, principal)
         if login:
             password = login.pair.partition(b":")[2].decode(errors="replace")
             self._secrets += [password, basic(login.pair)[6:].rstrip("="), login.identity_token]

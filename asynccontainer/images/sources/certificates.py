@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from glob import escape, glob
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import ROOT, Member, Principal
 from asynccontainer.errors import Error
 from asynccontainer.images.sources.model import Access
 from asynccontainer.images.sources.rights import is_file, look_as, open_regular
@@ -36,58 +36,62 @@ def tls_context(registry: str, access: Access, *, verify: bool) -> ssl.SSLContex
     else:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
-    member = access.member
+    principal = access.principal
     # A key is a login, so a member gets one of the host's only if it may read it.
-    usable = [path for path in _files(hosts, "*.cert", member) if _may_use(path, member)]
-    for path in [*_files(own, "*.cert", member), *usable][:1]:
-        with _loading(member, path, _key_of(path)) as (certificate, key):
+    usable = [path for path in _files(hosts, "*.cert", principal) if _may_use(path, principal)]
+    for path in [*_files(own, "*.cert", principal), *usable][:1]:
+        with _loading(principal, path, _key_of(path)) as (certificate, key):
             # Without a password, OpenSSL would ask the terminal for one.
             context.load_cert_chain(certificate, key, password=b"")
     return context
 
 
 def _trust(context: ssl.SSLContext, access: Access, own: list[str], hosts: list[str]) -> None:
-    environment, member = access.environment, access.member
-    callers = _files(own, "*.crt", member)
-    common = _files(hosts, "*.crt", None)
+    environment, principal = access.environment, access.principal
+    callers = _files(own, "*.crt", principal)
+    common = _files(hosts, "*.crt", ROOT)
     if access.ca_file:
         (callers if access.is_callers_ca else common).append(access.ca_file)
-    if is_file(bundle := environment.get("SSL_CERT_FILE", ""), member):
+    if is_file(bundle := environment.get("SSL_CERT_FILE", ""), principal):
         callers.append(bundle)
     else:
         common += list(filter(os.path.isfile, _BUNDLES))[:1]
     folders = list(filter(None, environment.get("SSL_CERT_DIR", "").split(":")))
-    if member:  # OpenSSL would read a folder's files later, and as root.
-        callers += [path for path in _files(folders, _HASHED_NAME, member) if is_file(path, member)]
+    if isinstance(principal, Member):  # OpenSSL would read a folder's files later, and as root.
+        callers += [
+            path for path in _files(folders, _HASHED_NAME, principal) if is_file(path, principal)
+        ]
     else:
         for folder in filter(os.path.isdir, folders):
             context.load_verify_locations(capath=folder)
-    for reader, paths in ((None, common), (member, callers)):
+    for reader, paths in ((ROOT, common), (principal, callers)):
         for path in paths:
             with _loading(reader, path) as (authority,):
                 context.load_verify_locations(authority)
 
 
-def _files(folders: list[str], pattern: str, member: Member | None) -> list[str]:
+def _files(folders: list[str], pattern: str, principal: Principal) -> list[str]:
     patterns = [f"{escape(folder)}/{pattern}" for folder in folders]
-    return look_as(member, lambda: [path for each in patterns for path in sorted(glob(each))])
+    return look_as(principal, lambda: [path for each in patterns for path in sorted(glob(each))])
 
 
 def _key_of(certificate: str) -> str:
     return certificate.removesuffix("cert") + "key"
 
 
-def _may_use(certificate: str, member: Member | None) -> bool:
+def _may_use(certificate: str, principal: Principal) -> bool:
     key = _key_of(certificate)
-    return not member or look_as(member, lambda: os.access(key, os.R_OK, effective_ids=True))
+    return principal is ROOT or look_as(
+        principal, lambda: os.access(key, os.R_OK, effective_ids=True)
+    )
 
 
 @contextmanager
-def _loading(member: Member | None, *paths: str) -> Iterator[list[str]]:
+def _loading(principal: Principal, *paths: str) -> Iterator[list[str]]:
     """Names for OpenSSL, which lead to the very files that the member could open."""
     try:
         with ExitStack() as stack:
-            files = [stack.enter_context(open_regular(path, member)) for path in paths]
+            files = [stack.enter_context(open_regular(path, principal)) for path in paths]
             yield [f"/proc/self/fd/{file.fileno()}" for file in files]
     except OSError as error:
         cause = "it is not in PEM format" if isinstance(error, ssl.SSLError) else error.strerror

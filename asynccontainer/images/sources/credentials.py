@@ -13,7 +13,7 @@ from functools import partial
 
 import msgspec
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.errors import Error
 from asynccontainer.images import gojson
 from asynccontainer.images.sources.model import T
@@ -60,13 +60,13 @@ class _Answer(msgspec.Struct, rename="pascal"):
 
 
 def find_login(
-    environment: Mapping[str, str], registry: str, repository: str, member: Member | None = None
+    environment: Mapping[str, str], registry: str, repository: str, principal: Principal
 ) -> tuple[Login | None, list[str]]:
     """The first login that fits, and what went wrong on the way: a public image needs none."""
     troubles: list[str] = []
-    for path in _files(environment, member.uid if member else host_uid()):
+    for path in _files(environment, principal.uid if isinstance(principal, Member) else host_uid()):
         try:
-            if login := _login_in(path, environment, member, registry, repository, troubles):
+            if login := _login_in(path, environment, principal, registry, repository, troubles):
                 return login, troubles
         except OSError as error:
             troubles.append(f"cannot read {show(path)}: {error.strerror}")
@@ -117,23 +117,23 @@ def _by_scope(entries: Mapping[str, T]) -> dict[str, T]:
 def _login_in(
     path: str,
     environment: Mapping[str, str],
-    member: Member | None,
+    principal: Principal,
     registry: str,
     repository: str,
     troubles: list[str],
 ) -> Login | None:
     try:
-        if not stat.S_ISREG(status_of(path, member).st_mode):
+        if not stat.S_ISREG(status_of(path, principal).st_mode):
             return None
     except (FileNotFoundError, NotADirectoryError):
         return None
-    with open_regular(path, member) as stream:
+    with open_regular(path, principal) as stream:
         file = gojson.decode(stream.read(_LONGEST_FILE).strip() or b"{}", _File)
 
     helpers = _by_scope(file.cred_helpers or {})
     if helper := helpers.get(registry, file.creds_store):
         try:
-            if login := _ask(f"docker-credential-{helper}", environment, member, registry):
+            if login := _ask(f"docker-credential-{helper}", environment, principal, registry):
                 return login
         except Error as trouble:
             troubles.append(str(trouble))
@@ -155,20 +155,20 @@ def _login_in(
     )
 
 
-def _can_run(path: str, member: Member | None) -> bool:
+def _can_run(path: str, principal: Principal) -> bool:
     # By the real id, root's, `access` would answer for root.
-    may_run = partial(os.access, path, os.X_OK, effective_ids=member is not None)
-    return is_file(path, member) and look_as(member, may_run)
+    may_run = partial(os.access, path, os.X_OK, effective_ids=isinstance(principal, Member))
+    return is_file(path, principal) and look_as(principal, may_run)
 
 
 def _ask(
-    helper: str, environment: Mapping[str, str], member: Member | None, registry: str
+    helper: str, environment: Mapping[str, str], principal: Principal, registry: str
 ) -> Login | None:
     name = f"the credential helper {show(helper)}"
     # A relative folder would start at this process's, not the caller's.
     folders = filter(os.path.isabs, environment.get("PATH", os.defpath).split(":"))
     candidates = (os.path.join(folder, helper) for folder in folders)
-    runnable = (path for path in candidates if _can_run(path, member))
+    runnable = (path for path in candidates if _can_run(path, principal))
     program = re.fullmatch(r"[\w.+-]+", helper) and next(runnable, None)
     if not program:
         raise Error(f"{name} is not in PATH")
@@ -179,9 +179,9 @@ def _ask(
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=environment,
-            user=member.uid if member else None,
-            group=member.gid if member else None,
-            extra_groups=member.groups if member else None,
+            user=principal.uid if isinstance(principal, Member) else None,
+            group=principal.gid if isinstance(principal, Member) else None,
+            extra_groups=principal.groups if isinstance(principal, Member) else None,
             timeout=_HELPER_SECONDS,
         )
     except subprocess.TimeoutExpired:

@@ -14,7 +14,7 @@ from typing import IO, Any, Protocol
 
 from isal import igzip, isal_zlib
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images import disk
 from asynccontainer.images.sources.model import CHUNK_SIZE, Access
@@ -75,21 +75,21 @@ def _reading(path: str) -> Iterator[None]:
 
 
 class Folder:
-    def __init__(self, path: str, member: Member | None) -> None:
+    def __init__(self, path: str, principal: Principal) -> None:
         self._path = path
-        self._member = member
+        self._principal = principal
 
     def size(self, name: str) -> int | None:
         path = os.path.join(self._path, name)
         with _reading(path):
             try:
-                return status_of(path, self._member).st_size
+                return status_of(path, self._principal).st_size
             except FileNotFoundError:
                 return None
 
     def read(self, name: str) -> Iterator[bytes]:
         path = os.path.join(self._path, name)
-        with _reading(path), open_regular(path, self._member) as file:
+        with _reading(path), open_regular(path, self._principal) as file:
             while chunk := file.read(CHUNK_SIZE):
                 yield chunk
 
@@ -120,7 +120,7 @@ class Archive:
         self._extents: dict[str, tuple[int, int]] = {}
         self._links: dict[str, str] = {}
         with _reading(path), ExitStack() as files:
-            self._file = files.enter_context(open_regular(path, access.member))
+            self._file = files.enter_context(open_regular(path, access.principal))
             if decompressor := decompressor_of(self._file):
                 with decompressor(self._file) as stream:
                     self._file = self._expand(stream, access, files)
@@ -151,7 +151,7 @@ class Archive:
                     f"{show(self._path)} expands past the limit of {access.max_expanded} bytes"
                 )
             with writing():
-                if access.member:
+                if isinstance(access.principal, Member):
                     disk.check_room(copy.fileno(), len(chunk))
                 while chunk:
                     chunk = chunk[copy.write(chunk) :]

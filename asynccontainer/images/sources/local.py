@@ -28,7 +28,7 @@ class _Saved(msgspec.Struct, rename="pascal"):
 
 def open_local(reference: Reference, access: Access) -> Source:
     if reference.transport == "oci":
-        return LocalSource(reference, Folder(reference.path, access.member))
+        return LocalSource(reference, Folder(reference.path, access.principal))
     return LocalSource(reference, Archive(reference.path, access))
 
 

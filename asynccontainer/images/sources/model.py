@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import Principal
 from asynccontainer.errors import Error
 
 CHUNK_SIZE = 1 << 20
@@ -27,7 +27,7 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
     # The calling user's, never this process's.
     environment: dict[str, str] = {}
     # Files are opened, and helpers run, with its rights. None is this process's user.
-    member: Member | None = None
+    principal: Principal
     mirrors: dict[str, list[str]] = {}
     insecure: list[str] = []
     ca_file: str | None = None

@@ -217,7 +217,7 @@ class Transport:
         )
         with _explained(url, proxy, silence):
             # Firewall and routing rules go by the file-system ids of the thread that made a socket.
-            raw = look_as(self._access.member, send)
+            raw = look_as(self._access.principal, send)
         return Response(raw, url, silence)
 
     def _pool(self, url: Url, proxy: Url | None, login: bytes | None) -> urllib3.PoolManager:

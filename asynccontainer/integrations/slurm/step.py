@@ -1,12 +1,19 @@
 """The Slurm job step that this process is part of. Imported only inside one."""
 
+from __future__ import annotations
+
 import os
 import re
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from asynccontainer.errors import SettingsError
+from asynccontainer.errors import Error, SettingsError
 from asynccontainer.linux.process import Identity, identify, stat_fields
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from asynccontainer.spec import Spec
 
 _TITLE = re.compile(rb"slurmstepd: \[([0-9]+)\.(\w+)")
 _INTERACTIVE_STEP = "4294967290"
@@ -31,6 +38,23 @@ class Step(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.run}.{self.step}"
+
+    def check(self, spec: Spec, *, is_over: bool) -> None:
+        """Refuse a request that the step cannot run."""
+        if is_over:
+            raise Error("the Slurm step of this engine has ended\nSubmit another job.")
+        if spec.containerizer != "native":
+            raise Error(
+                "Docker's containers would run outside this Slurm job, and outlive it\n"
+                'Use "containerizer": "native".'
+            )
+
+    def takeover_error(self, state_dir: Path) -> Error:
+        """The refusal of a state directory that has containers from outside Slurm."""
+        return SettingsError(
+            f"{state_dir} has containers from outside Slurm, which job {self.job} must not take "
+            "over; give the job another --state-dir"
+        )
 
     @property
     def shares_gpus(self) -> bool:

@@ -3,7 +3,7 @@
 import errno
 import logging
 import os
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import anyio
 
 from asynccontainer.auth.principal import Member
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
-from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Waiting, Workload
+from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
 from asynccontainer.isolators.cgroups import (
     controls,
     cpuset,
@@ -30,8 +30,8 @@ from asynccontainer.linux import capabilities
 from asynccontainer.linux.bpf import DeviceNumber
 from asynccontainer.linux.cgroups import Hierarchy, can_filter_devices
 from asynccontainer.runtime.plan import LaunchPlan
-from asynccontainer.scheduler.allocator import Budget, show_size
 from asynccontainer.spec import Spec
+from asynccontainer.spec.units import show_size
 from asynccontainer.status import Reason
 
 _log = logging.getLogger(__name__)
@@ -72,7 +72,6 @@ class CgroupIsolator(Isolator):
         self._is_root = can_filter_devices()
         self._parents = Parents(host)
         self._scope = Scope(host)
-        self._budget = Budget(host._settings)
         # By container, what `recover` saw. An engine that died in `prepare` recorded no paths.
         self._found: dict[str, set[str]] = {}
         # By user id and then by container, oldest first: members' containers that have cgroups.
@@ -83,22 +82,21 @@ class CgroupIsolator(Isolator):
         self._has_warned = False
 
     async def resources(self) -> Mapping[str, Any]:
-        settings = self.host._settings
+        settings = self.host.settings
         return {
             "cpus": settings.cpus or float(len(os.sched_getaffinity(0))),
             "memory": settings.memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         }
 
-    async def _place(self, pid: int) -> None:
+    async def detach(self, pid: int) -> None:
         if await self._scope.take_in(pid) or self._scope.is_used:
             self._parents.follow(pid)
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
         for workload in workloads:
             if workload.pid is not None:
-                self._budget.hold(workload)
                 self._note_members(workload)
-        await self._apply_quotas()
+        await self.reload_quotas()
         self._found = {workload.id: set() for workload in workloads}
         orphans = []
         for folder, owner in self._parents.existing_children().items():
@@ -112,7 +110,6 @@ class CgroupIsolator(Isolator):
             self.host.start_soon(partial(destroy, [folder]))
 
     async def check(self, workload: Workload) -> None:
-        self._budget.check(workload)
         chosen, capped = self._choose(workload), _capped(workload.spec)
         for parent in set(chosen.values()):
             self._parents.check_writable(parent)
@@ -121,21 +118,9 @@ class CgroupIsolator(Isolator):
         if is_bounded and (memory := workload.spec.resources.memory):
             members.check_memory(memory, chosen["memory"])
 
-    async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
-        return self._budget.admit(workload, spoken_for)
-
-    def _asks_for(self, workload: Workload) -> Hashable:
-        if workload.member:  # Its quota counts these, now or after a reload.
-            caps = workload.spec.resources
-            return caps.cpus, caps.memory, caps.pids
-        return tuple(self._budget.request(workload).items())
-
-    async def _apply_quotas(self) -> None:
+    async def reload_quotas(self) -> None:
         for uid in self._of_members:
             self._try_to_bound(uid)
-
-    async def release(self, workload: Workload) -> None:
-        self._budget.release(workload)
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         chosen, limited = self._choose(workload), _capped(workload.spec)
@@ -244,7 +229,7 @@ class CgroupIsolator(Isolator):
 
     async def _can_bound(self, member: Member, chosen: Mapping[str, Parent]) -> bool:
         """Where the engine may set no limit at all, a member that has no quota still runs."""
-        required = members.required_by(self.host._quota(member))
+        required = members.required_by(self.host.quota(member))
         try:
             if lacking := required - chosen.keys():
                 raise Error(f"this host has no {min(lacking)} cgroup controller")
@@ -273,7 +258,7 @@ class CgroupIsolator(Isolator):
         if (memory := own.get("memory")) and memory.parent not in self._steered:
             self._steered.add(memory.parent)
             self.host.start_soon(partial(self._steer, memory.parent))
-        members.bound(newest.member, self.host._quota(newest.member), own, running)
+        members.bound(newest.member, self.host.quota(newest.member), own, running)
         self._over_quota.discard(uid)
 
     def _try_to_bound(self, uid: int) -> None:
@@ -322,14 +307,14 @@ class CgroupIsolator(Isolator):
         wanted = ["devices", "memory", "cpuacct"]
         # A stated parent may have limits of its own, which bind only what is beneath it.
         # On a shared agent, all containers compete for CPU time as cgroups and not as threads.
-        settings = self.host._settings
+        settings = self.host.settings
         if capped or settings.cgroup_parent or settings.socket_group or workload.member:
             wanted += ["cpu", "pids"]
         wanted += sorted(capped.difference(wanted))
         if self._is_root:
             return {name: self._parents.choose(name) for name in wanted if name in available}
         offered = {name: parent for name in wanted if (parent := self._parents.offer(name))}
-        if not offered and (stated := self.host._settings.cgroup_parent):
+        if not offered and (stated := self.host.settings.cgroup_parent):
             raise Error(
                 f"cannot use the cgroup parent {stated}: it is not delegated to this user\n"
                 "Leave --cgroup-parent out, or start the engine inside a cgroup delegated to you."
@@ -357,7 +342,7 @@ class CgroupIsolator(Isolator):
 
 def recorded_cgroups(workload: Workload) -> dict[str, Cgroup]:
     """By controller."""
-    recorded = workload._states.get(CgroupIsolator.name, {}).get("cgroups", {})
+    recorded = workload.state_of(CgroupIsolator.name).get("cgroups", {})
     return {name: Cgroup(*each) for name, each in recorded.items()}
 
 

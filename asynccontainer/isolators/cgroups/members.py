@@ -17,7 +17,7 @@ from asynccontainer.isolators.cgroups import controls
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import Parent
 from asynccontainer.linux.cgroups import read
-from asynccontainer.scheduler.allocator import show_size
+from asynccontainer.spec.units import show_size
 
 # The quota that each controller enforces.
 QUOTAS = {"cpu": "cpus", "memory": "memory", "pids": "pids"}

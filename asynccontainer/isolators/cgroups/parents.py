@@ -76,7 +76,7 @@ class Parents:
         self._ready.clear()
 
     def choose(self, controller: str) -> Parent:
-        hierarchy, stated = self.hierarchies[controller], self._host._settings.cgroup_parent or "."
+        hierarchy, stated = self.hierarchies[controller], self._host.settings.cgroup_parent or "."
         base = hierarchy.top if stated.startswith("/") else hierarchy.own
         if base is None:
             raise Error(

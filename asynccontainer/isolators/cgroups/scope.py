@@ -24,8 +24,8 @@ _log = logging.getLogger(__name__)
 class Scope:
     def __init__(self, host: Host) -> None:
         self._engine_id = host.engine_id
-        self._has_parent = (host._settings.cgroup_parent or "").startswith("/")
-        self._is_in_job = host._settings.batch_step is not None
+        self._has_parent = (host.settings.cgroup_parent or "").startswith("/")
+        self._is_in_job = host.settings.batch_step is not None
         self._uid = os.geteuid()
         self._bus = f"/run/user/{self._uid}/bus" if self._uid else _SYSTEM_BUS
         self.is_used = False

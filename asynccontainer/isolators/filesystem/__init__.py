@@ -35,17 +35,17 @@ class FilesystemIsolator(Isolator):
         self._host_view.keep_only({self.state(each).get("view") for each in workloads})
 
     async def check(self, workload: Workload) -> None:
-        devices.check_gpus_can_be_given(workload.spec, self.host._settings)
+        devices.check_gpus_can_be_given(workload.spec, self.host.settings)
         await devices.nodes(workload.spec)
         if workload.spec.volumes or workload.spec.rootfs:
-            await run_as(workload.member, partial(check_present, workload.spec))
+            await run_as(workload.principal, partial(check_present, workload.spec))
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         spec = workload.spec
         state = self.state(workload)
         if spec.volumes:
             resolve = partial(_resolve, spec, state.get("sources"))
-            state["sources"] = await run_as(workload.member, resolve)
+            state["sources"] = await run_as(workload.principal, resolve)
         root = await self._root(workload)
         volumes = [
             Mount(
@@ -78,7 +78,7 @@ class FilesystemIsolator(Isolator):
         """The host's /dev/shm must not bring the engine's own folders along."""
         if workload.spec.ipc != "host":
             return []
-        settings, shm = self.host._settings, os.path.realpath("/dev/shm")
+        settings, shm = self.host.settings, os.path.realpath("/dev/shm")
         paths = [
             os.path.realpath(each) for each in (settings.state_dir, settings.lease_dir) if each
         ]
@@ -93,9 +93,9 @@ class FilesystemIsolator(Isolator):
         spec, sources = workload.spec, self.state(workload).get("sources", {})
         # After a restart of the engine, the layers are without their patches.
         layers = [each for each in workload.layers if not each.endswith(PATCH_SUFFIX)]
-        layers = list(await with_chown_layers(spec, layers, workload.member))
+        layers = list(await with_chown_layers(spec, layers, workload.principal))
         root = await self._root(
-            replace(workload, layers=layers, _states=deepcopy(workload._states))
+            replace(workload, layers=layers, _stored=deepcopy(workload._stored))
         )
         volumes = [
             Mount(target=each.target, source=sources[each.source], read_only=each.read_only)
@@ -117,7 +117,7 @@ class FilesystemIsolator(Isolator):
             return LaunchPlan(layers=[rootfs], members_rootfs=bool(workload.member))
         layer, mounts = self._host_view.current()
         self.state(workload)["view"] = layer.name
-        state_dir = os.path.realpath(self.host._settings.state_dir)
+        state_dir = os.path.realpath(self.host.settings.state_dir)
         shows_state = any(f"{state_dir}/".startswith(f"{mount.source}/") for mount in mounts)
         files = []
         if spec.user:  # The host may have to ask a directory server.

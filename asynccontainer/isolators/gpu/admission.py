@@ -10,7 +10,7 @@ import msgspec
 from asynccontainer.gpu.leases.leases import Leases, user_name
 from asynccontainer.gpu.pool import Demand
 from asynccontainer.gpu.shares import Holding, Portion
-from asynccontainer.isolators.base import Waiting, Workload
+from asynccontainer.isolators.base import Need, Waiting, Workload
 from asynccontainer.isolators.gpu.mps import daemon_key, user_of
 from asynccontainer.spec import GpuRequest
 
@@ -101,8 +101,15 @@ def _waiting(
             subject = f"GPUs {', '.join(labels)} are" if labels[1:] else f"GPU {labels[0]} is"
             causes.append(f"{subject} held by an engine of {names}")
     cause = "; ".join(causes) or ("too few are free" if portion.share == 1 else "none has room")
+    usable = demand.without(unavailable.keys())
+    need = Need(
+        resources=usable.resources,
+        count=demand.count,
+        amount=portion.share,
+        group=portion.group,
+        taken={card.resource: leases.held_elsewhere(card.uuid) for card in usable.candidates},
+    )
     # If no holder's end can help it, keeping GPUs for it would only leave them idle.
-    # A request for one keeps none idle then, and must be first when a stranger leaves.
-    may_claim = demand.count == 1 or demand.can_be_met(unavailable.keys())
-    resources = demand.resources if may_claim else frozenset()
-    return Waiting(message=f"waiting for {demand.description}: {cause}", resources=resources)
+    resources = demand.resources if usable.can_be_met(frozenset()) else frozenset()
+    message = f"waiting for {demand.description}: {cause}"
+    return Waiting(message=message, resources=resources, need=need)

@@ -185,7 +185,7 @@ class Health:
             self._sentry = HealthMonitor(
                 lambda: find_nvml(self._host.folder, driver, found.version),
                 gpus,
-                looks_for_strangers=self._host._settings.nvidia_strangers == "wait",
+                looks_for_strangers=self._host.settings.nvidia_strangers == "wait",
                 on_report=self._take,
                 on_late=self._host.wake,
             )

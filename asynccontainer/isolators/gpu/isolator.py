@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
@@ -28,13 +28,13 @@ from asynccontainer.gpu.pool import Pool
 from asynccontainer.gpu.shares import Holding
 from asynccontainer.gpu.taints import Taints
 from asynccontainer.gpu.uvm import ensure_uvm
-from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Waiting, Workload
+from asynccontainer.isolators.base import Exit, Host, Isolator, Need, Verdict, Waiting, Workload
 from asynccontainer.isolators.gpu import admission, limits, mps
 from asynccontainer.isolators.gpu.acceptance import Acceptance, scope_of
 from asynccontainer.isolators.gpu.health import Health
 from asynccontainer.isolators.gpu.reports import Reports, slice_of
 from asynccontainer.isolators.gpu.verdicts import first_verdict
-from asynccontainer.linux.process import Identity, is_alive
+from asynccontainer.linux.process import is_alive
 from asynccontainer.runtime.plan import Mount, Plan
 from asynccontainer.status import Gpu
 
@@ -46,20 +46,21 @@ class GpuIsolator(Isolator):
     """The isolator that grants NVIDIA GPUs.
 
     A container's state has `accepted`, the pool that accepted it, for good. It has `reserved` while
-    it holds `workload.gpus`, `used` once a process could have opened them, `size`, what they come
-    to in whole GPUs, and `driver`, the build of the volume that it mounts. With `salvaged`, its
+    it holds `workload.gpus`, `used` once a process could have opened them, and `driver`,
+    the build of the volume that it mounts. With `salvaged`, its
     record was damaged, and it may mount any build.
     """
 
     name = "gpu/nvidia"
     requires = ("cgroups",)  # A GPU is free only once its holder's cgroup is empty.
+    backends = ("native", "docker")
     deadline = 120  # Discovery may have to wait out several hung calls.
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        settings = host._settings
+        settings = host.settings
         stated = (settings.gpu_count, settings.nvidia_gpu_devices, settings.nvidia_driver_root)
-        self._is_lazy = all(value is None for value in stated)
+        self.is_lazy = all(value is None for value in stated)
         marks, ignores_users = Taints(host.state), settings.nvidia_user_leases == "ignore"
         self._leases = Leases(
             settings.lease_dir, host.engine_id, host.wake, marks, ignores_users=ignores_users
@@ -101,7 +102,7 @@ class GpuIsolator(Isolator):
         ]
         return {"gpus": [self._health.annotate(gpu) for gpu in gpus]}
 
-    async def _detail(self, gpus: list[Gpu]) -> None:
+    async def describe_gpus(self, gpus: list[Gpu]) -> None:
         await self._reports.detail(self._found, gpus)
 
     async def usage(self, workload: Workload) -> Mapping[str, Any]:
@@ -124,7 +125,6 @@ class GpuIsolator(Isolator):
                 self._holders[each.id] = each
                 holding = admission.from_state(each.id, self.state(each)) or Holding(each.id)
                 holders.append((holding, each.gpus, _init_of(each), each.pid))
-                each._on_init = partial(self._leases.tie, each.id, each.gpus, shim=each.pid)
         self._leases.adopt(holders, left_behind)
         await self._mps.recover(workloads)
 
@@ -160,7 +160,7 @@ class GpuIsolator(Isolator):
             usable = replace(found, pool=self._pool_for(workload, found))
             try:
                 self._unfit[workload] = await self._fitter.unfit(
-                    workload.spec, workload.layers, usable, source, workload.member
+                    workload.spec, workload.layers, usable, source, workload.principal
                 )
             except Error as error:
                 accepted = self._accepted(workload)
@@ -214,14 +214,14 @@ class GpuIsolator(Isolator):
             raise HostError(f"{missing[0]} has left the pool")
         own = [card for card in found.pool.cards if card.uuid in workload.gpus]
         self._health.check_sound(workload.gpus)
-        self.state(workload)["size"] = sum(card.size for card in own)
-        if workload.spec.containerizer == "docker":  # NVIDIA's toolkit does the rest.
+        workload.gpu_weight = float(sum(card.size for card in own) * request.fraction)
+        if workload.spec.containerizer != "native":  # NVIDIA's toolkit does the rest.
             return None
         capabilities = volume.capabilities_of(request, workload.spec.env)
         source = await self._volume(found, capabilities)
         self.state(workload)["driver"] = source.parent.name
         fit = await self._fitter.plan(
-            workload.spec, workload.layers, found, source, own, workload.member
+            workload.spec, workload.layers, found, source, own, workload.principal
         )
         drm = [*drm_nodes(_driver(found).dev, own, capabilities)]
         if workload.member:  # A card's node also sets modes on the host's displays.
@@ -248,8 +248,11 @@ class GpuIsolator(Isolator):
             self._leases.tie(workload.id, workload.gpus, pid)
             self._leases.confirm(workload.id, workload.gpus)
             self._health.check_sound(workload.gpus)
-            workload._on_init = partial(self._leases.tie, workload.id, workload.gpus, shim=pid)
             self.state(workload)["used"] = True
+
+    async def track(self, workload: Workload) -> None:
+        if workload.id in self._holders and workload.init_pid:
+            self._leases.tie(workload.id, workload.gpus, workload.init_pid, shim=workload.pid)
 
     async def watch(self, workload: Workload) -> Verdict | None:
         if workload.id not in self._holders:
@@ -265,30 +268,45 @@ class GpuIsolator(Isolator):
     async def explain(self, workload: Workload, exit: Exit) -> Verdict | None:
         return self._health.verdict(workload.gpus)
 
-    async def _drain(self, gpus: Sequence[str], drained: bool) -> None:
+    async def drain_gpus(self, gpus: Sequence[str], drained: bool) -> None:
         await self._health.drain(await self._discover(), gpus, drained=drained)
 
-    def _asks_for(self, workload: Workload) -> Hashable:
+    def needs(self, workload: Workload) -> Need | None:
         request = workload.spec.resources.gpus
-        mps_user = mps.user_of(workload) if request and request.mps else None
-        return request, mps_user, self._left_out(workload), self._accepted(workload)
+        if request is None:
+            return None
+        assert self._found  # By `check`.
+        whole = self._pool_for(workload, self._found).demand(request)
+        largest = sorted((card.size for card in whole.candidates), reverse=True)[: whole.count]
+        demand = whole.without(self._left_out(workload))
+        return Need(
+            resources=demand.resources,
+            count=demand.count,
+            amount=request.fraction,
+            group=admission.new_holding(workload, request, self.host.engine_id).portion.group,
+            gpus=request.fraction * Fraction(sum(largest)).limit_denominator(1000),
+            key=(request.count == "all", self._accepted(workload)),
+            description=demand.description,
+        )
 
-    async def _size(self, workload: Workload) -> Fraction:
-        request = workload.spec.resources.gpus
-        assert request
-        found = self._found or await self._discover()  # As `check` saw it.
-        demand = self._pool_for(workload, found).demand(request)
-        largest = sorted((card.size for card in demand.candidates), reverse=True)[: demand.count]
-        return request.fraction * Fraction(sum(largest)).limit_denominator(1000)
+    def held(self, workload: Workload) -> Mapping[str, Fraction]:
+        holding = admission.from_state(workload.id, self.state(workload))
+        if holding is None or workload.id not in self._holders:
+            return {}
+        return {f"gpu:{uuid}": holding.portion.share for uuid in workload.gpus}
 
-    async def _is_withdrawn(self, workload: Workload) -> bool:
+    def needs_engine(self, workload: Workload) -> bool:
+        """Only an engine brings a dead MPS daemon back."""
+        return bool((request := workload.spec.resources.gpus) and request.mps)
+
+    async def may_keep(self, workload: Workload) -> bool:
         if workload.id not in self._holders:
-            return False
+            return True
         cards = (await self._discover_for(workload)).pool.cards
         with suppress(Error):  # `isolate` reads the directory too, and reports the failure.
             self._leases.refresh()
         usable = {card.uuid for card in cards if card.grantable} - self._health.marked(cards)
-        return not usable.issuperset(workload.gpus)
+        return usable.issuperset(workload.gpus)
 
     async def close(self) -> None:
         await self._reports.close()
@@ -313,7 +331,7 @@ class GpuIsolator(Isolator):
             state["mps"] = key
 
     def _accepted(self, workload: Workload) -> Acceptance | None:
-        return Acceptance.from_state(workload._states.get(self.name, {}).get("accepted"))
+        return Acceptance.from_state(workload.state_of(self.name).get("accepted"))
 
     def _left_out(self, workload: Workload) -> frozenset[str]:
         """The UUIDs on which it could not run."""
@@ -328,7 +346,7 @@ class GpuIsolator(Isolator):
 
     def _check_may_bind(self, workload: Workload) -> None:
         """A request that release 0.1 queued belongs to the operator's pool, not to a program's."""
-        operators = self.host._settings._operators
+        operators = self.host.settings._operators
         is_unbound = workload.id in self._unbound and not self._accepted(workload)
         if is_unbound and operators and scope_of(operators) != self._scope:
             raise HostError(
@@ -378,7 +396,7 @@ class GpuIsolator(Isolator):
         async with self._discovering:
             # Those who waited for the lock share the answer of the one who had it.
             if self._found is None or self._found is known:
-                self._found = await discover(self.host._settings)
+                self._found = await discover(self.host.settings)
             return self._found
 
     async def _volume(self, found: Discovery, capabilities: frozenset[str]) -> Path:
@@ -408,9 +426,8 @@ class GpuIsolator(Isolator):
 
 
 def _init_of(workload: Workload) -> int | None:
-    """A container of Docker's can outlive its stand-in."""
-    stored = workload._states.get("docker", {}).get("init")
-    return stored[1] if stored and is_alive(Identity(*stored)) else workload.pid
+    """A container of Docker's can outlive its shim."""
+    return workload.init_pid or workload.pid
 
 
 def _driver(found: Discovery) -> Driver:

@@ -155,7 +155,7 @@ class Mps:
         await daemon.start(self._adopt)
 
     async def _adopt(self, pid: int) -> None:
-        await self._host._place(pid)
+        await self._host.detach(pid)
         await self._host.checkpoint()
 
     async def _end_if_unused(self, key: str) -> None:

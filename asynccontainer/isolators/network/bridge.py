@@ -15,7 +15,7 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from asynccontainer.auth.principal import Member
+from asynccontainer.auth.principal import ROOT, Principal
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Host, Waiting, Workload
 from asynccontainer.isolators.network import changes, firewalls, host_ports, names, nft, subnets
@@ -94,7 +94,7 @@ class BridgeNetwork:
     def obstacle(self, admitted: int) -> Waiting | None:
         """Why one more container must wait, when so many have been promised an address."""
         built = self._wiring and self._wiring.subnet
-        subnet = built or self._host._settings.bridge_subnet or subnets.FIRST_CHOICE
+        subnet = built or self._host.settings.bridge_subnet or subnets.FIRST_CHOICE
         if admitted < subnets.capacity(subnet):
             return None
         return Waiting(
@@ -150,7 +150,7 @@ class BridgeNetwork:
                 firewalls.obstacles, read, bridge, subnet, needs, abandon_on_cancel=True
             )
             for obstacle in found:
-                workload._warn(f"its network is cut off: {obstacle}")
+                workload.warn(f"its network is cut off: {obstacle}")
                 self._firewalls = None  # The next launch may come right after the remedy.
 
     async def cleanup(self, workload: Workload) -> None:
@@ -207,7 +207,7 @@ class BridgeNetwork:
             if not self._wiring:
                 from asynccontainer.isolators.network.wiring import Wiring  # Loads pyroute2.
 
-                self._wiring = Wiring(self._host.engine_id, self._host._settings.bridge_subnet)
+                self._wiring = Wiring(self._host.engine_id, self._host.settings.bridge_subnet)
             return step(self._wiring)
 
         try:
@@ -222,20 +222,22 @@ class BridgeNetwork:
 
 
 def _state(workload: Workload) -> dict[str, Any]:
-    state: dict[str, Any] = workload._states.setdefault("network", {})
+    state: dict[str, Any] = workload.state_of("network")
     return state
 
 
 def _stored_endpoint(workload: Workload) -> Endpoint:
     """The container's record says whose it is, also where the stored endpoint does not."""
     stored = msgspec.convert(_state(workload)["endpoint"], Endpoint)
-    return replace(stored, owner=_owner(workload.member))
+    return replace(stored, owner=_owner(workload.principal))
 
 
-def _owner(member: Member | None) -> Owner | None:
-    if not member:
+def _owner(principal: Principal) -> Owner | None:
+    if principal is ROOT:
         return None
-    return Owner(member.uid, tuple((first, first + count - 1) for _, first, count in member.uids))
+    return Owner(
+        principal.uid, tuple((first, first + count - 1) for _, first, count in principal.uids)
+    )
 
 
 def _needs(endpoint: Endpoint) -> list[firewalls.Need]:
@@ -266,7 +268,7 @@ def _wanted(workload: Workload) -> Endpoint:
         allow=list(spec.allow),
         resolvers=resolvers + ([relay] if relay else []),
         relay=relay,
-        owner=_owner(workload.member),
+        owner=_owner(workload.principal),
     )
 
 

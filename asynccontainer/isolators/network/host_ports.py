@@ -1,7 +1,7 @@
 """The host's ports: which container has each, who must wait, and picking free ones."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 from contextlib import ExitStack, suppress
 
 import anyio
@@ -9,19 +9,40 @@ import msgspec
 from msgspec.structs import replace
 
 from asynccontainer.errors import Error, HostError
-from asynccontainer.isolators.base import Waiting, Workload
+from asynccontainer.isolators.base import Host, Isolator, Need, Waiting, Workload
 from asynccontainer.isolators.network import ports
 from asynccontainer.isolators.network.endpoint import Forward
+from asynccontainer.runtime.plan import Plan
 from asynccontainer.spec import Spec
 from asynccontainer.spec.network import EVERY_ADDRESS
 
 
-class HostPorts:
+class PortIsolator(Isolator):
     """The ports of one engine's containers, each held from admission until release."""
 
-    def __init__(self) -> None:
+    name = "network/ports"
+    backends = ("native", "docker")
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
         # By id, the admitted containers that publish ports, or may bind any on the host's network.
         self.holders: dict[str, Workload] = {}
+
+    async def recover(self, workloads: Sequence[Workload]) -> None:
+        self.holders = {each.id: each for each in workloads if each.pid and self.needs(each)}
+
+    def needs(self, workload: Workload) -> Need | None:
+        if workload.spec.ports or workload.spec.network == "host":
+            return Need(key=tuple(fixed(workload.spec)), is_precondition=True)
+        return None
+
+    async def prepare(self, workload: Workload) -> Plan | None:
+        """Pick the ports that another will bind. Our bridge picks and binds its own."""
+        spec = workload.spec
+        if not spec.ports or (spec.network == "bridge" and spec.containerizer == "native"):
+            return None
+        pick(workload, self.holders.values())
+        return Plan(env=port_variables(workload))
 
     async def check(self, workload: Workload) -> None:
         """Refuse a port that cannot be bound, unless one of the engine's containers has it."""
@@ -34,7 +55,7 @@ class HostPorts:
                 if not isinstance(error, ports.PortTakenError) or await self._is_external(port):
                     raise Error(str(error)) from None
 
-    def obstacle(self, workload: Workload) -> Waiting | None:
+    async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
         """It names no resources, so that the request keeps none from others while it waits."""
         if workload.id in self.holders:
             return None
@@ -44,13 +65,10 @@ class HostPorts:
                     message=f"waiting for port {port.host}/{port.protocol}, "
                     f"which the container {_shown(holder, workload)} has"
                 )
+        self.holders[workload.id] = workload
         return None
 
-    def hold(self, workload: Workload) -> None:
-        if workload.spec.ports or workload.spec.network == "host":
-            self.holders[workload.id] = workload
-
-    def release(self, workload: Workload) -> None:
+    async def release(self, workload: Workload) -> None:
         self.holders.pop(workload.id, None)
 
     def _holder(self, port: Forward) -> Workload | None:
@@ -68,6 +86,15 @@ class HostPorts:
         ours = _pid_namespaces(filter(None, inits))
         pids = await anyio.to_thread.run_sync(ports.bound_to, port)
         return ours.isdisjoint(_pid_namespaces(pids))
+
+
+def port_variables(workload: Workload) -> dict[str, str]:
+    """The environment variables that tell a container its ports on the host."""
+    numbers: dict[str, list[str]] = {}
+    for port, published in zip(workload.spec.ports, workload.ports, strict=True):
+        for name in port.env:
+            numbers.setdefault(name, []).append(str(published["host"]))
+    return {name: ",".join(each) for name, each in numbers.items()}
 
 
 def requested(spec: Spec) -> list[Forward]:
@@ -90,7 +117,7 @@ def pick(workload: Workload, others: Iterable[Workload]) -> None:
 
     A restart gets the same ones again, if they are free.
     """
-    state, is_members = workload._states.setdefault("network", {}), workload.member is not None
+    state, is_members = workload.state_of("network"), workload.member is not None
     taken = {
         msgspec.convert(port, Forward): _shown(other, workload)
         for other in others

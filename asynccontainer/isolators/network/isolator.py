@@ -1,12 +1,12 @@
 """The container's network."""
 
 import os
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Waiting, Workload
+from asynccontainer.isolators.base import Exit, Host, Isolator, Need, Verdict, Waiting, Workload
 from asynccontainer.isolators.network import host_ports
 from asynccontainer.isolators.network.bridge import BridgeNetwork
 from asynccontainer.isolators.network.names import name_files
@@ -17,70 +17,46 @@ from asynccontainer.runtime.plan import LaunchPlan
 _IPV4_COUNTERS, _IPV6_COUNTERS = "net/snmp", "net/snmp6"
 
 
-def port_variables(workload: Workload) -> dict[str, str]:
-    numbers: dict[str, list[str]] = {}
-    for port, published in zip(workload.spec.ports, workload.ports, strict=True):
-        for name in port.env:
-            numbers.setdefault(name, []).append(str(published["host"]))
-    return {name: ",".join(each) for name, each in numbers.items()}
-
-
-def _is_on_our_bridge(workload: Workload) -> bool:
-    """Docker's containers share the host's ports with ours, and have a bridge of their own."""
-    return workload.spec.network == "bridge" and workload.spec.containerizer == "native"
-
-
 class NetworkIsolator(Isolator):
-    """Gives a container its network, and makes it wait for a port or an address that is held."""
+    """Gives a container its network, and makes it wait if the bridge has no address left."""
 
     name = "network"
-    _admits_first = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._bridge = BridgeNetwork(host) if os.geteuid() == 0 else UserModeNetwork(host)
-        self._ports = host_ports.HostPorts()
         # The ids of the admitted containers that need an address on the bridge.
         self._bridged: set[str] = set()
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
-        for workload in workloads:
-            if workload.pid:
-                self._hold(workload)
+        ours = [each for each in workloads if each.spec.containerizer in self.backends]
+        self._bridged = {each.id for each in ours if each.pid and self.needs(each)}
         await self._bridge.recover(workloads)
 
     async def check(self, workload: Workload) -> None:
-        await self._ports.check(workload)
-        if _is_on_our_bridge(workload):
+        if workload.spec.network == "bridge":
             await self._bridge.check(workload)
 
+    def needs(self, workload: Workload) -> Need | None:
+        return Need(is_precondition=True) if workload.spec.network == "bridge" else None
+
+    def needs_engine(self, workload: Workload) -> bool:
+        """Only an engine restores flushed nftables rules, or a killed user-network helper."""
+        return workload.spec.network == "bridge"
+
     async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
-        waiting = self._ports.obstacle(workload)
-        if not waiting and _is_on_our_bridge(workload) and workload.id not in self._bridged:
-            waiting = self._bridge.obstacle(len(self._bridged))
-        if not waiting:
-            self._hold(workload)
-        return waiting
-
-    def _asks_for(self, workload: Workload) -> Hashable:
-        return _is_on_our_bridge(workload), *host_ports.fixed(workload.spec)
-
-    def _hold(self, workload: Workload) -> None:
-        self._ports.hold(workload)
-        if _is_on_our_bridge(workload):
-            self._bridged.add(workload.id)
+        if workload.id not in self._bridged and (full := self._bridge.obstacle(len(self._bridged))):
+            return full
+        self._bridged.add(workload.id)
+        return None
 
     async def release(self, workload: Workload) -> None:
-        self._ports.release(workload)
         self._bridged.discard(workload.id)
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         plan = await self._prepare(workload)
-        if not workload.spec.ports:
-            return plan
-        if workload.spec.network == "host":
-            host_ports.pick(workload, self._ports.holders.values())
-        return replace(plan, env=port_variables(workload))
+        is_bridged = workload.spec.network == "bridge"
+        return replace(plan, env=host_ports.port_variables(workload)) if is_bridged else plan
 
     async def _prepare(self, workload: Workload) -> LaunchPlan:
         if workload.spec.network == "bridge":

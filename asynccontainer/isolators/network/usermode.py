@@ -48,7 +48,7 @@ class UserModeNetwork:
     async def check(self, workload: Workload) -> None:
         _refuse_the_impossible(workload.spec)
         programs.find_program(workload.spec.ports)
-        workload._states.setdefault("network", {}).setdefault("had_uplink", bool(uplinks()))
+        workload.state_of("network").setdefault("had_uplink", bool(uplinks()))
 
     def obstacle(self, admitted: int) -> None:
         """None ever waits for an address, since each has a network to itself."""
@@ -85,7 +85,7 @@ class UserModeNetwork:
         assert child.stdout
         with child.stdout, suppress(BrokenPipeError), child.stdin:
             state.update(init=list(identify(pid)), uplink=list(identify(child.pid)))
-            await self._host._place(child.pid)
+            await self._host.detach(child.pid)
             try:
                 await workload.checkpoint()
             except Error as error:
@@ -123,7 +123,7 @@ class UserModeNetwork:
                 cause = str(error).partition("\n")[0]
                 if not isinstance(error, HostError):
                     return Verdict(reason=Reason.LOST, message=f"it lost its network: {cause}")
-                workload._warn(f"it was without its network for a time: {cause}")
+                workload.warn(f"it was without its network for a time: {cause}")
                 await self._disconnect(workload)
             else:
                 with suppress(Error):  # A full disk must not end the watch.
@@ -153,7 +153,7 @@ def _failure(workload: Workload, program: str, answer: Mapping[str, Any]) -> Err
     text = f"{program} cannot connect the container: {answer['failure']}"
     if answer["is_hosts"] or answer["errno"] in PASSING_ERRNOS:
         return HostError(text)
-    if workload._states["network"].get("had_uplink") and not uplinks():
+    if workload.state_of("network").get("had_uplink") and not uplinks():
         return HostError(f"{program} needs a default route, which the host has lost")
     try:
         host_ports.check_still_free(workload)
@@ -168,7 +168,7 @@ def _name_servers(spec: Spec) -> list[str]:
 
 
 def _state(workload: Workload) -> dict[str, Any]:
-    state: dict[str, Any] = workload._states.setdefault("network", {}).setdefault("usermode", {})
+    state: dict[str, Any] = workload.state_of("network").setdefault("usermode", {})
     return state
 
 

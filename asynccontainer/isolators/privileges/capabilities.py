@@ -3,11 +3,7 @@
 from asynccontainer.errors import Error
 from asynccontainer.linux.capabilities import mask_of
 from asynccontainer.spec import Capabilities
-
-DEFAULT = (
-    "AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE",
-    "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT",
-)  # fmt: skip
+from asynccontainer.spec.privileges import DEFAULT_CAPABILITIES
 
 
 def choose(changes: Capabilities, available: int) -> int:
@@ -21,5 +17,5 @@ def choose(changes: Capabilities, available: int) -> int:
         )
     if "ALL" in changes.add:
         return available & ~dropped
-    kept = 0 if "ALL" in changes.drop else mask_of(DEFAULT) & available & ~dropped
+    kept = 0 if "ALL" in changes.drop else mask_of(DEFAULT_CAPABILITIES) & available & ~dropped
     return kept | mask_of(added)

@@ -58,16 +58,11 @@ class PrivilegeIsolator(Isolator):
             )
         state = self.state(workload)
         if "seccomp" not in state:  # Read once, so that what was judged is what runs.
-            is_free = state.get("any_profile")
+            is_free = self.host.quota(workload.member).unconfined
             bound = None if is_free else _default_program(names & RELEVANT_CAPABILITIES)
             program = await load_members_profile(profile, names, workload.member, bound)
             state["seccomp"] = program.hex()
         return bytes.fromhex(state["seccomp"])
-
-
-def permit_any_profile(workload: Workload) -> None:
-    """Without this, a member's profile may allow only what the default does."""
-    workload._states.setdefault(PrivilegeIsolator.name, {})["any_profile"] = True
 
 
 @lru_cache(maxsize=32)

@@ -6,29 +6,10 @@ from math import inf
 from pathlib import Path
 
 from asynccontainer.errors import Error
-from asynccontainer.spec.privileges import Limit
+from asynccontainer.spec.privileges import DEFAULT_RLIMITS, Limit
 
 _MIB = 1 << 20
 _UNLIMITED = (inf, inf)
-DEFAULTS: dict[str, tuple[float, float]] = {
-    "as": _UNLIMITED,
-    "core": (0, inf),
-    "cpu": _UNLIMITED,
-    "data": _UNLIMITED,
-    "fsize": _UNLIMITED,
-    "memlock": (8 * _MIB, 8 * _MIB),
-    "msgqueue": (819_200, 819_200),
-    "nice": (0, 0),
-    # Enough for data loaders, yet few enough for programs that close every possible descriptor.
-    "nofile": (65_536, 524_288),
-    # Counted by user across the whole host, so resources.pids is the one to use.
-    "nproc": _UNLIMITED,
-    "rss": _UNLIMITED,
-    "rtprio": (0, 0),
-    "rttime": _UNLIMITED,
-    "sigpending": (65_536, 65_536),
-    "stack": (8 * _MIB, inf),
-}
 
 
 def _number(name: str) -> int:
@@ -43,9 +24,9 @@ def _to_kernel(limit: float) -> int:
 class Rlimits:
     def __init__(self, *, may_raise: bool) -> None:
         self._may_raise = may_raise
-        self._ceilings = {_number(name): self._ceiling(_number(name)) for name in DEFAULTS}
+        self._ceilings = {_number(name): self._ceiling(_number(name)) for name in DEFAULT_RLIMITS}
         self._defaults = {}
-        for name, pair in DEFAULTS.items():
+        for name, pair in DEFAULT_RLIMITS.items():
             soft, hard = (_to_kernel(min(each, self._ceilings[_number(name)])) for each in pair)
             self._defaults[_number(name)] = soft, hard
 

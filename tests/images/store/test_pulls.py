@@ -94,7 +94,7 @@ async def test_a_dry_run_of_prune_tells_what_it_would_free(site, registry):
     async with site.engine() as engine:
         old = await pull(engine, registry.publish("a", version(1)))
         await pull(engine, registry.publish("b", version(2)))
-        store = engine._images
+        store = engine.engine.images
         limit = store.images(None)[0][0].pulled
         told = await store.prune(True, None, before=limit, dry_run=True)
         assert (told, len(await engine.images())) == (([old.id], 1), 2)

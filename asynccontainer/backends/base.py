@@ -1,0 +1,74 @@
+"""The base class of backends, which takes a container through the isolators that serve it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from asynccontainer.errors import Error
+from asynccontainer.isolators import Exit, Host, Isolator, Verdict, Workload
+from asynccontainer.isolators.plans import merge
+from asynccontainer.isolators.runner import HookRunner
+from asynccontainer.runtime.plan import LaunchPlan
+
+
+class Backend:
+    """What provisions, creates, starts, enters, reports on, destroys and recovers a container.
+
+    The engine gives the plan of `create` to a supervisor, which owns the log and the exit code.
+    """
+
+    name: ClassVar[str]
+    # Whether its images are in the engine's store.
+    uses_image_store: ClassVar[bool]
+    # How long a new engine waits for its containers to settle, before it opens the queue.
+    recovery_seconds: ClassVar[float]
+
+    def __init__(self, hooks: HookRunner, host: Host) -> None:
+        self.hooks = hooks
+        self.host = host
+
+    async def recover(self, workloads: Sequence[Workload]) -> None:
+        """Take up its containers of an earlier engine, before the isolators do."""
+
+    async def check(self, workload: Workload) -> None:
+        """Refuse a request that it could never meet."""
+        await self.hooks.run(Isolator.check, workload)
+
+    async def provision(self, workload: Workload) -> None:
+        """Do the slow work that needs no resources."""
+        await self.hooks.run(Isolator.provision, workload)
+
+    async def create(self, workload: Workload) -> LaunchPlan:
+        """The plan from which a supervisor builds the container."""
+        return merge(await self.hooks.run(Isolator.prepare, workload))
+
+    async def isolate(self, workload: Workload, pid: int) -> None:
+        """Finish the container that the supervisor has built, before its command starts."""
+        await self.hooks.run(Isolator.isolate, workload, pid)
+
+    def watch(self, workload: Workload, end: Callable[[Verdict], None]) -> Callable[[], None]:
+        """Call `end` if the running container hits a limit. Gives the function that stops this."""
+        return self.hooks.watch(workload, end)
+
+    def check_files(self, workload: Workload) -> None:
+        """Raise unless its files can be reached."""
+
+    async def remains(self, workload: Workload) -> LaunchPlan:
+        """The plan that mounts the files of a container that has ended."""
+        raise NotImplementedError
+
+    async def usage(self, workload: Workload) -> dict[str, Mapping[str, Any]]:
+        """Statistics, by the name of whoever gave them."""
+        return await self.hooks.survey(Isolator.usage, workload)
+
+    async def explain(self, workload: Workload, exit: Exit) -> list[Verdict]:
+        """What is known of why its command ended."""
+        asked = (each for each in self.hooks.isolators if exit.code != 0 or each.explains_success)
+        hooks = self.hooks.only(*(each.name for each in asked))
+        return list(filter(None, (await hooks.survey(Isolator.explain, workload, exit)).values()))
+
+    async def destroy(self, workload: Workload, release: Callable[[], None] | None) -> Error | None:
+        """Undo `create` and `isolate`, and give the first failure. It is safe to call again.
+
+        With `release`, it also gives the resources back, and calls that just before.
+        """
+        return await self.hooks.undo(workload, release)

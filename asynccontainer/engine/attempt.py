@@ -1,0 +1,31 @@
+"""One attempt to run a container, from its provisioning until its outcome."""
+
+from dataclasses import dataclass
+
+import anyio
+
+from asynccontainer.engine.deferrals import Deferral
+from asynccontainer.engine.supervisor import Supervisor
+from asynccontainer.errors import Error
+from asynccontainer.isolators import Verdict
+
+
+@dataclass(eq=False)
+class Attempt:
+    """What the engine holds of a container's present attempt. Each restart adds one.
+
+    Its start mark and its outcome are in the record, and its grant is the scheduler's.
+    """
+
+    supervisor: Supervisor | None = None
+    # Why it was told to end. The first verdict stands.
+    verdict: Verdict | None = None
+    # Covers the step of the launch that is under way, so that a stop can abort it.
+    step: anyio.CancelScope | None = None
+    # The host's fault that it waits out, and the last one that it has waited out.
+    deferral: Deferral | None = None
+    last_deferral: Deferral | None = None
+    # Why its first clean-up failed. The next phase tries that again.
+    unclean: Error | None = None
+    # When it first had to wait. A deferral does not start its `queue_timeout` afresh.
+    first_wait: float | None = None

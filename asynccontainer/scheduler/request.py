@@ -1,0 +1,94 @@
+"""What the scheduler decides about: requests, what they need, and what they have been granted."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple
+
+from asynccontainer.auth.principal import Principal
+
+# CPUs are counted in whole parts, so that ten times 0.1 is 1.
+PARTS_OF_CPU = 100_000
+
+
+class Caps(NamedTuple):
+    """The limits that a spec states, with 0 for none. `cpus` is in `PARTS_OF_CPU`."""
+
+    cpus: int = 0
+    memory: int = 0
+    pids: int = 0
+
+    @classmethod
+    def of(cls, cpus: float | None, memory: int | None, pids: int | None = None) -> "Caps":
+        """The caps for a number of CPUs, bytes and processes."""
+        return cls(round((cpus or 0) * PARTS_OF_CPU), memory or 0, pids or 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """What a container needs of one isolator: `amount` of each of any `count` of `resources`.
+
+    Each resource has a capacity of 1. Containers with equal needs get the same answer from `admit`.
+    """
+
+    resources: frozenset[str] = frozenset()
+    count: int = 1
+    amount: Fraction = Fraction(1)
+    # Only needs of one group can share a resource.
+    group: str = ""
+    # What it counts against its owner's quota of GPUs.
+    gpus: Fraction = Fraction(0)
+    # Whatever else decides the answer of `admit`.
+    key: Hashable = None
+    # A precondition is asked about first, since a container that it holds back reserves nothing.
+    is_precondition: bool = False
+    # How messages name it, such as "2 GPUs".
+    description: str = field(default="", compare=False)
+    # How much of each resource is held outside this engine.
+    taken: Mapping[str, Fraction] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waiting:
+    """Why a container cannot be admitted yet, and the resources that it waits for.
+
+    `need` is its need as things stand: without the resources that no holder's end would free.
+    """
+
+    message: str
+    resources: frozenset[str] = frozenset()
+    need: Need | None = None
+
+
+@dataclass(kw_only=True, eq=False)
+class Request:
+    """A container that waits for resources, or holds them."""
+
+    id: str
+    principal: Principal
+    # The order of arrival.
+    sequence: int
+    priority: int = 0
+    # By the name of the allocator that meets each.
+    needs: Mapping[str, Need] = field(default_factory=dict)
+    caps: Caps = field(default_factory=Caps)
+    # What it counts against its owner's quota of GPUs.
+    gpus: Fraction = Fraction(0)
+    # The most seconds for which it can hold its resources.
+    time_limit: float = math.inf
+    # The resources without a `Need` that it has waited for. They are all kept for it, or later
+    # requests could take them in turns.
+    claims: set[str] = field(default_factory=set)
+    # How often later requests of other users, and of its owner, have gone first.
+    passes: int = 0
+    passes_by_owner: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Grant:
+    """What a request holds, and since when. `held` has the amount of each named resource."""
+
+    request: Request
+    held: Mapping[str, Fraction]
+    start: float
