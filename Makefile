@@ -17,19 +17,19 @@ TEST_PACKAGES := apache2-utils busybox-static bzip2 docker-registry fish git mus
 	iproute2 iptables nftables passt skopeo slirp4netns uidmap umoci xz-utils zsh zstd
 VM_PACKAGES := busybox-static dbus dbus-user-session e2fsprogs kmod libpam-systemd qemu-system-x86 \
 	systemd uidmap
-VM_TESTS := $(addprefix tests/,container gpu hosts limits recovery rootless)
+VM_TESTS := $(addprefix tests/,runtime gpu agent/hosts isolators/cgroups engine/recovery auth/userns)
 VM_SHORT_TESTS := \
-	'tests/hosts/test_systemd_service.py::test_a_container_outlasts_what_is_done_to_the_service[restart]' \
-	tests/limits/test_caps.py::test_137_comes_with_its_true_reason \
-	tests/team/test_room.py::test_quotas_bind_a_members_containers_together_though_they_state_no_cap \
-	tests/container/test_reaching_out.py
+	'tests/agent/hosts/test_systemd_service.py::test_a_container_outlasts_what_is_done_to_the_service[restart]' \
+	tests/isolators/cgroups/test_caps.py::test_137_comes_with_its_true_reason \
+	tests/auth/members/test_room.py::test_quotas_bind_a_members_containers_together_though_they_state_no_cap \
+	tests/runtime/test_reaching_out.py
 
 TEST_LIBRARIES := hypothesis jsonschema nvidia-nvml-dev pytest pytest-timeout pytest-xdist
 # Between them, these launch from the command line and from Python, and use every dependency.
 VERSION_TESTS := $(addprefix tests/,agent/test_metrics.py api/test_methods.py cli/test_launch.py \
-	cli/test_progress.py container/test_process.py engine gpu/test_containers.py gpu/test_health.py \
+	cli/test_progress.py runtime/test_process.py engine gpu/test_containers.py gpu/test_health.py \
 	gpu/test_volume.py images/layers/test_streams.py images/sources/test_faults.py \
-	network/test_bridge.py network/test_recovery.py recovery/test_crashes.py spec)
+	isolators/network/test_bridge.py isolators/network/test_recovery.py engine/recovery/test_crashes.py spec)
 
 # Takes a virtual environment, and runs ARGS or VERSION_TESTS in it.
 define in_environment
@@ -120,14 +120,14 @@ soak: setup
 .PHONY: test-docker setup-docker
 test-docker: setup-docker
 	$(SUDO) env TEST_DOCKER=1 PATH="$(CURDIR)/.cache/docker/bin:$$PATH:/usr/sbin:/sbin" \
-		$(BIN)/python -m pytest tests/docker $(ARGS)
+		$(BIN)/python -m pytest tests/backends/docker $(ARGS)
 
 setup-docker: setup
 	@scripts/install-docker
 
 .PHONY: test-ray setup-ray
 test-ray: setup-ray
-	$(SUDO) $(BIN)/python -m tests.ray $(ARGS)
+	$(SUDO) $(BIN)/python -m tests.integrations.ray $(ARGS)
 
 setup-ray: setup
 	$(UV) pip install --quiet --python .venv --compile-bytecode --constraints constraints.txt \
@@ -135,7 +135,7 @@ setup-ray: setup
 
 .PHONY: test-slurm
 test-slurm: setup .cache/slurm
-	$(SUDO) env TEST_SLURM=1 $(BIN)/python -m pytest tests/slurm $(ARGS)
+	$(SUDO) env TEST_SLURM=1 $(BIN)/python -m pytest tests/integrations/slurm $(ARGS)
 
 .cache/slurm:
 	@scripts/apt-install hostname procps

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from tests.cli.terminal import on_terminal
 from tests.support.activity import StandInProcess
-from tests.support.driver import GIB, StandInGpu, StandInSlice, make_driver
+from tests.support.driver import GIB, MockGpu, MockSlice, make_driver
 from tests.support.site import Site, sh
 
 TARGET = Path(__file__).parents[1] / "docs" / "gpus.svg"
@@ -33,8 +33,8 @@ JOBS = [
 
 
 def stage(site):
-    slices = [StandInSlice("3g.40gb"), StandInSlice("3g.40gb")]
-    cards = [StandInGpu(nvswitch=18) for _ in range(4)] + [StandInGpu(slices=slices)]
+    slices = [MockSlice("3g.40gb"), MockSlice("3g.40gb")]
+    cards = [MockGpu(nvswitch=18) for _ in range(4)] + [MockGpu(slices=slices)]
     driver = make_driver(site.path / "driver", cards)
     site.settings["nvidia_driver_root"] = str(driver.root)
     site.cli("gpus", "drain", "3", check=True)

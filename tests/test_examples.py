@@ -18,8 +18,8 @@ from tests.support.registry import Registry
 
 ROOT = Path(__file__).parents[1]
 # What each prints. tests/engine/test_isolators.py installs and runs scratch-isolator,
-# and tests/network/test_surface.py runs web_service.py, which builds a bridge.
-# tests/ray runs ray_sweep.py, and tests/slurm sweep.sbatch.
+# and tests/isolators/network/test_surface.py runs web_service.py, which builds a bridge.
+# tests/integrations/ray runs ray_sweep.py, and tests/integrations/slurm sweep.sbatch.
 EXAMPLES = {
     "code_sandbox.py": r"answer: exit code 0.*42.*\nendless: exit code (124|137).*\n"
     r"vandal: exit code 1.*\nwriter: exit code 0.*\nresult.txt: b'still here'",

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from asynccontainer.errors import SettingsError
 from asynccontainer.settings import Settings
-from tests.support.driver import GIB, StandInGpu, make_driver
+from tests.support.driver import GIB, MockGpu, make_driver
 from tests.support.site import sh
 
 MODEL = 'odd "\\ model'
@@ -44,7 +44,7 @@ def listeners(process):
 
 
 def test_a_scrape_tells_the_pool_the_queue_the_times_and_each_containers_use(site, port):
-    driver = make_driver(site.path / "driver", [StandInGpu(name=MODEL)])
+    driver = make_driver(site.path / "driver", [MockGpu(name=MODEL)])
     site.settings["nvidia_driver_root"] = driver.root
     agent = site.start_agent("--metrics", port)
     assert listeners(agent) == [("127.0.0.1", port)]

@@ -3,8 +3,10 @@
 import psutil
 
 from tests.agent.test_watchdog import until
-from tests.network.conftest import host_site, servers, world  # noqa: F401
-from tests.network.traffic import ask
+from tests.isolators.network.conftest import (
+    world,  # noqa: F401
+)
+from tests.isolators.network.traffic import ask
 from tests.support.agents import agent_pid, kill
 
 

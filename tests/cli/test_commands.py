@@ -5,7 +5,7 @@ import signal
 from subprocess import PIPE
 
 from tests.cli.helpers import POLITE, STUBBORN, ask, assert_refused, detach, detach_until_up, spec
-from tests.support.driver import StandInGpu, make_driver
+from tests.support.driver import MockGpu, make_driver
 
 
 def test_ps_lists_the_live_and_with_all_the_ended(site):
@@ -68,7 +68,7 @@ def test_an_unknown_container_is_named(site):
 
 
 def test_gpus_shows_the_pool_and_its_holders(site):
-    cards = [StandInGpu(), StandInGpu(name="Evil \x1b[2J [red]card")]
+    cards = [MockGpu(), MockGpu(name="Evil \x1b[2J [red]card")]
     driver = make_driver(site.path / "driver", cards)
     site.settings["nvidia_driver_root"] = driver.root
     id = detach(site, POLITE, resources={"gpus": {"devices": [1]}})

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cli.helpers import POLITE, STUBBORN, ask, detach, spec
 from tests.cli.terminal import CTRL_C, on_terminal
-from tests.support.driver import StandInGpu, make_driver
+from tests.support.driver import MockGpu, make_driver
 
 
 def test_ctrl_c_reaches_the_container_and_spares_the_agent_it_started(site):
@@ -56,7 +56,7 @@ def test_a_lost_terminal_and_ctrl_c_in_logs_leave_the_container_running(site):
 
 
 def test_tables_have_our_colours_and_nobody_elses_escapes(site):
-    card = StandInGpu(name="\x1b]0;title\x07 [red]:smile:")
+    card = MockGpu(name="\x1b]0;title\x07 [red]:smile:")
     site.settings["nvidia_driver_root"] = make_driver(site.path / "driver", [card]).root
     with on_terminal(site, "gpus") as coloured, on_terminal(site, "gpus", NO_COLOR="1") as plain:
         assert coloured.finish() == plain.finish() == 0

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.limits.inspection import touch
+from tests.isolators.cgroups.inspection import touch
 from tests.support.agents import kill_agent
 from tests.support.gate import Watched
 from tests.support.site import init_of

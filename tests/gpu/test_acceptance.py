@@ -6,7 +6,7 @@ import pytest
 
 from asynccontainer.errors import Error, HostError
 from tests.gpu.harness import hold, workload
-from tests.support.driver import StandInGpu, make_driver
+from tests.support.driver import MockGpu, make_driver
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ async def test_all_leaves_out_a_faulty_gpu_and_waits_for_a_missing_one(start, dr
     driver.configure(sound)
     with pytest.raises(HostError, match="needs 4 GPUs"):
         await start().check(request)
-    driver.configure([*sound, StandInGpu(faults={"handle": "lost"})])
+    driver.configure([*sound, MockGpu(faults={"handle": "lost"})])
     assert await granted(start(), request) == driver.uuids[:3]
 
 

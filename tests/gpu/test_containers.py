@@ -10,7 +10,7 @@ import pytest
 
 from tests.gpu.harness import has_nvml
 from tests.support.agents import kill_agent
-from tests.support.driver import LAYOUTS, StandInGpu, make_driver
+from tests.support.driver import LAYOUTS, MockGpu, make_driver
 from tests.support.site import launch, run, sh
 
 # With no driver in the kernel, a node that the cgroup allows gives ENXIO, and any other EPERM.
@@ -57,7 +57,7 @@ def inspect(site, id):
 
 @pytest.mark.needs_root("only root has the device filter")
 async def test_a_container_can_open_its_own_gpu_by_minor_and_no_other(site, driver):
-    driver.configure([StandInGpu(minor=minor) for minor in (2, 3, 0)])
+    driver.configure([MockGpu(minor=minor) for minor in (2, 3, 0)])
     every_node = [f"{driver.root}/dev:/mnt"]
     async with site.engine() as engine:
         listing = await output(engine, job("stat -c '%n %t:%T' /dev/nvidia[0-9]*", "device=0"))
@@ -161,7 +161,7 @@ def test_a_held_gpu_is_not_granted_again_after_a_crash(site, driver):
 
 
 async def test_gpus_are_followed_by_uuid_when_indexes_and_minors_change(site, driver):
-    driver.configure([a := StandInGpu(minor=0), b := StandInGpu(minor=1), c := StandInGpu(minor=2)])
+    driver.configure([a := MockGpu(minor=0), b := MockGpu(minor=1), c := MockGpu(minor=2)])
     async with site.engine() as engine:
         holder = await launch(engine, job(gpus="device=1"))
     driver.configure([b, c])

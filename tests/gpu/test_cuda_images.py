@@ -11,7 +11,7 @@ import pytest
 from asynccontainer.gpu.discovery import discover
 from tests.gpu.harness import make_isolator
 from tests.gpu.loading import WHICH, build, compat_entries, glibc_image, library
-from tests.support.driver import TRIPLET, VERSION, StandInGpu, make_driver
+from tests.support.driver import TRIPLET, VERSION, MockGpu, make_driver
 from tests.support.images import file, layer, symlink
 from tests.support.site import launch, output, run, sh
 
@@ -86,7 +86,7 @@ async def test_musl_in_a_rootfs_that_changes(site, driver, tmp_path):
 
 @pytest.mark.parametrize("place", ["compat", "compat/lib.real"])
 async def test_compat_libraries_serve_except_on_a_geforce(site, driver, tmp_path, place):
-    driver.configure([StandInGpu(brand="tesla"), StandInGpu(brand="geforce")])
+    driver.configure([MockGpu(brand="tesla"), MockGpu(brand="geforce")])
     compat = layer(*compat_entries(tmp_path, "590.44.01", NOTE, place))
     image = glibc_image(tmp_path, compat, Env=["NVIDIA_REQUIRE_CUDA=cuda>=13.1"])
     script = f"{LOADS}; env -i {LOADS}; /sbin/ldconfig; env -i {LOADS}"

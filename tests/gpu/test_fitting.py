@@ -17,7 +17,7 @@ from asynccontainer.gpu.driver.layered_root import LayeredRoot
 from asynccontainer.gpu.driver.requirements import Facts, refusal, requirements_of
 from tests.gpu.harness import ask, hold, workload
 from tests.gpu.loading import library
-from tests.support.driver import UVM_MAJOR, VERSION, StandInGpu, make_driver
+from tests.support.driver import UVM_MAJOR, VERSION, MockGpu, make_driver
 
 FACTS = Facts(cuda="12.8", driver="570.86.15", arch="9.0", brand="tesla")
 
@@ -49,7 +49,7 @@ def test_a_malformed_requirement_is_named(term):
 
 
 async def test_only_gpus_that_meet_the_requirements_are_granted(start, driver):
-    driver.configure([StandInGpu(compute_capability=(7, 0)), StandInGpu()])
+    driver.configure([MockGpu(compute_capability=(7, 0)), MockGpu()])
     isolator, env = start(), {"NVIDIA_REQUIRE_ARCH": "arch>=8.0"}
     await isolator.check(asking := workload(env=env))
     await isolator.provision(asking)

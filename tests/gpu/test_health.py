@@ -13,7 +13,7 @@ from asynccontainer.gpu.health.external_processes import name_if_stranger
 from asynccontainer.isolators.gpu import health
 from asynccontainer.linux.descriptors import pidfd_open
 from tests.gpu.harness import admitted, ask, hold, pool
-from tests.support.driver import StandInGpu, StandInProcess, StandInSlice
+from tests.support.driver import MockGpu, MockSlice, StandInProcess
 
 
 async def verdict(isolator, holder):
@@ -56,8 +56,8 @@ async def test_an_applications_xid_and_a_notice_are_no_fault(start, driver):
 
 
 async def test_a_slices_fault_is_its_own_and_the_parents_is_everybodys(start, driver):
-    slices = [StandInSlice(), StandInSlice()]
-    driver.configure([StandInGpu(slices=slices)])
+    slices = [MockSlice(), MockSlice()]
+    driver.configure([MockGpu(slices=slices)])
     isolator = start()
     first, second = [await hold(isolator, {"devices": [each.uuid]}) for each in slices]
     driver.xid(slices[0].uuid, 94)

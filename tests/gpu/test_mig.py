@@ -8,12 +8,12 @@ from asynccontainer.gpu.discovery import discover
 from asynccontainer.gpu.driver.nodes import slice_nodes
 from asynccontainer.settings import Settings, sources
 from tests.gpu.harness import ask, hold
-from tests.support.driver import CAPABILITIES, GIB, StandInGpu, StandInSlice, make_driver
+from tests.support.driver import CAPABILITIES, GIB, MockGpu, MockSlice, make_driver
 from tests.support.site import run, sh
 
-SMALL, LARGE = StandInSlice("1g.10gb"), StandInSlice("3g.40gb", gpu_instance=5)
-PARENT = StandInGpu(minor=2, slices=[SMALL, None, LARGE], faults={"memory": "no_permission"})
-PLAIN = StandInGpu(minor=0)
+SMALL, LARGE = MockSlice("1g.10gb"), MockSlice("3g.40gb", gpu_instance=5)
+PARENT = MockGpu(minor=2, slices=[SMALL, None, LARGE], faults={"memory": "no_permission"})
+PLAIN = MockGpu(minor=0)
 # With no driver in the kernel, a node that the cgroup allows gives ENXIO, and any other EPERM.
 PROBE = """for node in /mnt/nvidia[0-9]* /mnt/nvidia-caps/*; do
     case $( (: < $node) 2>&1 ) in *"not permitted"*) ;; *) echo ${node##*/} ;; esac
@@ -83,14 +83,14 @@ async def test_a_slice_without_its_capabilities_spoils_no_other(driver):
 
 
 async def test_a_gpu_whose_mig_mode_is_unknown_is_not_granted(driver):
-    driver.configure([StandInGpu(faults={"mig": "unknown"})])
+    driver.configure([MockGpu(faults={"mig": "unknown"})])
     assert [card.grantable for card in await cards(driver)] == [False]
 
 
 @pytest.mark.needs_root("only root can make the stand-in's nodes")
 async def test_compute_instances_share_their_gpu_instances_node(driver):
-    halves = [StandInSlice("1c.2g.20gb", gpu_instance=1, compute_instance=n) for n in (0, 1)]
-    driver.configure([StandInGpu(slices=halves)])
+    halves = [MockSlice("1c.2g.20gb", gpu_instance=1, compute_instance=n) for n in (0, 1)]
+    driver.configure([MockGpu(slices=halves)])
     nodes = slice_nodes(driver.root, driver.root / "dev", await cards(driver))
     assert [node.minor for node in nodes] == [12, 13, 14]
 

@@ -10,7 +10,7 @@ import pytest
 
 from asynccontainer.isolators.cgroups import delegation
 from tests.support.agents import kill_agent
-from tests.support.driver import StandInGpu, make_driver
+from tests.support.driver import MockGpu, make_driver
 from tests.support.gate import Watched
 from tests.support.mps import add_mps
 from tests.support.site import first_output, launch, output, run, sh
@@ -132,7 +132,7 @@ async def test_nothing_runs_on_without_a_daemon(site, driver):
 
 
 async def test_what_would_bypass_the_daemon_or_its_limits_is_refused(site, driver):
-    driver.configure([StandInGpu(compute_capability=(6, 1))])
+    driver.configure([MockGpu(compute_capability=(6, 1))])
     causes = {
         '"ipc": "host"': {"ipc": "host"},
         "resources.shm": {"resources": resources(shm="1G")},

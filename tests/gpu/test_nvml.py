@@ -11,7 +11,7 @@ from asynccontainer.gpu.nvml.client import Nvml, NvmlError
 from asynccontainer.gpu.nvml.samples import GpuProcess, Sample, sample
 from asynccontainer.settings import Settings, sources
 from tests.gpu.harness import nvml_helpers
-from tests.support.driver import GIB, StandInGpu, StandInProcess, StandInSlice
+from tests.support.driver import GIB, MockGpu, MockSlice, StandInProcess
 
 
 @pytest.fixture
@@ -27,14 +27,14 @@ async def discovered(driver):
 
 async def test_discovery_gives_each_cards_place_links_and_kind(driver):
     driver.cuda_version = "12.10"
-    far = StandInGpu(numa_node=1, cpus=[2, 70], nvswitch=18, brand="geforce_rtx")
+    far = MockGpu(numa_node=1, cpus=[2, 70], nvswitch=18, brand="geforce_rtx")
     driver.configure(
         [
-            StandInGpu(pcie_switch=0, nvlinks={1: 4}, compute_capability=(8, 6)),
-            StandInGpu(pcie_switch=0),
-            StandInGpu(nvswitch=12),
+            MockGpu(pcie_switch=0, nvlinks={1: 4}, compute_capability=(8, 6)),
+            MockGpu(pcie_switch=0),
+            MockGpu(nvswitch=12),
             far,
-            StandInGpu(faults={"topology": "not_supported", "mig": "not_supported"}),
+            MockGpu(faults={"topology": "not_supported", "mig": "not_supported"}),
         ]
     )
     found = await discovered(driver)
@@ -63,8 +63,8 @@ async def test_a_helper_that_is_killed_costs_the_pool_no_gpu(driver, monkeypatch
 
 
 async def test_a_sample_follows_memory_load_and_processes(driver, nvml):
-    part = StandInSlice()
-    driver.configure([StandInGpu(), StandInGpu(), StandInGpu(slices=[part])])
+    part = MockSlice()
+    driver.configure([MockGpu(), MockGpu(), MockGpu(slices=[part])])
     busy, lost, _ = driver.uuids
     assert await sample(nvml, [busy]) == {busy: Sample(memory_used=0, utilization=0, processes=())}
     both = [StandInProcess(7, kind, GIB, 30) for kind in ("compute", "graphics")]

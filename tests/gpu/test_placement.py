@@ -7,7 +7,7 @@ import pytest
 
 from asynccontainer.gpu.placement import best_set
 from tests.gpu.harness import hold
-from tests.support.driver import StandInGpu
+from tests.support.driver import MockGpu
 from tests.support.topologies import cube_mesh, random_cards, switched
 
 
@@ -54,14 +54,14 @@ async def indexes(isolator, driver, request):
 
 async def test_a_single_gpu_leaves_the_linked_pairs_to_those_who_come_later(start, driver):
     links = [{3: 4}, {4: 12}, {}, {}, {}]
-    driver.configure([StandInGpu(nvlinks=each) for each in links])
+    driver.configure([MockGpu(nvlinks=each) for each in links])
     isolator = start()
     assert [await indexes(isolator, driver, count) for count in (1, 2, 2)] == [[2], [1, 4], [0, 3]]
 
 
 async def test_models_stay_alike_and_then_near(start, driver):
     places = [("T4", 0), ("A100", 0), ("A100", 1), ("A100", 1)]
-    driver.configure([StandInGpu(name=name, pcie_switch=switch) for name, switch in places])
+    driver.configure([MockGpu(name=name, pcie_switch=switch) for name, switch in places])
     isolator = start()
     assert await indexes(isolator, driver, 2) == [2, 3]
     assert await indexes(start(lease_dir=driver.root / "apart"), driver, 3) == [1, 2, 3]

@@ -13,13 +13,13 @@ from asynccontainer.gpu import discovery
 from asynccontainer.gpu.nvml import client as nvml
 from asynccontainer.linux.descriptors import pidfd_open
 from tests.gpu.harness import ask, has_nvml, hold, nvml_helpers, pool, workload
-from tests.support.driver import GIB, StandInGpu
+from tests.support.driver import GIB, MockGpu
 
 MIXED = [
-    StandInGpu(name="NVIDIA T4", memory=16 * GIB),
-    StandInGpu(name="NVIDIA A100-SXM4-40GB", memory=40 * GIB),
-    StandInGpu(name="NVIDIA A100-SXM4-80GB", memory=80 * GIB),
-    StandInGpu(name="NVIDIA H100", memory=80 * GIB),
+    MockGpu(name="NVIDIA T4", memory=16 * GIB),
+    MockGpu(name="NVIDIA A100-SXM4-40GB", memory=40 * GIB),
+    MockGpu(name="NVIDIA A100-SXM4-80GB", memory=80 * GIB),
+    MockGpu(name="NVIDIA H100", memory=80 * GIB),
 ]
 
 
@@ -139,7 +139,7 @@ async def test_a_waiter_names_every_gpu_that_could_serve_it_and_no_other(start, 
 async def test_one_failing_gpu_leaves_the_others_usable(start, driver, faults, monkeypatch):
     if "hang" in faults.values():
         monkeypatch.setattr(nvml, "CALL_DEADLINE", 2)
-    driver.configure([StandInGpu(), StandInGpu(faults=faults), StandInGpu(), StandInGpu()])
+    driver.configure([MockGpu(), MockGpu(faults=faults), MockGpu(), MockGpu()])
     isolator = start()
     gpus = await pool(isolator)
     assert [gpu.healthy for gpu in gpus] == [True, False, True, True]
@@ -150,7 +150,7 @@ async def test_one_failing_gpu_leaves_the_others_usable(start, driver, faults, m
 
 
 async def test_a_gpu_of_unknown_memory_is_usable_but_meets_no_minimum(start, driver):
-    driver.configure([StandInGpu(faults={"memory": "not_supported"})])
+    driver.configure([MockGpu(faults={"memory": "not_supported"})])
     isolator = start()
     assert [(gpu.healthy, gpu.memory) for gpu in await pool(isolator)] == [(True, None)]
     assert (await hold(isolator)).gpus == driver.uuids

@@ -4,14 +4,14 @@ import pytest
 
 from asynccontainer.errors import Error
 from tests.gpu.harness import ask, hold
-from tests.support.driver import StandInGpu, StandInSlice
+from tests.support.driver import MockGpu, MockSlice
 
-SLICES = [StandInSlice("1g.10gb"), StandInSlice("3g.40gb"), StandInSlice("1g.10gb")]
+SLICES = [MockSlice("1g.10gb"), MockSlice("3g.40gb"), MockSlice("1g.10gb")]
 
 
 @pytest.fixture
 def isolator(start, driver):
-    driver.configure([StandInGpu(slices=SLICES), StandInGpu()])
+    driver.configure([MockGpu(slices=SLICES), MockGpu()])
     return start()
 
 

@@ -14,7 +14,7 @@ from asynccontainer.gpu.shares import Holding, Portion
 from asynccontainer.isolators import Waiting
 from asynccontainer.isolators.gpu import admission
 from tests.gpu.harness import admitted, ask, hold, workload
-from tests.support.driver import StandInGpu
+from tests.support.driver import MockGpu
 from tests.support.mps import add_mps
 
 RIVAL = """
@@ -172,7 +172,7 @@ async def test_racing_engines_never_take_more_than_the_whole(tmp_path):
 
 
 async def test_a_gpu_in_exclusive_compute_mode_is_shared_only_through_mps(start, driver):
-    driver.configure([StandInGpu(compute_mode="exclusive_process"), StandInGpu()])
+    driver.configure([MockGpu(compute_mode="exclusive_process"), MockGpu()])
     add_mps(driver)
     isolator = start()
     assert (await hold(isolator, {"share": 0.5})).gpus == driver.uuids[1:]

@@ -10,7 +10,7 @@ from asynccontainer.gpu.nvml.sampler import Sampler
 from asynccontainer.settings import Settings, sources
 from tests.cli.terminal import CTRL_C, on_terminal
 from tests.support.activity import StandInProcess
-from tests.support.driver import GIB, StandInGpu, StandInSlice, make_driver
+from tests.support.driver import GIB, MockGpu, MockSlice, make_driver
 from tests.support.site import launch, run, sh
 
 
@@ -67,8 +67,8 @@ def test_gpus_shows_use_holders_and_the_queue_in_its_order(site, driver):
 
 
 def test_topology_is_a_matrix_and_slices_stand_beneath_their_card(site, driver):
-    far = StandInGpu(numa_node=1, cpus=(4, 5, 6, 9), slices=[StandInSlice()])
-    driver.configure([StandInGpu(nvlinks={1: 4}), StandInGpu(), far])
+    far = MockGpu(numa_node=1, cpus=(4, 5, 6, 9), slices=[MockSlice()])
+    driver.configure([MockGpu(nvlinks={1: 4}), MockGpu(), far])
     header, first, _, last, *legend = words(site, "gpus", "--topology")
     assert header == "GPU 0 1 2 NUMA CPUS UUID"
     assert first == f"0 - NV4 SYS 0 0 {driver.uuids[0]}"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.promises import saved_state
 from tests.support.agents import kill_agent
-from tests.support.driver import StandInGpu, make_driver
+from tests.support.driver import MockGpu, make_driver
 from tests.support.images import file, folder, layer, write_image
 from tests.support.site import sh
 from tests.support.team import Team
@@ -82,7 +82,7 @@ def main(name):
     top = Path(tempfile.mkdtemp())
     team = Team(top)
     try:
-        gpus = [StandInGpu(uuid=uuid) for uuid in saved_state.GPUS]
+        gpus = [MockGpu(uuid=uuid) for uuid in saved_state.GPUS]
         team.settings["nvidia_driver_root"] = str(make_driver(team.path / "driver", gpus=gpus).root)
         agent = team.serve()
         populate(team)

@@ -11,9 +11,9 @@ import pytest
 from asynccontainer import Error, connect
 from asynccontainer.engine.store import database
 from asynccontainer.gpu.leases import records
+from tests.auth.members.conftest import team as team
 from tests.promises.saved_state import GPUS, STATES, restore
-from tests.support.driver import StandInGpu, make_driver
-from tests.team.conftest import team as team
+from tests.support.driver import MockGpu, make_driver
 
 SAVED = sorted(STATES.iterdir())
 
@@ -45,7 +45,7 @@ def test_the_present_format_has_been_saved():
 @pytest.mark.parametrize("folder", SAVED, ids=lambda folder: folder.name)
 async def test_a_saved_state_opens_whole_after_a_reboot(team, folder):
     before = json.loads((folder / "reports.json").read_text())
-    make_driver(team.path / "driver", gpus=[StandInGpu(uuid=uuid) for uuid in GPUS])
+    make_driver(team.path / "driver", gpus=[MockGpu(uuid=uuid) for uuid in GPUS])
     team.config.touch()
     restore(folder, team)
     [lease] = team.path.glob("leases/*.json")

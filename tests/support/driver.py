@@ -24,7 +24,7 @@ import pynvml
 from tests.support.activity import FAULTS, Activity, fault_codes
 from tests.support.activity import StandInProcess as StandInProcess
 
-SOURCES = Path(__file__).parent / "stand_in"
+SOURCES = Path(__file__).parent / "mock_driver"
 VERSION = "570.86.15"
 GIB = 1024**3
 # Above any major that Linux hands out, so that these nodes never reach a real driver.
@@ -55,7 +55,7 @@ LIBRARIES = {
 
 
 @dataclass(frozen=True)
-class StandInSlice:
+class MockSlice:
     profile: str = "1g.10gb"
     uuid: str = field(default_factory=lambda: f"MIG-{uuid.uuid4()}")
     gpu_instance: int | None = None  # By default, one more than its place among the slices.
@@ -64,7 +64,7 @@ class StandInSlice:
 
 
 @dataclass(frozen=True)
-class StandInGpu:
+class MockGpu:
     """`faults` maps one of QUERIES to one of FAULTS, as in {"memory": "not_supported"}."""
 
     uuid: str = field(default_factory=lambda: f"GPU-{uuid.uuid4()}")
@@ -80,7 +80,7 @@ class StandInGpu:
     pcie_switch: int | None = None  # GPUs with the same number are behind one switch.
     nvlinks: Mapping[int, int] = field(default_factory=dict)  # By index. One end is enough.
     nvswitch: int = 0  # How many of its NVLinks lead to switches.
-    slices: Sequence[StandInSlice | None] | None = None  # A list turns MIG on; None is a gap.
+    slices: Sequence[MockSlice | None] | None = None  # A list turns MIG on; None is a gap.
 
 
 @dataclass
@@ -88,7 +88,7 @@ class StandInDriver(Activity):
     root: Path
     libraries: Path
     version: str
-    gpus: Sequence[StandInGpu] = ()
+    gpus: Sequence[MockGpu] = ()
     cuda_version: str = "12.8"  # A change takes effect with `configure`.
 
     @property
@@ -97,7 +97,7 @@ class StandInDriver(Activity):
 
     def configure(self, gpus, init=None):
         """Set the GPUs (a list, or how many) and the fault of nvmlInit, for the next nvmlInit."""
-        self.gpus = [StandInGpu() for _ in range(gpus)] if isinstance(gpus, int) else list(gpus)
+        self.gpus = [MockGpu() for _ in range(gpus)] if isinstance(gpus, int) else list(gpus)
         nodes = {
             "nvidiactl": (195, 255),
             "nvidia-modeset": (195, 254),
@@ -160,7 +160,7 @@ class StandInDriver(Activity):
         parent = self.gpus[index]
         memory = int(part.profile.partition("gb")[0].rpartition(".")[2]) * GIB
         name = f"{parent.name} MIG {part.profile}"
-        device = StandInGpu(uuid=part.uuid, name=name, memory=memory, faults=part.faults)
+        device = MockGpu(uuid=part.uuid, name=name, memory=memory, faults=part.faults)
         return self._row(device, index, (index, slot, part.gpu_instance, part.compute_instance))
 
     def _publish_capabilities(self, index, part):

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from tests.hosts.systemd import GpuHost, Service, scope_of
+from tests.agent.hosts.systemd import GpuHost, Service, scope_of
 from tests.vm.inside import systemctl
 
 # The leases stay on the disk too, which is harder than a /run that starts empty.
