@@ -3,8 +3,7 @@
 import errno
 import os
 import resource
-
-from asynccontainer.linux.process import allow_most_open_files
+from contextlib import suppress
 
 
 def open_files_limit() -> int:
@@ -29,3 +28,10 @@ def _free_descriptors() -> int:
             raise
         return 0
     return open_files_limit() - used
+
+
+def allow_most_open_files() -> None:
+    """The usual soft limit is only 1024."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

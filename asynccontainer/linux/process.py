@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import select
 from contextlib import suppress
 from functools import cache
@@ -100,10 +99,3 @@ def signal_process(identity: Identity, number: int) -> None:
     if (pidfd := open_process(identity)) is not None:
         send_signal(pidfd, number)
         os.close(pidfd)
-
-
-def allow_most_open_files() -> None:
-    """The usual soft limit is only 1024."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

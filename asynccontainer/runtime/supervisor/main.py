@@ -17,8 +17,8 @@ from typing import Any
 from asynccontainer.linux import traffic
 from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.descriptors import pidfd_open
+from asynccontainer.linux.limits import allow_most_open_files
 from asynccontainer.linux.process import (
-    allow_most_open_files,
     has_ended,
     identify,
     open_eldest_child,
