@@ -114,7 +114,7 @@ def _watch(watcher: int, directories: Iterable[str]) -> bool:
     is_complete = True
     for directory in directories:
         try:
-            inotify.watch_folder(watcher, directory)
+            inotify.watch_directory(watcher, directory)
         except OSError:
             is_complete = False
     return is_complete

@@ -125,7 +125,7 @@ def _pause(state: StateDirectory, seconds: float, endings: list[int]) -> bool:
         with suppress(OSError):  # Without inotify, a removal is seen when the pause is over.
             watchers.append(inotify.open_watcher())
             stack.callback(os.close, watchers[0])
-            inotify.watch_folder(watchers[0], state.path)
+            inotify.watch_directory(watchers[0], state.path)
         while is_in_place(state, 0) and os.path.exists(os.path.join(state.path, "state.db")):
             left = deadline - time.monotonic()
             ready, _, _ = select.select([*endings, *watchers], [], [], max(left, 0))

@@ -13,7 +13,7 @@ import anyio
 
 from asynccontainer.api.claims import Claim, Claims
 from asynccontainer.errors import Error
-from asynccontainer.linux.limits import make_room, open_files_limit
+from asynccontainer.linux.descriptors import make_room, open_files_limit
 from asynccontainer.protocol.methods import Lifetime, Service
 from asynccontainer.spec import Spec
 

@@ -16,7 +16,7 @@ from asynccontainer.cli.specs import Source
 from asynccontainer.client.blocking import Client
 from asynccontainer.client.waiting import readable
 from asynccontainer.errors import Error, NotFoundError
-from asynccontainer.linux.limits import open_files_limit
+from asynccontainer.linux.descriptors import open_files_limit
 from asynccontainer.linux.process import allow_most_open_files
 
 Status = dict[str, Any]

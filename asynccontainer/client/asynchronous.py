@@ -16,7 +16,7 @@ from asynccontainer.client import exchange as stalls
 from asynccontainer.client.exchange import Exchange, Submissions
 from asynccontainer.client.locator import Locator
 from asynccontainer.errors import Error
-from asynccontainer.linux.limits import open_files_limit
+from asynccontainer.linux.descriptors import open_files_limit
 from asynccontainer.protocol.connection import AsyncConnection, Gone
 from asynccontainer.protocol.methods import Lifetime, Service
 from asynccontainer.protocol.sockets import Connection

@@ -18,8 +18,8 @@ from asynccontainer.engine.supervisor import Supervisor
 from asynccontainer.errors import Error, HostError
 from asynccontainer.linux.descriptors import memfd_create, pidfd_open
 from asynccontainer.runtime import protocol
-from asynccontainer.runtime.orders import BRIEF
 from asynccontainer.runtime.plan import LaunchPlan
+from asynccontainer.runtime.planfile import SUPERVISOR_FIELDS
 
 # The launcher imports this through a read-only mount, where it could not save the bytecode.
 import_module("asynccontainer.runtime.supervisor.main")
@@ -76,7 +76,7 @@ class Launcher:
     async def fork(self, plan: LaunchPlan, on_change: Callable[[], None]) -> Supervisor:
         """A new supervisor, which waits for its order."""
         # On cgroup v2, only a process that is born in its cgroup gets there quickly.
-        kinds = None if plan.cgroup_v2 or plan.stand_in else sorted(plan.namespaces)
+        kinds = None if plan.cgroup_v2 or plan.shim else sorted(plan.namespaces)
         async with self._pending:
             for _ in range(_TRIES):
                 await self.ready()
@@ -197,7 +197,10 @@ def send_create_request(
     sources = [mount.source for mount in plan.mounts if isinstance(mount.source, int)]
     try:
         fields = msgspec.to_builtins(plan, builtin_types=[bytes], enc_hook=os.fspath)
-        brief, whole = marshal.dumps({name: fields[name] for name in BRIEF}), marshal.dumps(fields)
+        brief, whole = (
+            marshal.dumps({name: fields[name] for name in SUPERVISOR_FIELDS}),
+            marshal.dumps(fields),
+        )
     except (TypeError, ValueError) as error:
         raise Error(f"an isolator's plan holds more than plain data: {error}") from None
     with open(memfd_create("plan"), "wb", buffering=0) as file:

@@ -311,7 +311,7 @@ class Lifecycle:
         self.ledger.charge(record, now)
         if supervisor:
             try:
-                supervisor.call_off()
+                supervisor.abort()
                 with anyio.move_on_after(_EXIT_SECONDS):
                     await container.changed.until(lambda: supervisor.ended)
                 supervisor.kill()

@@ -108,7 +108,7 @@ class Supervisor:
             self._signal_init(signal.SIGTERM)
         self._later(grace, self._kill_container)
 
-    def call_off(self) -> None:
+    def abort(self) -> None:
         """Hang up before `start`, upon which it kills the container and ends."""
         self._disconnect()
 

@@ -7,7 +7,7 @@ from functools import partial
 from asynccontainer.auth.principal import ROOT, Member, Principal, run_as
 from asynccontainer.auth.userns import run_inside, user_namespace
 from asynccontainer.errors import error_for
-from asynccontainer.runtime.helpers.chown_layer import PATCH_SUFFIX, make_patch
+from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX, make_chown_layer
 from asynccontainer.spec import Spec
 
 
@@ -26,12 +26,12 @@ async def with_chown_layers(
     if not _needs_patches(spec, principal):
         return layers
     try:
-        if missing := [each for each in layers if not os.path.exists(each + PATCH_SUFFIX)]:
+        if missing := [each for each in layers if not os.path.exists(each + CHOWN_LAYER_SUFFIX)]:
             # Not in the common pool, which one member's launches of a large image would fill.
             await run_as(ROOT, partial(_patch, missing))
         stack = []
         for layer in layers:
-            patch = layer + PATCH_SUFFIX
+            patch = layer + CHOWN_LAYER_SUFFIX
             stack += [layer, patch] if os.listdir(patch) else [layer]
     except OSError as error:
         raise error_for(
@@ -53,4 +53,4 @@ def _patch(layers: Sequence[str]) -> None:
         run_inside("patch", *layers)
     else:
         for layer in layers:
-            make_patch(layer)
+            make_chown_layer(layer)

@@ -33,7 +33,7 @@ from asynccontainer.images.sources import Layer, open_source
 from asynccontainer.linux import namespaces
 from asynccontainer.linux.attributes import die_with_parent
 from asynccontainer.linux.credentials import leave_keys
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.paths import remove_tree
 
 # Layers at a time. A download mostly waits, so a few run even on one core. Each has threads of
 # its own, and some 15 MB of buffers.

@@ -5,7 +5,7 @@ from collections.abc import Set
 
 from asynccontainer.errors import HostError
 from asynccontainer.isolators.base import Host, Isolator, Need, Waiting, Workload
-from asynccontainer.linux.limits import make_room, open_files_limit
+from asynccontainer.linux.descriptors import make_room, open_files_limit
 
 # Recovery asks for less, so that whatever one engine could launch, the next can take up.
 FOR_A_LAUNCH, FOR_RECOVERY = 64, 16

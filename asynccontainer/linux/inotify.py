@@ -20,7 +20,7 @@ def open_watcher() -> int:
     return syscall("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
 
 
-def watch_folder(watcher: int, path: str) -> None:
+def watch_directory(watcher: int, path: str) -> None:
     """Report files that are written, renamed or removed there. Safe twice."""
     syscall("inotify_add_watch", watcher, path, _CHANGES, about=path)
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from asynccontainer.linux import inheritance, mounts, namespaces
 from asynccontainer.linux.attributes import Title, close_all_but
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 
 
 def start(*descriptors: str) -> None:

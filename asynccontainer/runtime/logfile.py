@@ -37,7 +37,7 @@ _STEP = 4 * PIPE_SIZE
 _MEMBERS_MARGIN = 64 << 20
 
 
-class Record(NamedTuple):
+class LogRecord(NamedTuple):
     """One piece of output, and the offset that follows it."""
 
     stream: int
@@ -152,7 +152,7 @@ class LogWriter:
         self.size = end
 
 
-def read_records(file: int, offset: int) -> tuple[list[Record], int]:
+def read_records(file: int, offset: int) -> tuple[list[LogRecord], int]:
     """Some whole records from `offset` on, and where to go on: `offset` if there are none."""
     while True:
         extent = read_extent(file)
@@ -178,7 +178,7 @@ def read_records(file: int, offset: int) -> tuple[list[Record], int]:
     return [], offset + (LARGEST if offset + length < end else length)
 
 
-def _parse(block: bytes, offset: int) -> Iterator[Record]:
+def _parse(block: bytes, offset: int) -> Iterator[LogRecord]:
     at = 0
     while 0 <= (at := block.find(_MARK, at)) <= len(block) - _HEADER.size:
         _, stream, length, time_ns, own_offset = _HEADER.unpack_from(block, at)
@@ -189,4 +189,4 @@ def _parse(block: bytes, offset: int) -> Iterator[Record]:
         at = start + length
         if at > len(block):
             return
-        yield Record(stream, block[start:at], time_ns, offset + at)
+        yield LogRecord(stream, block[start:at], time_ns, offset + at)

@@ -141,4 +141,4 @@ class LaunchPlan(Plan):
     # The supervisor keeps a copy of each open for as long as the container lives.
     held_descriptors: Sequence[int] = ()
     # What runs in init's place, where another program runs the container.
-    stand_in: Mapping[str, Any] | None = None
+    shim: Mapping[str, Any] | None = None

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from asynccontainer.linux.process import identify
 from asynccontainer.runtime import protocol
+from asynccontainer.runtime.loop import Loop
 from asynccontainer.runtime.steps import Failure, step
-from asynccontainer.runtime.supervisor.loop import Loop
 
 _ROUNDS = 60
 _PAGE = 4096

@@ -11,7 +11,7 @@ from statistics import median
 import psutil
 
 from asynccontainer import Containerizer
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.paths import remove_tree
 from tests.benchmarks.harness.bench import call
 from tests.benchmarks.harness.layers import Shape
 from tests.benchmarks.harness.registry import publish, running_registry

@@ -10,7 +10,7 @@ import pytest
 
 from asynccontainer import Error
 from asynccontainer.isolators import open_files
-from asynccontainer.linux import limits
+from asynccontainer.linux import descriptors as limits
 from asynccontainer.linux.process import identify, open_process
 from tests.support.site import launch, sh
 

@@ -22,7 +22,7 @@ from asynccontainer.images.fetching.archives import Tree, extract
 from asynccontainer.images.layers import unpack
 from asynccontainer.images.layers.compression import decompressed
 from asynccontainer.isolators.privileges.profile import load_profile
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.paths import remove_tree
 from asynccontainer.protocol import frames
 from asynccontainer.settings import Settings, sources
 from asynccontainer.spec import decode_spec, parse_spec, restore_spec, units

@@ -8,7 +8,7 @@ from unittest.mock import ANY
 
 import pytest
 
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.paths import remove_tree
 from tests.images.layers import trees
 from tests.support.registry import Registry, skopeo_copy, tool
 from tests.support.site import launch

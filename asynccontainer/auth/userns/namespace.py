@@ -15,7 +15,7 @@ from pathlib import Path
 from asynccontainer.auth.userns.ranges import Ranges, find_ranges
 from asynccontainer.errors import Error
 from asynccontainer.linux import namespaces
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 from asynccontainer.runtime.interpreter import python_command, python_environment
 
 _MAPPING_SECONDS = 30

@@ -6,7 +6,7 @@ import subprocess
 
 from asynccontainer.auth.userns.namespace import user_namespace
 from asynccontainer.errors import Error
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.paths import remove_tree
 from asynccontainer.runtime.interpreter import python_command, python_environment
 
 

@@ -15,7 +15,7 @@ import msgspec
 from asynccontainer.auth.principal import run_as
 from asynccontainer.backends.base import Backend
 from asynccontainer.backends.docker import flags, readings, refusals
-from asynccontainer.backends.docker.client import Client
+from asynccontainer.backends.docker.client import DockerClient
 from asynccontainer.errors import Error, HostError
 from asynccontainer.images.config import stop_signal
 from asynccontainer.images.sources import Config
@@ -62,14 +62,16 @@ class DockerBackend(Backend):
             if (init := _state(workload).get("init")) and is_alive(Identity(*init)):
                 workload.init_pid = Identity(*init).pid
         if stored := self.host.state.get("client"):
-            self.host.start_soon(partial(self._remove_orphans, msgspec.convert(stored, Client)))
+            self.host.start_soon(
+                partial(self._remove_orphans, msgspec.convert(stored, DockerClient))
+            )
 
     async def check(self, workload: Workload) -> None:
         spec = workload.spec
         refusals.check(spec)
         devices.check_gpus_can_be_given(spec, self.host.settings)
         await _check_paths(workload)
-        client = Client.find(self.host.settings)
+        client = DockerClient.find(self.host.settings)
         refusals.check_daemon(spec, await client.info())
         # A daemon without one would give the container no network, and not say so.
         if spec.network == "bridge":
@@ -87,7 +89,7 @@ class DockerBackend(Backend):
         await super().provision(workload)
 
     async def _obtain_image(self, workload: Workload) -> None:
-        spec, client = workload.spec, Client.find(self.host.settings)
+        spec, client = workload.spec, DockerClient.find(self.host.settings)
         assert spec.image
         found = None if spec.pull == "always" else await _look_up(client, spec.image)
         if not found and spec.pull == "never":
@@ -107,7 +109,7 @@ class DockerBackend(Backend):
         }
 
     async def create(self, workload: Workload) -> LaunchPlan:
-        spec, client = workload.spec, Client.find(self.host.settings)
+        spec, client = workload.spec, DockerClient.find(self.host.settings)
         await _check_paths(workload)
         self._present[workload.id] = workload
         await super().create(workload)  # For its ports and GPUs. Docker needs nothing of the plan.
@@ -118,7 +120,7 @@ class DockerBackend(Backend):
             has_input=spec.stdin,
             stop_signal=_state(workload)["image"]["stop_signal"],
             stop_grace=spec.stop_grace,
-            stand_in={
+            shim={
                 "argv": python_command("runtime.docker.main:main"),
                 "python_environment": python_environment(),
                 "program": client.program,
@@ -130,7 +132,7 @@ class DockerBackend(Backend):
 
     async def isolate(self, workload: Workload, pid: int) -> None:
         await super().isolate(workload, pid)
-        client, state = Client.find(self.host.settings), _state(workload)
+        client, state = DockerClient.find(self.host.settings), _state(workload)
         state["client"] = stored = msgspec.to_builtins(client)
         if self.host.state.get("client") != stored:
             self.host.state["client"] = stored
@@ -234,7 +236,7 @@ class DockerBackend(Backend):
         if client and failure:  # It never ran, so its GPUs need not wait for the daemon.
             self.host.start_soon(partial(self._remove_orphans, client))
 
-    async def _create(self, client: Client, workload: Workload) -> None:
+    async def _create(self, client: DockerClient, workload: Workload) -> None:
         spec, image = workload.spec, _state(workload)["image"]
         arguments = [
             f"--name={self._name(workload)}",
@@ -263,7 +265,7 @@ class DockerBackend(Backend):
         assert client
         return await client.json("container", "inspect", self._name(workload))
 
-    async def _list(self, client: Client, *filters: str) -> list[list[str]]:
+    async def _list(self, client: DockerClient, *filters: str) -> list[list[str]]:
         """Docker's id, ours and the name, for each that has this engine's label."""
         text = await client.call(
             *("ps", "--all", f"--filter=label={_ENGINE}={self.host.engine_id}", *filters),
@@ -271,7 +273,7 @@ class DockerBackend(Backend):
         )
         return [line.split() for line in text.splitlines()]
 
-    async def _remove(self, client: Client, id: str) -> None:
+    async def _remove(self, client: DockerClient, id: str) -> None:
         """It has gone only when a list that Docker gave lacks it."""
         failure = None
         for is_last_look in (False, True):
@@ -287,7 +289,7 @@ class DockerBackend(Backend):
                     failure = error
         raise failure or Error("Docker still lists the container after removing it")
 
-    async def _remove_orphans(self, client: Client) -> None:
+    async def _remove_orphans(self, client: DockerClient) -> None:
         delay = 1
         while os.path.exists(client.program):
             with suppress(Error):
@@ -308,12 +310,12 @@ def _state(workload: Workload) -> dict[str, Any]:
     return workload.state_of(DockerBackend.name)
 
 
-def _client_of(workload: Workload) -> Client | None:
+def _client_of(workload: Workload) -> DockerClient | None:
     stored = _state(workload).get("client")
-    return msgspec.convert(stored, Client) if stored else None
+    return msgspec.convert(stored, DockerClient) if stored else None
 
 
-async def _look_up(client: Client, image: str) -> dict[str, Any] | None:
+async def _look_up(client: DockerClient, image: str) -> dict[str, Any] | None:
     try:
         return await client.json("image", "inspect", image)
     except Error as error:

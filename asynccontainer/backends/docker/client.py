@@ -24,12 +24,12 @@ _ADDRESS = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOCKER_TLS_VER
 _REMEDY = "Check that the daemon runs and that this user may use it, with `docker info`."
 
 
-class Client(msgspec.Struct, frozen=True):
+class DockerClient(msgspec.Struct, frozen=True):
     program: str
     address: dict[str, str]
 
     @classmethod
-    def find(cls, settings: Settings) -> "Client":
+    def find(cls, settings: Settings) -> "DockerClient":
         if not (program := shutil.which(settings.docker)):
             raise Error(
                 f"Docker's command, {settings.docker!r}, was not found\n"

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from asynccontainer.backends.docker.client import Client
+from asynccontainer.backends.docker.client import DockerClient
 from asynccontainer.errors import Error
 from asynccontainer.isolators.cgroups import controls
 from asynccontainer.isolators.cgroups.controls import Cgroup
-from asynccontainer.linux import traffic
+from asynccontainer.linux import netns
 from asynccontainer.settings import Settings
 
 _TOP = "/sys/fs/cgroup"
@@ -25,7 +25,7 @@ _STATISTICS = {
 async def offer(settings: Settings, gpus: list[str]) -> dict[str, Any]:
     """Its share of the engine's resources. `message` says why something is missing."""
     try:
-        info = await Client.find(settings).info()
+        info = await DockerClient.find(settings).info()
     except Error as error:
         return {"cpus": 0, "memory": 0, "gpus": [], "message": " ".join(str(error).split("\n"))}
     message = None
@@ -60,5 +60,5 @@ def usage(pid: int, cgroups: Mapping[str, Cgroup], has_own_link: bool) -> dict[s
             values[key] = measure(cgroups[controller])
     if values and has_own_link:
         with suppress(OSError):
-            values |= traffic.read_traffic(Path(f"/proc/{pid}", traffic.COUNTERS).read_bytes())
+            values |= netns.read_traffic(Path(f"/proc/{pid}", netns.COUNTERS).read_bytes())
     return values

@@ -16,7 +16,7 @@ from asynccontainer.gpu.driver import compat, loader, manifests, volume
 from asynccontainer.gpu.driver.files import Driver
 from asynccontainer.gpu.driver.layered_root import LayeredRoot
 from asynccontainer.gpu.driver.requirements import Facts, refusal, requirements_of
-from asynccontainer.runtime.helpers.chown_layer import PATCH_SUFFIX
+from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
 from asynccontainer.runtime.plan import Plan
 from asynccontainer.spec import Spec
 
@@ -110,7 +110,7 @@ def _question(
     assert spec.resources.gpus
     capabilities = volume.capabilities_of(spec.resources.gpus, spec.env)
     assert found.driver
-    own_layers = tuple(each for each in layers if not each.endswith(PATCH_SUFFIX))
+    own_layers = tuple(each for each in layers if not each.endswith(CHOWN_LAYER_SUFFIX))
     return _Question(
         own_layers or (spec.rootfs or "/",),
         bool(own_layers),

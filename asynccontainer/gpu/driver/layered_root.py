@@ -11,7 +11,7 @@ from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from asynccontainer.auth.principal import Member, Principal, start_as
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import open_in_root, open_plainly
 
 _MAX_STEPS = 256

@@ -183,7 +183,7 @@ class LeaseReader:
             self._watcher = inotify.open_watcher()
             asyncio.get_running_loop().add_reader(self._watcher, self._on_files)
         try:
-            inotify.watch_folder(self._watcher, f"/proc/self/fd/{folder}")
+            inotify.watch_directory(self._watcher, f"/proc/self/fd/{folder}")
         except OSError:  # Its owner has just closed it, or this user's watches have run out.
             self.is_deaf = True
         return records.list_names(folder)

@@ -5,7 +5,7 @@ import os
 
 from asynccontainer.images.layers.faults import Malformed, TooLarge, shown
 from asynccontainer.images.layers.tar import Entry, Kind
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 
 _AMPLE_BLOCKS = 1 << 14
 _NO_ID = 0xFFFFFFFF

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 
 
 def _attribute(name: str) -> str:

@@ -11,7 +11,7 @@ from asynccontainer.images.layers import metadata, overlay
 from asynccontainer.images.layers.faults import Malformed, TooLarge, shown, too_many_bytes
 from asynccontainer.images.layers.folders import Folders, closing, ensure_child, look, open_child
 from asynccontainer.images.layers.tar import Entry, Kind, TarReader
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.paths import remove_tree
 
 MAX_ENTRIES = 10_000_000
 

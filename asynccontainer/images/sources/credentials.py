@@ -18,7 +18,7 @@ from asynccontainer.errors import Error
 from asynccontainer.images import gojson
 from asynccontainer.images.sources.model import T
 from asynccontainer.images.sources.rights import is_file, look_as, open_regular, status_of
-from asynccontainer.linux.ids import host_uid
+from asynccontainer.linux.credentials import host_uid
 from asynccontainer.spec.images import DOCKER_HUB, canonical_registry
 from asynccontainer.spec.problems import show
 

@@ -16,7 +16,7 @@ from asynccontainer.isolators.base import Host, Isolator, Workload
 from asynccontainer.isolators.filesystem import devices, kernel
 from asynccontainer.isolators.filesystem.accounts import account_files
 from asynccontainer.isolators.filesystem.host_view import HostView
-from asynccontainer.runtime.helpers.chown_layer import PATCH_SUFFIX
+from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
 from asynccontainer.runtime.plan import LaunchPlan, Mount
 from asynccontainer.spec import Spec
 
@@ -92,7 +92,7 @@ class FilesystemIsolator(Isolator):
         """
         spec, sources = workload.spec, self.state(workload).get("sources", {})
         # After a restart of the engine, the layers are without their patches.
-        layers = [each for each in workload.layers if not each.endswith(PATCH_SUFFIX)]
+        layers = [each for each in workload.layers if not each.endswith(CHOWN_LAYER_SUFFIX)]
         layers = list(await with_chown_layers(spec, layers, workload.principal))
         root = await self._root(
             replace(workload, layers=layers, _stored=deepcopy(workload._stored))

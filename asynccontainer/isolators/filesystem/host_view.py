@@ -8,8 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from asynccontainer.isolators.filesystem.accounts import GROUP, PASSWD
+from asynccontainer.linux.paths import remove_tree
 from asynccontainer.linux.process import boot_id
-from asynccontainer.linux.trees import remove_tree
 from asynccontainer.runtime.plan import Mount
 
 # Folders that are mounted read-only. One that is a link on the host is the same link inside.

@@ -11,7 +11,7 @@ from asynccontainer.isolators.network import host_ports
 from asynccontainer.isolators.network.bridge import BridgeNetwork
 from asynccontainer.isolators.network.names import name_files
 from asynccontainer.isolators.network.usermode import UserModeNetwork
-from asynccontainer.linux import traffic
+from asynccontainer.linux import netns
 from asynccontainer.runtime.plan import LaunchPlan
 
 _IPV4_COUNTERS, _IPV6_COUNTERS = "net/snmp", "net/snmp6"
@@ -60,7 +60,7 @@ class NetworkIsolator(Isolator):
 
     async def _prepare(self, workload: Workload) -> LaunchPlan:
         if workload.spec.network == "bridge":
-            return replace(await self._bridge.prepare(workload), snapshots=[traffic.COUNTERS])
+            return replace(await self._bridge.prepare(workload), snapshots=[netns.COUNTERS])
         files = name_files(workload)
         if workload.spec.network == "host":
             return LaunchPlan(files=files)
@@ -81,8 +81,8 @@ class NetworkIsolator(Isolator):
         """The last figures are the supervisor's, since the link goes with the container."""
         if workload.spec.network == "bridge" and workload.pid:
             with suppress(OSError):
-                counters = Path(f"/proc/{workload.pid}", traffic.COUNTERS).read_bytes()
-                return traffic.read_traffic(counters)
+                counters = Path(f"/proc/{workload.pid}", netns.COUNTERS).read_bytes()
+                return netns.read_traffic(counters)
         return {}
 
     async def cleanup(self, workload: Workload) -> None:

@@ -12,7 +12,7 @@ from asynccontainer.isolators.privileges.default_filter import RELEVANT_CAPABILI
 from asynccontainer.isolators.privileges.filters import compile_filter
 from asynccontainer.isolators.privileges.rlimits import Rlimits
 from asynccontainer.linux.capabilities import NAMES, held_capabilities, mask_of, names_in
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 from asynccontainer.runtime.plan import LaunchPlan
 
 

@@ -5,7 +5,7 @@ import socket
 
 from asynccontainer.runtime.copy.receiver import Receiver, name_of
 from asynccontainer.runtime.copy.sender import Sender
-from asynccontainer.runtime.copy.tree import Tree
+from asynccontainer.runtime.copy.tree import HostTree
 from asynccontainer.runtime.copy.wire import PIECE, Wire, garbled
 
 
@@ -30,13 +30,13 @@ def copy_in(worker: socket.socket, source: str, target: str, follow: bool) -> in
     """Gives the number of special files that were left out, as `copy_out` does."""
     wire = Wire(worker)
     wire.send("copy_in", path=target, name=name_of(source))
-    Sender(wire, Tree()).send(source, follow)
+    Sender(wire, HostTree()).send(source, follow)
     return int(wire.receive()["skipped"])
 
 
 def copy_out(worker: socket.socket, source: str, target: str, follow: bool) -> int:
     wire = Wire(worker)
     wire.send("copy_out", path=source, follow=follow)
-    receiver = Receiver(wire, Tree())
+    receiver = Receiver(wire, HostTree())
     receiver.receive(target, name_of(source))
     return receiver.skipped

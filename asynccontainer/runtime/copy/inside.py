@@ -4,10 +4,10 @@ import errno
 import os
 
 from asynccontainer.linux import capabilities, mounts
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import open_in_root
-from asynccontainer.runtime.copy.tree import Tree
-from asynccontainer.runtime.init.accounts import Account
+from asynccontainer.runtime.copy.tree import HostTree
+from asynccontainer.runtime.init.accounts import ContainerUser
 
 _RIGHTS = capabilities.mask_of(["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETUID", "SETGID"])
 # Their files look regular, but act on the kernel or wait for it.
@@ -27,7 +27,7 @@ _KERNEL_FILE_SYSTEMS = {
 }
 
 
-class Inside(Tree):
+class ContainerTree(HostTree):
     """Root's rights, until a path leads through a link. The container may have made that, so
     from then on they are those of its user.
     """
@@ -36,7 +36,7 @@ class Inside(Tree):
     may_link_target = True
     kept_modes = 0o1777
 
-    def __init__(self, root: int, descriptors: int, account: Account, workdir: str) -> None:
+    def __init__(self, root: int, descriptors: int, account: ContainerUser, workdir: str) -> None:
         self._root = root
         self._descriptors = descriptors
         self._account = account

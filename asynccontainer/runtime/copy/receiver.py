@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from asynccontainer.linux.descriptors import memfd_create
-from asynccontainer.runtime.copy.tree import MAX_DEPTH, Tree, held, refusal
+from asynccontainer.runtime.copy.tree import MAX_DEPTH, HostTree, held, refusal
 from asynccontainer.runtime.copy.wire import Message, Wire, garbled
 
 _MAX_LINKS = 40
@@ -24,7 +24,7 @@ def name_of(source: str) -> str:
 
 
 class Receiver:
-    def __init__(self, wire: Wire, tree: Tree) -> None:
+    def __init__(self, wire: Wire, tree: HostTree) -> None:
         self._wire = wire
         self._tree = tree
         # FIFOs, sockets and devices.

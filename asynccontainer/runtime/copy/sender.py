@@ -5,11 +5,11 @@ import os
 import stat
 from collections.abc import Iterator
 
-from asynccontainer.runtime.copy.tree import MAX_DEPTH, Tree, held, refusal
+from asynccontainer.runtime.copy.tree import MAX_DEPTH, HostTree, held, refusal
 from asynccontainer.runtime.copy.wire import PIECE, Wire
 
 
-def send_file(wire: Wire, tree: Tree, path: str, limit: int) -> None:
+def send_file(wire: Wire, tree: HostTree, path: str, limit: int) -> None:
     with tree.doing("read", path), held(tree.find(path)) as found:
         tree.check_regular(found)
         if (size := os.fstat(found).st_size) > limit:
@@ -20,7 +20,7 @@ def send_file(wire: Wire, tree: Tree, path: str, limit: int) -> None:
 
 
 class Sender:
-    def __init__(self, wire: Wire, tree: Tree) -> None:
+    def __init__(self, wire: Wire, tree: HostTree) -> None:
         self._wire = wire
         self._tree = tree
 

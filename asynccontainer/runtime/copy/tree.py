@@ -24,7 +24,7 @@ def refusal(code: int, reason: str = "") -> OSError:
     return OSError(code, reason or os.strerror(code))
 
 
-class Tree:
+class HostTree:
     """The host's, with the caller's own rights."""
 
     place = "on the host"

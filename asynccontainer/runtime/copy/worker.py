@@ -18,13 +18,13 @@ from asynccontainer.linux import mounts, namespaces
 from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
-from asynccontainer.runtime.copy.inside import Inside
+from asynccontainer.runtime.copy.inside import ContainerTree
 from asynccontainer.runtime.copy.receiver import Receiver
 from asynccontainer.runtime.copy.sender import Sender, send_file
 from asynccontainer.runtime.copy.wire import Wire, garbled
 from asynccontainer.runtime.init import member, overlay
-from asynccontainer.runtime.init.accounts import Account, find_account
-from asynccontainer.runtime.init.rootfs import Root, detach
+from asynccontainer.runtime.init.accounts import ContainerUser, find_account
+from asynccontainer.runtime.init.rootfs import Rootfs, detach
 from asynccontainer.runtime.steps import Failure, step
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def main(engine: protocol.End, title: Title) -> None:
                     member.become(id_map, users)
             namespace = os.open("ns/mnt", os.O_RDONLY, dir_fd=own)
             root = os.open("/", os.O_PATH)
-            tree = Inside(root, descriptors, _account(root, order["user"]), order["workdir"])
+            tree = ContainerTree(root, descriptors, _account(root, order["user"]), order["workdir"])
     except Failure as failure:
         protocol.send(engine, "failed", text=str(failure))
         return
@@ -76,7 +76,7 @@ def main(engine: protocol.End, title: Title) -> None:
             wire.send("failed", text=str(error))
 
 
-def _serve(wire: Wire, tree: Inside) -> None:
+def _serve(wire: Wire, tree: ContainerTree) -> None:
     receiver = Receiver(wire, tree)
     match wire.receive():
         case {"kind": "read", "path": str(path), "limit": int(limit)}:
@@ -93,12 +93,12 @@ def _serve(wire: Wire, tree: Inside) -> None:
             raise garbled()
 
 
-def _account(root: int, user: str | None) -> Account:
+def _account(root: int, user: str | None) -> ContainerUser:
     if user:
         # If it has taken its user out of /etc/passwd, its files must still be within reach.
         with suppress(Failure):
             return find_account(root, user)
-    return Account(0, 0, [0], "/")
+    return ContainerUser(0, 0, [0], "/")
 
 
 def _load(file: int, id_map: IdMap | None) -> LaunchPlan:
@@ -119,7 +119,7 @@ def _rebuild(plan: LaunchPlan, folder: str, user_namespace: int) -> None:
         if plan.sandbox and mount.source == plan.sandbox:
             with suppress(Failure):
                 own[mount.target] = detach(mount)
-    handover = member.Handover(plan, folder, True, user_namespace) if plan.id_map else None
+    handover = member.MemberOverlay(plan, folder, True, user_namespace) if plan.id_map else None
     host, present, gone = os.open("/", os.O_PATH), [], []
     for mount in plan.mounts:
         if plan.sandbox and mount.source == plan.sandbox:
@@ -138,6 +138,6 @@ def _rebuild(plan: LaunchPlan, folder: str, user_namespace: int) -> None:
     plan = cast("LaunchPlan", SimpleNamespace(**vars(plan) | changes))
     trees = [own.get(mount.target) or detach(mount) for mount in plan.mounts]
     top = handover.mount_root() if handover else overlay.mount_over(folder, plan.layers, True)
-    root = Root(plan, top)
+    root = Rootfs(plan, top)
     root.fill(trees)
     mounts.pivot_root(root.descriptor)

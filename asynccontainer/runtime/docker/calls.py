@@ -19,7 +19,7 @@ CALL_SECONDS = 20
 NO_DETACHING = "--detach-keys=ctrl-^,ctrl-_,ctrl-^,ctrl-],ctrl-_"
 
 
-class Gone(Failure):
+class NoSuchContainer(Failure):
     """The daemon has answered, and has no such container."""
 
 
@@ -46,7 +46,9 @@ class Docker:
             raise Failure(f"Docker did not answer in {CALL_SECONDS} s") from None
         if client.returncode:
             text = " ".join(errors.decode(errors="replace").split())
-            raise (Gone if "no such container" in text.lower() else Failure)(f"Docker: {text}")
+            raise (NoSuchContainer if "no such container" in text.lower() else Failure)(
+                f"Docker: {text}"
+            )
         return output.decode(errors="replace")
 
     def spawn(

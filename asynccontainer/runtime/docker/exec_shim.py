@@ -1,4 +1,4 @@
-"""In a keeper's place: runs `docker exec`, and signals and kills what that starts."""
+"""Finding an exec's processes from the host, since Docker cannot signal them."""
 
 import fcntl
 import os
@@ -7,19 +7,72 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from asynccontainer.linux.descriptors import pidfd_open, signalfd
-from asynccontainer.linux.process import has_ended, send_signal
+from asynccontainer.linux.process import has_ended, send_signal, stat_fields
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.docker import calls, variables
 from asynccontainer.runtime.docker.calls import Docker
-from asynccontainer.runtime.docker.processes import Processes
 from asynccontainer.runtime.exec.reaper import KILL_ALL
 from asynccontainer.runtime.steps import Failure
+
+
+class ProcessEntry(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+
+
+class PidNamespace:
+    """Those in the pid namespace of `init`."""
+
+    def __init__(self, init: int) -> None:
+        self._init = init
+        # Held open, so that no later namespace can get its number.
+        self.namespace = os.open(f"/proc/{init}/ns/pid", os.O_RDONLY)
+        self._shim = int(stat_fields(init)[1])
+
+    def entrants(self) -> set[int]:
+        """The commands of execs, which the runtime leaves to init's parent once they run."""
+        return {each.pid for each in self._living() if each.parent == self._shim} - {self._init}
+
+    def kill(self, leader: int | None, mark: str) -> None:
+        """Kill the leader's session, whatever has `mark` in its environment, and their children."""
+        doomed: set[int] = set()
+        while found := {
+            each.pid
+            for each in self._living()
+            if each.pid not in doomed
+            and (each.session == leader or each.parent in doomed or _has(each.pid, mark))
+        }:
+            _signal(found, signal.SIGSTOP)  # A dead parent would hide its children.
+            doomed |= found
+        _signal(doomed, signal.SIGKILL)
+
+    def _living(self) -> Iterator[ProcessEntry]:
+        ours = os.fstat(self.namespace)
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(OSError, IndexError):
+                if os.path.samestat(os.stat(f"/proc/{name}/ns/pid"), ours):
+                    fields = stat_fields(name)
+                    yield ProcessEntry(int(name), int(fields[1]), int(fields[3]))
+
+
+def _has(pid: int, mark: str) -> bool:
+    with suppress(OSError):
+        return mark.encode() in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    return False
+
+
+def _signal(pids: set[int], number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)
+
 
 _MARK = "ASYNCCONTAINER_EXEC"
 _POLL_SECONDS = 0.005
@@ -28,7 +81,7 @@ _REFUSAL_SECONDS = 1
 _REFUSALS = (b"OCI runtime exec failed", b"Error response from daemon", b"unable to find ")
 
 
-class Keeper:
+class ExecShim:
     def __init__(
         self,
         docker: Docker,
@@ -67,7 +120,7 @@ class Keeper:
         finally:
             calls.end(client)
 
-    def _find_container(self) -> Processes:
+    def _find_container(self) -> PidNamespace:
         state = self._docker.state()
         if not state["Running"]:
             raise Failure("the container has ended")
@@ -75,7 +128,7 @@ class Keeper:
             # Under a remote daemon, the pid is some stranger's here.
             name = self._docker.name
             id = self._docker.ask("container", "inspect", "--format={{.Id}}", name).strip()
-            processes = Processes(state["Pid"])
+            processes = PidNamespace(state["Pid"])
             if id in Path(f"/proc/{state['Pid']}/cgroup").read_text():
                 return processes
         raise Failure(

@@ -14,7 +14,7 @@ from typing import Any
 from asynccontainer.linux.descriptors import pidfd_open, signalfd
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.docker import calls
-from asynccontainer.runtime.docker.calls import Docker, Gone
+from asynccontainer.runtime.docker.calls import Docker, NoSuchContainer
 from asynccontainer.runtime.steps import Failure
 
 _START_SECONDS = 120
@@ -30,7 +30,7 @@ _HOSTS_FAULTS = (
 _COMMANDS_CODES = (126, 127)
 
 
-class Attendant:
+class InitShim:
     def __init__(self, docker: Docker, order: Mapping[str, Any], supervisor: socket.socket) -> None:
         self._docker = docker
         self._order = order
@@ -69,7 +69,7 @@ class Attendant:
             has_ended = client.poll() is not None
             try:
                 state = self._docker.state()
-            except Gone:
+            except NoSuchContainer:
                 raise
             except Failure:
                 return client, 0  # It may run, so only Docker can tell how it ends.
@@ -102,7 +102,7 @@ class Attendant:
                 calls.end(client)
             try:
                 state = self._docker.state()
-            except Gone:  # Somebody has removed it by force.
+            except NoSuchContainer:  # Somebody has removed it by force.
                 return signal.SIGKILL
             except Failure as failure:
                 if not has_complained:

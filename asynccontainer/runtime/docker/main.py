@@ -7,8 +7,8 @@ from typing import Any
 
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.docker.calls import Docker
-from asynccontainer.runtime.docker.exec_shim import Keeper
-from asynccontainer.runtime.docker.init_shim import Attendant
+from asynccontainer.runtime.docker.exec_shim import ExecShim
+from asynccontainer.runtime.docker.init_shim import InitShim
 from asynccontainer.runtime.steps import Failure, step
 
 
@@ -19,9 +19,9 @@ def main(role: str, order_file: str, line_end: str, *request_file: str) -> None:
     try:
         with step("run Docker's command"):
             if role == "exec":
-                Keeper(docker, order, _load(*request_file), line).run()
+                ExecShim(docker, order, _load(*request_file), line).run()
             else:
-                Attendant(docker, order, line).run()
+                InitShim(docker, order, line).run()
     except Failure as failure:
         protocol.send(line, "failed", (), **failure.as_fields())
 

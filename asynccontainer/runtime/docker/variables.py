@@ -19,7 +19,7 @@ _STEERING = re.compile(
 )
 
 
-class Handover(NamedTuple):
+class EnvArguments(NamedTuple):
     flags: list[str]
     # For the command, which must also inherit `descriptor`.
     environment: dict[str, str]
@@ -41,7 +41,7 @@ def obstacle(variables: Mapping[str, str]) -> str | None:
 @contextmanager
 def handed_over(
     variables: Mapping[str, str], environment: Mapping[str, str], unset: Collection[str] = ()
-) -> Iterator[Handover]:
+) -> Iterator[EnvArguments]:
     """What a file cannot hold is inherited. A bare name that is not set unsets the image's."""
     inherited = {name: text for name, text in variables.items() if not _fits_a_line(name, text)}
     with open(memfd_create("variables"), "wb") as file:
@@ -52,7 +52,7 @@ def handed_over(
         flags = [f"--env-file=/dev/fd/{file.fileno()}"]
         flags += [f"--env={name}" for name in (*inherited, *unset)]
         kept = {name: text for name, text in environment.items() if name not in unset}
-        yield Handover(flags, kept | inherited, file.fileno())
+        yield EnvArguments(flags, kept | inherited, file.fileno())
 
 
 def _fits_a_line(name: str, value: str) -> bool:

@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from asynccontainer.linux import attributes, cgroups, namespaces
 from asynccontainer.linux.attributes import Title
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.exec import reaper
 from asynccontainer.runtime.init import command, member
 from asynccontainer.runtime.init.accounts import find_account
-from asynccontainer.runtime.orders import read_plan
+from asynccontainer.runtime.loop import Loop
+from asynccontainer.runtime.planfile import read_plan
 from asynccontainer.runtime.steps import Failure, step
-from asynccontainer.runtime.supervisor.loop import Loop
 
 if TYPE_CHECKING:
     from asynccontainer.runtime.plan import LaunchPlan
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _STAY_SECONDS = 1
 
 
-class Ways(NamedTuple):
+class Handles(NamedTuple):
     """Into a container: init's pid and pidfd, and a member's user namespace (or 0). Then the
     plan's file, and where the whole plan starts in it.
     """
@@ -45,19 +45,19 @@ class Ways(NamedTuple):
     start: int
 
 
-class Porters:
+class NsenterHelper:
     """The supervisor's end."""
 
-    def __init__(self, loop: Loop, ways: Ways, title: Title) -> None:
+    def __init__(self, loop: Loop, handles: Handles, title: Title) -> None:
         self._loop = loop
-        self._ways = ways
+        self._handles = handles
         self._title = title
         self._orders: socket.socket | None = None
         self._user: str | None = None
 
     @cached_property
     def _plan(self) -> LaunchPlan:
-        return read_plan(self._ways.plan, self._ways.start)
+        return read_plan(self._handles.plan, self._handles.start)
 
     def send(self, user: str | None, line: int, request: int) -> None:
         """Have a keeper started, which reads the request from that file and answers on `line`."""
@@ -100,7 +100,7 @@ class Porters:
             if namespaces.fork_into((), cgroup) == 0:
                 try:
                     self._title.set("exec")
-                    _serve(self._plan, user, self._ways, orders)
+                    _serve(self._plan, user, self._handles, orders)
                 finally:
                     os._exit(0)
         finally:
@@ -108,13 +108,15 @@ class Porters:
                 os.close(cgroup)
 
 
-def _serve(plan: LaunchPlan, user: str | None, ways: Ways, orders: socket.socket) -> None:
+def _serve(plan: LaunchPlan, user: str | None, handles: Handles, orders: socket.socket) -> None:
     home, refusal = "", None
     try:
         with step("enter the container"):
             signal.pthread_sigmask(signal.SIG_BLOCK, command.ALL_SIGNALS)
-            attributes.close_all_but((0, 1, 2, orders.fileno(), ways.init, ways.user_namespace))
-            home = _join(plan, user, ways)
+            attributes.close_all_but(
+                (0, 1, 2, orders.fileno(), handles.init, handles.user_namespace)
+            )
+            home = _join(plan, user, handles)
             attributes.close_all_but((orders.fileno(),))
             os.pipe(), os.dup(0)  # So that no descriptor of an order gets 0, 1 or 2.
     except Failure as failure:
@@ -149,16 +151,18 @@ def _fork_keeper(
         os.close(naming)
 
 
-def _join(plan: LaunchPlan, user: str | None, ways: Ways) -> str:
+def _join(plan: LaunchPlan, user: str | None, handles: Handles) -> str:
     """Give the user's home."""
     own_folder = os.open("/proc/self", os.O_PATH)
     command.join_cgroups(plan)
     # Init's may lie within the member's, and a member could not open it.
-    inits_users = os.open(f"/proc/{ways.pid}/ns/user", os.O_RDONLY) if plan.id_map else ways.init
-    namespaces.join(ways.init, {"mount", *plan.namespaces})
+    inits_users = (
+        os.open(f"/proc/{handles.pid}/ns/user", os.O_RDONLY) if plan.id_map else handles.init
+    )
+    namespaces.join(handles.init, {"mount", *plan.namespaces})
     if plan.id_map:
         member.raise_ceilings(plan.rlimits)
-        member.become(plan.id_map, ways.user_namespace)
+        member.become(plan.id_map, handles.user_namespace)
     root = os.open("/", os.O_PATH)
     with suppress(OSError):  # As the container's command did, though its user may lack the right.
         os.fchdir(open_in_root(root, plan.workdir or "/"))

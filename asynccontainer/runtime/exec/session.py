@@ -20,10 +20,10 @@ from asynccontainer.linux import terminals
 from asynccontainer.linux.process import has_ended, open_eldest_child, send_signal
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.exec import reaper
-from asynccontainer.runtime.exec.nsenter import Porters
+from asynccontainer.runtime.exec.nsenter import NsenterHelper
+from asynccontainer.runtime.loop import Loop
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import Failure, step
-from asynccontainer.runtime.supervisor.loop import Loop
 from asynccontainer.runtime.supervisor.shim import Ushers
 
 _NAMES = ["stdout", "stderr", "stdin"]
@@ -31,10 +31,10 @@ _NAMES = ["stdout", "stderr", "stdin"]
 _KEEPER_SECONDS = 3
 
 
-class Exec:
+class ExecSession:
     """It is in `running` until its client has been told of the end."""
 
-    def __init__(self, loop: Loop, client: socket.socket, running: set[Exec]) -> None:
+    def __init__(self, loop: Loop, client: socket.socket, running: set[ExecSession]) -> None:
         self._loop = loop
         self._client = client
         self._running = running
@@ -50,11 +50,11 @@ class Exec:
         client.setblocking(False)
         loop.on(client.fileno(), self._hear_client)
 
-    def start(self, porters: Porters | Ushers, order: Message, request_file: int) -> None:
+    def start(self, porters: NsenterHelper | Ushers, order: Message, request_file: int) -> None:
         self._has_stand_in = isinstance(porters, Ushers)
         try:
             with step("start a process in the container"):
-                if isinstance(porters, Porters):
+                if isinstance(porters, NsenterHelper):
                     before = porters.count_oom_kills()
                     self._met_oom = lambda: porters.count_oom_kills() > before
                 self._line, theirs = protocol.pair()

@@ -8,14 +8,14 @@ import os
 import shutil
 import stat
 
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.paths import remove_tree
 
-PATCH_SUFFIX = ".single"
+CHOWN_LAYER_SUFFIX = ".single"
 
 
-def make_patch(layer: str) -> None:
+def make_chown_layer(layer: str) -> None:
     """Whole or not at all. A layer that is all root's gets an empty one."""
-    patch, draft = layer + PATCH_SUFFIX, f"{layer}{PATCH_SUFFIX}.draft"
+    patch, draft = layer + CHOWN_LAYER_SUFFIX, f"{layer}{CHOWN_LAYER_SUFFIX}.draft"
     lock = os.open(layer, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)

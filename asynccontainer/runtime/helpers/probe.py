@@ -10,8 +10,8 @@ from functools import partial
 
 from asynccontainer.linux import mounts, namespaces
 from asynccontainer.linux.attributes import die_with_parent
-from asynccontainer.linux.ids import own_ids
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.credentials import own_ids
+from asynccontainer.linux.paths import remove_tree
 
 
 def when_asked(user_namespace: str = "") -> None:

@@ -19,8 +19,8 @@ from typing import Any
 from asynccontainer.linux import mounts, namespaces
 from asynccontainer.linux.attributes import die_with_parent
 from asynccontainer.linux.descriptors import pidfd_open
-from asynccontainer.linux.fence import raise_fence
 from asynccontainer.linux.libc import syscall
+from asynccontainer.linux.netns import load_firewall
 from asynccontainer.linux.process import identify
 
 # In the container's folder, which is the working directory of both processes.
@@ -97,7 +97,7 @@ def _name_namespace(init: int, path: str) -> None:
 
 def _fence(init: int, closed: Iterable[str], name_servers: Iterable[str]) -> None:
     """A later call adds to what is closed."""
-    if code := _inside(init, lambda: raise_fence(closed, name_servers)):
+    if code := _inside(init, lambda: load_firewall(closed, name_servers)):
         raise _Refused(
             f"cannot load rules in the container's network: {os.strerror(code)}; "
             "have root run `modprobe -a nf_tables nft_ct nft_reject_ipv4`",

@@ -6,7 +6,7 @@ import sys
 
 from asynccontainer.linux import namespaces
 from asynccontainer.linux.attributes import die_with_parent
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.paths import remove_tree
 
 
 def found_namespace() -> None:
@@ -30,9 +30,9 @@ def run_in_namespace(descriptor: str, errand: str, *paths: str) -> None:
             if errand == "remove":
                 remove_tree(path)
             else:
-                from asynccontainer.runtime.helpers.chown_layer import make_patch
+                from asynccontainer.runtime.helpers.chown_layer import make_chown_layer
 
-                make_patch(path)
+                make_chown_layer(path)
     except OSError as error:
         os._exit(error.errno or errno.EIO)
     except RecursionError:

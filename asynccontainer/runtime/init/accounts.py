@@ -9,14 +9,14 @@ from asynccontainer.runtime.steps import Failure
 _MAX_FILE = 4 << 20
 
 
-class Account(NamedTuple):
+class ContainerUser(NamedTuple):
     uid: int
     gid: int
     groups: list[int]
     home: str
 
 
-def find_account(root: int, user: str | None) -> Account:
+def find_account(root: int, user: str | None) -> ContainerUser:
     """Docker's rules: `name`, `uid`, `name:group` or `uid:gid`, and numbers need no entry."""
     user_part, _, group_part = (user or "").partition(":")
     user_part = user_part or "0"
@@ -32,9 +32,9 @@ def find_account(root: int, user: str | None) -> Account:
     if group_part:
         entry = _find(groups, group_part, "group", "/etc/group")
         gid = int(entry[2] if entry else group_part)
-        return Account(uid, gid, [gid], home)
+        return ContainerUser(uid, gid, [gid], home)
     extra = [int(row[2]) for row in groups if name in row[3].split(",")]
-    return Account(uid, gid, sorted({gid, *extra}), home)
+    return ContainerUser(uid, gid, sorted({gid, *extra}), home)
 
 
 def _is_id(text: str) -> bool:

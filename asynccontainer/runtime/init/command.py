@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from asynccontainer.errors import PASSING_ERRNOS
 from asynccontainer.linux import attributes, capabilities, seccomp, terminals
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.spawn import spawn
-from asynccontainer.runtime.init.accounts import Account
+from asynccontainer.runtime.init.accounts import ContainerUser
 from asynccontainer.runtime.steps import Failure, step
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def join_cgroups(plan: LaunchPlan) -> None:
 
 
 def drop_privileges(
-    plan: LaunchPlan, account: Account, pipes: Iterable[int], is_single: bool
+    plan: LaunchPlan, account: ContainerUser, pipes: Iterable[int], is_single: bool
 ) -> None:
     """We keep no more than the command gets, so taking us over gains nothing."""
     ids = own_ids()

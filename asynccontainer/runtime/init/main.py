@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from asynccontainer.linux import attributes, mounts, namespaces
 from asynccontainer.linux.attributes import Title
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.init import command, member, overlay, small_init
-from asynccontainer.runtime.init.accounts import Account, find_account
-from asynccontainer.runtime.init.rootfs import Root, detach, make_node
-from asynccontainer.runtime.orders import read_plan
+from asynccontainer.runtime.init.accounts import ContainerUser, find_account
+from asynccontainer.runtime.init.rootfs import Rootfs, detach, make_node
+from asynccontainer.runtime.planfile import read_plan
 from asynccontainer.runtime.steps import Failure, step
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def _main(supervisor: protocol.End, has_network: bool) -> None:
 
 def _build(
     plan: LaunchPlan, order: protocol.Message, pipes: Collection[int], user_namespace: int
-) -> Account:
+) -> ContainerUser:
     # First, so that all that follows is counted, and so that they are the cgroup namespace's root.
     command.join_cgroups(plan)
 
@@ -103,15 +103,15 @@ def _build(
     handover = None
     if plan.id_map:
         early = _do_roots_part(plan, plan.id_map, early, pipes)
-        handover = member.Handover(plan, order["folder"], order["volatile"], user_namespace)
+        handover = member.MemberOverlay(plan, order["folder"], order["volatile"], user_namespace)
         attributes.die_with_parent()  # A change of user resets it.
 
     # Before the root is mounted, or a volume that holds the state directory would show it.
     trees = [early[i] if i in early else detach(each) for i, each in enumerate(plan.mounts)]
     if handover:
-        root = Root(plan, handover.mount_root())
+        root = Rootfs(plan, handover.mount_root())
     else:
-        root = Root(plan, overlay.mount_over(order["folder"], plan.layers, order["volatile"]))
+        root = Rootfs(plan, overlay.mount_over(order["folder"], plan.layers, order["volatile"]))
     root.fill(trees)
     if 0 not in pipes:
         os.dup2(root.open_null(), 0)
@@ -126,7 +126,7 @@ def _build(
     return account
 
 
-def _give_away(sandbox: int, account: Account) -> None:
+def _give_away(sandbox: int, account: ContainerUser) -> None:
     """The top goes last, so its owner shows that this is done. No volume is seen from here."""
     owner, found, ids = (account.uid, account.gid), os.fstat(sandbox), own_ids()
     can_own = ids.has_user(account.uid) and ids.has_group(account.gid)
@@ -156,7 +156,7 @@ def _do_roots_part(
     return trees
 
 
-def _drop_privileges(plan: LaunchPlan, account: Account, pipes: Iterable[int]) -> None:
+def _drop_privileges(plan: LaunchPlan, account: ContainerUser, pipes: Iterable[int]) -> None:
     if plan.single_id and (account.uid or account.gid):
         with step(f"become the user {account.uid}:{account.gid}"):
             own_folder = os.open("/proc/self", os.O_PATH)

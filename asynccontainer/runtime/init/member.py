@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
-from asynccontainer.linux import attributes, credentials, ids, mounts, namespaces
+from asynccontainer.linux import attributes, credentials, mounts, namespaces
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.runtime.init import overlay
 from asynccontainer.runtime.steps import Failure, step
@@ -68,7 +68,7 @@ def _take_ids(id_map: IdMap) -> None:
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
     attributes.forbid_dumping()
-    ids.note_entered(id_map.uids, id_map.gids)
+    credentials.note_entered(id_map.uids, id_map.gids)
 
 
 def raise_ceilings(rlimits: Mapping[int, tuple[int, int]]) -> None:
@@ -116,7 +116,7 @@ def _outside(id: int, ranges: Ranges) -> int:
     return next(found, ranges[0][1])
 
 
-class Handover:
+class MemberOverlay:
     """Making one turns us into the member, in a mount namespace of the member's."""
 
     def __init__(self, plan: LaunchPlan, folder: str, volatile: bool, namespace: int) -> None:

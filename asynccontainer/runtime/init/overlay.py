@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from asynccontainer.linux import mounts
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 from asynccontainer.runtime.steps import Failure, step
 
 FOLDER = os.O_PATH | os.O_DIRECTORY

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from asynccontainer.linux import mounts
-from asynccontainer.linux.ids import own_ids
+from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import make_in_root, open_in_root, open_plainly
 from asynccontainer.runtime.steps import Failure, step
 
@@ -57,7 +57,7 @@ def _new_file_system(mount: Mount) -> int:
     return tree
 
 
-class Root:
+class Rootfs:
     def __init__(self, plan: LaunchPlan, descriptor: int) -> None:
         self.plan = plan
         self.descriptor = descriptor

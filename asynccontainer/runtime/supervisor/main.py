@@ -14,10 +14,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from asynccontainer.linux import traffic
+from asynccontainer.linux import netns
 from asynccontainer.linux.attributes import Title
-from asynccontainer.linux.descriptors import pidfd_open
-from asynccontainer.linux.limits import allow_most_open_files
+from asynccontainer.linux.descriptors import allow_most_open_files, pidfd_open
 from asynccontainer.linux.process import (
     has_ended,
     identify,
@@ -25,16 +24,16 @@ from asynccontainer.linux.process import (
     send_signal,
 )
 from asynccontainer.runtime import exitfile, protocol
-from asynccontainer.runtime.exec.nsenter import Porters, Ways
-from asynccontainer.runtime.exec.session import Exec
+from asynccontainer.runtime.exec.nsenter import Handles, NsenterHelper
+from asynccontainer.runtime.exec.session import ExecSession
 from asynccontainer.runtime.init import main as init
 from asynccontainer.runtime.init import member
 from asynccontainer.runtime.logfile import LogWriter
-from asynccontainer.runtime.orders import read_brief
+from asynccontainer.runtime.loop import Loop
+from asynccontainer.runtime.planfile import read_supervisor_fields
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import Failure, step
 from asynccontainer.runtime.supervisor import shim
-from asynccontainer.runtime.supervisor.loop import Loop
 from asynccontainer.runtime.supervisor.streams import Streams
 
 TIMEOUT_GRACE = 10
@@ -53,13 +52,13 @@ def main(engine: protocol.End, title: Title, namespaces: list[str] | None) -> No
             early = init.fork(namespaces, None, title)
     if order := protocol.receive(engine, protocol.MAX_DESCRIPTORS):
         title.set("supervisor", order["id"])
-        Supervisor(engine, order, title).run(early)
+        SupervisorProcess(engine, order, title).run(early)
     elif early:
         early[1].close()
         os.waitpid(early[0], 0)
 
 
-class Supervisor:
+class SupervisorProcess:
     def __init__(self, engine: protocol.End, order: Message, title: Title) -> None:
         self.order = order
         self.title = title
@@ -81,7 +80,7 @@ class Supervisor:
         )
         self.loop = Loop()
         self.streams = Streams(self.loop, self.log, self._report_output)
-        self.execs: set[Exec] = set()
+        self.execs: set[ExecSession] = set()
         self.snapshots: dict[str, int] = {}
         self.started = False
         self.is_over = False
@@ -114,20 +113,20 @@ class Supervisor:
     def _start_init(self, early: tuple[int, protocol.End] | None) -> None:
         order, files = self.order, self.files
         with step("read the plan"):
-            self.plan = plan = read_brief(files["plan"], order["brief"])
+            self.plan = plan = read_supervisor_fields(files["plan"], order["brief"])
             pipes = self.streams.open_pipes(bool(plan.has_input and not plan.terminal))
             self.log.is_members = bool(plan.id_map)
             self.streams.hold(order)
-        if plan.stand_in:
-            self._start_stand_in(plan.stand_in, pipes)
+        if plan.shim:
+            self._start_stand_in(plan.shim, pipes)
             return
         users = member.make_namespace(plan.id_map.uids, plan.id_map.gids) if plan.id_map else 0
         if early and os.waitpid(early[0], os.WNOHANG)[0]:  # It was killed while it waited.
             early = None
         self.pid, self.init = early or init.fork(plan.namespaces, plan.cgroup_v2, self.title)
         self.pidfd = pidfd_open(self.pid)
-        ways = Ways(self.pid, self.pidfd, users, files["plan"], order["brief"])
-        self.porters: Porters | shim.Ushers = Porters(self.loop, ways, self.title)
+        handles = Handles(self.pid, self.pidfd, users, files["plan"], order["brief"])
+        self.porters: NsenterHelper | shim.Ushers = NsenterHelper(self.loop, handles, self.title)
         given = {name: files.pop(name) for name in order["names"] if name.startswith("mount ")}
         given |= {str(number): pipe for number, pipe in pipes.items()}
         passed = given | {"plan": files["plan"]} | ({"users": users} if users else {})
@@ -171,12 +170,12 @@ class Supervisor:
         if self.record["code"] is None and self.record["signal"] is None:
             self._note_exit(wait_status)  # Init was killed, and the command with it.
         used = resource.getrusage(resource.RUSAGE_CHILDREN)
-        if not self.plan.stand_in:
+        if not self.plan.shim:
             blocks = {"io_read": used.ru_inblock, "io_written": used.ru_oublock}
             self.record["io"] = {name: count * 512 for name, count in blocks.items()}
-        if (counters := self.snapshots.get(traffic.COUNTERS)) is not None:
+        if (counters := self.snapshots.get(netns.COUNTERS)) is not None:
             with suppress(OSError):
-                self.record["io"] |= traffic.read_traffic(os.pread(counters, 65536, 0))
+                self.record["io"] |= netns.read_traffic(os.pread(counters, 65536, 0))
         if self.record["code"] != 0:
             for name, file in self.snapshots.items():
                 with suppress(OSError):
@@ -230,7 +229,7 @@ class Supervisor:
             case {"kind": "started", "descriptors": pidfds}:
                 self.started = True
                 self._tell("started")
-                if self.plan.stand_in:
+                if self.plan.shim:
                     self._read_ahead_after(pidfds)
         return True
 
@@ -296,7 +295,7 @@ class Supervisor:
                 if self.order["timeout"] is not None:
                     self.loop.later(self.order["timeout"], self._time_out)
                 self._show_life()
-            case {"kind": "signal", "number": number, "group": True} if not self.plan.stand_in:
+            case {"kind": "signal", "number": number, "group": True} if not self.plan.shim:
                 if not self._signal_command(number, to_group=True):
                     self._signal(number)
             case {"kind": "signal", "number": number}:
@@ -310,7 +309,7 @@ class Supervisor:
                 self.streams.hold(order)
             case {"kind": "exec", "descriptors": [client, request]} as order if not self.is_over:
                 allow_most_open_files()  # Each exec takes several.
-                new = Exec(self.loop, socket.socket(fileno=client), self.execs)
+                new = ExecSession(self.loop, socket.socket(fileno=client), self.execs)
                 new.start(self.porters, order, request)
             case {"kind": "input", "descriptors": [client], "once": once}:
                 with socket.socket(fileno=client) as line:
@@ -353,7 +352,7 @@ class Supervisor:
     def _signal(self, number: int) -> None:
         if number == signal.SIGKILL:
             self.streams.stop_waiting()
-        if self.plan.stand_in and self.record["released"]:  # Killing it would end nothing else.
+        if self.plan.shim and self.record["released"]:  # Killing it would end nothing else.
             protocol.send(self.init, "signal", number=number)
         elif number == signal.SIGKILL:
             send_signal(self.pidfd, signal.SIGKILL)

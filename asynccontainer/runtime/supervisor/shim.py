@@ -17,7 +17,7 @@ from asynccontainer.linux import attributes
 from asynccontainer.linux.descriptors import memfd_create
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.init import command
-from asynccontainer.runtime.supervisor.loop import Loop
+from asynccontainer.runtime.loop import Loop
 
 
 def start(order: Mapping[str, Any], role: str, pipes: Mapping[int, int], *passed: int) -> int:

@@ -17,7 +17,7 @@ from asynccontainer.linux import terminals
 from asynccontainer.linux.process import Identity, open_process
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.logfile import LARGEST, MAX_DATA, PIPE_SIZE, STDERR, STDOUT, LogWriter
-from asynccontainer.runtime.supervisor.loop import Loop
+from asynccontainer.runtime.loop import Loop
 
 # Kept free ahead of a reader's place, for what is left in two pipes when the container ends.
 _MARGIN = 3 << 20

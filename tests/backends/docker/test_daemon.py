@@ -193,9 +193,9 @@ async def test_the_next_engine_adopts_its_own_and_touches_no_other(dockerd, site
     dockerd("create", "--name=orphan-0123", f"--label=asynccontainer.engine={label}", *left)
     foreign = dockerd("create", "--name=other-0123", "--label=asynccontainer.engine=other", *left)
 
-    stand_in = Watched(doomed.pid)
+    shim = Watched(doomed.pid)
     init_of(doomed).parent().kill()
-    stand_in.wait()
+    shim.wait()
     assert dockerd("ps", "--quiet", "--no-trunc") == ours
 
     async with Containerizer(**site.settings) as engine:
@@ -212,8 +212,8 @@ async def test_the_next_engine_adopts_its_own_and_touches_no_other(dockerd, site
 async def test_the_exit_code_is_true_after_the_client_and_the_daemon_died(dockerd, site, gate):
     async with Containerizer(**site.settings) as engine:
         box = await up(await engine.launch(gate.spec("echo up; hold a; exit 9", "a", **DOCKER)))
-        stand_in = psutil.Process((await box.status()).pid)
-        (attached,) = (each for each in stand_in.children() if "start" in each.cmdline())
+        shim = psutil.Process((await box.status()).pid)
+        (attached,) = (each for each in shim.children() if "start" in each.cmdline())
         os.kill(attached.pid, signal.SIGKILL)
         until(lambda: "attach --sig-proxy" in (dockerd.path / "arguments").read_text())
         with dockerd.dead():
@@ -247,7 +247,7 @@ async def test_a_lease_lasts_as_long_as_dockers_container(dockerd, site):
     wanting = sh("true", resources={"gpus": 1}, queue_timeout=0)
     async with Containerizer(**site.settings) as engine:
         box = await engine.launch(SLEEPER | {"resources": {"gpus": 1}})
-        stand_in = Watched((await box.status()).pid)
+        shim = Watched((await box.status()).pid)
         pid = dockerd("inspect", "--format={{.State.Pid}}", *dockerd.ids())
         leases = site.path / "leases"
 
@@ -257,8 +257,8 @@ async def test_a_lease_lasts_as_long_as_dockers_container(dockerd, site):
                 return any(f",{pid},".encode() in each.read_bytes() for each in files)
 
         await anyio.to_thread.run_sync(until, is_tied, abandon_on_cancel=True)
-    os.kill(stand_in.pid, signal.SIGKILL)
-    stand_in.wait()
+    os.kill(shim.pid, signal.SIGKILL)
+    shim.wait()
     async with Containerizer(**other) as engine:
         with pytest.raises(LaunchError, match="queue_timeout"):
             await engine.run(wanting)

@@ -1,6 +1,6 @@
 import pytest
 
-from asynccontainer.linux.trees import remove_tree
+from asynccontainer.linux.paths import remove_tree
 from tests.images.layers.stack import Stack
 from tests.support.needs import IS_ROOT
 

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, cast
 if TYPE_CHECKING:
     from asynccontainer.runtime.plan import LaunchPlan
 
-BRIEF = (
+SUPERVISOR_FIELDS = (
     *("namespaces", "cgroup_v2", "id_map", "stand_in", "terminal", "has_input"),
     *("snapshots", "stop_signal", "stop_grace"),
 )
 
 
-def read_brief(file: int, size: int) -> LaunchPlan:
-    """It has only the fields of `BRIEF`."""
+def read_supervisor_fields(file: int, size: int) -> LaunchPlan:
+    """It has only the fields of `SUPERVISOR_FIELDS`."""
     return _plan(os.pread(file, size, 0))
 
 

@@ -1,14 +1,24 @@
-"""An nftables table that limits where the caller's network namespace may start connections.
-
-It is loaded by netlink, since an ordinary user may have no `nft`. Routes would not do: a socket
-that is bound to an interface sends past them.
-"""
+"""The bytes that a container's link has carried."""
 
 import os
 import socket
 import struct
 from collections.abc import Iterable
 from ipaddress import IPv4Network
+
+# Under /proc/PID.
+COUNTERS = "net/dev"
+
+
+def read_traffic(counters: bytes) -> dict[str, int]:
+    """By the names of `Usage`, or nothing if there is no such link."""
+    for line in counters.splitlines():
+        name, _, numbers = line.partition(b":")
+        # Eight columns are about what it received, and then come those about what it sent.
+        if name.strip() == b"eth0" and len(columns := numbers.split()) == 16:
+            return {"net_received": int(columns[0]), "net_sent": int(columns[8])}
+    return {}
+
 
 _NETFILTER, _NFTABLES, _IPV4 = 12, 10, 2
 _BEGIN, _END = 16, 17
@@ -25,7 +35,7 @@ _NAME_SERVICE = (53).to_bytes(2, "big")
 _TABLE, _CHAIN = "asynccontainer", "output"
 
 
-def raise_fence(closed: Iterable[str], name_servers: Iterable[str]) -> None:
+def load_firewall(closed: Iterable[str], name_servers: Iterable[str]) -> None:
     """Close these IPv4 networks, but for replies and for port 53 of the name servers."""
     accept = _step("immediate", _VERDICT_REGISTER, [None, [_ACCEPT]])
     reject = _step("reject", 0, _PROHIBITED)
