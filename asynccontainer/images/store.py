@@ -60,7 +60,7 @@ class ImageStore:
     Each `member` has names and images of its own. None stands for the engine's own user.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tasks: object = None) -> None:
         self._settings = settings
         self._path = settings.state_dir / "images"
         self._pins: dict[str, _Use] = {}
@@ -90,6 +90,8 @@ class ImageStore:
     def begin_closing(self) -> None:
         """From now on a broken-off pull leaves its whole layers, for the next engine's."""
         self._is_closing = True
+        for pull in self._pulls:
+            pull.scope.cancel()
 
     async def close(self) -> None:
         for pull in self._tasks:
