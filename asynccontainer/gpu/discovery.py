@@ -166,10 +166,10 @@ async def _link(nvml: Nvml, cards: list[Card]) -> list[Card]:
 def _restrict(cards: list[Card], settings: Settings, absence: str) -> Pool:
     if settings.nvidia_gpu_devices is None:
         return Pool(cards, absence)
-    devices = settings.nvidia_gpu_devices
+    names = settings.nvidia_gpu_devices
     # An index is a whole GPU's, although its slices bear it too.
-    slices = [each for each in devices if str(each).startswith("MIG-") or ":" in str(each)]
-    whole = [each for each in devices if each not in slices]
+    slices = [each for each in names if str(each).startswith("MIG-") or ":" in str(each)]
+    whole = [each for each in names if each not in slices]
     where = f"Slurm job {settings.batch_step.job}" if settings.batch_step else "NVML's list"
     try:
         gpus = find_cards([card for card in cards if not card.mig], whole, where)

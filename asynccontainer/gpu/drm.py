@@ -15,7 +15,7 @@ def drm_nodes(dev: Path, cards: Iterable[Card], capabilities: Set[str]) -> Itera
         return
     # A slice gets none, since they would reach its whole parent.
     for bus_id in (card.bus_id for card in cards if card.bus_id and not card.mig):
-        for name in _names(dev, bus_id):
+        for name in _drm_names(dev, bus_id):
             with suppress(OSError):
                 found = (source := dev / "dri" / name).stat()
                 if stat.S_ISCHR(found.st_mode):
@@ -25,7 +25,7 @@ def drm_nodes(dev: Path, cards: Iterable[Card], capabilities: Set[str]) -> Itera
                     )
 
 
-def _names(dev: Path, bus_id: str) -> list[str]:
+def _drm_names(dev: Path, bus_id: str) -> list[str]:
     names = set()
     with suppress(OSError):
         names.update(os.listdir(f"/sys/bus/pci/devices/{bus_id}/drm"))

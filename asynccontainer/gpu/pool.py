@@ -110,24 +110,24 @@ class Pool:
         return "Ask for GPUs that it has"
 
 
-def find_cards(cards: Sequence[Card], devices: Iterable[int | str], where: str) -> list[Card]:
+def find_cards(cards: Sequence[Card], names: Iterable[int | str], where: str) -> list[Card]:
     """The cards with these indexes, UUIDs or starts of UUIDs. Raises LookupError."""
     found: dict[Card, int | str] = {}
-    for device in devices:
-        if isinstance(device, int):
-            matches = [card for card in cards if card.index == device and not card.mig]
-        elif ":" in device:
-            matches = [card for card in cards if card.label == device]
+    for name in names:
+        if isinstance(name, int):
+            matches = [card for card in cards if card.index == name and not card.mig]
+        elif ":" in name:
+            matches = [card for card in cards if card.label == name]
         else:
-            matches = [card for card in cards if card.uuid.lower().startswith(device.lower())]
-            matches = [card for card in matches if card.uuid == device] or matches
+            matches = [card for card in cards if card.uuid.lower().startswith(name.lower())]
+            matches = [card for card in matches if card.uuid == name] or matches
         if not matches:
-            raise LookupError(f"GPU {device} is not in {where}")
+            raise LookupError(f"GPU {name} is not in {where}")
         if len(matches) > 1:
-            raise LookupError(f"{device} is the start of several UUIDs; give the whole one")
+            raise LookupError(f"{name} is the start of several UUIDs; give the whole one")
         if matches[0] in found:
-            raise LookupError(f"GPU {found[matches[0]]} is listed twice, also as {device}")
-        found[matches[0]] = device
+            raise LookupError(f"GPU {found[matches[0]]} is listed twice, also as {name}")
+        found[matches[0]] = name
     return list(found)
 
 

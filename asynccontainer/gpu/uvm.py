@@ -17,18 +17,18 @@ _MODPROBE_SECONDS = 20
 
 async def ensure_uvm(driver: Driver) -> None:
     """A failure is no error: root's containers get nodes of their own, and NVML needs none."""
-    if not _is_ready(driver):
-        await anyio.to_thread.run_sync(_make, driver, abandon_on_cancel=True)
+    if not _has_uvm(driver):
+        await anyio.to_thread.run_sync(_make_uvm, driver, abandon_on_cancel=True)
 
 
-def _is_ready(driver: Driver) -> bool:
+def _has_uvm(driver: Driver) -> bool:
     major = uvm_major(dev := driver.dev)
     return major is not None and all(
         is_current(f"{dev}/{name}", major, minor) for name, minor in UVM_NODES.items()
     )
 
 
-def _make(driver: Driver) -> None:
+def _make_uvm(driver: Driver) -> None:
     is_root = os.geteuid() == 0
     # It loads the module too, and being setuid it works for any user.
     if (uvm_major(driver.dev) is None or not is_root) and (

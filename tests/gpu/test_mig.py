@@ -26,13 +26,13 @@ def driver(tmp_path):
     return make_driver(tmp_path / "driver", gpus=[PARENT, PLAIN])
 
 
-async def cards(driver, **settings):
+async def discovered(driver, **settings):
     given = sources.gather({"nvidia_driver_root": driver.root, **settings})
     return (await discover(Settings.parse(given))).pool.cards
 
 
 async def test_slices_are_found_past_a_gap_and_a_parent_that_hides_its_memory(driver):
-    parent, small, large, plain = await cards(driver)
+    parent, small, large, plain = await discovered(driver)
     assert [card.grantable for card in (parent, small, large, plain)] == [False, True, True, True]
     assert (parent.problem, large.label, large.minor, large.memory) == (None, "0:2", 2, 40 * GIB)
     assert large.mig == Slice(
@@ -66,32 +66,32 @@ async def test_the_parent_is_never_granted_but_its_slices_and_the_plain_gpu_are(
     ids=["index", "parent", "slice", "label"],
 )
 async def test_the_pool_can_be_restricted_to_a_parent_or_a_slice(driver, devices, labels):
-    assert [card.label for card in await cards(driver, nvidia_gpu_devices=devices)] == labels
+    assert [card.label for card in await discovered(driver, nvidia_gpu_devices=devices)] == labels
 
 
 async def test_restricting_the_pool_to_an_unknown_slice_lists_the_slices(driver):
     with pytest.raises(SettingsError, match=r"(?s)0:1 is not in.*3g\.40gb"):
-        await cards(driver, nvidia_gpu_devices="0:1")
+        await discovered(driver, nvidia_gpu_devices="0:1")
 
 
 async def test_a_slice_without_its_capabilities_spoils_no_other(driver):
     missing = driver.root / CAPABILITIES / "gpu2/mig/gi5/ci0/access"
     missing.unlink()
-    _, small, large, _ = await cards(driver)
+    _, small, large, _ = await discovered(driver)
     assert small.grantable
     assert large.problem == f"cannot read {missing}: No such file or directory"
 
 
 async def test_a_gpu_whose_mig_mode_is_unknown_is_not_granted(driver):
     driver.configure([MockGpu(faults={"mig": "unknown"})])
-    assert [card.grantable for card in await cards(driver)] == [False]
+    assert [card.grantable for card in await discovered(driver)] == [False]
 
 
 @pytest.mark.needs_root("only root can make the stand-in's nodes")
 async def test_compute_instances_share_their_gpu_instances_node(driver):
     halves = [MockSlice("1c.2g.20gb", gpu_instance=1, compute_instance=n) for n in (0, 1)]
     driver.configure([MockGpu(slices=halves)])
-    nodes = slice_nodes(driver.root, driver.root / "dev", await cards(driver))
+    nodes = slice_nodes(driver.root, driver.root / "dev", await discovered(driver))
     assert [node.minor for node in nodes] == [12, 13, 14]
 
 

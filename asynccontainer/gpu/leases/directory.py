@@ -161,7 +161,7 @@ def _walk(path: Path, create: bool = False) -> int:
         while rest:
             name = rest.pop(0)
             try:
-                inner = batch_step(here, name, create)
+                inner = _open_child(here, name, create)
             except NotADirectoryError:
                 if (links := links + 1) > _MOST_LINKS:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path)) from None
@@ -174,7 +174,7 @@ def _walk(path: Path, create: bool = False) -> int:
         os.close(here)
 
 
-def batch_step(parent: int, name: str, create: bool) -> int:
+def _open_child(parent: int, name: str, create: bool) -> int:
     """A link counts as no folder."""
     try:
         return os.open(name, os.O_PATH | _FOLDER, dir_fd=parent)
@@ -182,7 +182,7 @@ def batch_step(parent: int, name: str, create: bool) -> int:
         if not create:
             raise
     _make_folder(parent, name)
-    return batch_step(parent, name, create=False)
+    return _open_child(parent, name, create=False)
 
 
 def _trusted_link(parent: int, name: str, goal: Path) -> Path:
