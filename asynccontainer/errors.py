@@ -26,6 +26,17 @@ class SpecError(Error):
     """The spec cannot be read, or asks for something invalid."""
 
 
+class GpuShareError(SpecError):
+    """An invalid share of a GPU. Whoever knows the pool can add its contents to `problem`."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem}; `asynccontainer gpus` lists what the pool has"
+
+
 class SettingsError(Error):
     """A setting is invalid, or does not fit this host or the running agent."""
 

@@ -6,18 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asynccontainer.auth.quotas import Quotas, read_quotas
 from asynccontainer.errors import SettingsError
 from asynccontainer.settings import addresses, registries, sources
-from asynccontainer.settings.places import SHARED_SOCKET, in_slurm_job
+from asynccontainer.settings.batch import BatchStep, current_step
+from asynccontainer.settings.places import SHARED_SOCKET
 from asynccontainer.spec import gpus, units
 from asynccontainer.spec.model import CPUS
 from asynccontainer.spec.problems import Invalid, advice, expected, show
-
-if TYPE_CHECKING:
-    from asynccontainer.integrations.slurm.step import Step
 
 GPU_ISOLATOR = "gpu/nvidia"
 GPU_SETTINGS = ("nvidia_gpu_devices", "nvidia_driver_root")
@@ -84,7 +82,7 @@ class Settings:
     explicit: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Not public.
     _quotas: Quotas = field(default_factory=Quotas, compare=False)
-    batch_step: "Step | None" = field(default=None, compare=False)
+    batch_step: BatchStep | None = field(default=None, compare=False)
     # While a program's own settings are in force, those of the agent that will follow.
     _operators: "Settings | None" = field(default=None, compare=False)
 
@@ -100,13 +98,17 @@ class Settings:
             "state_dir": Path(sources.state_dir(explicit)),
             "lease_dir": ROOT_LEASE_DIR if os.geteuid() == 0 else USER_LEASE_DIR,
         }
-        if in_slurm_job():
-            values |= _slurm_defaults(values["state_dir"])
+        step = values["batch_step"] = current_step()
+        if step and step.shares_gpus:
+            # Other jobs have the same GPU, so neither their leases nor their processes count.
+            values |= {"lease_dir": values["state_dir"] / "leases", "nvidia_strangers": "ignore"}
         for name, text in explicit.items():
             values |= _read_quotas(text) if name == "config" else meaning(name, text)
         settings = cls(**values, explicit=dict(explicit))
         settings._check_gpus()
-        settings._check_slurm()
+        if step:
+            is_shared = bool(settings.socket_group)
+            step.check_settings(cgroup_parent=settings.cgroup_parent, is_shared=is_shared)
         if settings.socket_group and not settings.socket:
             raise SettingsError(f"--socket-group needs --socket; give --socket {SHARED_SOCKET}")
         return settings
@@ -126,17 +128,6 @@ class Settings:
                     f"{sources.flag(name)} is {show(text)} here, but {ours} in the running agent"
                 )
         return sentences
-
-    def _check_slurm(self) -> None:
-        if self.batch_step and (self.cgroup_parent or "").startswith("/"):
-            raise SettingsError(
-                f"--cgroup-parent {self.cgroup_parent} would take containers out of Slurm job "
-                f"{self.batch_step.job}; give a relative path, or leave it out"
-            )
-        if self.batch_step and self.socket_group:
-            raise SettingsError(
-                "an agent in a Slurm job cannot be shared; leave out --socket-group"
-            )
 
     def _check_gpus(self) -> None:
         count, devices = self.gpu_count, self.nvidia_gpu_devices
@@ -160,16 +151,6 @@ class Settings:
                 f"--resources has gpus:{count} but --nvidia-gpu-devices lists {len(devices)}; "
                 "the counts must match"
             )
-
-
-def _slurm_defaults(state_dir: Path) -> dict[str, Any]:
-    from asynccontainer.integrations.slurm import step as slurm
-
-    step = slurm.current()
-    if not step.shares_gpus:
-        return {"batch_step": step}
-    # Slurm has given other jobs the same GPU, so neither their leases nor their processes count.
-    return {"batch_step": step, "lease_dir": state_dir / "leases", "nvidia_strangers": "ignore"}
 
 
 def _same(ours: object, theirs: object) -> bool:

@@ -4,6 +4,7 @@ import os
 import stat
 
 from asynccontainer.errors import SettingsError
+from asynccontainer.settings.batch import current_step, in_batch_job
 
 ROOT_STATE_DIR = "/var/lib/asynccontainer"
 SHARED_SOCKET = "/run/asynccontainer/agent.sock"
@@ -15,30 +16,13 @@ _LOCAL = frozenset(
 )
 
 
-def in_slurm_job() -> bool:
-    """The shell of `salloc` has the job's id too, but runs on a login node."""
-    on_node = ("SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
-    return bool(os.environ.get("SLURM_JOB_ID")) and any(name in os.environ for name in on_node)
+in_slurm_job = in_batch_job
 
 
 def default_state_dir() -> str:
-    if not in_slurm_job():
-        return usual_state_dir()
-    from asynccontainer.integrations.slurm import step
-
-    return os.path.join(slurm_home(), step.current().name)
-
-
-def slurm_home() -> str:
-    """The folder of this user's steps on this node, made if need be."""
-    usual = usual_state_dir()
-    home = os.path.join(usual, "slurm")
-    try:
-        for folder in (usual, home):
-            os.makedirs(folder, 0o700, exist_ok=True)
-    except OSError as error:
-        raise SettingsError(f"cannot make {home}: {error.strerror}; give --state-dir") from None
-    return home
+    """The state directory when none is given. Each step of a batch job has its own."""
+    step = current_step()
+    return step.state_dir(usual_state_dir()) if step else usual_state_dir()
 
 
 def lasting_dir() -> str:

@@ -89,7 +89,7 @@ class Document:
         """The error for a bad value, at the innermost key that leads to it."""
         offsets = [at for place, at in self._keys() if place == problem.place[: len(place)]]
         if not offsets:
-            return SpecError(f"{self._origin}: {problem}")
+            return problem.as_error(f"{self._origin}: ")
         return self._fault(offsets[-1], problem)
 
     def _keys(self) -> Iterator[tuple[Place, int]]:
@@ -127,7 +127,8 @@ class Document:
     def _fault(self, offset: int, cause: str | Invalid) -> SpecError:
         line = self._text.count("\n", 0, offset) + 1
         column = offset - self._text.rfind("\n", 0, offset)
-        return SpecError(f"{self._origin}, line {line}, column {column}: {cause}")
+        problem = Invalid(cause) if isinstance(cause, str) else cause
+        return problem.as_error(f"{self._origin}, line {line}, column {column}: ")
 
 
 def _tidy(text: str) -> str:

@@ -39,7 +39,7 @@ def parse_exec(data: Mapping[str, Any]) -> ExecRequest:
     try:
         request: ExecRequest = _REQUEST.read(data, None)
     except Invalid as problem:
-        raise SpecError(str(problem)) from None
+        raise problem.as_error() from None
     if not request.command or not request.command[0]:
         raise SpecError('there is no command to exec; give one, such as ["echo", "hello"]')
     return request

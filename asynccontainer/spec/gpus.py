@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from asynccontainer.spec.forms import BOOLEAN, TEXT, Form, choice, list_of, plain, record, set_of
-from asynccontainer.spec.problems import Invalid, advice, expected, show
+from asynccontainer.spec.problems import Invalid, InvalidShare, advice, expected, show
 from asynccontainer.spec.units import MIB, as_number, size
 
 _MAX_GPUS = 1 << 16
@@ -77,9 +77,8 @@ def _read_share(value: object) -> str:
     elif (number := as_number(value)) is not None and 0 < number <= 1:
         share = Fraction(str(number))  # As it was written: the float 0.1 is over a tenth.
     if not _LEAST_SHARE <= share <= 1:
-        raise Invalid(
-            f'expected a part of one GPU from 0.001 to 1, such as 0.25 or "1/3", '
-            f"not {show(value)}; {SEE_POOL}"
+        raise InvalidShare(
+            f'expected a part of one GPU from 0.001 to 1, such as 0.25 or "1/3", not {show(value)}'
         )
     return str(share)
 
@@ -143,9 +142,9 @@ def _check_sharing(request: GpuRequest) -> None:
     elif request.count != 1:
         key = "devices" if request.devices else "count"
         remedy = "name one device" if request.devices else "leave out the count"
-        raise Invalid(f"a share is a part of one GPU; {remedy}, or the share; {SEE_POOL}", key)
+        raise InvalidShare(f"a share is a part of one GPU; {remedy}, or the share", key)
     elif request.mig or any(map(_names_a_slice, request.devices)):
-        raise Invalid(f"a MIG slice is granted whole; leave out the share; {SEE_POOL}", "share")
+        raise InvalidShare("a MIG slice is granted whole; leave out the share", "share")
 
 
 def _build(**given: Any) -> GpuRequest | None:

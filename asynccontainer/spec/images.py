@@ -54,7 +54,7 @@ def parse_reference(text: str, base: Path | None = None) -> Reference:
     try:
         return _parse(text, base)
     except Invalid as problem:
-        raise SpecError(str(problem)) from None
+        raise problem.as_error() from None
 
 
 def names_a_path(text: str) -> bool:

@@ -205,7 +205,7 @@ def parse_spec(data: Spec | Mapping[str, Any], base: Path | None = None) -> Spec
     try:
         return _read(data, base)
     except Invalid as problem:
-        raise SpecError(str(problem)) from None
+        raise problem.as_error() from None
 
 
 def decode_spec(raw: bytes, base: Path, origin: str) -> Spec:
@@ -234,7 +234,7 @@ def _convert(data: object, base: Path | None) -> "tuple[Conversion, Spec]":
     try:
         return conversion, _SPEC.read(conversion.spec(), base)
     except Invalid as problem:
-        raise Invalid(f"in the equal spec, {problem}") from None
+        raise type(problem)(f"in the equal spec, {problem}") from None
 
 
 def _read(data: object, base: Path | None) -> Spec:

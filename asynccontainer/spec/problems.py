@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
+from asynccontainer.errors import GpuShareError, SpecError
+
 Place = tuple[str | int, ...]
 
 _LONGEST_SHOWN = 200
@@ -11,6 +13,8 @@ _LONGEST_SHOWN = 200
 
 class Invalid(Exception):
     """A bad value. Its place grows as the exception passes out through lists and objects."""
+
+    _error: type[SpecError] = SpecError
 
     def __init__(self, cause: str, *place: str | int) -> None:
         super().__init__(cause)
@@ -26,6 +30,16 @@ class Invalid(Exception):
         if len(place) > _LONGEST_SHOWN:
             place = place[:_LONGEST_SHOWN] + "..."
         return f"{place}: {self.cause}" if place else self.cause
+
+    def as_error(self, prefix: str = "") -> SpecError:
+        """The error that callers see."""
+        return self._error(f"{prefix}{self}")
+
+
+class InvalidShare(Invalid):
+    """A bad share of a GPU."""
+
+    _error = GpuShareError
 
 
 def expected(what: str, value: object) -> Invalid:

@@ -1,18 +1,20 @@
-"""A note beside each socket of a job's agent, which keeps other jobs and engines away."""
+"""A claim file beside each socket of a job's agent, which keeps other jobs and engines away."""
 
 import json
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
-from asynccontainer.client.state_directory import CLAIM_SUFFIX, StateDirectory
 from asynccontainer.errors import SettingsError, write_failure
 from asynccontainer.integrations.slurm.step import Step
 from asynccontainer.linux.process import Identity, is_alive
 from asynccontainer.protocol import sockets
+from asynccontainer.settings.batch import CLAIM_SUFFIX
 
 
-class Claim(NamedTuple):
+class StepClaim(NamedTuple):
+    """The record of which step an agent belongs to."""
+
     step: Step
     pid: int
     # The agent's cgroups, in every hierarchy.
@@ -20,17 +22,22 @@ class Claim(NamedTuple):
 
     @property
     def is_live(self) -> bool:
-        return self.step.keeper is not None and is_alive(self.step.keeper)
+        """Whether the step still runs."""
+        return self.step.process is not None and is_alive(self.step.process)
 
 
-def read(path: str) -> Claim | None:
+def read(path: str) -> StepClaim | None:
+    """The claim in a file, or None if that is missing or damaged."""
     with suppress(OSError, ValueError, TypeError), open(path, "rb") as file:
-        (job, restarts, step, gpus, keeper), pid, cgroups = json.load(file)
-        return Claim(Step(job, restarts, step, gpus, keeper and Identity(*keeper)), pid, cgroups)
+        (job, restarts, step, gpus, process), pid, cgroups = json.load(file)
+        return StepClaim(
+            Step(job, restarts, step, gpus, process and Identity(*process)), pid, cgroups
+        )
     return None
 
 
-def write(path: str, claim: Claim) -> None:
+def write(path: str, claim: StepClaim) -> None:
+    """Replace a claim file in one step."""
     draft = f"{path}.{os.getpid()}.new"
     try:
         with open(draft, "x") as file:
@@ -40,28 +47,38 @@ def write(path: str, claim: Claim) -> None:
         raise write_failure(f"write {path}", error) from None
 
 
-def check_agent(connection: sockets.Connection, path: str, step: Step) -> None:
-    """Close a connection to any agent but one of this job's."""
-    claim = read(path + CLAIM_SUFFIX)
-    if claim and claim.pid != sockets.peer(connection)[0]:
+def check_agent(socket: str, pid: int, step: Step) -> None:
+    """Refuse the agent with that pid, which listens at `socket`, unless it is of the step's job."""
+    claim = read(socket + CLAIM_SUFFIX)
+    if claim and claim.pid != pid:
         claim = None
     if not claim or claim.step.run != step.run:
-        connection.close()
         whose = f"belongs to Slurm job {claim.step.job}" if claim else "runs outside Slurm"
         raise SettingsError(
-            f"the agent at {path} {whose}, so job {step.job} cannot use it; "
+            f"the agent at {socket} {whose}, so job {step.job} cannot use it; "
             "leave out --state-dir and --socket, or give each job its own"
         )
 
 
-def check_directory(state: StateDirectory, step: Step | None) -> None:
-    """Whether an engine of that step, or of none, may take it. The caller holds the gate."""
-    claim = read(state.socket + CLAIM_SUFFIX)
+def check_directory(state_dir: str, socket: str, step: Step | None) -> None:
+    """Refuse a state directory that an engine of that step, or of none, may not take."""
+    claim = read(socket + CLAIM_SUFFIX)
     if claim and claim.is_live and not (step and step.name == claim.step.name):
         raise SettingsError(
-            f"{state.path} is in use by step {claim.step.job}.{claim.step.step} of Slurm; "
+            f"{state_dir} is in use by step {claim.step.job}.{claim.step.step} of Slurm; "
             "leave out --state-dir, or give each step its own"
         )
-    if step and (connection := sockets.connect(state.socket, blocking=False)):
-        check_agent(connection, state.socket, step)
-        connection.close()
+    if step and (connection := sockets.connect(socket, blocking=False)):
+        with closing(connection):
+            check_agent(socket, sockets.peer(connection)[0], step)
+
+
+def steps_directory(usual: str) -> str:
+    """The directory of this user's steps on this node, beneath `usual`. It is made if need be."""
+    steps = os.path.join(usual, "slurm")
+    try:
+        for directory in (usual, steps):
+            os.makedirs(directory, 0o700, exist_ok=True)
+    except OSError as error:
+        raise SettingsError(f"cannot make {steps}: {error.strerror}; give --state-dir") from None
+    return steps

@@ -11,7 +11,7 @@ OURS = Step("7", "1", "batch", (), None)
 
 
 async def test_only_a_steps_abandoned_directory_is_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr(leftovers, "slurm_home", lambda: str(tmp_path))
+    monkeypatch.setattr(leftovers, "_steps_directory", lambda: str(tmp_path))
     for name in ("5-0.batch", "6-0.0-task1", "chosen"):
         (tmp_path / name).mkdir()
         for lock in ("start.lock", "agent.lock"):
@@ -24,14 +24,14 @@ async def test_only_a_steps_abandoned_directory_is_removed(tmp_path, monkeypatch
 
 
 async def test_a_requeued_job_keeps_the_cgroups_of_its_new_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(leftovers, "slurm_home", lambda: str(tmp_path))
+    monkeypatch.setattr(leftovers, "_steps_directory", lambda: str(tmp_path))
     step = tmp_path / "job_7/step_batch"
     (step / "task_special").mkdir(parents=True)
     (step / "cgroup.procs").write_text("123\n")
     earlier = OURS._replace(restarts="0", keeper=identify(os.getpid()))
     monkeypatch.setattr(claims, "is_alive", lambda _: False)
     note = tmp_path / f"{earlier.name}.slurm"
-    claims.write(str(note), claims.Claim(earlier, 1, [str(step)]))
+    claims.write(str(note), claims.StepClaim(earlier, 1, [str(step)]))
     await leftovers.sweep(OURS)
     assert (step / "task_special").exists()
     assert note.exists()
