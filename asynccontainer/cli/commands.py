@@ -51,7 +51,7 @@ _ALWAYS_JSON = _switch("--json", help="print JSON, as it does anyway")
 
 COMMANDS = {
     "launch": Command(
-        "launch.launch",
+        "cli.launch.launch",
         "run a spec, stream its output and exit with its code",
         _SPEC,
         _switch("-d", "--detach", help="print the id and return once it is running or queued"),
@@ -64,7 +64,7 @@ COMMANDS = {
         relays=True,
     ),
     "run": Command(
-        "run.run",
+        "cli.run.run",
         "run an image, with Docker's flags",
         *run_flags.ARGUMENTS,
         example="run --rm --gpus 1 -v .:/work debian:12 nvidia-smi",
@@ -72,7 +72,7 @@ COMMANDS = {
         relays=True,
     ),
     "ps": Command(
-        "look.ps",
+        "cli.look.ps",
         "list containers",
         _switch("-a", "--all", help="include those that have ended"),
         _switch("-q", "--quiet", help="print only the ids"),
@@ -88,10 +88,14 @@ COMMANDS = {
         example="ps -a --filter label=sweep=lr --filter state=terminated",
     ),
     "inspect": Command(
-        "look.inspect", "print a container's status", _REF, _ALWAYS_JSON, example="inspect train"
+        "cli.look.inspect",
+        "print a container's status",
+        _REF,
+        _ALWAYS_JSON,
+        example="inspect train",
     ),
     "logs": Command(
-        "logs.logs",
+        "cli.logs.logs",
         "print a container's output",
         _REF,
         _switch("-f", "--follow", help="go on until the container ends"),
@@ -101,7 +105,7 @@ COMMANDS = {
         example="logs -f --tail 20 train",
     ),
     "stats": Command(
-        "stats.stats",
+        "cli.stats.stats",
         "show what containers use, live on a terminal",
         Argument("refs", metavar="ID", nargs="*", help=f"{_REF_HELP} (default: all live ones)"),
         _switch("--no-stream", help="print one table, even on a terminal"),
@@ -109,7 +113,7 @@ COMMANDS = {
         example="stats --json train",
     ),
     "events": Command(
-        "events.events",
+        "cli.events.events",
         "print each change of a container's state, as it happens",
         Argument("--after", metavar="N", type=_event_number, help="go on after event N; 0 for all"),
         _switch("--no-follow", help="print those that are kept, and end"),
@@ -117,7 +121,7 @@ COMMANDS = {
         example="events --json --after 120",
     ),
     "exec": Command(
-        "execs.execute",
+        "cli.execs.execute",
         "run a command in a running container, and exit with its code",
         _switch("-i", "--interactive", help="pass on standard input"),
         _switch("-t", "--tty", help="give the command a terminal"),
@@ -134,7 +138,7 @@ COMMANDS = {
         relays=True,
     ),
     "attach": Command(
-        "launch.attach",
+        "cli.launch.attach",
         "join a container's input and output; Ctrl-P Ctrl-Q detaches",
         _REF,
         _switch("--no-stdin", help="only show its output"),
@@ -143,7 +147,7 @@ COMMANDS = {
         relays=True,
     ),
     "wait": Command(
-        "launch.wait",
+        "cli.launch.wait",
         "wait for a container to end, and exit with its code",
         _REF,
         _switch("--json", help="print its final status"),
@@ -151,7 +155,7 @@ COMMANDS = {
         relays=True,
     ),
     "stop": Command(
-        "end.stop",
+        "cli.end.stop",
         "end containers: SIGTERM, then SIGKILL after a grace period",
         _REFS,
         Argument(
@@ -160,7 +164,7 @@ COMMANDS = {
         example="stop --grace 60 train",
     ),
     "kill": Command(
-        "end.kill",
+        "cli.end.kill",
         "send a signal to containers",
         _REFS,
         Argument(
@@ -174,7 +178,7 @@ COMMANDS = {
         example="kill -s USR1 train",
     ),
     "cp": Command(
-        "copy.copy",
+        "cli.copy.copy",
         "copy a file or folder into or out of a container",
         Argument("source", metavar="SOURCE", help="PATH or ID:PATH; with /. a folder's contents"),
         Argument("target", metavar="TARGET", help="ID:PATH or PATH"),
@@ -182,14 +186,14 @@ COMMANDS = {
         example="cp train:/results ./results",
     ),
     "rm": Command(
-        "end.remove",
+        "cli.end.remove",
         "remove containers, with their logs and writable layers",
         _REFS,
         _switch("-f", "--force", help="kill those that have not ended"),
         example="rm -f train",
     ),
     "prune": Command(
-        "end.prune",
+        "cli.end.prune",
         "remove your ended containers, nameless images and unused layers",
         _switch("-a", "--all", help="remove every image that no container uses"),
         _switch("--all-users", help="as root, remove those of every member too"),
@@ -200,7 +204,7 @@ COMMANDS = {
         example="prune --all --older-than 7d",
     ),
     "pull": Command(
-        "images.pull",
+        "cli.images.pull",
         "bring an image into the store, or up to date",
         Argument(
             "image",
@@ -212,14 +216,14 @@ COMMANDS = {
         example="pull debian:12",
     ),
     "images": Command(
-        "images.images",
+        "cli.images.images",
         "list the stored images",
         _switch("-q", "--quiet", help="print only the ids"),
         _JSON,
         example="images --json",
     ),
     "rmi": Command(
-        "images.remove",
+        "cli.images.remove",
         "remove images that no container uses",
         Argument(
             "refs", metavar="IMAGE", nargs="+", help="a name, an id or a unique prefix of one"
@@ -228,7 +232,7 @@ COMMANDS = {
         example="rmi debian:12",
     ),
     "gpus": Command(
-        "gpus.show",
+        "cli.gpus.show",
         "show the GPUs of the pool, their holders and the queue",
         Argument(
             "action",
@@ -244,7 +248,7 @@ COMMANDS = {
         example="gpus --watch",
     ),
     "usage": Command(
-        "hours.usage",
+        "cli.hours.usage",
         "report GPU-hours by user and period",
         Argument("--since", metavar="TIME", help="such as 30d, 2026-03-01 or Unix seconds"),
         Argument("--until", metavar="TIME", help="the end, which is not included (default: now)"),
@@ -261,7 +265,7 @@ COMMANDS = {
         example="usage --since 30d --by week",
     ),
     "agent": Command(
-        "agent.agent",
+        "cli.agent.agent",
         "run the agent in the foreground, check its settings, or stop it",
         Argument(
             "action",
@@ -276,7 +280,7 @@ COMMANDS = {
         example="agent --check --nvidia-gpu-devices 0,1",
     ),
     "settings": Command(
-        "settings.settings",
+        "cli.settings.settings",
         "show each setting and where it came from, or forget saved ones",
         Argument(
             "action", nargs="?", choices=["reset"], metavar="reset", help="forget saved settings"
@@ -286,33 +290,33 @@ COMMANDS = {
         example="settings reset nvidia_gpu_devices",
     ),
     "validate": Command(
-        "specs.validate",
+        "cli.specs.validate",
         "check a spec and print it in full",
         _SPEC,
         _ALWAYS_JSON,
         example="validate spec.json",
     ),
     "convert": Command(
-        "specs.convert",
+        "cli.specs.convert",
         "print the spec that equals a Mesos task or a Marathon app",
         Argument("spec", metavar="FILE", help="a JSON file, or - for standard input"),
         _ALWAYS_JSON,
         example="convert app.json",
     ),
     "schema": Command(
-        "specs.schema",
+        "cli.specs.schema",
         "print the JSON Schema of a spec",
         _ALWAYS_JSON,
         example="schema > spec.schema.json",
     ),
     "doctor": Command(
-        "doctor.doctor",
+        "cli.doctor.doctor",
         "find out what this host can do, and how to mend what it cannot",
         _JSON,
         example="doctor --json",
     ),
     "completion": Command(
-        "completion.completion",
+        "cli.completion.completion",
         "print the script that completes commands, flags and names in a shell",
         Argument("shell", metavar="SHELL", choices=["bash", "zsh", "fish"], help="%(choices)s"),
         Argument("--line", metavar="TEXT", help="print what may end this line, as the script asks"),

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 
+import asynccontainer
 from asynccontainer.settings import sources
 from asynccontainer.settings.places import SHARED_SOCKET
 
@@ -80,7 +81,7 @@ def _installation() -> tuple[list[str], list[str]]:
     """The words that start this very program, and the variables that it needs for that."""
     if os.path.basename(sys.argv[0]) == "asynccontainer":
         return [os.path.abspath(sys.argv[0])], []
-    home = os.path.abspath(os.path.join(__file__, "../../.."))
+    home = os.path.abspath(os.path.join(asynccontainer.__file__, "../.."))
     is_installed = home.endswith(("/site-packages", "/dist-packages"))
     variables = [] if is_installed else [f"PYTHONPATH={home}"]
     return [sys.executable, "-P", "-m", "asynccontainer"], variables

@@ -1,0 +1,39 @@
+"""The entry point: runs one command, and turns its errors into a message and an exit code."""
+
+import gc
+import sys
+
+from asynccontainer.cli import codes, output, usage
+from asynccontainer.cli.commands import COMMANDS, UsageError
+from asynccontainer.client.waiting import wake_on_signals
+from asynccontainer.errors import Error
+from asynccontainer.settings import sources
+
+
+def main() -> int:
+    output.fill_closed_streams()
+    wake_on_signals()
+    failure = codes.FAILED
+    try:
+        arguments, given = usage.parse(sys.argv[1:])
+        command = COMMANDS[arguments.command]
+        failure = command.failure
+        module, _, function = command.handler.rpartition(".")
+        handler = getattr(__import__(f"asynccontainer.{module}", fromlist=[function]), function)
+        code: int | None = handler(arguments, sources.gather(given))
+        gc.freeze()  # Or the interpreter would search all of it for garbage as it exits.
+        return code or 0
+    except KeyboardInterrupt:
+        return codes.INTERRUPTED
+    except BrokenPipeError:
+        return codes.PIPE_CLOSED
+    except UsageError as error:
+        output.complain(str(error))
+        return error.code
+    except (Error, OSError) as error:
+        output.complain(str(error))
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        output.complain(f"internal error: {error!r}\nPYTHONDEVMODE=1 shows where it happened.")
+    return failure
