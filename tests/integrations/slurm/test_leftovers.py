@@ -28,7 +28,7 @@ async def test_a_requeued_job_keeps_the_cgroups_of_its_new_run(tmp_path, monkeyp
     step = tmp_path / "job_7/step_batch"
     (step / "task_special").mkdir(parents=True)
     (step / "cgroup.procs").write_text("123\n")
-    earlier = OURS._replace(restarts="0", keeper=identify(os.getpid()))
+    earlier = OURS._replace(restarts="0", process=identify(os.getpid()))
     monkeypatch.setattr(claims, "is_alive", lambda _: False)
     note = tmp_path / f"{earlier.name}.slurm"
     claims.write(str(note), claims.StepClaim(earlier, 1, [str(step)]))
