@@ -19,7 +19,7 @@ from asynccontainer.gpu.nvml.client import (
     UnloadableError,
 )
 from asynccontainer.gpu.pool import Pool, find_cards, summarize
-from asynccontainer.settings import Settings
+from asynccontainer.settings import Settings, batch
 
 _log = logging.getLogger(__name__)
 
@@ -43,9 +43,8 @@ async def discover(settings: Settings) -> Discovery:
         if settings.nvidia_driver_root:
             await anyio.to_thread.run_sync(_find_driver, settings)
         return Discovery(Pool([], "--resources or --nvidia-gpu-devices leaves out every GPU."))
-    if (step := settings.batch_step) and not step.gpus:
-        absence = f"This step of Slurm job {step.job} has no GPU; ask Slurm for one with --gpus."
-        return Discovery(_restrict([], settings, absence))
+    if (step := batch.current_step()) and step.gpu_absence:
+        return Discovery(_restrict([], settings, step.gpu_absence))
     driver = await anyio.to_thread.run_sync(_find_driver, settings)
     if driver is None:
         absence = "No NVIDIA driver was found; install one, or give --nvidia-driver-root."
@@ -67,17 +66,7 @@ async def discover(settings: Settings) -> Discovery:
         return Discovery(Pool([], absence, is_down=True))
     absence = "NVML finds no GPU on this host."
     if step and cards:
-        from asynccontainer.integrations.slurm.gres import own_cards
-
-        absence = f"NVML finds none of the GPUs of Slurm job {step.job}."
-        try:
-            cards = await anyio.to_thread.run_sync(own_cards, cards, step.gpus, driver.dev)
-        except LookupError as cause:
-            cards = []
-            absence = (
-                f"Cannot tell which GPUs Slurm job {step.job} has: {cause}. "
-                "Have root set ConstrainDevices=yes in cgroup.conf."
-            )
+        cards, absence = await anyio.to_thread.run_sync(step.own_gpus, cards, driver.dev)
     pool = _restrict(cards, settings, absence)
     return Discovery(pool, driver, system["version"], system["cuda_version"])
 
@@ -170,7 +159,7 @@ def _restrict(cards: list[Card], settings: Settings, absence: str) -> Pool:
     # An index is a whole GPU's, although its slices bear it too.
     slices = [each for each in names if str(each).startswith("MIG-") or ":" in str(each)]
     whole = [each for each in names if each not in slices]
-    where = f"Slurm job {settings.batch_step.job}" if settings.batch_step else "NVML's list"
+    where = step.title if (step := batch.current_step()) else "NVML's list"
     try:
         gpus = find_cards([card for card in cards if not card.mig], whole, where)
         named = find_cards([card for card in cards if card.mig], slices, where)

@@ -7,7 +7,7 @@ import msgspec
 
 from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.pool import Pool
-from asynccontainer.settings import Settings
+from asynccontainer.settings import Settings, batch
 from asynccontainer.spec import GpuRequest
 
 _WHOLE = "every GPU of the host"
@@ -15,7 +15,7 @@ _WHOLE = "every GPU of the host"
 
 def scope_of(settings: Settings) -> str:
     """What narrows an engine's pool, in words. It is empty if the pool has the host's every GPU."""
-    parts = [f"Slurm job {settings.batch_step.job}"] if settings.batch_step else []
+    parts = [step.title] if (step := batch.current_step()) else []
     if (devices := settings.nvidia_gpu_devices) is not None:
         parts.append(f"--nvidia-gpu-devices={','.join(sorted(map(str, devices)))}")
     elif settings.gpu_count == 0:
