@@ -3,8 +3,10 @@
 import gc
 import sys
 
-from asynccontainer.cli import codes, output, usage
-from asynccontainer.cli.commands import COMMANDS, UsageError
+from asynccontainer.cli import codes
+from asynccontainer.cli.args import parsing
+from asynccontainer.cli.args.catalog import COMMANDS, UsageError
+from asynccontainer.cli.display import output
 from asynccontainer.client.waiting import wake_on_signals
 from asynccontainer.errors import Error
 from asynccontainer.settings import sources
@@ -15,7 +17,7 @@ def main() -> int:
     wake_on_signals()
     failure = codes.FAILED
     try:
-        arguments, given = usage.parse(sys.argv[1:])
+        arguments, given = parsing.parse(sys.argv[1:])
         command = COMMANDS[arguments.command]
         failure = command.failure
         module, _, function = command.handler.rpartition(".")

@@ -4,7 +4,7 @@ import csv
 import os
 import re
 
-from asynccontainer.cli import output
+from asynccontainer.cli.display import output
 from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.errors import SpecError
 from asynccontainer.settings.places import lasting_dir, usual_state_dir

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from types import SimpleNamespace
 
-from asynccontainer.cli import output
+from asynccontainer.cli.display import output
 from asynccontainer.errors import SpecError
 
 _RANGES = re.compile(

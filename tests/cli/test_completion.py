@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from asynccontainer.cli import completion, usage
+from asynccontainer.cli.args import parsing
+from asynccontainer.cli.commands import completion
 from tests.cli.helpers import detach
 from tests.support.registry import require
 
@@ -55,7 +56,7 @@ def test_a_shell_completes_a_name_and_keeps_it_text(site, shell):
 )
 def test_candidates(line, offered, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    arguments, _ = usage.parse(["completion", "bash", f"--line=asynccontainer {line}"])
+    arguments, _ = parsing.parse(["completion", "bash", f"--line=asynccontainer {line}"])
     completion.completion(arguments, {})
     assert capfd.readouterr().out.split() == offered.split()
     assert os.listdir(tmp_path) == []

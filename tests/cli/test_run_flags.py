@@ -6,7 +6,8 @@ import shlex
 
 import pytest
 
-from asynccontainer.cli import run, usage
+from asynccontainer.cli.args import parsing
+from asynccontainer.cli.commands import run
 from asynccontainer.errors import Error
 from asynccontainer.spec import parse_spec
 
@@ -16,7 +17,7 @@ def printed(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
 
     def printed(line):
-        arguments, _ = usage.parse(["run", "--print-spec", *shlex.split(line)])
+        arguments, _ = parsing.parse(["run", "--print-spec", *shlex.split(line)])
         assert run.run(arguments, {"state_dir": str(tmp_path / "state")}) == 0
         return json.loads(capfd.readouterr().out)
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from asynccontainer.cli import parsers, plain
-from asynccontainer.cli.commands import COMMANDS
+from asynccontainer.cli.args import parsers, plain
+from asynccontainer.cli.args.catalog import COMMANDS
 from tests.cli.helpers import assert_refused, spec
 from tests.support.agents import agent_pid
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from asynccontainer import Spec, __version__
-from asynccontainer.cli import usage
-from asynccontainer.cli.commands import COMMANDS
+from asynccontainer.cli.args import parsing
+from asynccontainer.cli.args.catalog import COMMANDS
 from asynccontainer.settings.sources import OPTIONS, flag
 from asynccontainer.spec import json_schema
 from tests.cli.helpers import assert_refused
@@ -45,24 +45,24 @@ def cli(tmp_path):
     ],
 )
 def test_settings_go_anywhere_with_either_spelling(line):
-    arguments, given = usage.parse(line.split())
+    arguments, given = parsing.parse(line.split())
     assert (arguments.command, arguments.refs, arguments.force) == ("rm", ["x", "y"], True)
     assert given["state_dir"] == "/a_b"
 
 
 def test_a_value_is_never_taken_for_a_command_or_a_flag():
-    arguments, given = usage.parse(["--state-dir", "ps", "launch", "--", "--a_b.json"])
+    arguments, given = parsing.parse(["--state-dir", "ps", "launch", "--", "--a_b.json"])
     assert (arguments.command, arguments.spec, given["state_dir"]) == ("launch", "--a_b.json", "ps")
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help_with_an_example_that_parses(name, capfd):
     with pytest.raises(SystemExit, match="0"):
-        usage.parse([name, "--help"])
+        parsing.parse([name, "--help"])
     text = capfd.readouterr().out
     assert text.startswith(f"usage: asynccontainer {name} ")
     _program, *example = shlex.split(text.partition("\nexample:\n")[2].partition(" > ")[0])
-    assert usage.parse(example)[0].command == name
+    assert parsing.parse(example)[0].command == name
 
 
 def test_help_and_the_manual_name_every_command_and_setting(cli):

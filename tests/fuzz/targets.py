@@ -14,8 +14,10 @@ from pathlib import Path
 from unittest import mock
 
 from asynccontainer.agent import handlers
-from asynccontainer.cli import output, run_spec, usage
-from asynccontainer.cli.moments import read_moment
+from asynccontainer.cli import run_spec
+from asynccontainer.cli.args import parsing as usage
+from asynccontainer.cli.args.times import parse_time
+from asynccontainer.cli.display import output
 from asynccontainer.cli.run_mounts import Mounts
 from asynccontainer.errors import Error
 from asynccontainer.images.fetching.archives import Tree, extract
@@ -97,7 +99,7 @@ def quantity(data):
     units.as_number(value), units.as_size(value), units.as_seconds(value)
     if isinstance(value, str):
         with suppress(usage.UsageError):
-            read_moment(value, "logs", "--since")
+            parse_time(value, "logs", "--since")
 
 
 def gpus(data):

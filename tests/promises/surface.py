@@ -25,8 +25,8 @@ from asynccontainer.agent.metrics.snapshot import Snapshot
 from asynccontainer.agent.metrics.timings import Timings
 from asynccontainer.auth.quotas import Quota
 from asynccontainer.cli import codes
-from asynccontainer.cli.commands import COMMANDS
-from asynccontainer.cli.trials import Check
+from asynccontainer.cli.args.catalog import COMMANDS
+from asynccontainer.cli.commands.doctor import Check
 from asynccontainer.isolators.catalog import ALWAYS_ON, GROUP, OPTIONAL
 from asynccontainer.isolators.network.endpoint import Forward
 from asynccontainer.protocol import frames as protocol
@@ -44,11 +44,11 @@ MADE_BY_CALLERS = "Containerizer Isolator Spec DeviceRule File Mount Node Plan V
 PROTOCOLS = ("__aenter__", "__aexit__", "__aiter__", "__anext__")
 # Reports that a function puts together, beyond the types of `status`.
 COMPOSED_REPORTS = {
-    "agent --check": ("cli/agent.py", "_check"),
-    "doctor": ("cli/doctor.py", "doctor"),
-    "rmi": ("cli/images.py", "remove"),
-    "stats": ("cli/stats.py", "take"),
-    "usage": ("cli/hours.py", "_rows"),
+    "agent --check": ("cli/commands/agent.py", "_check"),
+    "doctor": ("cli/commands/doctor.py", "doctor"),
+    "rmi": ("cli/commands/images.py", "remove"),
+    "stats": ("cli/commands/stats.py", "take"),
+    "usage": ("cli/commands/usage.py", "_rows"),
     "a status' gpu_limits": ("spec/gpus.py", "limits"),
     "an error frame": ("protocol/frames.py", "describe_error"),
 }

@@ -1,0 +1,83 @@
+"""The flags of `run`, which are Docker's."""
+
+from asynccontainer.cli.args.model import Argument, switch
+
+
+def _one(*names: str, metavar: str, help: str) -> Argument:
+    return Argument(*names, metavar=metavar, help=help)
+
+
+def _many(*names: str, metavar: str, help: str) -> Argument:
+    return Argument(*names, metavar=metavar, action="append", default=[], help=help)
+
+
+ARGUMENTS = (
+    switch("-d", "--detach", help="print the id and return once it is running or queued"),
+    switch("-i", "--interactive", help="pass standard input on"),
+    switch("-t", "--tty", help="give the command a terminal"),
+    switch("--rm", help="remove the container when it has ended"),
+    _one("--name", metavar="NAME", help="the container's name"),
+    Argument("--network", "--net", choices=["bridge", "host", "none"], help="bridge by default"),
+    _many("-p", "--publish", metavar="[ADDRESS:][HOST:]PORT", help="on 127.0.0.1 by default"),
+    _many("--dns", metavar="ADDRESS", help="a name server, in place of the host's"),
+    _many("--add-host", metavar="NAME:ADDRESS", help="a line of /etc/hosts"),
+    _many("--allow", metavar="WHAT", help="let it reach: containers, host or link-local"),
+    _one("--gpus", metavar="GPUS", help="a count, all, or device=INDEX"),
+    Argument(
+        "--runtime",
+        choices=["nvidia", "runc"],
+        help="nvidia: without --gpus, the GPUs in -e NVIDIA_VISIBLE_DEVICES, or all",
+    ),
+    _many("-v", "--volume", metavar="SOURCE:TARGET[:ro]", help="a host path or a named volume"),
+    _many("--mount", metavar="FIELDS", help="such as type=bind,source=.,target=/work"),
+    _many("--tmpfs", metavar="PATH[:OPTIONS]", help="a folder in memory"),
+    _many("-e", "--env", metavar="NAME[=VALUE]", help="a variable; without a value, this shell's"),
+    _many("--env-file", metavar="FILE", help="a file of such lines"),
+    _one("-w", "--workdir", metavar="DIR", help="the working directory"),
+    _one("-u", "--user", metavar="USER[:GROUP]", help="by name or number"),
+    _one("-h", "--hostname", metavar="NAME", help="the host name inside"),
+    _one("--entrypoint", metavar="PROGRAM", help="in place of the image's; '' for none"),
+    _one("--cpus", metavar="N", help="a cap on CPUs"),
+    _one("-m", "--memory", metavar="SIZE", help="a cap on memory"),
+    _one("--pids-limit", metavar="N", help="a cap on processes and threads"),
+    _one("--shm-size", metavar="SIZE", help="the size of /dev/shm"),
+    Argument("--ipc", choices=["host", "private"], help="host: share the host's, and its /dev/shm"),
+    _many("--ulimit", metavar="NAME=SOFT[:HARD]", help="an rlimit; -1 is unlimited"),
+    _many("--device", metavar="PATH", help="a device of the host, or a folder of them"),
+    _many("--cap-add", metavar="NAME", help="add a capability"),
+    _many("--cap-drop", metavar="NAME", help="drop a capability"),
+    _many("--security-opt", metavar="seccomp=PROFILE", help="a profile's file, or unconfined"),
+    switch("--read-only", help="make the root read-only"),
+    _many("-l", "--label", metavar="KEY[=VALUE]", help="a label"),
+    _one("--restart", metavar="POLICY", help="no, on-failure[:N], always or unless-stopped"),
+    Argument("--pull", choices=["missing", "always", "never"], help="when to pull the image"),
+    switch("--init", help="run an init as pid 1, as it does anyway"),
+    switch("--print-spec", help="print the equal spec, and run nothing"),
+    Argument("image", metavar="IMAGE", help="a name such as debian:12, or oci:DIR[:TAG]"),
+    Argument("program", metavar="COMMAND", nargs="...", help="in place of the image's"),
+)
+
+_LACKING = """
+    -a --attach --annotation --blkio-weight --blkio-weight-device --cgroupns --cidfile
+    --cpu-count --cpu-percent --cpu-period --cpu-quota --cpu-rt-period --cpu-rt-runtime -c
+    --cpu-shares --cpuset-cpus --cpuset-mems --detach-keys --device-cgroup-rule --device-read-bps
+    --device-read-iops --device-write-bps --device-write-iops --disable-content-trust
+    --dns-opt --dns-option --dns-search --domainname --expose --group-add --health-cmd
+    --health-interval --health-retries --health-start-interval --health-start-period
+    --health-timeout --io-maxbandwidth --io-maxiops --ip --ip6 --kernel-memory --label-file --link
+    --link-local-ip --log-driver --log-opt --mac-address --memory-reservation --memory-swap
+    --memory-swappiness --net-alias --network-alias --no-healthcheck --oom-kill-disable
+    --oom-score-adj --pid --platform --privileged -P --publish-all -q --quiet --sig-proxy
+    --stop-signal --stop-timeout --storage-opt --sysctl --use-api-socket --userns --uts
+    --volume-driver --volumes-from
+"""
+# Docker's other flags, and what to do without them.
+UNSUPPORTED = dict.fromkeys(_LACKING.split(), "leave it out") | {
+    "--privileged": "name what it needs with --cap-add and --device",
+    "--memory-swap": "leave it out, since -m caps memory and swap together",
+    "-P": "name each port with -p",
+    "--publish-all": "name each port with -p",
+    "--platform": "leave it out to get this host's",
+    "--stop-timeout": "use 'asynccontainer stop --grace'",
+    "--volumes-from": "repeat that container's -v flags",
+}

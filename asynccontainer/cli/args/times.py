@@ -1,0 +1,23 @@
+"""Points in time, as flags give them."""
+
+import time
+
+from asynccontainer.cli.args.catalog import UsageError
+
+
+def parse_time(text: str, command: str, flag: str) -> float:
+    """As in Docker, a bare number is Unix time, and a date without a zone is local."""
+    from datetime import datetime
+
+    from asynccontainer.spec.units import as_seconds
+
+    try:
+        if text.replace(".", "", 1).isdecimal():
+            return min(float(text), 1e18)
+        if (ago := as_seconds(text)) is not None:
+            return max(time.time() - ago, 0)
+        return max(datetime.fromisoformat(text).timestamp(), 0)
+    except (ValueError, OverflowError):
+        raise UsageError(
+            command, f"{flag} takes a duration such as 10m, or a time, not {text[:80]!r}"
+        ) from None

@@ -1,0 +1,157 @@
+"""How the GPU pool looks: its cards, their holders, the queue, and the links between cards."""
+
+import os
+import pwd
+import shutil
+import sys
+from itertools import groupby
+from typing import Any
+
+from asynccontainer.cli.display import output, table
+from asynccontainer.cli.display.views import age
+
+_Json = dict[str, Any]
+
+_MOST_QUEUED = 20
+# From this many columns on, the bars are long.
+_WIDE = 110
+_LINKS = {
+    "NV": "NV#: that many NVLinks",
+    "NVS": "NVS#: that many NVLinks, through NVSwitch",
+    "BRD": "BRD: the same board",
+    "PIX": "PIX: one PCIe switch",
+    "PXB": "PXB: several PCIe switches",
+    "PHB": "PHB: a PCIe host bridge",
+    "NODE": "NODE: the host bridges of one NUMA node",
+    "SYS": "SYS: the link between NUMA nodes",
+    "?": "?: the driver does not tell",
+}
+
+
+def overview(pool: list[_Json], queue: list[_Json]) -> str:
+    is_narrow = sys.stdout.isatty() and shutil.get_terminal_size((_WIDE, 0)).columns < _WIDE
+    length = 4 if is_narrow else 10
+    listed = [*queue, *(holder for gpu in pool for holder in gpu["holders"])]
+    is_shared = not {each["owner"] for each in listed} <= {None, _own_name()}
+    rows: list[list[table.Cell]] = []
+    for gpu in pool:
+        remarks = [_holder(holder, is_shared) for holder in gpu["holders"]]
+        if gpu["message"]:
+            remarks.append((output.one_line(gpu["message"]), "yellow" if gpu["healthy"] else "red"))
+        first, *further = remarks or [_vacancy(gpu)]
+        cells = [_label(gpu), _model(gpu), _memory(gpu, length), _load(gpu, length), _health(gpu)]
+        rows.append([*cells, first])
+        rows.extend([*[""] * len(cells), remark] for remark in further)
+    text = table.render(["GPU", "MODEL", "MEMORY", "LOAD", "HEALTH", "HOLDERS"], rows)
+    return f"{text}\n\n{_queue(queue, is_shared)}" if queue else text
+
+
+def topology(pool: list[_Json]) -> str:
+    cards = [gpu for gpu in pool if gpu["mig"] is None]
+    kinds = set()
+    rows: list[list[table.Cell]] = []
+    for gpu in cards:
+        row: list[table.Cell] = [(_label(gpu), "bold")]
+        for other in cards:
+            link = "-" if other is gpu else gpu["links"].get(other["uuid"], "?")
+            kinds.add(link.rstrip("0123456789"))
+            row.append((link, "green" if link.startswith("NV") else ""))
+        node = "-" if gpu["numa_node"] is None else str(gpu["numa_node"])
+        rows.append([*row, node, _ranges(gpu["cpus"]) or "-", (gpu["uuid"] or "unknown", "dim")])
+    text = table.render(["GPU", *map(_label, cards), "NUMA", "CPUS", "UUID"], rows)
+    legend = "\n".join(meaning for kind, meaning in _LINKS.items() if kind in kinds)
+    return f"{text}\n\n{legend}" if legend else text
+
+
+def _own_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
+
+
+def _queue(queue: list[_Json], is_shared: bool) -> str:
+    rows: list[list[table.Cell]] = [
+        [
+            str(place),
+            (status["id"], "dim"),
+            *[output.one_line(status["owner"])] * is_shared,
+            (status["name"] or "-", "yellow"),
+            age(status["created"]),
+            output.one_line(status["message"] or ""),
+        ]
+        for place, status in enumerate(queue[:_MOST_QUEUED], 1)
+    ]
+    text = table.render(["QUEUE", "ID", *["OWNER"] * is_shared, "NAME", "AGE", "MESSAGE"], rows)
+    more = len(queue) - len(rows)
+    return f"{text}\nand {more} more; 'asynccontainer ps' lists them" if more else text
+
+
+def _label(gpu: _Json) -> str:
+    return f"{gpu['index']}:{gpu['mig']['number']}" if gpu["mig"] else str(gpu["index"])
+
+
+def _model(gpu: _Json) -> str:
+    if gpu["mig"]:
+        return f"  MIG {gpu['mig']['profile']}"
+    return str(gpu["name"] or "unknown").removeprefix("NVIDIA ")
+
+
+def _vacancy(gpu: _Json) -> table.Cell:
+    if gpu["partitioned"]:
+        return "in slices", "dim"
+    return ("free", "green") if gpu["healthy"] and not gpu["drained"] else ""
+
+
+def _health(gpu: _Json) -> table.Cell:
+    if gpu["healthy"] and gpu["drained"]:
+        return "drained", "yellow"
+    return ("ok", "green") if gpu["healthy"] else ("faulty", "red")
+
+
+def _holder(holder: _Json, is_shared: bool) -> table.Cell:
+    words = [holder["name"] or holder["id"]]
+    if holder["owner"] and is_shared:
+        words.append(f"of {output.one_line(holder['owner'])}")
+    if holder["share"] < 1:
+        words.append(f"{100 * holder['share']:.3g}%")
+    if holder["since"]:
+        words.append(f"for {age(holder['since'])}")
+    elif holder["name"] is None and holder["owner"] is None:
+        words.append("of another engine")
+    return " ".join(words), "cyan"
+
+
+def _memory(gpu: _Json, length: int) -> table.Cell:
+    used, total = gpu["memory_used"], gpu["memory"]
+    if not total:
+        return _gauge(None, length, "unknown")
+    amount = "?" if used is None else _gibibytes(used)
+    part = None if used is None else used / total
+    return _gauge(part, length, f"{amount:>3}/{_gibibytes(total)} GiB")
+
+
+def _gibibytes(size: int) -> str:
+    return f"{round(size / 2**30, 1 if size < 10 * 2**30 else None):g}"
+
+
+def _load(gpu: _Json, length: int) -> table.Cell:
+    percent = gpu["load_percent"]
+    if percent is None:
+        return _gauge(None, length, "   ?")
+    return _gauge(percent / 100, length, f"{percent:3.0f}%")
+
+
+def _gauge(part: float | None, length: int, figure: str) -> table.Cell:
+    if part is None:
+        return f"{' ' * length} {figure}", "dim"
+    full, empty = "█░" if output.encoding().lower().startswith("utf") else "#."
+    filled = min(max(round(part * length), part >= 0.02), length)
+    style = "dim" if not filled else "yellow" if part >= 0.9 else "green"
+    return f"{full * filled}{empty * (length - filled)} {figure}", style
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in run] for _, run in runs]
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)

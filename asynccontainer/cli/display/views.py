@@ -1,0 +1,94 @@
+"""How containers, images and GPUs look in tables."""
+
+import os
+import time
+from datetime import datetime
+from typing import Any
+
+from asynccontainer.cli.display import output, table
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from asynccontainer.status import Gpu
+
+_STATE_STYLES = {"running": "green", "queued": "yellow"}
+_MOST_PORTS_SHOWN = 3
+_TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
+
+
+def containers(statuses: list[dict[str, Any]]) -> None:
+    ports = [_ports(status) for status in statuses]
+    has_ports = any(ports)
+    rows: list[list[table.Cell]] = [
+        [
+            (status["id"], "dim"),
+            status["name"],
+            _state(status),
+            str(len(status["gpus"]) or "-"),
+            age(status["created"]),
+            *([published or "-"] if has_ports else []),
+            output.one_line(status["message"] or ""),
+        ]
+        for status, published in zip(statuses, ports, strict=True)
+    ]
+    headers = ["ID", "NAME", "STATE", "GPUS", "AGE", *(["PORTS"] if has_ports else []), "MESSAGE"]
+    table.show(headers, rows)
+
+
+def _ports(status: dict[str, Any]) -> str:
+    if status["state"] == "terminated":
+        return ""
+    ports = [
+        "{address}:{host}->{container}/{protocol}".format_map(port).removesuffix("/tcp")
+        for port in status["ports"]
+    ]
+    more = len(ports) - _MOST_PORTS_SHOWN
+    return ",".join(ports[:_MOST_PORTS_SHOWN]) + (f",+{more}" if more > 0 else "")
+
+
+def images(stored: list[dict[str, Any]]) -> None:
+    # Only root sees other users' images.
+    is_shared = os.geteuid() == 0 and any(image["owner"] != "root" for image in stored)
+    rows: list[list[table.Cell]] = [
+        [
+            (table.short_id(image["id"]), "dim"),
+            *[image["owner"]] * is_shared,
+            table.size(image["size"]),
+            age(image["pulled"]),
+            name,
+        ]
+        for image in stored
+        for name in image["names"] or ["-"]
+    ]
+    table.show(["ID", *["OWNER"] * is_shared, "SIZE", "PULLED", "NAME"], rows)
+
+
+def describe_gpu(gpu: "Gpu") -> str:
+    facts = (
+        f"{gpu.index}: {gpu.name or 'unknown'}, {table.size(gpu.memory)}, {gpu.uuid or 'no UUID'}"
+    )
+    return facts if gpu.healthy else f"{facts} (unhealthy: {gpu.message})"
+
+
+def _state(status: dict[str, Any]) -> table.Cell:
+    if status["state"] != "terminated":
+        return status["state"], _STATE_STYLES.get(status["state"], "cyan")
+    reason, code = status["reason"], status["exit_code"]
+    as_asked = reason == "stopped" or (reason == "exited" and code == 0)
+    return (reason if code is None else f"{reason} ({code})"), ("" if as_asked else "red")
+
+
+def age(created: str) -> str:
+    seconds = max(0, int(time.time() - datetime.fromisoformat(created).timestamp()))
+    for unit, length in _TIME_UNITS:
+        if seconds >= 2 * length:
+            return f"{seconds // length}{unit}"
+    return f"{seconds}s"
+
+
+def describe_offer(offer: dict[str, Any]) -> str:
+    """What one containerizer can hand out."""
+    if not offer["cpus"]:
+        return str(offer["message"])
+    amounts = f"cpus {offer['cpus']:g}, memory {table.size(offer['memory'])}"
+    return "; ".join(filter(None, [f"{amounts}, gpus {len(offer['gpus'])}", offer["message"]]))

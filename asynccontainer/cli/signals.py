@@ -1,0 +1,150 @@
+"""Passing the signals that a client gets on to the commands that it is attached to."""
+
+from __future__ import annotations
+
+import signal
+import time
+from _thread import allocate_lock, start_new_thread
+from contextlib import suppress
+
+from asynccontainer.cli import codes
+from asynccontainer.cli.display import output
+from asynccontainer.client.blocking import Client
+from asynccontainer.errors import Error, NotFoundError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+
+# Not SIGHUP, which a lost terminal sends.
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2")
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
+# `timeout` signals its child and then its process group, and the two must count as one.
+_MERGE_SECONDS = 0.05
+
+
+class Detached(BaseException):
+    """The detach keys were pressed."""
+
+
+class SignalProxy:
+    """Forwards each signal as itself. A second Ctrl-C kills, and a third leaves.
+
+    Only the third raises, so that neither a submission nor the output is ever cut short.
+    """
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self._merging: set[int] = set()
+        self._turn = allocate_lock()
+        for name in _FORWARDED:
+            signal.signal(signal.Signals[name], self._handle)
+
+    @property
+    def code_if_not_run(self) -> int:
+        """The exit code for a command that has none of its own."""
+        return 128 + self.received[0] if self.received else codes.NOT_RUN
+
+    def _handle(self, number: int, frame: object) -> None:
+        if number in self._merging:
+            return
+        self._merging.add(number)
+        self.received.append(number)
+        presses = self.received.count(number) if number == signal.SIGINT else 0
+        if presses > 2:
+            output.note("leaving; 'asynccontainer ps' shows whether the container has ended")
+            raise KeyboardInterrupt
+        self._begin()
+        # Forwarding blocks, and the output must keep flowing meanwhile.
+        start_new_thread(self._forward, (number, presses))
+
+    def _forward(self, number: int, presses: int) -> None:
+        time.sleep(_MERGE_SECONDS)
+        self._merging.remove(number)
+        if presses:
+            output.note("interrupted; press Ctrl-C again to kill" if presses == 1 else "killing")
+        with self._turn:
+            self._send(signal.SIGKILL if presses == 2 else number)
+
+    def _begin(self) -> None:
+        """Called in the handler, for what cannot wait until repeats have been merged."""
+
+    def _send(self, number: int) -> None:
+        raise NotImplementedError
+
+
+class ContainerSignals(SignalProxy):
+    """Signals for containers. Those whose commands have not started are cancelled instead.
+
+    One that waits for a restart is cancelled only by a signal that asks for its end.
+    """
+
+    def __init__(self, settings: dict[str, str]) -> None:
+        self._settings = settings
+        self._ids: list[str] = []
+        self._sent: list[int] = []
+        super().__init__()
+
+    def add(self, id: str) -> None:
+        """Add a container, and act on the signals that came while it was being submitted."""
+        with self._turn:
+            self._ids.append(id)
+            if self.received:
+                self._signal([id], self._sent)
+
+    def _begin(self) -> None:
+        # Other clients may have got the same signal, and their containers are about to make room.
+        start_new_thread(self._signal, (list(self._ids), []))
+
+    def _send(self, number: int) -> None:
+        self._sent.append(number)
+        self._signal(self._ids, [number])
+
+    def _signal(self, ids: list[str], numbers: list[int]) -> None:
+        if not ids:
+            return
+        client, cancelled = Client(self._settings), set()
+        ends = any(number in _ENDING for number in self.received)
+        with suppress(Error, OSError):  # `kill` then meets the same trouble.
+            refs = ids if ends else [id for id in ids if not _status(client, id).get("started")]
+            cancelled = set(client.call("cancel", refs=refs))
+        for number in numbers:
+            for id in (each for each in ids if each not in cancelled):
+                try:
+                    client.call("kill", ref=id, signal=int(number), forwarded=True)
+                except (Error, OSError) as error:
+                    if not _has_ended(client, id):
+                        name = signal.Signals(number).name
+                        output.complain(f"cannot forward {name}: {error}")
+
+
+def _status(client: Client, id: str) -> dict[str, object]:
+    try:
+        return dict(client.call("status", ref=id))
+    except NotFoundError:
+        return {"state": "terminated"}
+
+
+def _has_ended(client: Client, id: str) -> bool:
+    with suppress(Error, OSError):
+        return _status(client, id)["state"] in ("destroying", "terminated")
+    return False
+
+
+class ExecSignals(SignalProxy):
+    """Signals for an exec's command, over its line to the supervisor."""
+
+    def __init__(self, line: socket.socket) -> None:
+        self._line = line
+        super().__init__()
+
+    def _send(self, number: int) -> None:
+        from asynccontainer.runtime import protocol
+
+        with suppress(OSError):  # The command has ended, and the line is closed.
+            if number == signal.SIGKILL:
+                protocol.send(self._line, "kill")
+            else:
+                # As a terminal and `timeout` do. A shell's children would outlive it otherwise.
+                to_group = number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+                protocol.send(self._line, "signal", number=int(number), group=to_group)
