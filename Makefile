@@ -27,8 +27,8 @@ VM_SHORT_TESTS := \
 TEST_LIBRARIES := hypothesis jsonschema nvidia-nvml-dev pytest pytest-timeout pytest-xdist
 # Between them, these launch from the command line and from Python, and use every dependency.
 VERSION_TESTS := $(addprefix tests/,agent/test_metrics.py api/test_methods.py cli/test_launch.py \
-	cli/test_progress.py runtime/test_process.py engine gpu/test_containers.py gpu/test_health.py \
-	gpu/test_volume.py images/layers/test_streams.py images/sources/test_faults.py \
+	cli/test_progress.py runtime/test_process.py engine gpu/test_containers.py gpu/health/test_health.py \
+	gpu/driver/test_volume.py images/layers/test_streams.py images/sources/test_faults.py \
 	isolators/network/test_bridge.py isolators/network/test_recovery.py engine/recovery/test_crashes.py spec)
 
 # Takes a virtual environment, and runs ARGS or VERSION_TESTS in it.

@@ -43,7 +43,7 @@ class Slice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class Device:
     """One GPU or MIG slice. What NVML would not tell is None or empty.
 
     A slice has its parent's index, minor, bus id, place, brand and compute capability, and no

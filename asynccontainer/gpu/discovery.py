@@ -8,9 +8,9 @@ import anyio.to_thread
 import msgspec
 
 from asynccontainer.errors import SettingsError
-from asynccontainer.gpu.devices import Card, Link, Pcie, Slice
+from asynccontainer.gpu.devices import Device, Link, Pcie, Slice
 from asynccontainer.gpu.driver.files import NVML, USUAL_ROOTS, Driver, find_driver
-from asynccontainer.gpu.mig import capability_files, capability_minor
+from asynccontainer.gpu.driver.nodes import capability_files, capability_minor
 from asynccontainer.gpu.nvml.client import (
     DRIVER_NOT_LOADED,
     Nvml,
@@ -18,7 +18,7 @@ from asynccontainer.gpu.nvml.client import (
     SlowError,
     UnloadableError,
 )
-from asynccontainer.gpu.pool import Pool, find_cards, summarize
+from asynccontainer.gpu.pool import Pool, find_devices, summarize
 from asynccontainer.settings import Settings, batch
 
 _log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ async def discover(settings: Settings) -> Discovery:
         absence = "No NVIDIA driver was found; install one, or give --nvidia-driver-root."
         return Discovery(_restrict([], settings, absence))
     try:
-        system, cards = await _ask_nvml(driver)
+        system, devices = await _ask_nvml(driver)
     except NvmlError as error:
         if isinstance(error, UnloadableError) and settings.nvidia_driver_root:
             raise SettingsError(
@@ -65,9 +65,9 @@ async def discover(settings: Settings) -> Discovery:
         _log.warning("The GPU pool is empty. %s", absence)
         return Discovery(Pool([], absence, is_down=True))
     absence = "NVML finds no GPU on this host."
-    if step and cards:
-        cards, absence = await anyio.to_thread.run_sync(step.own_gpus, cards, driver.dev)
-    pool = _restrict(cards, settings, absence)
+    if step and devices:
+        devices, absence = await anyio.to_thread.run_sync(step.own_gpus, devices, driver.dev)
+    pool = _restrict(devices, settings, absence)
     return Discovery(pool, driver, system["version"], system["cuda_version"])
 
 
@@ -83,31 +83,31 @@ def _find_driver(settings: Settings) -> Driver | None:
     )
 
 
-async def _ask_nvml(driver: Driver) -> tuple[dict[str, Any], list[Card]]:
+async def _ask_nvml(driver: Driver) -> tuple[dict[str, Any], list[Device]]:
     nvml = Nvml(driver.nvml)
     try:
         system = await nvml.start()
-        cards = []
+        devices = []
         for index in range(system["count"]):
-            cards += await _describe(nvml, driver, index)
-        return system, await _link(nvml, cards)
+            devices += await _describe(nvml, driver, index)
+        return system, await _link(nvml, devices)
     finally:
         # While a process has the GPUs open, they cannot be reset nor the driver unloaded.
         await nvml.close()
 
 
-async def _describe(nvml: Nvml, driver: Driver, index: int) -> list[Card]:
+async def _describe(nvml: Nvml, driver: Driver, index: int) -> list[Device]:
     """A GPU, and after it its slices."""
     try:
         facts = await nvml.call("describe", index)
     except NvmlError as error:
-        return [Card(index=index, problem=str(error))]
+        return [Device(index=index, problem=str(error))]
     slices = facts.pop("slices", ())
-    gpu = msgspec.convert({"index": index, **facts}, Card)
+    gpu = msgspec.convert({"index": index, **facts}, Device)
     return [gpu, *(_slice(driver, gpu, each) for each in slices)]
 
 
-def _slice(driver: Driver, parent: Card, facts: dict[str, Any]) -> Card:
+def _slice(driver: Driver, parent: Device, facts: dict[str, Any]) -> Device:
     problem = parent.problem or facts.get("problem")
     instances = facts.get("gpu_instance", -1), facts.get("compute_instance", -1)
     try:
@@ -134,37 +134,39 @@ def _slice(driver: Driver, parent: Card, facts: dict[str, Any]) -> Card:
     )
 
 
-async def _link(nvml: Nvml, cards: list[Card]) -> list[Card]:
-    uuids = {card.index: card.uuid for card in cards if not card.problem and not card.mig}
+async def _link(nvml: Nvml, devices: list[Device]) -> list[Device]:
+    uuids = {
+        device.index: device.uuid for device in devices if not device.problem and not device.mig
+    }
     if len(uuids) < 2:
-        return cards
+        return devices
     try:
         pairs = (await nvml.call("links", list(uuids)))["pairs"]
     except NvmlError as error:
         _log.warning("GPUs will be chosen without regard to their links: %s", error)
-        return cards
-    links: dict[str, dict[str, Link]] = {card.uuid: {} for card in cards}
+        return devices
+    links: dict[str, dict[str, Link]] = {device.uuid: {} for device in devices}
     for one, other, fields in pairs:
         if fields["pcie"] not in list(Pcie):
             fields["pcie"] = None
         link = msgspec.convert(fields, Link)
         links[uuids[one]][uuids[other]] = links[uuids[other]][uuids[one]] = link
-    return [replace(card, links=links[card.uuid]) for card in cards]
+    return [replace(device, links=links[device.uuid]) for device in devices]
 
 
-def _restrict(cards: list[Card], settings: Settings, absence: str) -> Pool:
+def _restrict(devices: list[Device], settings: Settings, absence: str) -> Pool:
     if settings.nvidia_gpu_devices is None:
-        return Pool(cards, absence)
+        return Pool(devices, absence)
     names = settings.nvidia_gpu_devices
     # An index is a whole GPU's, although its slices bear it too.
     slices = [each for each in names if str(each).startswith("MIG-") or ":" in str(each)]
     whole = [each for each in names if each not in slices]
     where = step.title if (step := batch.current_step()) else "NVML's list"
     try:
-        gpus = find_cards([card for card in cards if not card.mig], whole, where)
-        named = find_cards([card for card in cards if card.mig], slices, where)
+        gpus = find_devices([device for device in devices if not device.mig], whole, where)
+        named = find_devices([device for device in devices if device.mig], slices, where)
     except LookupError as problem:
-        remedy = f"Choose among {summarize(cards)}." if cards else absence
+        remedy = f"Choose among {summarize(devices)}." if devices else absence
         raise SettingsError(f"--nvidia-gpu-devices: {problem}\n{remedy}") from None
-    indexes = {card.index for card in gpus}
-    return Pool(card for card in cards if card.index in indexes or card in named)
+    indexes = {device.index for device in gpus}
+    return Pool(device for device in devices if device.index in indexes or device in named)

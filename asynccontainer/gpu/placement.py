@@ -11,7 +11,7 @@ from functools import cache
 from itertools import combinations
 from operator import add, mul
 
-from asynccontainer.gpu.devices import Card, Link, Pcie
+from asynccontainer.gpu.devices import Device, Link, Pcie
 
 # Up to this many, every set is tried.
 _MOST_CARDS = 16
@@ -23,7 +23,7 @@ _NEARNESS = {level: 2 * steps for steps, level in enumerate(reversed(Pcie))}
 _NO_LINK = Link()
 
 
-def best_set(free: Sequence[Card], count: int) -> list[Card]:
+def best_set(free: Sequence[Device], count: int) -> list[Device]:
     """`count` of the cards, in their order."""
     if count >= len(free):
         return list(free)
@@ -32,16 +32,16 @@ def best_set(free: Sequence[Card], count: int) -> list[Card]:
         scores[one][other] = scores[other][one] = _score(free[one], free[other])
     if count == 1:
         return [free[min(range(len(free)), key=lambda one: sum(scores[one]))]]
-    cards = list(free)
-    while len(cards) > max(count, _MOST_CARDS):
-        worst = min(reversed(range(len(cards))), key=lambda one: sum(scores[one]))
-        del cards[worst], scores[worst]
+    devices = list(free)
+    while len(devices) > max(count, _MOST_CARDS):
+        worst = min(reversed(range(len(devices))), key=lambda one: sum(scores[one]))
+        del devices[worst], scores[worst]
         for row in scores:
             del row[worst]
-    return cards if len(cards) == count else [cards[one] for one in _search(scores, count)]
+    return devices if len(devices) == count else [devices[one] for one in _search(scores, count)]
 
 
-def _score(one: Card, other: Card) -> int:
+def _score(one: Device, other: Device) -> int:
     link = one.links.get(other.uuid, _NO_LINK)
     return (
         _ALIKE * (one.name == other.name)
@@ -84,27 +84,27 @@ def _search(scores: list[list[int]], count: int) -> list[int]:
             differing = mask ^ winner
             if value > most or mask & differing & -differing:  # The lowest that only one has.
                 most, winner = value, mask
-    return [card for card in range(len(scores)) if winner >> card & 1]
+    return [device for device in range(len(scores)) if winner >> device & 1]
 
 
-def _values(scores: list[list[int]], spared: list[int], cards: range) -> list[int]:
+def _values(scores: list[list[int]], spared: list[int], devices: range) -> list[int]:
     """The value of each set of these cards, by its mask."""
     values = [0]
-    for card in cards:
-        gains = [spared[card]]
-        for other in range(cards.start, card):
-            link = _OWN * scores[card][other]
+    for device in devices:
+        gains = [spared[device]]
+        for other in range(devices.start, device):
+            link = _OWN * scores[device][other]
             gains += [gain + link for gain in gains]
         values += list(map(add, values, gains))
     return values
 
 
 @cache
-def _tails(cards: int) -> tuple[list[int], list[int]]:
+def _tails(devices: int) -> tuple[list[int], list[int]]:
     """Their masks, by size and then index. And for each card, a 1 in each tail that has it."""
-    sets = (each for size in range(cards + 1) for each in combinations(range(cards), size))
-    masks = [sum(1 << card for card in each) for each in sets]
-    return masks, [_pack([mask >> card & 1 for mask in masks]) for card in range(cards)]
+    sets = (each for size in range(devices + 1) for each in combinations(range(devices), size))
+    masks = [sum(1 << device for device in each) for each in sets]
+    return masks, [_pack([mask >> device & 1 for mask in masks]) for device in range(devices)]
 
 
 def _pack(values: list[int]) -> int:

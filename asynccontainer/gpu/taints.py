@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from asynccontainer.gpu.devices import Card
-from asynccontainer.gpu.health.monitor import Report
-from asynccontainer.gpu.leases.records import Mark, MarkKey
+from asynccontainer.gpu.devices import Device
+from asynccontainer.gpu.health.monitor import HealthReport
+from asynccontainer.gpu.leases.records import Taint, TaintKey
 
 # They end one program, and the GPU needs no reset: RESTART_APP in NVIDIA's Xid catalog, less the
 # memory error 94, and those that NVIDIA's device plugin passes over.
@@ -30,7 +30,7 @@ _MEANINGS = {
 }
 
 
-def fault_in(report: Report) -> str | None:
+def fault_in(report: HealthReport) -> str | None:
     if report.xid is not None and report.xid not in _APPLICATION_XIDS | _HARMLESS_XIDS:
         meaning = _MEANINGS.get(report.xid)
         return f"Xid {report.xid}: {meaning}" if meaning else f"Xid {report.xid}"
@@ -39,9 +39,9 @@ def fault_in(report: Report) -> str | None:
     return "GPU is lost" if report.lost else None
 
 
-def whole(card: Card) -> str:
+def whole(device: Device) -> str:
     """The UUID of the GPU that it is, or is a slice of."""
-    return card.mig.parent if card.mig else card.uuid
+    return device.mig.parent if device.mig else device.uuid
 
 
 class Taints:
@@ -57,13 +57,13 @@ class Taints:
         }
         self._stamps: dict[str, dict[str, int]] = state.setdefault("stamps", {})
         # What the lease directory should hold for this user.
-        self.of_user: dict[MarkKey, Mark] = {}
-        self._of_root: dict[MarkKey, Mark] = {}
+        self.of_user: dict[TaintKey, Taint] = {}
+        self._of_root: dict[TaintKey, Taint] = {}
         for kind, own in self._own.items():
             stamps = self._stamps.get(kind, {})
             for uuid in own.keys() | stamps.keys():
                 cause = "drained" if kind == "drain" and uuid in own else own.get(uuid)
-                self.of_user[MarkKey(uuid, kind)] = Mark(cause, stamps.get(uuid, 0))
+                self.of_user[TaintKey(uuid, kind)] = Taint(cause, stamps.get(uuid, 0))
 
     def fault(self, *uuids: str) -> str | None:
         return _cause(self.of_user, "fault", uuids) or _cause(self._of_root, "fault", uuids)
@@ -88,20 +88,20 @@ class Taints:
         if known and (known.startswith("Xid") or not fault.startswith("Xid")):
             return False
         self._own["fault"][uuid] = fault
-        self._stamp(MarkKey(uuid, "fault"), fault)
+        self._stamp(TaintKey(uuid, "fault"), fault)
         return True
 
     def drain(self, uuid: str) -> None:
         self._own["drain"][uuid] = True
-        self._stamp(MarkKey(uuid, "drain"), "drained")
+        self._stamp(TaintKey(uuid, "drain"), "drained")
 
     def clear(self, uuid: str) -> None:
         for kind, own in self._own.items():
             if _cause(self.of_user, kind, (uuid,)):
                 own.pop(uuid, None)
-                self._stamp(MarkKey(uuid, kind), None)
+                self._stamp(TaintKey(uuid, kind), None)
 
-    def learn(self, key: MarkKey, mark: Mark, *, is_users: bool) -> bool:
+    def learn(self, key: TaintKey, mark: Taint, *, is_users: bool) -> bool:
         """Take in a mark from the lease directory, this user's or root's. True if it is news."""
         marks = self.of_user if is_users else self._of_root
         if key in marks and marks[key].stamp >= mark.stamp:
@@ -112,17 +112,17 @@ class Taints:
         return True
 
     @property
-    def roots_keys(self) -> set[MarkKey]:
+    def roots_keys(self) -> set[TaintKey]:
         """The marks of root's that are in force."""
         return {key for key, mark in self._of_root.items() if mark.cause}
 
-    def _stamp(self, key: MarkKey, cause: str | None) -> None:
+    def _stamp(self, key: TaintKey, cause: str | None) -> None:
         last = self.of_user.get(key)
         stamp = max(time.time_ns(), last.stamp + 1 if last else 0)  # The clock may step back.
-        self.of_user[key] = Mark(cause, stamp)
+        self.of_user[key] = Taint(cause, stamp)
         self._stamps.setdefault(key.kind, {})[key.uuid] = stamp
 
 
-def _cause(marks: Mapping[MarkKey, Mark], kind: str, uuids: tuple[str, ...]) -> str | None:
-    found = (marks.get(MarkKey(uuid, kind)) for uuid in uuids) if marks else ()
+def _cause(marks: Mapping[TaintKey, Taint], kind: str, uuids: tuple[str, ...]) -> str | None:
+    found = (marks.get(TaintKey(uuid, kind)) for uuid in uuids) if marks else ()
     return next((mark.cause for mark in found if mark and mark.cause), None)

@@ -8,8 +8,8 @@ import pytest
 
 from asynccontainer.errors import Error, HostError
 from tests.gpu.harness import admitted, ask, hold, pool, workload
+from tests.gpu.leases.test_leases import full_disk
 from tests.gpu.test_acceptance import accepted, granted
-from tests.gpu.test_leases import full_disk
 
 
 @pytest.mark.parametrize("fault", ["crash", "version_mismatch", "driver_not_loaded"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from asynccontainer.errors import Error
-from asynccontainer.gpu.devices import Card
+from asynccontainer.gpu.devices import Device
 from asynccontainer.isolators.cgroups import cpuset, dmem
 from asynccontainer.isolators.gpu import limits
 from asynccontainer.linux.cgroups import find_hierarchies
@@ -56,12 +56,12 @@ async def test_a_node_that_containers_may_not_use_is_refused(site, driver, monke
 
 def test_a_cards_node_is_the_stated_one_or_that_of_its_cpus_or_the_only_one():
     host = {0: cpuset.parse_list("0-1,4\n"), 1: cpuset.parse_list("2-3\n"), 2: set()}
-    assert limits.nodes_of(Card(index=0, numa_node=1), host) == {1}
-    assert limits.nodes_of(Card(index=0, cpus=(4,)), host) == {0}
-    assert limits.nodes_of(Card(index=0, numa_node=2, cpus=(3,)), host) == {1}
-    assert limits.nodes_of(Card(index=0), {0: {0}}) == {0}
+    assert limits.nodes_of(Device(index=0, numa_node=1), host) == {1}
+    assert limits.nodes_of(Device(index=0, cpus=(4,)), host) == {0}
+    assert limits.nodes_of(Device(index=0, numa_node=2, cpus=(3,)), host) == {1}
+    assert limits.nodes_of(Device(index=0), {0: {0}}) == {0}
     with pytest.raises(Error, match="does not say on which NUMA node GPU 0 is"):
-        limits.nodes_of(Card(index=0), host)
+        limits.nodes_of(Device(index=0), host)
 
 
 async def test_a_memory_cap_is_refused_where_nothing_would_enforce_it(site, driver):

@@ -28,12 +28,17 @@ def driver(tmp_path):
 
 async def discovered(driver, **settings):
     given = sources.gather({"nvidia_driver_root": driver.root, **settings})
-    return (await discover(Settings.parse(given))).pool.cards
+    return (await discover(Settings.parse(given))).pool.devices
 
 
 async def test_slices_are_found_past_a_gap_and_a_parent_that_hides_its_memory(driver):
     parent, small, large, plain = await discovered(driver)
-    assert [card.grantable for card in (parent, small, large, plain)] == [False, True, True, True]
+    assert [device.grantable for device in (parent, small, large, plain)] == [
+        False,
+        True,
+        True,
+        True,
+    ]
     assert (parent.problem, large.label, large.minor, large.memory) == (None, "0:2", 2, 40 * GIB)
     assert large.mig == Slice(
         parent=PARENT.uuid,
@@ -66,7 +71,9 @@ async def test_the_parent_is_never_granted_but_its_slices_and_the_plain_gpu_are(
     ids=["index", "parent", "slice", "label"],
 )
 async def test_the_pool_can_be_restricted_to_a_parent_or_a_slice(driver, devices, labels):
-    assert [card.label for card in await discovered(driver, nvidia_gpu_devices=devices)] == labels
+    assert [
+        device.label for device in await discovered(driver, nvidia_gpu_devices=devices)
+    ] == labels
 
 
 async def test_restricting_the_pool_to_an_unknown_slice_lists_the_slices(driver):
@@ -84,7 +91,7 @@ async def test_a_slice_without_its_capabilities_spoils_no_other(driver):
 
 async def test_a_gpu_whose_mig_mode_is_unknown_is_not_granted(driver):
     driver.configure([MockGpu(faults={"mig": "unknown"})])
-    assert [card.grantable for card in await discovered(driver)] == [False]
+    assert [device.grantable for device in await discovered(driver)] == [False]
 
 
 @pytest.mark.needs_root("only root can make the stand-in's nodes")

@@ -8,7 +8,7 @@ import pytest
 from asynccontainer.gpu.devices import Link, Pcie
 from asynccontainer.gpu.discovery import discover
 from asynccontainer.gpu.nvml.client import Nvml, NvmlError
-from asynccontainer.gpu.nvml.samples import GpuProcess, Sample, sample
+from asynccontainer.gpu.nvml.sampler import GpuProcess, Sample, sample
 from asynccontainer.settings import Settings, sources
 from tests.gpu.harness import nvml_helpers
 from tests.support.driver import GIB, MockGpu, MockSlice, StandInProcess
@@ -38,7 +38,7 @@ async def test_discovery_gives_each_cards_place_links_and_kind(driver):
         ]
     )
     found = await discovered(driver)
-    a, b, c, d, plain = found.pool.cards
+    a, b, c, d, plain = found.pool.devices
     assert found.cuda_version == "12.10"
     assert (a.bus_id, a.brand, a.compute_capability) == ("0000:1a:00.0", "nvidia", (8, 6))
     assert (d.numa_node, d.cpus, d.brand) == (1, (2, 70), "geforcertx")
@@ -58,8 +58,8 @@ async def test_a_helper_that_is_killed_costs_the_pool_no_gpu(driver, monkeypatch
         return await exchange(self, call)
 
     monkeypatch.setattr(Nvml, "_exchange", kill_at_each_first_call)
-    cards = (await discovered(driver)).pool.cards
-    assert [card.uuid for card in cards if card.grantable and card.links] == driver.uuids
+    devices = (await discovered(driver)).pool.devices
+    assert [device.uuid for device in devices if device.grantable and device.links] == driver.uuids
 
 
 async def test_a_sample_follows_memory_load_and_processes(driver, nvml):

@@ -11,8 +11,8 @@ from tests.support.driver import MockGpu
 from tests.support.topologies import cube_mesh, random_cards, switched
 
 
-def quality(cards):
-    pairs = [(one, other, one.links[other.uuid]) for one, other in combinations(cards, 2)]
+def quality(devices):
+    pairs = [(one, other, one.links[other.uuid]) for one, other in combinations(devices, 2)]
     return (
         sum(one.name == other.name for one, other, _ in pairs),
         sum(link.nvlinks for *_, link in pairs),
@@ -22,7 +22,7 @@ def quality(cards):
 
 def brute_force(free, count):
     def merit(chosen):
-        return quality(chosen), quality([card for card in free if card not in chosen])
+        return quality(chosen), quality([device for device in free if device not in chosen])
 
     return list(max(combinations(free, count), key=merit))
 
@@ -30,22 +30,22 @@ def brute_force(free, count):
 @pytest.mark.parametrize("seed", range(40))
 def test_the_choice_among_eight_is_that_of_brute_force(seed):
     dice = random.Random(seed)
-    cards = dice.choice([cube_mesh(), switched(8), *[random_cards(dice, 8)] * 3])
-    for free in (cards, [card for card in cards if dice.random() < 0.7]):
+    devices = dice.choice([cube_mesh(), switched(8), *[random_cards(dice, 8)] * 3])
+    for free in (devices, [device for device in devices if dice.random() < 0.7]):
         for count in range(1, len(free) + 1):
             assert best_set(free, count) == brute_force(free, count)
 
 
 @pytest.mark.parametrize("count", [2, 3, 14, 15])
 def test_the_choice_among_sixteen_is_too(count):
-    cards = random_cards(random.Random(count), 16)
-    assert best_set(cards, count) == brute_force(cards, count)
+    devices = random_cards(random.Random(count), 16)
+    assert best_set(devices, count) == brute_force(devices, count)
 
 
 @pytest.mark.parametrize("count", [1, 8, 16, 20, 39])
 def test_a_larger_pool_gives_as_many_as_were_asked_for(count):
     chosen = best_set(random_cards(random.Random(count), 40), count)
-    assert len({card.uuid for card in chosen}) == len(chosen) == count
+    assert len({device.uuid for device in chosen}) == len(chosen) == count
 
 
 async def indexes(isolator, driver, request):

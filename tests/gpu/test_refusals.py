@@ -3,7 +3,7 @@
 import pytest
 
 from asynccontainer import Containerizer, SpecError
-from asynccontainer.gpu.devices import Card
+from asynccontainer.gpu.devices import Device
 from asynccontainer.gpu.pool import Pool
 from asynccontainer.spec import parse_spec
 from tests.support.driver import make_driver
@@ -25,7 +25,7 @@ async def test_a_bad_share_lists_the_pool(site, gpus):
 
 def test_mps_passes_over_a_card_that_would_ignore_its_limits():
     old, new = (
-        Card(index=index, uuid=f"GPU-{index}", minor=index, memory=1, compute_capability=version)
+        Device(index=index, uuid=f"GPU-{index}", minor=index, memory=1, compute_capability=version)
         for index, version in enumerate([(6, 1), (9, 0)])
     )
     request = parse_spec(sh("true", resources={"gpus": {"share": 0.5, "mps": True}}))

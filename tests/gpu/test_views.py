@@ -110,7 +110,7 @@ async def test_one_round_goes_on_past_a_card_that_does_not_answer(driver, fault)
     found = await discover(Settings.parse(sources.gather({"nvidia_driver_root": driver.root})))
     driver.occupy(1, utilization=30)
     driver.fail(0, load=fault)
-    readings = await Sampler().read(found.driver.nvml, found.pool.cards, patience=100)
+    readings = await Sampler().read(found.driver.nvml, found.pool.devices, patience=100)
     assert {uuid: each.utilization for uuid, each in readings.items()} == {driver.uuids[1]: 30}
 
 

@@ -26,7 +26,7 @@ print(count.value, *(cuda.cuMemAlloc_v2(byref(c_uint64()), size) for size in siz
 
 
 @pytest.fixture
-def card(site, pool):
+def device(site, pool):
     listed = json.loads(site.cli("gpus", "--json").stdout)
     whole = [gpu for gpu in listed if gpu["uuid"] in pool and gpu["uuid"].startswith("GPU-")]
     if not whole or not whole[0]["memory"]:
@@ -34,33 +34,33 @@ def card(site, pool):
     return whole[0]
 
 
-def probe(site, card, **request):
+def probe(site, device, **request):
     """Allocates a little, then half of the card."""
-    sizes = str(1 << 20), str(card["memory"] // 2)
-    spec = python(PROBE, *sizes, gpus={"devices": [card["uuid"]], **request})
+    sizes = str(1 << 20), str(device["memory"] // 2)
+    spec = python(PROBE, *sizes, gpus={"devices": [device["uuid"]], **request})
     return [int(word) for word in output(site, spec).split()]
 
 
-def test_mps_holds_a_client_to_its_share(site, card):
-    everything, *unlimited = probe(site, card, share=0.25)
-    part, *limited = probe(site, card, share=0.25, mps=True)
+def test_mps_holds_a_client_to_its_share(site, device):
+    everything, *unlimited = probe(site, device, share=0.25)
+    part, *limited = probe(site, device, share=0.25, mps=True)
     assert (unlimited, limited) == ([0, 0], [0, OUT_OF_MEMORY])
     assert part < everything / 2
 
 
 @pytest.mark.needs_root("systemd delegates dmem to no user")
-def test_dmem_refuses_memory_beyond_the_cap(site, card):
+def test_dmem_refuses_memory_beyond_the_cap(site, device):
     lists = [Path(each.top, "dmem.capacity") for each in find_hierarchies()]
     if not any(each.exists() and dmem.regions(each.read_text()) for each in lists):
         pytest.skip("this host's dmem controller knows no NVIDIA GPU")
-    assert probe(site, card, memory=card["memory"] // 4)[1:] == [0, OUT_OF_MEMORY]
+    assert probe(site, device, memory=device["memory"] // 4)[1:] == [0, OUT_OF_MEMORY]
 
 
 @pytest.mark.needs_root("a user seldom has the cpuset controller")
-def test_affinity_gives_cpus_that_sysfs_calls_local_to_the_gpu(site, card):
+def test_affinity_gives_cpus_that_sysfs_calls_local_to_the_gpu(site, device):
     script = """nvidia-smi --query-gpu=pci.bus_id --format=csv,noheader
         grep Cpus_allowed_list /proc/self/status"""
-    gpus = {"devices": [card["uuid"]], "cpu_affinity": True}
+    gpus = {"devices": [device["uuid"]], "cpu_affinity": True}
     bus, _, cpus = output(
         site, {"command": ["sh", "-c", script], "resources": {"gpus": gpus}}
     ).split()

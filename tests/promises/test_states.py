@@ -49,7 +49,7 @@ async def test_a_saved_state_opens_whole_after_a_reboot(team, folder):
     team.config.touch()
     restore(folder, team)
     [lease] = team.path.glob("leases/*.json")
-    assert msgspec.json.decode(lease.read_bytes(), type=records.Record).share == "1/2"
+    assert msgspec.json.decode(lease.read_bytes(), type=records.LeaseRecord).share == "1/2"
 
     # The agent that this starts has its other settings from the directory.
     async with connect(state_dir=team.state_dir) as engine:

@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from asynccontainer.gpu.devices import Card, Link, Pcie
+from asynccontainer.gpu.devices import Device, Link, Pcie
 
 
 def random_cards(dice, count):
@@ -42,6 +42,8 @@ def _cards(names, link):
     for one, other in combinations(range(len(names)), 2):
         links[one][f"GPU-{other}"] = links[other][f"GPU-{one}"] = link(one, other)
     return [
-        Card(index=at, uuid=f"GPU-{at}", name=name, numa_node=2 * at // len(names), links=links[at])
+        Device(
+            index=at, uuid=f"GPU-{at}", name=name, numa_node=2 * at // len(names), links=links[at]
+        )
         for at, name in enumerate(names)
     ]

@@ -17,7 +17,7 @@ from asynccontainer.linux.paths import open_in_root, open_plainly
 _MAX_STEPS = 256
 
 
-class Found(NamedTuple):
+class RootEntry(NamedTuple):
     path: str  # With no link in it.
     status: os.stat_result
     layers: Sequence[str]  # Those that make it up, topmost first.
@@ -28,10 +28,10 @@ class LayeredRoot:
         """`layers` has the lowest first. With a `member`, only what it may read is there."""
         self._principal = principal
         with _opened(layers[-1], "/", principal) as top:
-            self._top = Found("/", os.fstat(top), layers[::-1])
-        self._known: dict[str, Found | None] = {}
+            self._top = RootEntry("/", os.fstat(top), layers[::-1])
+        self._known: dict[str, RootEntry | None] = {}
 
-    def find(self, path: str) -> Found | None:
+    def find(self, path: str) -> RootEntry | None:
         trail, names = [self._top], path.split("/")[::-1]
         for _ in range(_MAX_STEPS):
             if not names:
@@ -52,7 +52,7 @@ class LayeredRoot:
                 trail = trail[:1] if target.startswith("/") else trail
         return None
 
-    def file(self, path: str) -> Found | None:
+    def file(self, path: str) -> RootEntry | None:
         found = self.find(path)
         return found if found and stat.S_ISREG(found.status.st_mode) else None
 
@@ -69,7 +69,7 @@ class LayeredRoot:
         return sorted(names)
 
     @contextmanager
-    def open(self, found: Found) -> Iterator[BinaryIO]:
+    def open(self, found: RootEntry) -> Iterator[BinaryIO]:
         with _opened(found.layers[0], found.path, self._principal) as handle:
             # Looked at before it is opened, since opening a device or a FIFO has effects.
             if not stat.S_ISREG(os.fstat(handle).st_mode):
@@ -87,14 +87,14 @@ class LayeredRoot:
             return file.read(found.status.st_size) if found.status.st_size <= limit else None
         return None
 
-    def _child(self, folder: Found, name: str) -> Found | None:
+    def _child(self, folder: RootEntry, name: str) -> RootEntry | None:
         path = os.path.join(folder.path, name)
         if path not in self._known:
             self._known[path] = _look_up(path, folder.layers, self._principal)
         return self._known[path]
 
 
-def _look_up(path: str, layers: Sequence[str], principal: Principal) -> Found | None:
+def _look_up(path: str, layers: Sequence[str], principal: Principal) -> RootEntry | None:
     parts: list[tuple[str, os.stat_result]] = []
     for layer in layers:
         with suppress(OSError), _opened(layer, path, principal) as handle:
@@ -105,7 +105,7 @@ def _look_up(path: str, layers: Sequence[str], principal: Principal) -> Found | 
                 parts.append((layer, status))
             if not is_folder or _is_opaque(handle):
                 break
-    return Found(path, parts[0][1], [layer for layer, _ in parts]) if parts else None
+    return RootEntry(path, parts[0][1], [layer for layer, _ in parts]) if parts else None
 
 
 def _is_opaque(folder: int) -> bool:

@@ -27,7 +27,7 @@ _HWCAPS_TAG = 1
 _MAX_TEXT = 4 << 20
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     name: bytes
     path: bytes
     flags: int
@@ -35,9 +35,9 @@ class Entry(NamedTuple):
     hwcap: int = 0
 
 
-def merged(cache: bytes, first: Sequence[Entry]) -> bytes:
+def merged(cache: bytes, first: Sequence[CacheEntry]) -> bytes:
     """`cache` with `first` in place of its entries of those names. A broken one counts as empty."""
-    entries: list[Entry] = []
+    entries: list[CacheEntry] = []
     hwcaps: list[bytes] = []
     with suppress(ValueError, struct.error):
         entries, hwcaps = _parse(cache)
@@ -47,13 +47,13 @@ def merged(cache: bytes, first: Sequence[Entry]) -> bytes:
     return _serialize(sorted([*first, *kept], key=_rank, reverse=True), hwcaps)
 
 
-def _rank(entry: Entry) -> list[int]:
+def _rank(entry: CacheEntry) -> list[int]:
     """The loader compares runs of digits as numbers, and ranks them above other characters."""
     parts = re.findall(rb"\d{1,9}|\D", entry.name)
     return [256 + int(part) if part.isdigit() else part[0] for part in parts]
 
 
-def _parse(cache: bytes) -> tuple[list[Entry], list[bytes]]:
+def _parse(cache: bytes) -> tuple[list[CacheEntry], list[bytes]]:
     """The entries, and the names of the glibc-hwcaps folders to which some of them refer."""
     start, room = 0, _MAX_TEXT
     if cache.startswith(_OLD_MAGIC):
@@ -72,7 +72,7 @@ def _parse(cache: bytes) -> tuple[list[Entry], list[bytes]]:
         return found
 
     entries = [
-        Entry(text(name), text(path), flags, kernel, hwcap)
+        CacheEntry(text(name), text(path), flags, kernel, hwcap)
         for flags, name, path, kernel, hwcap in _ENTRY.iter_unpack(table)
     ]
     hwcaps: list[bytes] = []
@@ -90,7 +90,7 @@ def _hwcaps_offsets(cache: bytes, extensions: int) -> Iterable[int]:
     return ()
 
 
-def _serialize(entries: Sequence[Entry], hwcaps: Sequence[bytes]) -> bytes:
+def _serialize(entries: Sequence[CacheEntry], hwcaps: Sequence[bytes]) -> bytes:
     start, texts = _HEADER.size + len(entries) * _ENTRY.size, bytearray()
 
     def add(text: bytes) -> int:

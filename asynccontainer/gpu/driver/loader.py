@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from asynccontainer.gpu.driver import compat, ld_cache
-from asynccontainer.gpu.driver.layered_root import Found, LayeredRoot
+from asynccontainer.gpu.driver.layered_root import LayeredRoot, RootEntry
 from asynccontainer.gpu.driver.volume import TARGET
 from asynccontainer.linux.libc import MACHINE
 from asynccontainer.runtime.plan import File, Mount
@@ -39,7 +39,7 @@ def loader_files(root: LayeredRoot, volume: Path, forward: compat.Compat | None)
         (f"{TARGET}/lib", os.listdir(volume / "lib"), ld_cache.FLAGS_32),
     ]
     entries = [
-        ld_cache.Entry(os.fsencode(name), os.fsencode(f"{folder}/{name}"), flags)
+        ld_cache.CacheEntry(os.fsencode(name), os.fsencode(f"{folder}/{name}"), flags)
         for folder, names, flags in libraries
         for name in names
     ]
@@ -81,14 +81,14 @@ def _stem(name: str) -> str:
     return name.partition(".so")[0]
 
 
-def _libraries(root: LayeredRoot, starts: tuple[str, ...]) -> Iterator[Found]:
+def _libraries(root: LayeredRoot, starts: tuple[str, ...]) -> Iterator[RootEntry]:
     for folder in sorted({found.path for found in map(root.find, _FOLDERS) if found}):
         for name in root.names(folder):
             if name.startswith(starts) and (found := root.file(f"{folder}/{name}")):
                 yield found
 
 
-def _is_stale(root: LayeredRoot, found: Found, ours: Path) -> bool:
+def _is_stale(root: LayeredRoot, found: RootEntry, ours: Path) -> bool:
     if (os.path.basename(found.path), found.status.st_size) == (ours.name, ours.stat().st_size):
         return False
     with suppress(OSError), root.open(found) as file:

@@ -1,14 +1,20 @@
 """The device nodes of NVIDIA GPUs."""
 
+import logging
 import os
+import re
 import stat
-from collections.abc import Collection, Iterable, Mapping
+import subprocess
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+import anyio.to_thread
+
 from asynccontainer.errors import HostError
-from asynccontainer.gpu.devices import Card
-from asynccontainer.gpu.mig import capability_files
+from asynccontainer.gpu.devices import Device
+from asynccontainer.gpu.driver.files import Driver
 from asynccontainer.runtime.plan import Node
 
 NVIDIA_MAJOR = 195
@@ -63,25 +69,25 @@ def container_nodes(dev: Path, minors: Iterable[int], capabilities: Collection[s
     return nodes if os.geteuid() == 0 else _bindable(dev, nodes)
 
 
-def missing_nodes(root: Path, dev: Path, cards: Iterable[Card]) -> dict[str, HostError]:
+def missing_nodes(root: Path, dev: Path, devices: Iterable[Device]) -> dict[str, HostError]:
     """By UUID, why this user cannot give a container the card's own nodes."""
     missing = {}
-    for card in cards:
+    for device in devices:
         try:
-            slice_nodes(root, dev, [card])
+            slice_nodes(root, dev, [device])
             if os.geteuid():
-                container_nodes(dev, [card.minor], ())
+                container_nodes(dev, [device.minor], ())
         except HostError as error:
-            missing[card.uuid] = error
+            missing[device.uuid] = error
     return missing
 
 
-def slice_nodes(root: Path, dev: Path, cards: Iterable[Card]) -> list[Node]:
+def slice_nodes(root: Path, dev: Path, devices: Iterable[Device]) -> list[Node]:
     """The capability nodes of the MIG slices among these cards. `root` is the driver's."""
     nodes = {}  # Compute instances of one GPU instance share its node.
-    for card in cards:
-        if mig := card.mig:
-            files = capability_files(root, card.minor, mig.gpu_instance, mig.compute_instance)
+    for device in devices:
+        if mig := device.mig:
+            files = capability_files(root, device.minor, mig.gpu_instance, mig.compute_instance)
             for file, minor in zip(files, mig.capability_minors, strict=True):
                 nodes[minor] = _capability_node(dev, minor, file)
     return list(nodes.values())
@@ -151,3 +157,93 @@ def _parse_drivers(table: bytes) -> Mapping[int, str]:
     section = table.decode().partition("\n\n")[0]
     rows = (line.split(maxsplit=1) for line in section.splitlines()[1:])
     return {int(major): name for major, name in rows}
+
+
+_CAPABILITIES = "proc/driver/nvidia/capabilities"
+
+
+def capability_files(root: Path, minor: int, gpu_instance: int, compute: int) -> tuple[Path, Path]:
+    """Those of the GPU instance and of the compute instance. `minor` is the parent's."""
+    top = root if (root / _CAPABILITIES).is_dir() else Path("/")
+    instance = top / _CAPABILITIES / f"gpu{minor}/mig/gi{gpu_instance}"
+    return instance / "access", instance / f"ci{compute}/access"
+
+
+def capability_minor(file: Path) -> int:
+    """Raises LookupError."""
+    try:
+        found = re.search(rb"^DeviceFileMinor: *([0-9]+)$", file.read_bytes(), re.MULTILINE)
+    except OSError as error:
+        raise LookupError(f"cannot read {file}: {error.strerror}") from None
+    if found is None:
+        raise LookupError(f"{file} has no DeviceFileMinor")
+    return int(found[1])
+
+
+def drm_nodes(dev: Path, devices: Iterable[Device], capabilities: Set[str]) -> Iterator[Node]:
+    if capabilities.isdisjoint(("graphics", "display")):
+        return
+    # A slice gets none, since they would reach its whole parent.
+    for bus_id in (device.bus_id for device in devices if device.bus_id and not device.mig):
+        for name in _drm_names(dev, bus_id):
+            with suppress(OSError):
+                found = (source := dev / "dri" / name).stat()
+                if stat.S_ISCHR(found.st_mode):
+                    major, minor = os.major(found.st_rdev), os.minor(found.st_rdev)
+                    yield Node(
+                        path=f"/dev/dri/{name}", major=major, minor=minor, source=str(source)
+                    )
+
+
+def _drm_names(dev: Path, bus_id: str) -> list[str]:
+    names = set()
+    with suppress(OSError):
+        names.update(os.listdir(f"/sys/bus/pci/devices/{bus_id}/drm"))
+    for kind in () if names else ("card", "render"):
+        with suppress(OSError):
+            names.add((dev / f"dri/by-path/pci-{bus_id}-{kind}").readlink().name)
+    return sorted(name for name in names if name.startswith(("card", "renderD")))
+
+
+_log = logging.getLogger(__name__)
+_MODPROBE_SECONDS = 20
+
+
+async def ensure_uvm(driver: Driver) -> None:
+    """A failure is no error: root's containers get nodes of their own, and NVML needs none."""
+    if not _has_uvm(driver):
+        await anyio.to_thread.run_sync(_make_uvm, driver, abandon_on_cancel=True)
+
+
+def _has_uvm(driver: Driver) -> bool:
+    major = uvm_major(dev := driver.dev)
+    return major is not None and all(
+        is_current(f"{dev}/{name}", major, minor) for name, minor in UVM_NODES.items()
+    )
+
+
+def _make_uvm(driver: Driver) -> None:
+    is_root = os.geteuid() == 0
+    # It loads the module too, and being setuid it works for any user.
+    if (uvm_major(driver.dev) is None or not is_root) and (
+        program := driver.program("nvidia-modprobe")
+    ):
+        try:
+            subprocess.run(
+                [program, "-u", "-c", "0"],
+                env={},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_MODPROBE_SECONDS,
+                check=True,
+            )
+        except (OSError, subprocess.SubprocessError) as error:
+            _log.warning("CUDA needs the nvidia-uvm module, which did not load: %s", error)
+    if is_root and (major := uvm_major(driver.dev)) is not None:
+        for name, minor in UVM_NODES.items():
+            if not is_current(path := driver.dev / name, major, minor):
+                with suppress(OSError):
+                    path.unlink(missing_ok=True)
+                    os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
+                    path.chmod(0o666)

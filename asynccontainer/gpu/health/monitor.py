@@ -18,7 +18,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 60
 _STEADY_SECONDS = 30
 
 
-class Report(msgspec.Struct):
+class HealthReport(msgspec.Struct):
     """One piece of news about one whole GPU."""
 
     gpu: str
@@ -41,7 +41,7 @@ class HealthMonitor:
         gpus: Mapping[str, list[str]],
         *,
         looks_for_strangers: bool,
-        on_report: Callable[[Report], None],
+        on_report: Callable[[HealthReport], None],
         on_late: Callable[[], None],
     ) -> None:
         self.gpus = gpus
@@ -116,7 +116,7 @@ class HealthMonitor:
             with anyio.fail_after(client.CALL_DEADLINE):
                 line = await helper.stdout.readline()
             while line:
-                report = msgspec.json.decode(line, type=Report)
+                report = msgspec.json.decode(line, type=HealthReport)
                 self._on_report(report)
                 if report.strangers is not None:
                     self._settle([report.gpu])

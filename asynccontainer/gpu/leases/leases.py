@@ -18,7 +18,14 @@ from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.leases import records
 from asynccontainer.gpu.leases.directory import LeaseDirectory, trusted_uids
 from asynccontainer.gpu.leases.reader import Lease, LeaseReader
-from asynccontainer.gpu.leases.records import Key, Mark, Record, read_own, remove_file, write_file
+from asynccontainer.gpu.leases.records import (
+    LeaseKey,
+    LeaseRecord,
+    Taint,
+    read_own,
+    remove_file,
+    write_file,
+)
 from asynccontainer.gpu.shares import Holding, Portion, add_up
 from asynccontainer.gpu.taints import Taints
 from asynccontainer.linux.process import Identity, identify
@@ -60,7 +67,7 @@ class Leases:
         self._poll: asyncio.TimerHandle | None = None
         self._last_warning = ""
         # With None, it is kept from this engine's own queue alone.
-        self._ours: dict[Key, Record | None] = {}
+        self._ours: dict[LeaseKey, LeaseRecord | None] = {}
         self._our_holdings: dict[str, Holding] = {}
         self._theirs: list[tuple[Lease, Holding]] = []
         # By UUID, how much is held by those whom this engine waits for, as of the last event.
@@ -144,7 +151,7 @@ class Leases:
                 return []
             self._our_holdings[container] = holding
             try:
-                self._write(folder, container, uuids, Record.whole(self._process, None))
+                self._write(folder, container, uuids, LeaseRecord.whole(self._process, None))
                 self._read(folder)
             except (Error, OSError):
                 self._remove(folder, container)
@@ -158,7 +165,7 @@ class Leases:
 
     def tie(self, container: str, uuids: Sequence[str], pid: int, shim: int | None = None) -> None:
         """Make the lease last as long as the container's pid 1, even if this engine dies."""
-        record = Record.whole(self._process, identify(pid), _identify_if_alive(shim))
+        record = LeaseRecord.whole(self._process, identify(pid), _identify_if_alive(shim))
         with self._opened() as folder:
             self._write(folder, container, uuids, record)
             self._read(folder)
@@ -171,17 +178,17 @@ class Leases:
         if self._clashes(container, uuids, lambda lease: self._binds(lease) and lease.has_started):
             raise HostError("another engine started a container on its GPU first")
 
-    def left_behind(self) -> dict[Key, Record | None]:
+    def left_behind(self) -> dict[LeaseKey, LeaseRecord | None]:
         """The leases of this engine's last run, each with its record if that can be read."""
-        found: dict[Key, Record | None] = {}
+        found: dict[LeaseKey, LeaseRecord | None] = {}
         try:
             for _path, folder in self._places.readable():
                 if os.fstat(folder).st_uid not in trusted_uids():
                     continue
                 records.remove_drafts(folder, self._engine_id)
-                for key in filter(None, map(Key.parse, records.list_names(folder))):
+                for key in filter(None, map(LeaseKey.parse, records.list_names(folder))):
                     if key.engine == self._engine_id:
-                        found[key] = found.get(key) or read_own(folder, key.name, Record)
+                        found[key] = found.get(key) or read_own(folder, key.name, LeaseRecord)
         except OSError as error:  # The containers must be recovered all the same.
             _log.warning("Cannot read the GPU leases in %s: %s", self._folder, error)
         return found
@@ -189,7 +196,7 @@ class Leases:
     def adopt(
         self,
         holders: Iterable[tuple[Holding, Sequence[str], int | None, int | None]],
-        left_behind: Iterable[Key],
+        left_behind: Iterable[LeaseKey],
     ) -> None:
         """Take over from the last run, given each holding, its UUIDs, its pid 1 and its shim."""
         for holding, uuids, pid, shim in holders:
@@ -197,8 +204,10 @@ class Leases:
             self._our_holdings[container] = holding
             record = None  # Another engine may rightly have taken a dead container's GPUs.
             if init := _identify_if_alive(pid):
-                record = Record.whole(self._process, init, _identify_if_alive(shim)).of(holding)
-            self._ours |= {Key(uuid, self._engine_id, container): record for uuid in uuids}
+                record = LeaseRecord.whole(self._process, init, _identify_if_alive(shim)).of(
+                    holding
+                )
+            self._ours |= {LeaseKey(uuid, self._engine_id, container): record for uuid in uuids}
         self._count()
         if not (self._ours or self._marks.of_user or list(left_behind)):
             return
@@ -216,7 +225,7 @@ class Leases:
                 self._remove(folder, container)
                 # Our own change is no news, unless somebody else has made one too.
                 others = self._reader.take_changes() - {key.name for key in keys}
-                if others or any(records.read_file(folder, key.name, Record) for key in keys):
+                if others or any(records.read_file(folder, key.name, LeaseRecord) for key in keys):
                     self._on_event()
 
     def close(self) -> None:
@@ -256,11 +265,11 @@ class Leases:
     def _count(self) -> None:
         self.loads = add_up(self._holdings(self._binds))
 
-    def _write(self, folder: int, container: str, uuids: Sequence[str], whole: Record) -> None:
+    def _write(self, folder: int, container: str, uuids: Sequence[str], whole: LeaseRecord) -> None:
         """The reading that follows brings the backup up to date."""
         record = whole.of(self._our_holdings[container])
         for uuid in uuids:
-            key = Key(uuid, self._engine_id, container)
+            key = LeaseKey(uuid, self._engine_id, container)
             write_file(folder, key.name, record, self._engine_id)
             self._ours[key] = record
             self._count()
@@ -280,7 +289,7 @@ class Leases:
         self._our_holdings.pop(container, None)
         self._count()
 
-    def _discard(self, stale: Sequence[tuple[Path, Key]]) -> None:
+    def _discard(self, stale: Sequence[tuple[Path, LeaseKey]]) -> None:
         """Remove those of these leases that lie in this engine's own directories."""
         for places in (self._places, *self._places.backups) if stale else ():
             with suppress(Error, OSError), places.open_own() as folder:
@@ -327,12 +336,12 @@ class Leases:
 
     def _restore_leases(self, folder: int) -> None:
         for key, record in self._ours.items():
-            if record and read_own(folder, key.name, Record) != record:
+            if record and read_own(folder, key.name, LeaseRecord) != record:
                 write_file(folder, key.name, record, self._engine_id)
 
     def _restore_marks(self, folder: int) -> None:
         for key, mark in self._marks.of_user.items():
-            found = read_own(folder, key.name, Mark)
+            found = read_own(folder, key.name, Taint)
             if found is None or found.stamp < mark.stamp:
                 write_file(folder, key.name, mark, self._engine_id)
 

@@ -10,7 +10,14 @@ from typing import NamedTuple
 from asynccontainer.errors import HostError
 from asynccontainer.gpu.leases import records
 from asynccontainer.gpu.leases.directory import trusted_uids
-from asynccontainer.gpu.leases.records import Key, Mark, MarkKey, Record, open_holder, read_file
+from asynccontainer.gpu.leases.records import (
+    LeaseKey,
+    LeaseRecord,
+    Taint,
+    TaintKey,
+    open_holder,
+    read_file,
+)
 from asynccontainer.gpu.shares import Holding
 from asynccontainer.linux import inotify
 from asynccontainer.linux.process import Identity, has_ended
@@ -26,10 +33,10 @@ class Lease(NamedTuple):
     It has no `record` if that is damaged or of a later release.
     """
 
-    key: Key
+    key: LeaseKey
     owner: int
     folder: Path
-    record: Record | None
+    record: LeaseRecord | None
     # Whether its container has a live process.
     has_started: bool = False
 
@@ -56,11 +63,11 @@ class LeaseReader:
     def __init__(self, on_event: Callable[[], None]) -> None:
         self._on_event = on_event
         # By owner too, so that a lease and its backup are one, and nobody can mask another's.
-        self.leases: dict[tuple[int, Key], Lease] = {}
+        self.leases: dict[tuple[int, LeaseKey], Lease] = {}
         # The leases whose holders have gone.
-        self.dead: list[tuple[Path, Key]] = []
+        self.dead: list[tuple[Path, LeaseKey]] = []
         # This user's and root's, each with its owner.
-        self.marks: list[tuple[MarkKey, Mark, int]] = []
+        self.marks: list[tuple[TaintKey, Taint, int]] = []
         # Whether a change may come with no event.
         self.is_deaf = False
         self._pidfds: dict[Identity, int] = {}
@@ -70,12 +77,12 @@ class LeaseReader:
     def is_watching(self) -> bool:
         return self._watcher is not None
 
-    def read(self, folders: Iterable[tuple[Path, int]], ours: Container[Key]) -> None:
+    def read(self, folders: Iterable[tuple[Path, int]], ours: Container[LeaseKey]) -> None:
         """The first of `folders` is the engine's own. Its leases, `ours`, are left out."""
         self.take_changes()  # This reading covers them.
         self.is_deaf = False
         trusted = trusted_uids()
-        leases: dict[tuple[int, Key], Lease] = {}
+        leases: dict[tuple[int, LeaseKey], Lease] = {}
         dead, marks = [], []
         counts: Counter[int] = Counter()
         listed: Counter[int] = Counter()
@@ -102,14 +109,14 @@ class LeaseReader:
                 names = names[: _MOST_OF_A_USER - listed[keeper]]
                 listed[keeper] += len(names)
             for name in names:
-                if (key := Key.parse(name)) and (keeper not in trusted or key not in ours):
+                if (key := LeaseKey.parse(name)) and (keeper not in trusted or key not in ours):
                     lease, is_dead = self._read_lease(path, folder, key, trusted, has_room)
                     if lease:
                         add(lease)
                     elif is_dead:
                         dead.append((path, key))
-                elif keeper in trusted and (about := MarkKey.parse(name)):
-                    mark, owner = read_file(folder, name, Mark) or (None, -1)
+                elif keeper in trusted and (about := TaintKey.parse(name)):
+                    mark, owner = read_file(folder, name, Taint) or (None, -1)
                     if mark and owner in trusted:
                         marks.append((about, mark, owner))
         # An engine releases only what has ended, so a lease that went sooner was cleaned away.
@@ -126,7 +133,7 @@ class LeaseReader:
     def take_changes(self) -> set[str]:
         """The files that changed since the last call. An empty name may stand for any."""
         names = () if self._watcher is None else inotify.read_changes(self._watcher)
-        return {name for name in names if not name or Key.parse(name) or MarkKey.parse(name)}
+        return {name for name in names if not name or LeaseKey.parse(name) or TaintKey.parse(name)}
 
     def close(self) -> None:
         self._keep_pidfds(set())
@@ -135,13 +142,18 @@ class LeaseReader:
             self._watcher = None
 
     def _read_lease(
-        self, path: Path, folder: int, key: Key, trusted: Set[int], has_room: Callable[[int], bool]
+        self,
+        path: Path,
+        folder: int,
+        key: LeaseKey,
+        trusted: Set[int],
+        has_room: Callable[[int], bool],
     ) -> tuple[Lease | None, bool]:
         """The lease if it counts, and else whether it is known to be dead."""
         keeper, earlier = os.fstat(folder).st_uid, None
         # Its engine may have added a pid 1 and died since we read it, so read it again.
         for _ in range(_REREADS):
-            if (found := read_file(folder, key.name, Record)) is None:
+            if (found := read_file(folder, key.name, LeaseRecord)) is None:
                 break
             # A user can put anybody's file into a directory of their own.
             record, owner = found[0], found[1] if keeper in trusted else keeper
@@ -155,7 +167,7 @@ class LeaseReader:
             earlier = record
         return None, True
 
-    def _if_live(self, lease: Lease, record: Record, is_trusted: bool) -> Lease | None:
+    def _if_live(self, lease: Lease, record: LeaseRecord, is_trusted: bool) -> Lease | None:
         live = [
             process
             for process in record.processes

@@ -37,13 +37,13 @@ _UNSEEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 _Content = TypeVar("_Content")
 
 
-class Key(NamedTuple):
+class LeaseKey(NamedTuple):
     uuid: str
     engine: str
     container: str
 
     @classmethod
-    def parse(cls, name: str) -> "Key | None":
+    def parse(cls, name: str) -> "LeaseKey | None":
         match = _NAME.fullmatch(name)
         return cls(*match.groups()) if match else None
 
@@ -52,14 +52,14 @@ class Key(NamedTuple):
         return f"{self.uuid}.{self.engine}.{self.container}.json"
 
 
-class MarkKey(NamedTuple):
+class TaintKey(NamedTuple):
     """What a mark is about. `kind` is "drain" or "fault"."""
 
     uuid: str
     kind: str
 
     @classmethod
-    def parse(cls, name: str) -> "MarkKey | None":
+    def parse(cls, name: str) -> "TaintKey | None":
         match = _MARK_NAME.fullmatch(name)
         return cls(*match.groups()) if match else None
 
@@ -68,7 +68,7 @@ class MarkKey(NamedTuple):
         return f"{self.uuid}.{self.kind}.{os.geteuid()}.mark"
 
 
-class Mark(msgspec.Struct, frozen=True):
+class Taint(msgspec.Struct, frozen=True):
     """A drain or a fault. Of one user's marks for a key, the one with the highest `stamp` holds.
 
     A resumed GPU keeps a mark with no `cause`, since a missing file may have been cleaned away.
@@ -78,7 +78,7 @@ class Mark(msgspec.Struct, frozen=True):
     stamp: int
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True):
+class LeaseRecord(msgspec.Struct, frozen=True, kw_only=True):
     """A lease is live while `engine`, `init` (its container's pid 1) or `shim` is."""
 
     version: Literal[1]
@@ -103,7 +103,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def whole(
         cls, engine: Identity | None, init: Identity | None, shim: Identity | None = None
-    ) -> "Record":
+    ) -> "LeaseRecord":
         return cls(
             version=1,
             share="1",
@@ -114,7 +114,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
             shim=None if shim == init else shim,
         )
 
-    def of(self, holding: Holding) -> "Record":
+    def of(self, holding: Holding) -> "LeaseRecord":
         share, group = str(holding.portion.share), holding.portion.group
         return msgspec.structs.replace(self, share=share, group=group, since=holding.since)
 
@@ -210,7 +210,7 @@ def read_own(folder: int, name: str, kind: type[_Content]) -> _Content | None:
     return content if uid == os.geteuid() else None
 
 
-def write_file(folder: int, name: str, content: Record | Mark, engine: str) -> None:
+def write_file(folder: int, name: str, content: LeaseRecord | Taint, engine: str) -> None:
     draft = f".{engine}.{secrets.token_hex(8)}"  # Nobody can have taken this name.
     try:
         created = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder, mode=0o644)

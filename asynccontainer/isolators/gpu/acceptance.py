@@ -38,7 +38,7 @@ class Acceptance:
     @classmethod
     def of(cls, request: GpuRequest, pool: Pool, scope: str) -> Self:
         """Raises Error if the pool could never meet the request."""
-        uuids = frozenset(card.uuid for card in pool.cards if scope)
+        uuids = frozenset(device.uuid for device in pool.devices if scope)
         return cls(scope, uuids, pool.demand(request).count)
 
     @classmethod
@@ -56,11 +56,11 @@ class Acceptance:
         """The part of `pool` that the request may use. Raises HostError if that is too small."""
         part = pool if self.scope in ("", scope) or pool.is_down else pool.within(self.uuids)
         # `all` leaves out faulty GPUs, but not those that another engine's settings leave out.
-        faulty = sum(card.problem is not None for card in part.cards)
+        faulty = sum(device.problem is not None for device in part.devices)
         try:
             found = part.demand(request).count
         except Error as error:
-            if scope == self.scope or pool.is_down or not (scope or pool.cards):
+            if scope == self.scope or pool.is_down or not (scope or pool.devices):
                 raise HostError(str(error)) from None
             found, faulty = 0, 0
         if found + faulty >= self.count:
@@ -74,5 +74,5 @@ class Acceptance:
 
     def is_covered_by(self, pool: Pool, scope: str) -> bool:
         """Whether `pool` has every GPU of the one that accepted the request."""
-        uuids = {card.uuid for card in pool.cards}
+        uuids = {device.uuid for device in pool.devices}
         return scope in ("", self.scope) or bool(self.scope and self.uuids <= uuids)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from asynccontainer.gpu.leases.leases import Leases, user_name
-from asynccontainer.gpu.pool import Demand
+from asynccontainer.gpu.pool import GpuDemand
 from asynccontainer.gpu.shares import Holding, Portion
 from asynccontainer.isolators.base import Need, Waiting, Workload
 from asynccontainer.isolators.gpu.mps import daemon_key, user_of
@@ -49,7 +49,7 @@ def mps_key(holding: Holding, uuid: str) -> str | None:
 
 async def reserve(
     leases: Leases,
-    demand: Demand,
+    demand: GpuDemand,
     holding: Holding,
     spoken_for: Set[str],
     unavailable: Mapping[str, str],
@@ -61,8 +61,8 @@ async def reserve(
     """
 
     def choose(full: Set[str]) -> list[str]:
-        cards = demand.choose({*full, *unavailable, *marked()}, spoken_for, leases.loads)
-        return [card.uuid for card in cards or ()]
+        devices = demand.choose({*full, *unavailable, *marked()}, spoken_for, leases.loads)
+        return [device.uuid for device in devices or ()]
 
     # Most of a long queue is turned away here, with no system call.
     can_be_met = demand.can_be_met({*leases.full(holding.portion), *unavailable}, spoken_for)
@@ -73,7 +73,7 @@ async def reserve(
 
 
 def _waiting(
-    leases: Leases, demand: Demand, portion: Portion, unavailable: Mapping[str, str]
+    leases: Leases, demand: GpuDemand, portion: Portion, unavailable: Mapping[str, str]
 ) -> Waiting:
     if demand.can_be_met({*leases.full(portion), *unavailable}):
         causes = ["earlier requests come first"]
@@ -81,22 +81,22 @@ def _waiting(
         causes, records = [], leases.unwatchable()
         users = leases.other_users()
         held: dict[str, list[str]] = {}
-        for card in demand.candidates:
-            load = leases.loads.get(card.uuid)
-            if card.uuid in unavailable:
-                causes.append(f"GPU {card.label} {unavailable[card.uuid]}")
-            elif card.uuid in records:
+        for device in demand.candidates:
+            load = leases.loads.get(device.uuid)
+            if device.uuid in unavailable:
+                causes.append(f"GPU {device.label} {unavailable[device.uuid]}")
+            elif device.uuid in records:
                 causes.append(
-                    f"GPU {card.label} has a lease that cannot be checked; "
-                    f"if its container has gone, remove {records[card.uuid]}"
+                    f"GPU {device.label} has a lease that cannot be checked; "
+                    f"if its container has gone, remove {records[device.uuid]}"
                 )
-            elif card.uuid in users and load and not portion.fits_beside(load):
-                names = " and ".join(sorted(map(user_name, users[card.uuid])))
-                held.setdefault(names, []).append(card.label)
+            elif device.uuid in users and load and not portion.fits_beside(load):
+                names = " and ".join(sorted(map(user_name, users[device.uuid])))
+                held.setdefault(names, []).append(device.label)
             elif load and load.group != portion.group and load.share + portion.share <= 1:
                 mode = "without MPS" if not load.group else "through MPS"
                 whose = " by another user or engine" if load.group and portion.group else ""
-                causes.append(f"GPU {card.label} is shared {mode}{whose}")
+                causes.append(f"GPU {device.label} is shared {mode}{whose}")
         for names, labels in held.items():
             subject = f"GPUs {', '.join(labels)} are" if labels[1:] else f"GPU {labels[0]} is"
             causes.append(f"{subject} held by an engine of {names}")
@@ -107,7 +107,7 @@ def _waiting(
         count=demand.count,
         amount=portion.share,
         group=portion.group,
-        taken={card.resource: leases.held_elsewhere(card.uuid) for card in usable.candidates},
+        taken={device.resource: leases.held_elsewhere(device.uuid) for device in usable.candidates},
     )
     # If no holder's end can help it, keeping GPUs for it would only leave them idle.
     resources = demand.resources if usable.can_be_met(frozenset()) else frozenset()

@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from asynccontainer.errors import Error, HostError
-from asynccontainer.gpu.devices import Card
+from asynccontainer.gpu.devices import Device
 from asynccontainer.gpu.discovery import Discovery
 from asynccontainer.gpu.driver.volume import find_nvml
-from asynccontainer.gpu.health.monitor import HealthMonitor, Report
+from asynccontainer.gpu.health.monitor import HealthMonitor, HealthReport
 from asynccontainer.gpu.leases.leases import Leases
-from asynccontainer.gpu.pool import Demand
+from asynccontainer.gpu.pool import GpuDemand
 from asynccontainer.gpu.taints import Taints, fault_in, whole
 from asynccontainer.isolators.base import Host, Verdict
 from asynccontainer.linux.descriptors import pidfd_open
@@ -42,7 +42,7 @@ class Health:
         self._held = held
         self._marks = marks
         self._leases = leases
-        self._cards: dict[str, Card] = {}
+        self._cards: dict[str, Device] = {}
         self._found: Discovery | None = None
         self._sentry: HealthMonitor | None = None
         self._strangers: dict[str, dict[int, str]] = {}
@@ -58,29 +58,29 @@ class Health:
             await sentry.wait(sentry.gpus, _START_SECONDS)
 
     async def left_out(
-        self, found: Discovery, demand: Demand, full: Set[str], spoken_for: Set[str]
+        self, found: Discovery, demand: GpuDemand, full: Set[str], spoken_for: Set[str]
     ) -> dict[str, str]:
         """By UUID, why a candidate cannot be granted now, in words that follow "GPU 2"."""
-        cards = demand.candidates
-        reasons = {card.uuid: f"is {mark}" for card in cards if (mark := self._mark(card))}
+        devices = demand.candidates
+        reasons = {device.uuid: f"is {mark}" for device in devices if (mark := self._mark(device))}
         # Most of a long queue cannot be met anyway, and costs no question.
         is_near = demand.can_be_met({*full, *reasons}, spoken_for)
         if is_near and (sentry := self._stand_guard(found)):
-            gpus = {whole(card) for card in cards if card.uuid not in reasons}
+            gpus = {whole(device) for device in devices if device.uuid not in reasons}
             await sentry.ask(gpus & sentry.gpus.keys(), _ANSWER_SECONDS)
-            for card in cards:
-                if mark := self._mark(card):
-                    reasons[card.uuid] = f"is {mark}"
-                elif strangers := self._strangers.get(card.uuid):
-                    reasons[card.uuid] = f"is in use outside any container, by {_list(strangers)}"
+            for device in devices:
+                if mark := self._mark(device):
+                    reasons[device.uuid] = f"is {mark}"
+                elif strangers := self._strangers.get(device.uuid):
+                    reasons[device.uuid] = f"is in use outside any container, by {_list(strangers)}"
                     self._ask_again_soon()
-                elif whole(card) in sentry.unanswered:
-                    reasons[card.uuid] = "has yet to answer NVML"
+                elif whole(device) in sentry.unanswered:
+                    reasons[device.uuid] = "has yet to answer NVML"
         return reasons
 
-    def marked(self, cards: Sequence[Card]) -> set[str]:
+    def marked(self, devices: Sequence[Device]) -> set[str]:
         """The UUIDs of those that are faulty or drained."""
-        return {card.uuid for card in cards if self._mark(card)}
+        return {device.uuid for device in devices if self._mark(device)}
 
     def annotate(self, gpu: Gpu) -> Gpu:
         """The pool's member, with its marks."""
@@ -91,17 +91,17 @@ class Health:
 
     def verdict(self, uuids: Sequence[str]) -> Verdict | None:
         for uuid in uuids:
-            card = self._cards.get(uuid)
-            if fault := self._marks.witnessed_fault(uuid, whole(card) if card else uuid):
-                name = f"GPU {card.label}" if card else uuid
+            device = self._cards.get(uuid)
+            if fault := self._marks.witnessed_fault(uuid, whole(device) if device else uuid):
+                name = f"GPU {device.label}" if device else uuid
                 return Verdict(reason=Reason.GPU_FAULT, message=f"{name} is faulty ({fault})")
         return None
 
     def check_sound(self, uuids: Sequence[str]) -> None:
         """Raise HostError if one of these has become faulty since it was granted."""
-        for card in filter(None, map(self._cards.get, uuids)):
-            if fault := self._marks.fault(card.uuid, whole(card)):
-                raise HostError(f"GPU {card.label} became faulty before the start ({fault})")
+        for device in filter(None, map(self._cards.get, uuids)):
+            if fault := self._marks.fault(device.uuid, whole(device)):
+                raise HostError(f"GPU {device.label} became faulty before the start ({fault})")
 
     async def watch(
         self, discover: Callable[[], Awaitable[Discovery]], uuids: Sequence[str]
@@ -120,23 +120,23 @@ class Health:
 
     async def drain(self, found: Discovery, names: Sequence[str], *, drained: bool) -> None:
         """All or none. Resuming a GPU resumes its slices too."""
-        cards = found.pool.cards
-        chosen = {_find(cards, name) for name in names}
+        devices = found.pool.devices
+        chosen = {_find(devices, name) for name in names}
         with suppress(Error):  # A broken lease directory is reported below.
             self._leases.refresh()
-        for card in () if drained else cards:
-            if card.problem and card.uuid in chosen:
+        for device in () if drained else devices:
+            if device.problem and device.uuid in chosen:
                 raise Error(
-                    f"GPU {card.label} could not be used when the engine started: {card.problem}\n"
+                    f"GPU {device.label} could not be used when the engine started: {device.problem}\n"
                     "Fix it, then run `asynccontainer agent stop`; containers go on."
                 )
-            parent = whole(card)
-            if chosen & {card.uuid, parent} and self._marks.is_roots(card.uuid, parent):
-                raise Error(f"root has taken GPU {card.label} out of use; ask root to resume it")
-            if card.uuid in chosen and parent not in chosen and self._marks.covers(parent):
-                raise Error(f"all of GPU {card.index} is out of the pool; resume {card.index}")
+            parent = whole(device)
+            if chosen & {device.uuid, parent} and self._marks.is_roots(device.uuid, parent):
+                raise Error(f"root has taken GPU {device.label} out of use; ask root to resume it")
+            if device.uuid in chosen and parent not in chosen and self._marks.covers(parent):
+                raise Error(f"all of GPU {device.index} is out of the pool; resume {device.index}")
         if not drained:
-            chosen |= {card.uuid for card in cards if whole(card) in chosen}
+            chosen |= {device.uuid for device in devices if whole(device) in chosen}
         for uuid in chosen:
             (self._marks.drain if drained else self._marks.clear)(uuid)
         self._host.wake()
@@ -161,12 +161,12 @@ class Health:
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    def _mark(self, card: Card) -> str | None:
-        if fault := self._marks.fault(card.uuid, whole(card)):
+    def _mark(self, device: Device) -> str | None:
+        if fault := self._marks.fault(device.uuid, whole(device)):
             return f"faulty ({fault})"
-        if not self._marks.is_drained(card.uuid, whole(card)):
+        if not self._marks.is_drained(device.uuid, whole(device)):
             return None
-        return "drained by root" if self._marks.is_roots(card.uuid, whole(card)) else "drained"
+        return "drained by root" if self._marks.is_roots(device.uuid, whole(device)) else "drained"
 
     def _ask_again_soon(self) -> None:
         if self._recheck is None:
@@ -176,12 +176,12 @@ class Health:
         if found is not self._found:
             self._stand_down()
             self._found = found
-            self._cards = {card.uuid: card for card in found.pool.cards if card.grantable}
+            self._cards = {device.uuid: device for device in found.pool.devices if device.grantable}
         if self._sentry is None and (driver := found.driver):
             # What is held may have been lost, or left the pool, while there was no engine.
             gpus: dict[str, list[str]] = {uuid: [] for uuid in self._held() - self._cards.keys()}
-            for card in self._cards.values():
-                gpus.setdefault(whole(card), []).extend([card.uuid] if card.mig else [])
+            for device in self._cards.values():
+                gpus.setdefault(whole(device), []).extend([device.uuid] if device.mig else [])
             self._sentry = HealthMonitor(
                 lambda: find_nvml(self._host.folder, driver, found.version),
                 gpus,
@@ -207,17 +207,18 @@ class Health:
         self._strangers.clear()
         self._follow_strangers()
 
-    def _take(self, report: Report) -> None:
+    def _take(self, report: HealthReport) -> None:
         if report.unwatched:
             _log.warning("NVML sends no events of %s: %s", report.gpu, report.unwatched)
         if report.strangers is not None:
             self._note_strangers(report.strangers)
         if fault := fault_in(report):
             slices = [
-                card.uuid
-                for card in self._cards.values()
-                if card.mig
-                and (card.mig.parent, card.mig.gpu_instance) == (report.gpu, report.gpu_instance)
+                device.uuid
+                for device in self._cards.values()
+                if device.mig
+                and (device.mig.parent, device.mig.gpu_instance)
+                == (report.gpu, report.gpu_instance)
             ]
             # An instance that is not in the pool is no concern of those that are.
             is_split = bool(self._sentry and self._sentry.gpus.get(report.gpu))
@@ -286,9 +287,11 @@ def _list(strangers: dict[int, str]) -> str:
     return ", ".join(named[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _find(cards: Sequence[Card], name: str) -> str:
+def _find(devices: Sequence[Device], name: str) -> str:
     """The UUID for an index, a slice's label, a UUID or the start of one."""
-    known = {str(card.index): whole(card) for card in cards} | {c.label: c.uuid for c in cards}
+    known = {str(device.index): whole(device) for device in devices} | {
+        c.label: c.uuid for c in devices
+    }
     matches = {known[name]} if name in known else set()
     if not matches and name:
         matches = {uuid for uuid in known.values() if uuid.lower().startswith(name.lower())}

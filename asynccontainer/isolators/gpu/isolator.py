@@ -19,19 +19,23 @@ from asynccontainer.errors import Error, HostError, SettingsError
 from asynccontainer.gpu.discovery import Discovery, discover
 from asynccontainer.gpu.driver import volume
 from asynccontainer.gpu.driver.files import Driver
-from asynccontainer.gpu.driver.injection import Injector
-from asynccontainer.gpu.driver.nodes import container_nodes, missing_nodes, slice_nodes
-from asynccontainer.gpu.drm import drm_nodes
+from asynccontainer.gpu.driver.nodes import (
+    container_nodes,
+    drm_nodes,
+    ensure_uvm,
+    missing_nodes,
+    slice_nodes,
+)
 from asynccontainer.gpu.leases.leases import Leases
-from asynccontainer.gpu.leases.records import Record
+from asynccontainer.gpu.leases.records import LeaseRecord
 from asynccontainer.gpu.pool import Pool
 from asynccontainer.gpu.shares import Holding
 from asynccontainer.gpu.taints import Taints
-from asynccontainer.gpu.uvm import ensure_uvm
 from asynccontainer.isolators.base import Exit, Host, Isolator, Need, Verdict, Waiting, Workload
 from asynccontainer.isolators.gpu import admission, limits, mps
 from asynccontainer.isolators.gpu.acceptance import Acceptance, scope_of
 from asynccontainer.isolators.gpu.health import Health
+from asynccontainer.isolators.gpu.injection import Injector
 from asynccontainer.isolators.gpu.reports import Reports, slice_of
 from asynccontainer.isolators.gpu.verdicts import first_verdict
 from asynccontainer.linux.process import is_alive
@@ -83,22 +87,22 @@ class GpuIsolator(Isolator):
         self._health = Health(host, marks, self._leases, self._holders_gpus)
 
     async def resources(self) -> Mapping[str, Any]:
-        cards = (await self._discover()).pool.cards
-        if cards:
+        devices = (await self._discover()).pool.devices
+        if devices:
             self._leases.refresh()
         gpus = [
             Gpu(
-                index=card.index,
-                uuid=card.uuid or None,
-                name=card.name,
-                memory=card.memory,
-                healthy=card.problem is None,
-                message=card.problem,
-                containers=self._leases.holders(card.uuid),
-                mig=slice_of(card),
-                partitioned=card.partitioned,
+                index=device.index,
+                uuid=device.uuid or None,
+                name=device.name,
+                memory=device.memory,
+                healthy=device.problem is None,
+                message=device.problem,
+                containers=self._leases.holders(device.uuid),
+                mig=slice_of(device),
+                partitioned=device.partitioned,
             )
-            for card in cards
+            for device in devices
         ]
         return {"gpus": [self._health.annotate(gpu) for gpu in gpus]}
 
@@ -209,12 +213,12 @@ class GpuIsolator(Isolator):
         if request is None:
             return None
         found = await self._discover_for(workload)
-        minors = {card.uuid: card.minor for card in found.pool.cards if card.grantable}
+        minors = {device.uuid: device.minor for device in found.pool.devices if device.grantable}
         if missing := [uuid for uuid in workload.gpus if uuid not in minors]:
             raise HostError(f"{missing[0]} has left the pool")
-        own = [card for card in found.pool.cards if card.uuid in workload.gpus]
+        own = [device for device in found.pool.devices if device.uuid in workload.gpus]
         self._health.check_sound(workload.gpus)
-        workload.gpu_weight = float(sum(card.size for card in own) * request.fraction)
+        workload.gpu_weight = float(sum(device.size for device in own) * request.fraction)
         if workload.spec.containerizer != "native":  # NVIDIA's toolkit does the rest.
             return None
         capabilities = volume.capabilities_of(request, workload.spec.env)
@@ -277,7 +281,7 @@ class GpuIsolator(Isolator):
             return None
         assert self._found  # By `check`.
         whole = self._pool_for(workload, self._found).demand(request)
-        largest = sorted((card.size for card in whole.candidates), reverse=True)[: whole.count]
+        largest = sorted((device.size for device in whole.candidates), reverse=True)[: whole.count]
         demand = whole.without(self._left_out(workload))
         return Need(
             resources=demand.resources,
@@ -302,10 +306,12 @@ class GpuIsolator(Isolator):
     async def may_keep(self, workload: Workload) -> bool:
         if workload.id not in self._holders:
             return True
-        cards = (await self._discover_for(workload)).pool.cards
+        devices = (await self._discover_for(workload)).pool.devices
         with suppress(Error):  # `isolate` reads the directory too, and reports the failure.
             self._leases.refresh()
-        usable = {card.uuid for card in cards if card.grantable} - self._health.marked(cards)
+        usable = {device.uuid for device in devices if device.grantable} - self._health.marked(
+            devices
+        )
         return usable.issuperset(workload.gpus)
 
     async def close(self) -> None:
@@ -315,7 +321,7 @@ class GpuIsolator(Isolator):
         if self._builds:
             await asyncio.wait(self._builds)
 
-    def _salvage(self, workload: Workload, leases: Mapping[str, Record | None]) -> None:
+    def _salvage(self, workload: Workload, leases: Mapping[str, LeaseRecord | None]) -> None:
         """Have a live container with a damaged record hold what that, or its leases, still tell."""
         if workload.pid is None or not (leases or workload.gpus):
             return
@@ -379,7 +385,7 @@ class GpuIsolator(Isolator):
             try:
                 self._pool_for(workload, found)
             except HostError:
-                has_failed = any(card.problem for card in found.pool.cards)
+                has_failed = any(device.problem for device in found.pool.devices)
                 if not has_failed or time.monotonic() < self._next_retry:
                     raise
                 self._next_retry = time.monotonic() + _RETRY_SECONDS
@@ -391,7 +397,7 @@ class GpuIsolator(Isolator):
     async def _discover(self, *, again: bool = False) -> Discovery:
         """An empty pool is looked at again each time, since the driver may be back."""
         known = self._found
-        if not again and known and known.pool.cards and not _driver(known).has_changed():
+        if not again and known and known.pool.devices and not _driver(known).has_changed():
             return known
         async with self._discovering:
             # Those who waited for the lock share the answer of the one who had it.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from asynccontainer.errors import Error
-from asynccontainer.gpu.devices import Card
+from asynccontainer.gpu.devices import Device
 from asynccontainer.isolators.base import Workload
 from asynccontainer.isolators.cgroups import cpuset, dmem
 from asynccontainer.isolators.cgroups.isolator import explained, recorded_cgroups
@@ -14,10 +14,10 @@ from asynccontainer.spec import GpuRequest
 _NODES = "/sys/devices/system/node"
 
 
-def check(request: GpuRequest, candidates: Sequence[Card]) -> None:
+def check(request: GpuRequest, candidates: Sequence[Device]) -> None:
     if not request.memory:
         return
-    if request.mps or any(card.mig for card in candidates):
+    if request.mps or any(device.mig for device in candidates):
         cause = "dmem knows whole GPUs, and a MIG slice has a size of its own"
         if request.mps:
             cause = "an MPS server, which is outside the container, may be charged instead"
@@ -25,30 +25,30 @@ def check(request: GpuRequest, candidates: Sequence[Card]) -> None:
     dmem.check_driver()
 
 
-def enforce(workload: Workload, request: GpuRequest, cards: Sequence[Card]) -> None:
+def enforce(workload: Workload, request: GpuRequest, devices: Sequence[Device]) -> None:
     """The cgroups isolator has made the cgroups, and no process is in them yet."""
     cgroups = recorded_cgroups(workload)
     with explained("enforce the limits in resources.gpus"):
         if request.memory:
-            for card in cards:
-                dmem.cap(cgroups["dmem"].folder, card.bus_id, request.memory)
+            for device in devices:
+                dmem.cap(cgroups["dmem"].folder, device.bus_id, request.memory)
         if request.cpu_affinity:
             host = _cpus_by_node()
-            nodes = {node for card in cards for node in nodes_of(card, host)}
+            nodes = {node for device in devices for node in nodes_of(device, host)}
             cpus = {cpu for node in nodes for cpu in host.get(node, ())}
             cpuset.confine(cgroups["cpuset"], cpus, nodes)
 
 
-def nodes_of(card: Card, host: dict[int, set[int]]) -> set[int]:
-    if card.numa_node is not None and (host.get(card.numa_node) or not card.cpus):
-        return {card.numa_node}
-    if nodes := {node for node, cpus in host.items() if cpus.intersection(card.cpus)}:
+def nodes_of(device: Device, host: dict[int, set[int]]) -> set[int]:
+    if device.numa_node is not None and (host.get(device.numa_node) or not device.cpus):
+        return {device.numa_node}
+    if nodes := {node for node, cpus in host.items() if cpus.intersection(device.cpus)}:
         return nodes
     if len(host) == 1:  # Firmware seldom names the node where there is no choice.
         return set(host)
     raise Error(
         "cannot enforce resources.gpus.cpu_affinity: the host does not say on which NUMA node "
-        f"GPU {card.label} is\nLeave it out."
+        f"GPU {device.label} is\nLeave it out."
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from asynccontainer.errors import Error
-from asynccontainer.gpu.devices import Card
+from asynccontainer.gpu.devices import Device
 from asynccontainer.gpu.driver.files import Driver
 from asynccontainer.gpu.driver.volume import capabilities_of
 from asynccontainer.gpu.mps.daemon import MpsDaemon, programs
@@ -41,11 +41,11 @@ def check(spec: Spec, request: GpuRequest, driver: Driver, version: str) -> None
             raise _refusal(f"the mount at {target} would hide the daemon from its clients")
 
 
-def _check_card(card: Card) -> None:
-    if card.memory is None:
-        raise _refusal(f"GPU {card.label} does not report its memory, so a share has no size")
-    if (card.compute_capability or VOLTA) < VOLTA:
-        raise _refusal(f"GPU {card.label} is older than Volta, and would ignore the limits")
+def _check_card(device: Device) -> None:
+    if device.memory is None:
+        raise _refusal(f"GPU {device.label} does not report its memory, so a share has no size")
+    if (device.compute_capability or VOLTA) < VOLTA:
+        raise _refusal(f"GPU {device.label} is older than Volta, and would ignore the limits")
 
 
 def _refusal(cause: str) -> Error:
@@ -94,24 +94,24 @@ class Mps:
         for key in self._daemons:
             await self._end_if_unused(key)
 
-    async def join(self, workload: Workload, card: Card, driver: Driver, plan: Plan) -> Plan:
+    async def join(self, workload: Workload, device: Device, driver: Driver, plan: Plan) -> Plan:
         """Add to the plan, once a daemon answers. Without one, CUDA would go on in silence."""
         request = workload.spec.resources.gpus
         if request is None or not request.mps:
             return plan
-        _check_card(card)
-        key = self._clients[workload.id] = daemon_key(card.uuid, user_of(workload))
+        _check_card(device)
+        key = self._clients[workload.id] = daemon_key(device.uuid, user_of(workload))
         self._state_of(workload)["mps"] = key
         async with self._locks[key]:
             daemon = self._daemons.get(key)
             if daemon is None:
-                daemon = MpsDaemon.describe(driver, card.uuid)
+                daemon = MpsDaemon.describe(driver, device.uuid)
                 self._host.state.setdefault("mps", {})[key] = daemon.record
                 await self._host.checkpoint()  # Before its folder exists.
             if not (daemon.is_alive() and await daemon.answers()):
                 await daemon.kill()
                 await daemon.start(self._adopt)
-        mebibytes = math.floor(request.fraction * (card.memory or 0)) >> 20
+        mebibytes = math.floor(request.fraction * (device.memory or 0)) >> 20
         shared = Mount(target=SHM, source=daemon.shared, flags=("nosuid", "nodev", "noexec"))
         return replace(
             plan,

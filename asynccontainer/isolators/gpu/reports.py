@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from asynccontainer.gpu.devices import Card, Link, Pcie
+from asynccontainer.gpu.devices import Device, Link, Pcie
 from asynccontainer.gpu.discovery import Discovery
 from asynccontainer.gpu.driver.volume import find_nvml
 from asynccontainer.gpu.health.external_processes import name_if_stranger
 from asynccontainer.gpu.leases.leases import Leases, user_name
-from asynccontainer.gpu.nvml.sampler import Sampler
-from asynccontainer.gpu.nvml.samples import Sample
+from asynccontainer.gpu.nvml.sampler import Sample, Sampler
 from asynccontainer.isolators.base import Workload
 from asynccontainer.linux.process import stat_fields
 from asynccontainer.status import Gpu, Holder, Mig
@@ -40,28 +39,30 @@ class Reports:
 
     async def detail(self, found: Discovery | None, gpus: list[Gpu]) -> None:
         readings = await self._read(found, _POOL_SECONDS)
-        cards = {card.uuid: card for card in found.pool.cards if card.uuid} if found else {}
+        devices = (
+            {device.uuid: device for device in found.pool.devices if device.uuid} if found else {}
+        )
         for place, gpu in enumerate(gpus):
-            if (card := cards.get(gpu.uuid or "")) is None:
+            if (device := devices.get(gpu.uuid or "")) is None:
                 continue
-            reading = readings.get(card.uuid, Sample())
+            reading = readings.get(device.uuid, Sample())
             holders = [
                 Holder(
                     id=holding.container,
                     share=float(holding.portion.share),
                     owner=None if holding.owner is None else user_name(holding.owner),
                 )
-                for holding in self._leases.holdings(card.uuid)
+                for holding in self._leases.holdings(device.uuid)
             ]
-            names = {uuid: _name(link) for uuid, link in card.links.items() if uuid in cards}
+            names = {uuid: _name(link) for uuid, link in device.links.items() if uuid in devices}
             gpus[place] = replace(
                 gpu,
                 holders=list(dict.fromkeys(holders)),
-                message=gpu.message or (None if card.partitioned else _strangers(reading)),
+                message=gpu.message or (None if device.partitioned else _strangers(reading)),
                 memory_used=reading.memory_used,
                 load_percent=reading.utilization,
-                numa_node=card.numa_node,
-                cpus=list(card.cpus),
+                numa_node=device.numa_node,
+                cpus=list(device.cpus),
                 links={uuid: name for uuid, name in names.items() if name},
             )
 
@@ -85,11 +86,11 @@ class Reports:
         if found is None or found.driver is None:
             return {}
         library = find_nvml(self._volumes, found.driver, found.version)
-        return await self._meter.read(library, found.pool.cards, patience)
+        return await self._meter.read(library, found.pool.devices, patience)
 
 
-def slice_of(card: Card) -> Mig | None:
-    if (part := card.mig) is None:
+def slice_of(device: Device) -> Mig | None:
+    if (part := device.mig) is None:
         return None
     return Mig(parent=part.parent, number=part.number, profile=part.profile)
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from asynccontainer.gpu.devices import Card, Slice
+from asynccontainer.gpu.devices import Device, Slice
 from asynccontainer.integrations.slurm.gres import own_gpus
 
 FILES = "Name=gpu File=/dev/nvidia[0-2]"
@@ -23,7 +23,7 @@ def choose(tmp_path, monkeypatch):
         monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
         monkeypatch.setenv("SLURMD_NODENAME", "gpu09")
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        cards = [Card(index=i, minor=m, uuid=f"GPU-{m}", **more) for i, m in enumerate(minors)]
+        cards = [Device(index=i, minor=m, uuid=f"GPU-{m}", **more) for i, m in enumerate(minors)]
         return [card.minor for card in own_gpus(cards, numbers, tmp_path)]
 
     return choose

@@ -10,7 +10,7 @@ import sys
 import msgspec
 import pytest
 
-from asynccontainer.gpu.leases.records import MOST_ENTRIES, Record
+from asynccontainer.gpu.leases.records import MOST_ENTRIES, LeaseRecord
 from asynccontainer.linux.process import identify
 
 pytestmark = pytest.mark.needs_root("it plays several users")
@@ -227,7 +227,7 @@ def test_a_users_forged_unreadable_or_stale_lease_blocks_nobody(engine, tmp_path
     own = identify(ann.pid)
 
     def record(process, **changes):
-        whole = msgspec.structs.replace(Record.whole(process, process), **changes)
+        whole = msgspec.structs.replace(LeaseRecord.whole(process, process), **changes)
         return msgspec.json.encode(whole).decode()
 
     contents = {

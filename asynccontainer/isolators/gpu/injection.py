@@ -10,7 +10,7 @@ import anyio.to_thread
 
 from asynccontainer.auth.principal import ROOT, Principal
 from asynccontainer.errors import error_for
-from asynccontainer.gpu.devices import Card
+from asynccontainer.gpu.devices import Device
 from asynccontainer.gpu.discovery import Discovery
 from asynccontainer.gpu.driver import compat, loader, manifests, volume
 from asynccontainer.gpu.driver.files import Driver
@@ -42,8 +42,10 @@ class _Fit(NamedTuple):
     forward: compat.Compat | None
     with_compat: Plan
 
-    def forward_for(self, cards: Sequence[Card]) -> compat.Compat | None:
-        return self.forward if all(compat.supports(card.brand or "") for card in cards) else None
+    def forward_for(self, devices: Sequence[Device]) -> compat.Compat | None:
+        return (
+            self.forward if all(compat.supports(device.brand or "") for device in devices) else None
+        )
 
 
 class Injector:
@@ -69,9 +71,9 @@ class Injector:
             return set()
         demand = found.pool.demand(spec.resources.gpus)
         refusals = {
-            card.uuid: error
-            for card in demand.candidates
-            if (error := refusal(requirements, _facts(found, card, fit.forward_for([card]))))
+            device.uuid: error
+            for device in demand.candidates
+            if (error := refusal(requirements, _facts(found, device, fit.forward_for([device]))))
         }
         if refusals and not demand.can_be_met(refusals.keys()):
             raise next(iter(refusals.values()))
@@ -83,14 +85,14 @@ class Injector:
         layers: Sequence[str],
         found: Discovery,
         source: Path,
-        own: Sequence[Card],
+        own: Sequence[Device],
         principal: Principal,
     ) -> Plan:
         """The files, mounts and search paths that go with the volume at `source`."""
         fit = await self._fit(_question(spec, layers, found, source, principal))
         forward, requirements = fit.forward_for(own), requirements_of(spec.env)
-        for card in own:  # Again, since the driver may have changed while it queued.
-            if error := refusal(requirements, _facts(found, card, forward)):
+        for device in own:  # Again, since the driver may have changed while it queued.
+            if error := refusal(requirements, _facts(found, device, forward)):
                 raise error
         return fit.with_compat if forward else fit.plain
 
@@ -121,10 +123,10 @@ def _question(
     )
 
 
-def _facts(found: Discovery, card: Card, forward: compat.Compat | None) -> Facts:
+def _facts(found: Discovery, device: Device, forward: compat.Compat | None) -> Facts:
     cuda = (forward and forward.cuda) or found.cuda_version
-    arch = ".".join(map(str, card.compute_capability or ()))
-    return Facts(cuda, found.version, arch, card.brand or "")
+    arch = ".".join(map(str, device.compute_capability or ()))
+    return Facts(cuda, found.version, arch, device.brand or "")
 
 
 async def _in_thread(work: Callable[[_Question], _Result], question: _Question) -> _Result:

@@ -15,7 +15,7 @@ import pytest
 
 from asynccontainer import Error
 from asynccontainer.gpu.leases.leases import Leases
-from asynccontainer.gpu.leases.records import MOST_ENTRIES, Key, Record
+from asynccontainer.gpu.leases.records import MOST_ENTRIES, LeaseKey, LeaseRecord
 from asynccontainer.linux.process import identify
 from tests.gpu.harness import admitted, ask, hold, pool
 
@@ -241,9 +241,9 @@ async def test_a_full_disk_grants_nothing_and_loses_nothing(start, leases, drive
 
 async def test_a_dead_lease_that_comes_back_during_a_claim_is_not_removed(leases):
     """Its engine restarts and grants the same container the same GPU, while the other stalls."""
-    key = Key("GPU-0", "restarted", "queued")
-    (leases / key.name).write_bytes(msgspec.json.encode(Record.whole(None, None)))
-    revived = msgspec.json.encode(Record.whole(identify(os.getpid()), None))
+    key = LeaseKey("GPU-0", "restarted", "queued")
+    (leases / key.name).write_bytes(msgspec.json.encode(LeaseRecord.whole(None, None)))
+    revived = msgspec.json.encode(LeaseRecord.whole(identify(os.getpid()), None))
 
     def choose(held):
         (leases / key.name).write_bytes(revived)

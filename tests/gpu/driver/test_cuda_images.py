@@ -55,10 +55,10 @@ async def test_g8_stale_driver_files_never_win(site, driver, tmp_path):
 async def test_the_host_view_keeps_its_own_libraries(site, driver):
     listing = "/sbin/ldconfig -p | grep '=>' | grep -v 'libcuda\\|libnvidia'"
     async with site.engine() as engine:
-        [card, *inside] = await lines(
+        [device, *inside] = await lines(
             engine, f"env -i /usr/local/nvidia/bin/nvidia-smi -L; {listing}", read_only=True
         )
-    assert card.startswith("GPU 0: Stand-in")
+    assert device.startswith("GPU 0: Stand-in")
     on_host = await anyio.run_process(["sh", "-c", listing])
     assert inside == on_host.stdout.decode().splitlines()
 
@@ -119,10 +119,10 @@ async def test_graphics_and_video_bring_their_files_and_nodes(site, driver, tmp_
         ls /dev/dri/* /dev/nvidia-modeset; cd /usr/local/nvidia/lib64; ls *gbm* *encode.so.1"""
     async with site.engine() as engine:
         isolator = make_isolator(tmp_path / "other", nvidia_driver_root=driver.root)
-        for card in (await discover(isolator.host.settings)).pool.cards:
-            name = f"renderD{200 + card.index}"
-            os.mknod(driver.root / "dev/dri" / name, stat.S_IFCHR, os.makedev(601, card.index))
-            (driver.root / f"dev/dri/by-path/pci-{card.bus_id}-render").symlink_to(f"../{name}")
+        for device in (await discover(isolator.host.settings)).pool.devices:
+            name = f"renderD{200 + device.index}"
+            os.mknod(driver.root / "dev/dri" / name, stat.S_IFCHR, os.makedev(601, device.index))
+            (driver.root / f"dev/dri/by-path/pci-{device.bus_id}-render").symlink_to(f"../{name}")
         request = {"devices": ["1"], "capabilities": ["graphics", "video"]}
         assert await lines(engine, script, request, **fields) == [
             *("egl", "weights", json.dumps({"ICD": {"library_path": "libGLX_nvidia.so.0"}})),

@@ -81,7 +81,7 @@ def test_a_merged_cache_lists_all_that_ldconfig_wrote(tmp_path, layout):
 
 
 def test_a_damaged_cache_still_gives_the_driver():
-    rng, ours = random.Random(6), ld_cache.Entry(b"libcuda.so.1", b"/ours", ld_cache.FLAGS_64)
+    rng, ours = random.Random(6), ld_cache.CacheEntry(b"libcuda.so.1", b"/ours", ld_cache.FLAGS_64)
     whole = ld_cache.merged(b"", [ours._replace(name=b"lib%d.so" % n) for n in range(5)])
     for _ in range(500):
         damaged = bytearray(whole[: rng.choice([len(whole), rng.randrange(1, len(whole))])])
