@@ -79,12 +79,16 @@ class Settings:
     socket_group: str | None = None
     # The address and the port.
     metrics: tuple[str, int] | None = None
-    explicit: Mapping[str, str] = field(default_factory=dict, compare=False)
-    # Not public.
+    # The rest is for this package alone. `_explicit` is the text of each setting that was stated.
+    _explicit: Mapping[str, str] = field(default_factory=dict, compare=False)
     _quotas: Quotas = field(default_factory=Quotas, compare=False)
     batch_step: BatchStep | None = field(default=None, compare=False)
     # While a program's own settings are in force, those of the agent that will follow.
     _operators: "Settings | None" = field(default=None, compare=False)
+
+    @property
+    def explicit(self) -> Mapping[str, str]:
+        return self._explicit
 
     @classmethod
     def parse(cls, explicit: Mapping[str, str]) -> "Settings":
@@ -104,7 +108,7 @@ class Settings:
             values |= {"lease_dir": values["state_dir"] / "leases", "nvidia_strangers": "ignore"}
         for name, text in explicit.items():
             values |= _read_quotas(text) if name == "config" else meaning(name, text)
-        settings = cls(**values, explicit=dict(explicit))
+        settings = cls(**values, _explicit=dict(explicit))
         settings._check_gpus()
         if step:
             is_shared = bool(settings.socket_group)
@@ -123,7 +127,7 @@ class Settings:
             if name == "resources" and text.strip():  # An amount that is left out is the agent's.
                 theirs = {key: value for key, value in theirs.items() if value is not None}
             if not all(_same(getattr(self, key), value) for key, value in theirs.items()):
-                ours = show(self.explicit[name]) if name in self.explicit else "the default"
+                ours = show(self._explicit[name]) if name in self._explicit else "the default"
                 sentences.append(
                     f"{sources.flag(name)} is {show(text)} here, but {ours} in the running agent"
                 )
