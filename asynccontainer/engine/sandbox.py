@@ -13,8 +13,8 @@ from asynccontainer.auth.principal import Member, Principal, run_as
 from asynccontainer.auth.userns import remove_any_tree
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import error_for, write_failure
-from asynccontainer.images.fetching.spawning import fetch_into
 from asynccontainer.images.store import ImageStore
+from asynccontainer.images.workers.spawning import fetch_into
 from asynccontainer.isolators.filesystem import SANDBOX
 from asynccontainer.linux.paths import make_in_root
 from asynccontainer.spec import Spec

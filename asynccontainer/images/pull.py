@@ -11,9 +11,17 @@ from asynccontainer.errors import Error
 from asynccontainer.images import disk
 from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.layer_store import LayerStore
-from asynccontainer.images.messages import Found, Prove, Proven, Read, Resolve, Unpack, Unpacked
 from asynccontainer.images.sources import Access, Layer, Resolved
-from asynccontainer.images.spawning import Worker, spawn_worker
+from asynccontainer.images.workers.messages import (
+    Found,
+    Prove,
+    Proven,
+    Read,
+    Resolve,
+    Unpack,
+    Unpacked,
+)
+from asynccontainer.images.workers.spawning import Worker, spawn_worker
 from asynccontainer.spec.images import Reference
 from asynccontainer.spec.problems import show
 from asynccontainer.status import LayerProgress

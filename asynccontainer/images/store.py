@@ -20,11 +20,11 @@ from asynccontainer.errors import Error, HostError, NotFoundError, SettingsError
 from asynccontainer.images import disk
 from asynccontainer.images.catalog import Name, StoredImage
 from asynccontainer.images.layer_store import LayerStore, log
-from asynccontainer.images.messages import FoundConfig, ReadConfig
 from asynccontainer.images.namespaces import ImageNamespace, ImageNamespaces
 from asynccontainer.images.pull import Pull
 from asynccontainer.images.sources import Access, Config, Resolved, fingerprint
-from asynccontainer.images.spawning import spawn_worker
+from asynccontainer.images.workers.messages import FoundConfig, ReadConfig
+from asynccontainer.images.workers.spawning import spawn_worker
 from asynccontainer.settings import Settings
 from asynccontainer.settings.registries import read_hosts, read_mirrors
 from asynccontainer.spec.images import Reference, names_a_path, parse_reference

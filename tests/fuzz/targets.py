@@ -20,9 +20,9 @@ from asynccontainer.cli.args.times import parse_time
 from asynccontainer.cli.display import output
 from asynccontainer.cli.run_mounts import Mounts
 from asynccontainer.errors import Error
-from asynccontainer.images.fetching.archives import Tree, extract
 from asynccontainer.images.layers import unpack
 from asynccontainer.images.layers.compression import decompressed
+from asynccontainer.images.workers.archives import SandboxTree, extract
 from asynccontainer.isolators.privileges.profile import load_profile
 from asynccontainer.linux.paths import remove_tree
 from asynccontainer.protocol import frames
@@ -180,7 +180,7 @@ def archive(data):
         Path("target", name).write_bytes(encoding.with_checksums(data))
         root = os.open("target", os.O_RDONLY | os.O_DIRECTORY)
         try:
-            extract(Tree(root), name)
+            extract(SandboxTree(root), name)
         except OSError as error:  # The fetcher reports these, such as a full disk, by their text.
             raise Error(error.strerror) from error
         finally:

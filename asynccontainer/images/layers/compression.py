@@ -9,7 +9,7 @@ from typing import Any
 
 from isal import igzip, isal_zlib
 
-from asynccontainer.images.layers.faults import Malformed
+from asynccontainer.images.layers.errors import Malformed
 from asynccontainer.images.layers.streams import PIECE, Cursor, gathered
 
 if sys.version_info >= (3, 14):

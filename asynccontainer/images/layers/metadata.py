@@ -3,7 +3,7 @@
 import errno
 import os
 
-from asynccontainer.images.layers.faults import Malformed, TooLarge, shown
+from asynccontainer.images.layers.errors import Malformed, TooLarge, shown
 from asynccontainer.images.layers.tar import Entry, Kind
 from asynccontainer.linux.credentials import own_ids
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from asynccontainer.images.layers.faults import Malformed, shown
+from asynccontainer.images.layers.errors import Malformed, shown
 from asynccontainer.images.layers.streams import Cursor
 
 _BLOCK = 512

@@ -12,7 +12,7 @@ from contextlib import suppress
 from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.images import disk
 from asynccontainer.images.layers.compression import decompressed
-from asynccontainer.images.layers.faults import Malformed, too_many_bytes
+from asynccontainer.images.layers.errors import Malformed, too_many_bytes
 from asynccontainer.images.layers.streams import Abandoned, Pipe, gathered
 from asynccontainer.images.layers.writer import write_layer
 

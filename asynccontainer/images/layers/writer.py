@@ -8,8 +8,14 @@ from collections.abc import Iterable
 
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images.layers import metadata, overlay
-from asynccontainer.images.layers.faults import Malformed, TooLarge, shown, too_many_bytes
-from asynccontainer.images.layers.folders import Folders, closing, ensure_child, look, open_child
+from asynccontainer.images.layers.directories import (
+    Folders,
+    closing,
+    ensure_child,
+    look,
+    open_child,
+)
+from asynccontainer.images.layers.errors import Malformed, TooLarge, shown, too_many_bytes
 from asynccontainer.images.layers.tar import Entry, Kind, TarReader
 from asynccontainer.linux.paths import remove_tree
 

@@ -13,7 +13,7 @@ import pytest
 from asynccontainer.auth.principal import find_member
 from asynccontainer.engine.service import LocalService
 from tests.images.store import paced
-from tests.images.store.paced import PacedRegistry, bulky, layer_folders, until_reading
+from tests.images.store.paced import PacedRegistry, bulky, layer_directories, until_reading
 from tests.support.images import Layer, busybox_image, device, file, layer, write_image
 from tests.support.registry import PASSWORD, USER, Registry, require, write_login
 from tests.support.team import LAB_GID, PROJECT_GID
@@ -72,7 +72,7 @@ def test_a_private_image_needs_ones_own_login_and_is_stored_once(team, tmp_path)
         write_login(bob.path / ".docker/config.json", registry.address)
         bob.give(bob.path)
         succeeds(pull(bob, name))
-        assert len(layer_folders(team)) == 2
+        assert len(layer_directories(team)) == 2
         newer = busybox_image(image.path, layer(file("secret", "newer")))
         registry.push(f"{newer.path}:latest", "lab/private:v1")
         succeeds(pull(bob, name))
@@ -88,7 +88,7 @@ def test_a_private_image_needs_ones_own_login_and_is_stored_once(team, tmp_path)
     assert listed(alice) == [("alice", image.id, name)]
     assert succeeds(run(alice, name)) == "hers"
     succeeds(team.cli("rmi", image.id))
-    assert listed(alice) == layer_folders(team) == []
+    assert listed(alice) == layer_directories(team) == []
 
 
 def test_a_local_image_is_read_as_its_caller_and_a_digest_proves_nothing(team):
@@ -181,7 +181,7 @@ async def test_a_members_stalled_pulls_hold_up_only_its_own(team, site, tmp_path
                 assert [step async for step in steps][-1].owner == bob.name
             await third
             assert (await engine.prune()).freed == 0
-            assert len(layer_folders(site)) == 2
+            assert len(layer_directories(site)) == 2
 
 
 def test_a_members_pull_leaves_root_its_reserved_blocks(team):

@@ -11,7 +11,7 @@ import pytest
 
 from asynccontainer.errors import Error
 from asynccontainer.images.sources import Access, open_source
-from asynccontainer.images.sources.platforms import host_architecture
+from asynccontainer.images.sources.manifests import host_architecture
 from asynccontainer.spec.images import parse_reference
 
 OCI = "application/vnd.oci.image"

@@ -30,7 +30,7 @@ async def until_reading(steps, layer):
             return
 
 
-def layer_folders(site):
+def layer_directories(site):
     return sorted(site.state_dir.glob("images/layers/*"))
 
 
@@ -42,7 +42,7 @@ def workers(pid=None):
     found = []
     for child in psutil.Process(pid).children():
         with suppress(psutil.Error):
-            found += [child] * ("images.worker" in " ".join(child.cmdline()))
+            found += [child] * ("images.workers.pull" in " ".join(child.cmdline()))
     return found
 
 

@@ -15,7 +15,7 @@ import pytest
 from asynccontainer.engine import provisioning
 from asynccontainer.protocol.frames import new_id
 from asynccontainer.spec import parse_spec
-from tests.images.store.paced import bulky, layer_folders, pull, until_reading, workers
+from tests.images.store.paced import bulky, layer_directories, pull, until_reading, workers
 from tests.support.agents import kill_agent
 from tests.support.gate import Watched
 from tests.support.images import busybox_image, busybox_layer, file, layer
@@ -30,7 +30,7 @@ async def test_i10_a_killed_pull_spoils_nothing(site, registry):
     for line in client.stderr:
         if busybox_layer().digest[7:19].encode() in line:
             break
-    assert len(layer_folders(site)) == 2
+    assert len(layer_directories(site)) == 2
     worker = Watched(workers(agent.pid)[0].pid)
     for process in (agent, client):
         process.send_signal(signal.SIGSTOP)  # Neither may see the other die, and tidy up.
@@ -48,7 +48,7 @@ async def test_i10_a_killed_pull_spoils_nothing(site, registry):
         assert {each.stdout for each in results} == {b"big.first\nbig.last\n%d\n" % (6 << 20)}
         assert registry.requests.count(big.digest) == registry.requests.count("v") == 1
         assert busybox_layer().digest not in registry.requests
-        assert len(layer_folders(site)) == 2
+        assert len(layer_directories(site)) == 2
 
 
 def test_kills_at_random_moments_leave_only_whole_layers(site, tmp_path):
@@ -63,7 +63,7 @@ def test_kills_at_random_moments_leave_only_whole_layers(site, tmp_path):
     for interrupted in ("pull", "pull", "rmi", "pull"):
         agent = site.start_agent()
         assert site.cli("prune", "--all").returncode == 0
-        assert layer_folders(site) == []
+        assert layer_directories(site) == []
         if interrupted == "rmi":
             assert site.cli("pull", image).returncode == 0
         client = site.popen(interrupted, image)
@@ -132,7 +132,7 @@ async def test_a_damaged_store_is_mended_by_the_next_pull(site, registry, victim
     async with site.engine() as engine:
         assert (await run(engine, sh("echo works", image=image))).stdout == b"works\n"
         await engine.prune()
-        assert len(layer_folders(site)) == 1
+        assert len(layer_directories(site)) == 1
 
 
 @pytest.mark.needs_root("it mounts a file system")

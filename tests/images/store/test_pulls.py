@@ -13,7 +13,7 @@ from asynccontainer.spec import parse_spec
 from tests.images.store.paced import (
     PacedRegistry,
     bulky,
-    layer_folders,
+    layer_directories,
     pull,
     stored_files,
     until_reading,
@@ -179,7 +179,7 @@ async def test_pulls_of_two_images_share_a_layer(site, engine, registry, cancel)
     assert cancel or registry.requests.count(big.digest) == 1
     assert (await run(engine, sh("cat big.last version", image=image))).stdout == b"big.last\n2"
     assert (await engine.prune()).freed == 0
-    assert len(layer_folders(site)) == (3 if cancel else 4)
+    assert len(layer_directories(site)) == (3 if cancel else 4)
 
 
 async def test_stopping_the_only_waiter_ends_the_pull(site, engine, registry):

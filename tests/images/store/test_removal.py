@@ -4,7 +4,7 @@ import pytest
 
 from asynccontainer.errors import Error, NotFoundError
 from asynccontainer.images import layer_store as shelf
-from tests.images.store.paced import bulky, layer_folders, pull, stored_files, until_reading
+from tests.images.store.paced import bulky, layer_directories, pull, stored_files, until_reading
 from tests.support.images import busybox_image, file, layer
 from tests.support.site import launch, output, run, sh
 
@@ -12,7 +12,7 @@ from tests.support.site import launch, output, run, sh
 async def test_rmi_frees_only_what_no_other_image_has(site, engine, registry):
     base = await pull(engine, registry.publish("base"))
     more = await pull(engine, registry.publish("more", bulky("big")))
-    assert len(layer_folders(site)) == 2
+    assert len(layer_directories(site)) == 2
     assert await engine.remove_image(more.names[0]) == more.size - base.size
     assert (await run(engine, sh("true", image=base.names[0], pull="never"))).exit_code == 0
     assert await engine.remove_image(base.id.removeprefix("sha256:")[:8]) == base.size
@@ -77,7 +77,7 @@ async def test_adopted_and_queued_containers_keep_their_layers(site, registry, g
     registry.requests.clear()
     async with site.engine() as engine:
         await engine.prune(all_images=True)
-        assert len(layer_folders(site)) == 3
+        assert len(layer_directories(site)) == 3
         gate.open("go")
         assert [await output(engine, id) for id in ids] == [b"running", b"queued"]
         assert registry.requests == []

@@ -17,9 +17,9 @@ import pytest
 
 from asynccontainer import Containerizer, Error, SpecError
 from asynccontainer.errors import HostError
-from asynccontainer.images.fetching.archives import Tree, extract
-from asynccontainer.images.fetching.spawning import fetch_into
 from asynccontainer.images.sources.model import Access
+from asynccontainer.images.workers.archives import SandboxTree, extract
+from asynccontainer.images.workers.spawning import fetch_into
 from asynccontainer.protocol.frames import new_id
 from asynccontainer.spec import parse_spec
 from asynccontainer.spec.sandbox import Fetch
@@ -148,9 +148,9 @@ def test_no_archive_reaches_outside(tmp_path):
         root = os.open(box, os.O_PATH)
         if cause:
             with pytest.raises(Error, match=cause):
-                extract(Tree(root), name)
+                extract(SandboxTree(root), name)
         else:
-            extract(Tree(root), name)
+            extract(SandboxTree(root), name)
         os.close(root)
         assert (outside.read_text(), outside.stat().st_nlink) == ("mine", 1)
 
@@ -196,7 +196,7 @@ def test_a_sparse_file_is_unpacked_whole(tmp_path):
     (box := tmp_path / "box").mkdir()
     subprocess.run(["tar", "-cSf", box / "a.tar", "-C", tmp_path, "holes"], check=True)
     root = os.open(box, os.O_PATH)
-    extract(Tree(root), "a.tar")
+    extract(SandboxTree(root), "a.tar")
     os.close(root)
     assert (box / "holes").read_bytes() == (tmp_path / "holes").read_bytes()
 

@@ -15,8 +15,10 @@ from queue import SimpleQueue
 
 from asynccontainer.auth.principal import Member
 from asynccontainer.errors import Error, HostError
-from asynccontainer.images import disk, layers, messages
-from asynccontainer.images.messages import (
+from asynccontainer.images import disk, layers
+from asynccontainer.images.sources import Layer, open_source
+from asynccontainer.images.workers import messages
+from asynccontainer.images.workers.messages import (
     Failed,
     Found,
     FoundConfig,
@@ -29,7 +31,6 @@ from asynccontainer.images.messages import (
     Unpack,
     Unpacked,
 )
-from asynccontainer.images.sources import Layer, open_source
 from asynccontainer.linux import namespaces
 from asynccontainer.linux.attributes import die_with_parent
 from asynccontainer.linux.credentials import leave_keys

@@ -11,7 +11,7 @@ from typing import IO
 
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images import disk
-from asynccontainer.images.layers.faults import Malformed
+from asynccontainer.images.layers.errors import Malformed
 from asynccontainer.images.layers.tar import Entry, Kind, TarReader
 from asynccontainer.images.sources.files import decompressor_of
 from asynccontainer.linux.paths import make_in_root, open_in_root
@@ -23,7 +23,7 @@ _PATH_MAX = 4096
 _ZIP_END, _ZIP_END_SIZE, _ZIP64_COUNT = b"PK\x05\x06", 22, 0xFFFF
 
 
-class Tree:
+class SandboxTree:
     """Every path is resolved as if the sandbox were the root, so no link leads out of it."""
 
     def __init__(self, root: int) -> None:
@@ -92,7 +92,7 @@ def _checked(path: str) -> str:
     return "/".join(parts)
 
 
-def extract(tree: Tree, name: str) -> None:
+def extract(tree: SandboxTree, name: str) -> None:
     """As in Mesos: the name gives the format, entries go to the top, and the archive stays."""
     try:
         with tree.open(name) as file:
@@ -118,7 +118,7 @@ def _chunks(file: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
     return iter(partial(file.read, _CHUNK_SIZE), b"")
 
 
-def _untar(tree: Tree, file: IO[bytes]) -> None:
+def _untar(tree: SandboxTree, file: IO[bytes]) -> None:
     """Not by `tarfile`, which takes a damaged header for the archive's end."""
     with (decompressor_of(file) or nullcontext)(file) as stream:
         archive = TarReader(_chunks(stream))
@@ -158,7 +158,7 @@ def _check_count(file: IO[bytes], archive: zipfile.ZipFile) -> None:
         raise Malformed(f"its directory should list {stated} entries")
 
 
-def _unzip(tree: Tree, file: IO[bytes]) -> None:
+def _unzip(tree: SandboxTree, file: IO[bytes]) -> None:
     with zipfile.ZipFile(file) as archive:
         _check_count(file, archive)
         for entry in archive.infolist():

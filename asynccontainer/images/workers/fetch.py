@@ -15,12 +15,13 @@ from urllib3.util import parse_url
 
 from asynccontainer.auth.principal import ROOT, Member
 from asynccontainer.errors import Error, HostError, error_for
-from asynccontainer.images import disk, messages
-from asynccontainer.images.fetching.archives import Tree, extract
-from asynccontainer.images.fetching.spawning import Order
+from asynccontainer.images import disk
 from asynccontainer.images.sources.model import CHUNK_SIZE, Access, Unavailable
 from asynccontainer.images.sources.rights import open_regular, unreadable
 from asynccontainer.images.sources.transport import Transport, basic
+from asynccontainer.images.workers import messages
+from asynccontainer.images.workers.archives import SandboxTree, extract
+from asynccontainer.images.workers.spawning import FetchRequest
 from asynccontainer.linux.attributes import die_with_parent, forbid_dumping
 from asynccontainer.linux.credentials import leave_keys
 from asynccontainer.linux.paths import open_plainly
@@ -31,7 +32,7 @@ _MOST_MEMORY = 1 << 30
 
 
 def main() -> None:
-    order = messages.decode(sys.stdin.buffer.read(), Order)
+    order = messages.decode(sys.stdin.buffer.read(), FetchRequest)
     root = os.open(order.folder, os.O_RDONLY | os.O_DIRECTORY)
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     if hard == resource.RLIM_INFINITY or hard > _MOST_MEMORY:
@@ -46,7 +47,9 @@ def main() -> None:
     answered: set[str] = set()
     for fetch in order.fetches:
         try:
-            _fetch(Tree(root), fetch, access, answered, is_members=isinstance(principal, Member))
+            _fetch(
+                SandboxTree(root), fetch, access, answered, is_members=isinstance(principal, Member)
+            )
         except Exception as error:
             failed = messages.Failed.of(_explained(error))
             failed.message = f"cannot fetch {without_credentials(fetch.uri)!r}: {failed.message}"
@@ -75,7 +78,9 @@ def _explained(error: Exception) -> Error:
     return Error(f"it failed with {type(error).__name__}")
 
 
-def _fetch(tree: Tree, fetch: Fetch, access: Access, answered: set[str], is_members: bool) -> None:
+def _fetch(
+    tree: SandboxTree, fetch: Fetch, access: Access, answered: set[str], is_members: bool
+) -> None:
     name = file_name(fetch)
     if is_remote(fetch.uri):
         tree.write(
@@ -99,7 +104,7 @@ def _open_local(path: str, is_members: bool) -> IO[bytes]:
         raise unreadable(error, str(error.strerror)) from None
 
 
-def _download(tree: Tree, uri: str, access: Access, answered: set[str]) -> Iterator[bytes]:
+def _download(tree: SandboxTree, uri: str, access: Access, answered: set[str]) -> Iterator[bytes]:
     """`answered` has the servers that have sent a file, whose address is therefore right."""
     url = parse_url(uri)
     headers = {}
