@@ -52,7 +52,7 @@ class HostError(Error):
     """
 
 
-class _NoRoomError(HostError):
+class NoSpaceError(HostError):
     """A file system is full."""
 
 
@@ -84,11 +84,11 @@ def write_failure(action: str, error: OSError) -> Error:
     text = f"cannot {action}: {error.strerror or error}"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         text += "\nFree space there, for example with `asynccontainer prune`."
-    return _NoRoomError(text) if error.errno == errno.ENOSPC else HostError(text)
+    return NoSpaceError(text) if error.errno == errno.ENOSPC else HostError(text)
 
 
 def error_for(error: OSError, text: str) -> Error:
     """The error with that text: a `HostError` if the system call's failure may pass."""
     if error.errno == errno.ENOSPC:
-        return _NoRoomError(text)
+        return NoSpaceError(text)
     return HostError(text) if error.errno in PASSING_ERRNOS else Error(text)

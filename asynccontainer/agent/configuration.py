@@ -13,7 +13,7 @@ from asynccontainer.errors import Error, SettingsError
 from asynccontainer.linux.process import Identity, identify, is_alive
 from asynccontainer.settings import Settings, sources
 from asynccontainer.settings.parsed import GPU_ISOLATOR
-from asynccontainer.settings.saved import Leftover, Resolved, Saved
+from asynccontainer.settings.saved import Leftover, ResolvedSettings, Saved
 
 # Long enough for the client that started the agent to connect.
 _SHORT_LINGER_SECONDS = 1
@@ -34,7 +34,7 @@ class Configuration:
         if background:  # The client sends these with each of its pulls.
             self._given = {k: v for k, v in self._given.items() if k not in sources.PER_PULL}
         self._embedded, self._background = embedded, background
-        self._resolved = resolved = Resolved(self._given)
+        self._resolved = resolved = ResolvedSettings(self._given)
         self.explained, self.naming_saved = resolved.explained, resolved.naming_saved
         with self.naming_saved():
             self.settings = resolved.settings(without=self._not_served(resolved))
@@ -60,7 +60,7 @@ class Configuration:
             self._operators = self._find_operators()
             self.settings = replace(self.settings, _operators=self._operators)
 
-    def _not_served(self, resolved: Resolved) -> list[str]:
+    def _not_served(self, resolved: ResolvedSettings) -> list[str]:
         """A program serves no group, and must not replace the group's socket with a private one."""
         if not self._embedded or "socket_group" not in resolved.values:
             return []
@@ -69,7 +69,7 @@ class Configuration:
     def _find_operators(self) -> Settings | None:
         """The next agent's settings, if they differ from the program's."""
         given = self._to_save or {"state_dir": self._resolved.state_dir}
-        following = Resolved(given, Leftover(self._own))
+        following = ResolvedSettings(given, Leftover(self._own))
         with following.naming_saved():
             theirs = following.settings()
         left = self._leftover.layers() if self._leftover else []
@@ -178,7 +178,7 @@ class Configuration:
                 continue
             try:
                 # Accounts may be on a slow directory server, and this thread delays no exit.
-                fresh = await run_as(ROOT, lambda: Resolved(self._given).settings())
+                fresh = await run_as(ROOT, lambda: ResolvedSettings(self._given).settings())
             except SettingsError as error:
                 cause = str(error).replace("\n", " ")
                 _log.warning("not reloaded, and nothing has changed: %s", cause)

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from asynccontainer.auth.userns.probe import start_probe
+from asynccontainer.auth.userns.helpers import start_probe
 from asynccontainer.engine.prewarm import Prewarmed, start_launcher
 from asynccontainer.errors import Error
 from asynccontainer.linux.inheritance import raise_soft_limits

@@ -7,12 +7,12 @@ from pathlib import Path
 from asynccontainer.gpu.leases.directory import BACKUP_DIRS
 from asynccontainer.settings import Settings
 from asynccontainer.settings.parsed import ROOT_LEASE_DIR, USER_LEASE_DIR
-from asynccontainer.settings.saved import Resolved
+from asynccontainer.settings.saved import ResolvedSettings
 
 
 def agent_settings(explicit: dict[str, str]) -> Settings:
     """What the agent has, or would get if `launch` started one."""
-    resolved = Resolved(explicit)
+    resolved = ResolvedSettings(explicit)
     with resolved.naming_saved():
         return resolved.settings()
 

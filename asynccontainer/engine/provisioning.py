@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import anyio
 
 from asynccontainer.engine.container import ManagedContainer
-from asynccontainer.errors import Error, HostError, _NoRoomError
+from asynccontainer.errors import Error, HostError, NoSpaceError
 from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.chown_layers import with_chown_layers
 from asynccontainer.images.config import apply_config, stop_signal
@@ -243,11 +243,11 @@ class Room:
         async with self._retrying if shortage else nullcontext():
             before = _free(place)
             if shortage and shortage.free and not _has_grown(shortage.free, before):
-                raise _NoRoomError(shortage.message)
+                raise NoSpaceError(shortage.message)
             self._is_crowded = dict.fromkeys([*self._is_crowded, id], bool(self._is_crowded))
             try:
                 yield
-            except _NoRoomError as error:
+            except NoSpaceError as error:
                 shortage = self._by_id[id] = self._by_content.setdefault(content, _Shortage())
                 shortage.message = str(error)
                 if not self._is_crowded[id]:

@@ -26,7 +26,7 @@ from asynccontainer.images.sources import Access, Config, Resolved, fingerprint
 from asynccontainer.images.workers.messages import FoundConfig, ReadConfig
 from asynccontainer.images.workers.spawning import spawn_worker
 from asynccontainer.settings import Settings
-from asynccontainer.settings.registries import read_hosts, read_mirrors
+from asynccontainer.settings.network import read_hosts, read_mirrors
 from asynccontainer.spec.images import Reference, names_a_path, parse_reference
 from asynccontainer.spec.problems import Invalid, show
 from asynccontainer.status import LayerProgress

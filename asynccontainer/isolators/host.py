@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from asynccontainer.auth.userns.probe import start_probe
+from asynccontainer.auth.userns.helpers import start_probe
 from asynccontainer.errors import Error, write_failure
 from asynccontainer.isolators.base import Host, Isolator, Workload
 from asynccontainer.linux import kernel

@@ -10,7 +10,7 @@ from typing import Any
 
 from asynccontainer.auth.quotas import Quotas, read_quotas
 from asynccontainer.errors import SettingsError
-from asynccontainer.settings import addresses, registries, sources
+from asynccontainer.settings import network, sources
 from asynccontainer.settings.batch import BatchStep, current_step
 from asynccontainer.settings.places import SHARED_SOCKET
 from asynccontainer.spec import gpus, units
@@ -293,12 +293,12 @@ _READERS: dict[str, _Reader] = {
     "nvidia_user_leases": _read_wait_or_ignore,
     "lease_dir": Path,
     "cgroup_parent": _read_cgroup_parent,
-    "bridge_subnet": addresses.read_subnet,
-    "registry_mirrors": registries.read_mirrors,
-    "insecure_registries": registries.read_hosts,
+    "bridge_subnet": network.read_subnet,
+    "registry_mirrors": network.read_mirrors,
+    "insecure_registries": network.read_hosts,
     "registry_ca": Path,
     "docker": _read_program,
     "socket": Path,
     "socket_group": _read_group,
-    "metrics": addresses.read_listener,
+    "metrics": network.read_listener,
 }

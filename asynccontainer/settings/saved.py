@@ -25,7 +25,7 @@ _POOL = "nvidia_gpu_devices"
 _NOT_LEFT_BEHIND = (_POOL, "socket", "socket_group", "metrics")
 
 
-class Layer(NamedTuple):
+class SettingsLayer(NamedTuple):
     """The values of one source: "given", "saved" or "program", and the file that holds them."""
 
     source: str
@@ -77,15 +77,17 @@ class Saved:
         if content != (_read(path) or {"flags": {}, "configs": []}):
             _write(path, content, durable=True)
 
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[SettingsLayer]:
         try:
-            files = [Layer("saved", sources.read_config(path)[0], path) for path in self.configs]
+            files = [
+                SettingsLayer("saved", sources.read_config(path)[0], path) for path in self.configs
+            ]
         except SettingsError as error:
             raise SettingsError(
                 f"{error}\nAn earlier agent was given that file. "
                 "Give --config its new path, or run `asynccontainer settings reset config`."
             ) from None
-        return [*files, Layer("saved", self.flags)]
+        return [*files, SettingsLayer("saved", self.flags)]
 
     def beneath(self, config: str | None) -> "Saved":
         """What stays in force when `config` is given, which may be a saved file that has moved."""
@@ -157,7 +159,7 @@ class Leftover(NamedTuple):
         with suppress(FileNotFoundError):
             os.unlink(os.path.join(state_dir, PROGRAMS_FILE))
 
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[SettingsLayer]:
         # A program may well have written its config file into a temporary directory.
         has_file = os.path.exists(self.given.get("config", ""))
         layers = _layers("program", self.given if has_file else _without(self.given, ["config"]))
@@ -177,7 +179,7 @@ class Leftover(NamedTuple):
         return needed
 
 
-class Resolved:
+class ResolvedSettings:
     """The settings that an engine gets: what is given, over what is saved, key by key."""
 
     def __init__(self, given: Mapping[str, str], leftover: Leftover | None = None) -> None:
@@ -191,7 +193,7 @@ class Resolved:
             layers = layers + left if self.leftover.in_force else left + layers
         layers += _layers("given", given)
         self.values: dict[str, str] = {}
-        self.origins: dict[str, Layer] = {}
+        self.origins: dict[str, SettingsLayer] = {}
         for layer in layers:
             # Only what is given can name another state directory.
             values = _without(layer.values, () if layer.source == "given" else ["state_dir"])
@@ -231,7 +233,7 @@ class Resolved:
                 _drop_resources(self.values, ["gpus"])
         self.values = _without(self.values, set(moot) - set(given))
 
-    def _choose_config(self, files: list[Layer]) -> None:
+    def _choose_config(self, files: list[SettingsLayer]) -> None:
         """The engine reads its quotas from `config`, and a file without any drops none."""
         having = [each for each in files if each.file and sources.read_config(each.file)[1]]
         for layer in (having or files)[-1:]:
@@ -262,10 +264,10 @@ def reset(state_dir: str, names: list[str]) -> list[str]:
     return sorted(forgotten)
 
 
-def _layers(source: str, given: Mapping[str, str]) -> list[Layer]:
-    stated = Layer(source, _without(given, ["config"]))
+def _layers(source: str, given: Mapping[str, str]) -> list[SettingsLayer]:
+    stated = SettingsLayer(source, _without(given, ["config"]))
     if path := given.get("config"):
-        return [Layer(source, sources.read_config(path)[0], path), stated]
+        return [SettingsLayer(source, sources.read_config(path)[0], path), stated]
     return [stated]
 
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
-from asynccontainer.dialects import dialect_of
 from asynccontainer.errors import SpecError
 from asynccontainer.spec import fields, forms, paths, privileges, units
 from asynccontainer.spec.document import Document, read_file
+from asynccontainer.spec.fields import RESTART
+from asynccontainer.spec.formats.dialects import dialect_of
 from asynccontainer.spec.gpus import GPUS, GpuRequest
 from asynccontainer.spec.images import IMAGE, check_source
 from asynccontainer.spec.network import ALLOW, DNS, HOST_GATEWAY, HOSTS, PORTS, Port, Reach
 from asynccontainer.spec.paths import Volume
 from asynccontainer.spec.privileges import Capabilities, Limit
 from asynccontainer.spec.problems import Invalid, show
-from asynccontainer.spec.restarts import RESTART
 from asynccontainer.spec.sandbox import FETCHES, SANDBOX_VOLUMES, Fetch, SandboxVolume
 from asynccontainer.spec.tmpfs import TMPFS, Tmpfs
 

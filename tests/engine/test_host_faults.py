@@ -17,7 +17,7 @@ from asynccontainer.auth.userns import remove_any_tree
 from asynccontainer.client.blocking import Client
 from asynccontainer.engine.deferrals import error_of
 from asynccontainer.engine.provisioning import Room
-from asynccontainer.errors import HostError, _NoRoomError
+from asynccontainer.errors import HostError, NoSpaceError
 from asynccontainer.runtime.init.command import _exec_failure
 from asynccontainer.settings import sources
 from asynccontainer.spec import parse_spec
@@ -157,7 +157,7 @@ async def test_a_download_that_filled_the_disk_waits_for_more_room(tmp_path, mon
             async with room.attempt(id, "content", tmp_path):
                 attempts.append(id)
                 await asyncio.sleep(0)
-                raise _NoRoomError("full")
+                raise NoSpaceError("full")
 
     # Each may have failed through the other, so one more attempt is made alone.
     for _ in range(3):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from asynccontainer import SettingsError
-from asynccontainer.settings.saved import Leftover, Resolved, Saved, reset
+from asynccontainer.settings.saved import Leftover, ResolvedSettings, Saved, reset
 from asynccontainer.settings.sources import gather, to_match
 
 
@@ -21,7 +21,7 @@ def save(state, **given):
 
 
 def resolve(state, **given):
-    return Resolved(gather({"state_dir": state, **given})).settings()
+    return ResolvedSettings(gather({"state_dir": state, **given})).settings()
 
 
 def config(text, name="a.toml"):

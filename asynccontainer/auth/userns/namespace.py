@@ -25,7 +25,7 @@ class UserNamespace:
     def __init__(self) -> None:
         self.uids, self.gids = find_ranges("uid"), find_ranges("gid")
         # Why the user's subordinate ids go unused, if it has any.
-        self.setback: str | None = None
+        self.fallback_cause: str | None = None
         if len(self.uids) == 1 or len(self.gids) == 1:
             self._do_with_one_id()
         self._descriptor: int | None = None
@@ -68,9 +68,11 @@ class UserNamespace:
                     raise refusal(code)
                 if self.is_single:
                     self._map_own_ids(founder.pid)
-                elif setback := self._map_ranges(founder.pid):
-                    logging.getLogger("asynccontainer").warning("using a single id: %s", setback)
-                    self.setback = setback
+                elif fallback_cause := self._map_ranges(founder.pid):
+                    logging.getLogger("asynccontainer").warning(
+                        "using a single id: %s", fallback_cause
+                    )
+                    self.fallback_cause = fallback_cause
                     self._do_with_one_id()
                     return self._make()
                 return os.open(f"/proc/{founder.pid}/ns/user", os.O_RDONLY)

@@ -49,10 +49,10 @@ def _stop(settings: dict[str, str]) -> None:
 
 
 def _print_unit(settings: dict[str, str]) -> None:
-    from asynccontainer.settings.saved import Resolved
+    from asynccontainer.settings.saved import ResolvedSettings
 
-    added = sharing(Resolved(settings).values)
-    resolved = Resolved(settings | added)
+    added = sharing(ResolvedSettings(settings).values)
+    resolved = ResolvedSettings(settings | added)
     with resolved.naming_saved():
         resolved.settings()
     saved = resolved.saved.updated(settings)
@@ -71,9 +71,9 @@ def _check(settings: dict[str, str], as_json: bool) -> None:
     from asynccontainer.cli.display import table, views
     from asynccontainer.engine.survey import survey
     from asynccontainer.settings import sources
-    from asynccontainer.settings.saved import Resolved
+    from asynccontainer.settings.saved import ResolvedSettings
 
-    resolved = Resolved(settings)
+    resolved = ResolvedSettings(settings)
     with resolved.naming_saved():
         parsed = resolved.settings()
         sockets_of(parsed)

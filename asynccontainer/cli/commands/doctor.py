@@ -169,8 +169,8 @@ def _check_member_ids() -> Check:
     return Check("ids", "ok", f"uid {uid} is root inside, and has subordinate ids for other users")
 
 
-def _single_id(setback: str | None = None) -> Check:
-    remedy = setback or "have root add ranges to /etc/subuid and /etc/subgid"
+def _single_id(fallback_cause: str | None = None) -> Check:
+    remedy = fallback_cause or "have root add ranges to /etc/subuid and /etc/subgid"
     return Check("ids", "warning", f"uid {os.geteuid()} alone owns every file; {remedy}")
 
 
@@ -222,7 +222,7 @@ def _check_user(state_dir: Path) -> Iterator[Check]:
             yield _failed("ids", error)
             return
         if namespace.is_single:
-            yield _single_id(namespace.setback)
+            yield _single_id(namespace.fallback_cause)
         else:
             uids, gids = (
                 ", ".join(f"{first}-{first + count - 1}" for _, first, count in ranges[1:])

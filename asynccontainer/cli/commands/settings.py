@@ -10,7 +10,7 @@ from asynccontainer.client.blocking import Client
 from asynccontainer.client.locator import Locator
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.settings import Settings, sources
-from asynccontainer.settings.saved import Resolved, Saved, reset
+from asynccontainer.settings.saved import ResolvedSettings, Saved, reset
 
 
 def settings(arguments: SimpleNamespace, given: dict[str, str]) -> None:
@@ -28,7 +28,7 @@ def settings(arguments: SimpleNamespace, given: dict[str, str]) -> None:
 
 
 def _show(arguments: SimpleNamespace, given: dict[str, str]) -> None:
-    resolved = Resolved(given)
+    resolved = ResolvedSettings(given)
     rows = {name: _describe(name, resolved, arguments) for name, _, _ in sources.OPTIONS}
     if arguments.json:
         output.write_json(rows)
@@ -43,7 +43,9 @@ def _show(arguments: SimpleNamespace, given: dict[str, str]) -> None:
     _note_running_agents(resolved)
 
 
-def _describe(name: str, resolved: Resolved, arguments: SimpleNamespace) -> dict[str, str | None]:
+def _describe(
+    name: str, resolved: ResolvedSettings, arguments: SimpleNamespace
+) -> dict[str, str | None]:
     if name not in resolved.values:
         return {"value": _default(name, resolved.state_dir), "source": "default", "file": None}
     layer = resolved.origins[name]
@@ -70,7 +72,7 @@ def _source(row: dict[str, str | None]) -> str:
     return str(row["file"] or row["source"])
 
 
-def _note_running_agents(resolved: Resolved) -> None:
+def _note_running_agents(resolved: ResolvedSettings) -> None:
     values = {name: text for name, text in resolved.values.items() if name != "socket"}
     client = Client(values | {"state_dir": resolved.state_dir})
     with suppress(Error):

@@ -8,8 +8,8 @@ import select
 from types import SimpleNamespace
 
 from asynccontainer.cli.display import output
-from asynccontainer.dialects import dialect_of
 from asynccontainer.errors import SpecError
+from asynccontainer.spec.formats.dialects import dialect_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from asynccontainer.errors import Error, HostError, _NoRoomError
+from asynccontainer.errors import Error, HostError, NoSpaceError
 from asynccontainer.images.sources import Access, Config, Layer, Resolved, Unavailable
 from asynccontainer.spec.images import Reference
 
@@ -75,12 +75,12 @@ class Failed(msgspec.Struct, tag=True):
         message = str(error).encode(errors="backslashreplace").decode()
         if isinstance(error, Unavailable):
             return cls(message, "source")
-        if isinstance(error, _NoRoomError):
+        if isinstance(error, NoSpaceError):
             return cls(message, "room")
         return cls(message, "host" if isinstance(error, HostError) else "request")
 
     def error(self) -> Error:
-        kinds = {"request": Error, "host": HostError, "room": _NoRoomError, "source": Unavailable}
+        kinds = {"request": Error, "host": HostError, "room": NoSpaceError, "source": Unavailable}
         return kinds[self.cause](self.message)
 
 

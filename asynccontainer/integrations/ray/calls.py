@@ -12,7 +12,12 @@ import ray
 from asynccontainer.api.collecting import check_max_output
 from asynccontainer.api.session import outwait
 from asynccontainer.errors import Error, SpecError
-from asynccontainer.integrations.ray.demands import Demand, demand_of, read_placement, read_spec
+from asynccontainer.integrations.ray.demands import (
+    RayResources,
+    demand_of,
+    read_placement,
+    read_spec,
+)
 from asynccontainer.integrations.ray.node import run_container
 from asynccontainer.spec import Spec
 from asynccontainer.status import Result
@@ -26,7 +31,7 @@ _TASK = ray.remote(max_calls=0)(run_container)
 _Outcome = asyncio.Future[Result | Error]
 
 
-class _Task(NamedTuple):
+class _RayTask(NamedTuple):
     """A Ray task, and its place among all that this program has submitted."""
 
     number: int
@@ -35,7 +40,7 @@ class _Task(NamedTuple):
 
 _numbers = itertools.count()
 # For each event loop: the tasks that are about to be cancelled together, and what does that.
-_batches: dict[asyncio.AbstractEventLoop, tuple[dict[_Outcome, _Task], asyncio.Task[None]]] = {}
+_batches: dict[asyncio.AbstractEventLoop, tuple[dict[_Outcome, _RayTask], asyncio.Task[None]]] = {}
 
 
 async def run(
@@ -83,13 +88,13 @@ def run_many(
     return _outcomes(jobs, retries, placement, wait_for_nodes, max_output)
 
 
-def _job(data: Spec | Mapping[str, Any]) -> tuple[Spec, Demand]:
+def _job(data: Spec | Mapping[str, Any]) -> tuple[Spec, RayResources]:
     spec = read_spec(data)
     return spec, demand_of(spec)
 
 
 async def _outcomes(
-    jobs: list[tuple[Spec, Demand]],
+    jobs: list[tuple[Spec, RayResources]],
     retries: int,
     placement: Mapping[str, Any] | None,
     wait_for_nodes: bool,
@@ -97,7 +102,7 @@ async def _outcomes(
 ) -> AsyncGenerator[tuple[int, Result | Error], None]:
     check_max_output(max_output)
     tasks = await _tasks_for({demand for _, demand in jobs}, retries, placement, wait_for_nodes)
-    pending: dict[_Outcome, tuple[int, _Task]] = {}
+    pending: dict[_Outcome, tuple[int, _RayTask]] = {}
     finished: asyncio.Queue[_Outcome] = asyncio.Queue()
     try:
         for index, (spec, demand) in enumerate(jobs):
@@ -105,7 +110,7 @@ async def _outcomes(
             future = asyncio.wrap_future(reference.future())
             future.add_done_callback(finished.put_nowait)
             future.add_done_callback(lambda done: done.cancelled() or done.exception())
-            pending[future] = index, _Task(next(_numbers), reference)
+            pending[future] = index, _RayTask(next(_numbers), reference)
             await asyncio.sleep(0)  # A long list would starve the caller's other tasks.
         while pending:
             future = await finished.get()
@@ -116,8 +121,11 @@ async def _outcomes(
 
 
 async def _tasks_for(
-    demands: set[Demand], retries: int, placement: Mapping[str, Any] | None, wait_for_nodes: bool
-) -> dict[Demand, Any]:
+    demands: set[RayResources],
+    retries: int,
+    placement: Mapping[str, Any] | None,
+    wait_for_nodes: bool,
+) -> dict[RayResources, Any]:
     if type(retries) is not int or not 0 <= retries < 1 << 31:
         raise Error(f"retries must be a whole number, 0 or more, not {retries!r:.80}")
     options = read_placement(placement) | {"max_retries": retries}
@@ -163,7 +171,7 @@ def _outcome(future: _Outcome) -> Result | Error:
     return error
 
 
-def _end_with_others(tasks: dict[_Outcome, _Task]) -> asyncio.Task[None]:
+def _end_with_others(tasks: dict[_Outcome, _RayTask]) -> asyncio.Task[None]:
     """Calls that are cancelled together end their tasks together, so that no other starts."""
     loop = asyncio.get_running_loop()
     if loop not in _batches or _batches[loop][1].done():
@@ -187,7 +195,7 @@ async def _end_batch() -> None:
         future.cancel()
 
 
-def _ask_to_end(tasks: dict[_Outcome, _Task], *, force: bool) -> dict[_Outcome, _Task]:
+def _ask_to_end(tasks: dict[_Outcome, _RayTask], *, force: bool) -> dict[_Outcome, _RayTask]:
     """Gives those that have not ended yet."""
     if not ray.is_initialized():
         return {}  # Ray ends the workers of a program that has left.

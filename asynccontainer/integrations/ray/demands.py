@@ -20,7 +20,7 @@ _UNPLACEABLE = {
 }
 
 
-class Demand(NamedTuple):
+class RayResources(NamedTuple):
     cpus: float
     gpus: float
     memory: int
@@ -31,7 +31,7 @@ class Demand(NamedTuple):
     def check_fits(self, nodes: Sequence[Mapping[str, float]]) -> None:
         """Ray would wait for ever for a node that is large enough."""
         sizes = [
-            Demand(node.get("CPU", 0), node.get("GPU", 0), int(node.get("memory", 0)))
+            RayResources(node.get("CPU", 0), node.get("GPU", 0), int(node.get("memory", 0)))
             for node in nodes
         ]
         if not any(all(a <= b for a, b in zip(self, size, strict=True)) for size in sizes):
@@ -58,7 +58,7 @@ def read_spec(data: Spec | Mapping[str, Any]) -> Spec:
         paths.VIEW.reset(token)
 
 
-def demand_of(spec: Spec) -> Demand:
+def demand_of(spec: Spec) -> RayResources:
     if spec.queue_timeout is not None:
         raise SpecError(
             "queue_timeout: it cannot limit the wait in Ray's queue; "
@@ -66,7 +66,7 @@ def demand_of(spec: Spec) -> Demand:
         )
     resources = spec.resources
     gpus = _gpus(resources.gpus) if resources.gpus else 0
-    return Demand(resources.cpus or 1, gpus, resources.memory or 0)
+    return RayResources(resources.cpus or 1, gpus, resources.memory or 0)
 
 
 def _gpus(request: GpuRequest) -> float:

@@ -99,7 +99,7 @@ def _signals() -> Iterator[socket.socket]:
             signal.signal(signal.SIGINT, handler)
 
 
-class _Client:
+class _WorkerClient:
     """A worker keeps one: a new loop and session would cost about as much as Ray's task."""
 
     def __init__(self) -> None:
@@ -129,4 +129,4 @@ class _Client:
             loop.remove_reader(signals)
 
 
-_client = cache(_Client)
+_client = cache(_WorkerClient)

@@ -25,7 +25,7 @@ from asynccontainer.linux.process import is_alive
 from asynccontainer.settings import Settings
 from asynccontainer.settings.batch import CLAIM_SUFFIX
 from asynccontainer.settings.places import usual_state_dir
-from asynccontainer.settings.saved import Resolved, Saved
+from asynccontainer.settings.saved import ResolvedSettings, Saved
 
 _CLEAN_UP_SECONDS = 20
 _ABANDONED_SECONDS = 3600
@@ -115,7 +115,7 @@ async def _clear(claim_file: Path, claim: StepClaim, ours: Step) -> None:
 async def _recover(state: StateDirectory) -> None:
     """An engine's start removes the cgroups, leases and links of containers that have died."""
     try:
-        values = Resolved({"state_dir": state.path}).values
+        values = ResolvedSettings({"state_dir": state.path}).values
     except SettingsError:  # The job's config file may have gone with the job.
         values = dict(Saved.load(state.path).flags)
     saved = {key: text for key, text in values.items() if key in _KEPT_SETTINGS}

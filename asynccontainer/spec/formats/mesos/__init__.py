@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asynccontainer.dialects import MESOS, dialect_of
+from asynccontainer.spec.formats.dialects import MESOS, dialect_of
 from asynccontainer.spec.formats.mesos.app import read_app
 from asynccontainer.spec.formats.mesos.job import Job
 from asynccontainer.spec.formats.mesos.message import Message

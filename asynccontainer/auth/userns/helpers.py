@@ -40,3 +40,21 @@ def remove_any_tree(path: str | os.PathLike[str]) -> None:
             run_inside("remove", os.path.abspath(path))
         except Error:
             raise refused from None
+
+
+def start_probe() -> subprocess.Popen[bytes] | None:
+    """It waits for a folder's path on its standard input. None if no process can be had."""
+    namespace = user_namespace()
+    descriptors = [namespace.descriptor()] if namespace else []
+    try:
+        return subprocess.Popen(
+            python_command("runtime.helpers.probe:when_asked", *map(str, descriptors)),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            cwd="/",
+            env=python_environment(),
+        )
+    except OSError:
+        return None
