@@ -16,7 +16,7 @@ ALWAYS_ON = {
     "cgroups": "asynccontainer.isolators.cgroups:CgroupIsolator",
     "privileges": "asynccontainer.isolators.privileges:PrivilegeIsolator",
     "network": "asynccontainer.isolators.network:NetworkIsolator",
-    "network/ports": "asynccontainer.isolators.network.host_ports:PortIsolator",
+    "network/ports": "asynccontainer.isolators.network.ports:PortIsolator",
     "open-files": "asynccontainer.isolators.open_files:OpenFiles",
     "process": "asynccontainer.isolators.process:ProcessIsolator",
 }
@@ -36,7 +36,7 @@ def load_isolators(
     """
     first = HostIsolator(make_host(HostIsolator.name))
     if probe:
-        first.try_early(probe)
+        first.probe_early(probe)
     kinds = {name: _load(name, place) for name, place in ALWAYS_ON.items()}
     for name in names:
         if name not in kinds:

@@ -32,7 +32,7 @@ class HostIsolator(Isolator):
         self._trial: asyncio.Future[dict[str, int]] | None = None
         self._early: asyncio.Future[dict[str, int]] | None = None
 
-    def try_early(self, process: subprocess.Popen[bytes] | None) -> None:
+    def probe_early(self, process: subprocess.Popen[bytes] | None) -> None:
         """Begin before any container asks. What is refused now is tried again for that one."""
         self._early = self._begin_trial(process)
 

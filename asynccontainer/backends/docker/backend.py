@@ -24,7 +24,7 @@ from asynccontainer.isolators.cgroups import controls
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.isolator import out_of_memory
 from asynccontainer.isolators.filesystem import SANDBOX, check_present, devices
-from asynccontainer.isolators.network import host_ports
+from asynccontainer.isolators.network import ports
 from asynccontainer.isolators.runner import HookRunner
 from asynccontainer.linux.process import Identity, identify, is_alive
 from asynccontainer.runtime.docker.variables import handed_over
@@ -113,7 +113,7 @@ class DockerBackend(Backend):
         await _check_paths(workload)
         self._present[workload.id] = workload
         await super().create(workload)  # For its ports and GPUs. Docker needs nothing of the plan.
-        fixed = host_ports.port_variables(workload) | flags.fixed_variables(workload)
+        fixed = ports.port_variables(workload) | flags.fixed_variables(workload)
         return LaunchPlan(
             env=fixed,
             terminal=DEFAULT_WINDOW if spec.tty else None,

@@ -24,7 +24,7 @@ from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.errors import Error, LaunchError
 from asynccontainer.gpu.discovery import discover
 from asynccontainer.gpu.leases.directory import LeaseDirectory
-from asynccontainer.isolators.network import firewalls, nft, subnets, usermode_programs
+from asynccontainer.isolators.network import firewalls, nft, subnets, usermode
 from asynccontainer.isolators.network.endpoint import bridge_name
 from asynccontainer.linux import kernel
 from asynccontainer.linux.cgroups import can_filter_devices
@@ -247,7 +247,7 @@ def _check_bridge(settings: Settings) -> Iterator[Check]:
     name = "bridge"
     try:
         if user_namespace():
-            yield Check(name, "ok", f"without root, through {usermode_programs.find_program()}")
+            yield Check(name, "ok", f"without root, through {usermode.find_program()}")
             return
         nft.run("", "list", "tables")
         yield Check(name, "ok", f"{nft.program()} works, and the kernel has nftables")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from asynccontainer.errors import Error, error_for
 from asynccontainer.isolators.cgroups import events
 from asynccontainer.linux import bpf
-from asynccontainer.linux.cgroups import counters, read, write
+from asynccontainer.linux.cgroups import counters, members, read, write
 
 _PERIOD = 100_000  # Microseconds; the kernel's default.
 # By version.
@@ -21,11 +21,11 @@ _LIMIT_SLACK = 1 << 20
 
 class Cgroup(NamedTuple):
     version: int
-    folder: str
+    directory: str
 
     @property
     def parent(self) -> "Cgroup":
-        return self._replace(folder=os.path.dirname(self.folder))
+        return self._replace(directory=os.path.dirname(self.directory))
 
 
 def _cpu_quota(cpus: float | None) -> int:
@@ -33,42 +33,42 @@ def _cpu_quota(cpus: float | None) -> int:
 
 
 def has_cpu_cap_v1(cgroup: Cgroup, cpus: float | None) -> bool:
-    return int(read(cgroup.folder, "cpu.cfs_quota_us")) == _cpu_quota(cpus)
+    return int(read(cgroup.directory, "cpu.cfs_quota_us")) == _cpu_quota(cpus)
 
 
 def cap_cpus(cgroup: Cgroup, cpus: float | None) -> None:
     """None lifts the cap."""
     quota = _cpu_quota(cpus)
     if cgroup.version == 2:
-        write(cgroup.folder, "cpu.max", f"{quota if cpus else 'max'} {_PERIOD}")
+        write(cgroup.directory, "cpu.max", f"{quota if cpus else 'max'} {_PERIOD}")
         return
     try:
-        write(cgroup.folder, "cpu.cfs_quota_us", quota)
+        write(cgroup.directory, "cpu.cfs_quota_us", quota)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
         # v1 refuses a cap above an outer one, where v2 lets the lower apply.
-        write(cgroup.folder, "cpu.cfs_quota_us", min([quota, *_outer_quotas(cgroup.folder)]))
+        write(cgroup.directory, "cpu.cfs_quota_us", min([quota, *_outer_quotas(cgroup.directory)]))
 
 
-def _outer_quotas(folder: str) -> list[int]:
+def _outer_quotas(directory: str) -> list[int]:
     quotas = []
     with suppress(FileNotFoundError):
-        while folder := os.path.dirname(folder):
-            if (quota := int(read(folder, "cpu.cfs_quota_us"))) > 0:
-                quotas.append(quota * _PERIOD // int(read(folder, "cpu.cfs_period_us")))
+        while directory := os.path.dirname(directory):
+            if (quota := int(read(directory, "cpu.cfs_quota_us"))) > 0:
+                quotas.append(quota * _PERIOD // int(read(directory, "cpu.cfs_period_us")))
     return quotas
 
 
 def cap_memory(cgroup: Cgroup, size: int) -> None:
     if cgroup.version == 2:
-        write(cgroup.folder, "memory.max", size)
+        write(cgroup.directory, "memory.max", size)
         swap_file, swap_cap = "memory.swap.max", 0
     else:
-        write(cgroup.folder, "memory.limit_in_bytes", size)
+        write(cgroup.directory, "memory.limit_in_bytes", size)
         swap_file, swap_cap = "memory.memsw.limit_in_bytes", size
     try:
-        write(cgroup.folder, swap_file, swap_cap)
+        write(cgroup.directory, swap_file, swap_cap)
     except FileNotFoundError:
         refuse_uncounted_swap()
 
@@ -77,20 +77,20 @@ def end_when_out_of_memory(cgroup: Cgroup) -> None:
     """For a container's cgroup."""
     if cgroup.version == 2:
         # So that the whole container ends even while no engine watches.
-        write(cgroup.folder, "memory.oom.group", 1)
+        write(cgroup.directory, "memory.oom.group", 1)
     else:
         # A parent's oom_kill_disable is inherited, and would freeze the container at its cap.
-        write(cgroup.folder, "memory.oom_control", 0)
+        write(cgroup.directory, "memory.oom_control", 0)
 
 
 def memory_cap(cgroup: Cgroup) -> int | None:
-    text = read(cgroup.folder, MEMORY_LIMIT[cgroup.version]).strip()
+    text = read(cgroup.directory, MEMORY_LIMIT[cgroup.version]).strip()
     return None if text == "max" or int(text) >= 1 << 62 else int(text)
 
 
 def resize_memory(cgroup: Cgroup, size: int | None) -> bool:
     """Set or lift the cap of a cgroup in use. False, and no change, if it holds more than that."""
-    folder, limit = cgroup.folder, MEMORY_LIMIT[cgroup.version]
+    directory, limit = cgroup.directory, MEMORY_LIMIT[cgroup.version]
     value = size or _NO_MEMORY_LIMIT[cgroup.version]
     before = memory_cap(cgroup)
     is_lower = size is not None and (before is None or size < before)
@@ -105,7 +105,7 @@ def resize_memory(cgroup: Cgroup, size: int | None) -> bool:
     try:
         for name, each in writes:
             with suppress(FileNotFoundError):  # The kernel does not count swap.
-                write(folder, name, each)
+                write(directory, name, each)
     except OSError as error:
         if error.errno != errno.EBUSY:
             raise
@@ -116,7 +116,7 @@ def resize_memory(cgroup: Cgroup, size: int | None) -> bool:
 def slow_down_near(cgroup: Cgroup, size: int) -> None:
     """Only with `memory.high` does v2 report that a cgroup nears its cap before it kills."""
     if cgroup.version == 2:
-        write(cgroup.folder, "memory.high", size - size // 100)
+        write(cgroup.directory, "memory.high", size - size // 100)
 
 
 def refuse_uncounted_swap() -> None:
@@ -130,14 +130,14 @@ def refuse_uncounted_swap() -> None:
 
 
 def cap_pids(cgroup: Cgroup, count: int) -> None:
-    write(cgroup.folder, "pids.max", count)
+    write(cgroup.directory, "pids.max", count)
 
 
 def allow_only(cgroup: Cgroup, devices: Sequence[bpf.DeviceNumber], *, any_mknod: bool) -> None:
     """With `any_mknod`, other nodes can be made, though still not opened."""
     if cgroup.version == 2:
         try:
-            bpf.filter_devices(cgroup.folder, devices, any_mknod=any_mknod)
+            bpf.filter_devices(cgroup.directory, devices, any_mknod=any_mknod)
         except OSError as error:
             raise error_for(
                 error,
@@ -146,9 +146,9 @@ def allow_only(cgroup: Cgroup, devices: Sequence[bpf.DeviceNumber], *, any_mknod
             ) from None
         return
     rules = [f"{kind} {major}:{'*' if n is None else n} rwm" for kind, major, n in devices]
-    write(cgroup.folder, "devices.deny", "a")
+    write(cgroup.directory, "devices.deny", "a")
     try:
-        write(cgroup.folder, "devices.allow", *rules)
+        write(cgroup.directory, "devices.allow", *rules)
     except PermissionError as error:
         raise Error(
             f"cannot grant a device that the parent cgroup denies ({error.strerror})\n"
@@ -156,36 +156,36 @@ def allow_only(cgroup: Cgroup, devices: Sequence[bpf.DeviceNumber], *, any_mknod
         ) from None
     if any_mknod:
         with suppress(PermissionError):  # The parent denies some, and has the last word.
-            write(cgroup.folder, "devices.allow", "c *:* m", "b *:* m")
+            write(cgroup.directory, "devices.allow", "c *:* m", "b *:* m")
 
 
 def oom_kills(cgroup: Cgroup) -> int:
     if cgroup.version == 1:
-        return events.oom_kills_v1(cgroup.folder)
-    return counters(read(cgroup.folder, "memory.events"))["oom_kill"]
+        return events.oom_kills_v1(cgroup.directory)
+    return counters(read(cgroup.directory, "memory.events"))["oom_kill"]
 
 
 def has_reached(cgroup: Cgroup, cap: int) -> bool:
     """Whether it has run out of memory at its own cap, and not only at an outer one."""
     if cgroup.version == 2:
-        return counters(read(cgroup.folder, "memory.events.local"))["oom"] > 0
+        return counters(read(cgroup.directory, "memory.events.local"))["oom"] > 0
     peak = memory_peak(cgroup)
     with suppress(FileNotFoundError):
-        peak = int(read(cgroup.folder, "memory.memsw.max_usage_in_bytes"))
+        peak = int(read(cgroup.directory, "memory.memsw.max_usage_in_bytes"))
     return peak > cap - _LIMIT_SLACK
 
 
 async def until_oom_kill(cgroup: Cgroup) -> None:
     if cgroup.version == 1:
-        await events.until_oom_kill_v1(cgroup.folder)
+        await events.until_oom_kill_v1(cgroup.directory)
     else:
-        await events.until_counter(cgroup.folder, "memory.events", "oom_kill", is_zero=False)
+        await events.until_counter(cgroup.directory, "memory.events", "oom_kill", is_zero=False)
 
 
 def cpu_seconds(cgroup: Cgroup) -> float:
     if cgroup.version == 1:
-        return int(read(cgroup.folder, "cpuacct.usage")) / 1e9
-    return counters(read(cgroup.folder, "cpu.stat"))["usage_usec"] / 1e6
+        return int(read(cgroup.directory, "cpuacct.usage")) / 1e9
+    return counters(read(cgroup.directory, "cpu.stat"))["usage_usec"] / 1e6
 
 
 def memory_in_use(cgroup: Cgroup) -> int:
@@ -193,8 +193,8 @@ def memory_in_use(cgroup: Cgroup) -> int:
     total, idle = ("memory.current", "inactive_file")
     if cgroup.version == 1:
         total, idle = ("memory.usage_in_bytes", "total_inactive_file")
-    cache = counters(read(cgroup.folder, "memory.stat"))[idle]
-    return max(0, int(read(cgroup.folder, total)) - cache)
+    cache = counters(read(cgroup.directory, "memory.stat"))[idle]
+    return max(0, int(read(cgroup.directory, total)) - cache)
 
 
 def memory_held(cgroup: Cgroup) -> int:
@@ -202,15 +202,37 @@ def memory_held(cgroup: Cgroup) -> int:
     total, prefix = ("memory.current", "")
     if cgroup.version == 1:
         total, prefix = ("memory.usage_in_bytes", "total_")
-    stat = counters(read(cgroup.folder, "memory.stat"))
+    stat = counters(read(cgroup.directory, "memory.stat"))
     cache = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
-    return max(0, int(read(cgroup.folder, total)) - cache)
+    return max(0, int(read(cgroup.directory, total)) - cache)
 
 
 def memory_peak(cgroup: Cgroup) -> int:
     name = "memory.max_usage_in_bytes" if cgroup.version == 1 else "memory.peak"
-    return int(read(cgroup.folder, name))
+    return int(read(cgroup.directory, name))
 
 
 def task_count(cgroup: Cgroup) -> int:
-    return len(read(cgroup.folder, "tasks" if cgroup.version == 1 else "cgroup.threads").split())
+    return len(read(cgroup.directory, "tasks" if cgroup.version == 1 else "cgroup.threads").split())
+
+
+def io_bytes(cgroup: Cgroup) -> dict[str, int]:
+    """Only on v2, and beneath a parent that passes on the io controller."""
+    pairs = [word.partition("=") for word in read(cgroup.directory, "io.stat").split()]
+    return {
+        name: sum(int(value) for key, _, value in pairs if key == counter)
+        for name, counter in (("io_read", "rbytes"), ("io_written", "wbytes"))
+    }
+
+
+def io_bytes_of_processes(cgroup: Cgroup) -> dict[str, int]:
+    """A process's counters include those of the children that it has waited for.
+
+    v1's blkio would cost each launch another cgroup, and sees no buffered write.
+    """
+    found = []
+    for pid in members(cgroup.directory):
+        with suppress(OSError):  # It has ended, or is not ours to look at.
+            found.append(counters(read(f"/proc/{pid}", "io")))
+    names = (("io_read", "read_bytes:"), ("io_written", "write_bytes:")) if found else ()
+    return {name: sum(each[counter] for each in found) for name, counter in names}

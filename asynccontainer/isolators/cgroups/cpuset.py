@@ -23,9 +23,9 @@ def _show(numbers: Set[int]) -> str:
     return ",".join(str(start) if start == end else f"{start}-{end}" for start, end in spans)
 
 
-def inherit_v1(top: str, folder: str) -> None:
+def inherit_v1(top: str, directory: str) -> None:
     """A new cpuset of v1 has no CPU and no node, and takes no process until it does."""
-    path = lineage(top, folder)
+    path = lineage(top, directory)
     for above, each in zip(path, path[1:], strict=False):  # noqa: RUF007
         for name in ("cpuset.cpus", "cpuset.mems"):
             if not read(each, name).strip():
@@ -36,11 +36,11 @@ def confine(cgroup: Cgroup, cpus: Set[int], nodes: Set[int]) -> None:
     """To those of them that the parent allows. If that is none, v2 would quietly give all."""
     for kind, wanted in (("cpus", cpus), ("mems", nodes)):
         name = f"cpuset.effective_{kind}" if cgroup.version == 1 else f"cpuset.{kind}.effective"
-        allowed = parse_list(read(cgroup.folder, name))
+        allowed = parse_list(read(cgroup.directory, name))
         if not wanted & allowed:
             raise Error(
                 f"cannot enforce resources.gpus.cpu_affinity: the GPUs' {_NOUNS[kind]} are "
                 f"{_show(wanted) or 'none'}, but containers may use only {_show(allowed)}\n"
                 "Leave it out, or name other GPUs in resources.gpus.devices."
             )
-        write(cgroup.folder, f"cpuset.{kind}", _show(wanted & allowed))
+        write(cgroup.directory, f"cpuset.{kind}", _show(wanted & allowed))

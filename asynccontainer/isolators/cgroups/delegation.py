@@ -29,80 +29,80 @@ _HELPER_TITLE, _HELPER_IMPORT = "asynccontainer: ", "; from asynccontainer."
 _MPS_NAME = "nvidia-cuda-mps\n"
 
 
-def lineage(top: str, folder: str) -> list[str]:
+def lineage(top: str, directory: str) -> list[str]:
     """The folders from `top` down to `folder`, both included."""
-    parts = folder.removeprefix(top).split("/")[1:]
+    parts = directory.removeprefix(top).split("/")[1:]
     return ["/".join([top, *parts[:depth]]) for depth in range(len(parts) + 1)]
 
 
 async def check(top: str, parent: str, controllers: Set[str]) -> None:
     """Refuse if `enable` would have to move a process that is not ours."""
-    for folder, _ in _gaps(top, parent, controllers):
-        await _require_only_ours(top, folder)
+    for directory, _ in _gaps(top, parent, controllers):
+        await _require_only_ours(top, directory)
 
 
 async def enable(top: str, parent: str, controllers: Set[str]) -> None:
     """Pass the controllers down to the children of `parent`, stepping aside where we must."""
     await check(top, parent, controllers)
-    for folder, missing in _gaps(top, parent, controllers):
+    for directory, missing in _gaps(top, parent, controllers):
         # The kernel would take cpu or pids in an occupied cgroup, and then let none into a child.
         for _ in range(_MOVE_ROUNDS):
-            await _require_only_ours(top, folder)
-            if _occupants(folder):
-                os.makedirs(f"{folder}/{LEAF}", exist_ok=True)
-                _move_ours(folder, f"{folder}/{LEAF}")
-            if not _occupants(folder):
+            await _require_only_ours(top, directory)
+            if _occupants(directory):
+                os.makedirs(f"{directory}/{LEAF}", exist_ok=True)
+                _move_ours(directory, f"{directory}/{LEAF}")
+            if not _occupants(directory):
                 break
         else:
-            raise _shared(top, folder)
-        _pass_on(folder, missing)
+            raise _shared(top, directory)
+        _pass_on(directory, missing)
 
 
 def enable_if_unoccupied(top: str, parent: str, controllers: Set[str]) -> None:
     """For controllers that only count, which are not worth moving anything."""
     gaps = _gaps(top, parent, controllers)
-    if not any(_occupants(folder) for folder, _ in gaps):
+    if not any(_occupants(directory) for directory, _ in gaps):
         with suppress(OSError):
-            for folder, missing in gaps:
-                _pass_on(folder, missing)
+            for directory, missing in gaps:
+                _pass_on(directory, missing)
 
 
-def step_back(folder: str) -> None:
+def step_back(directory: str) -> None:
     """Undo stepping aside, once nothing else beneath `folder` needs its controllers."""
-    leaf = f"{folder}/{LEAF}"
-    if cgroups.children(folder) == [leaf] and all(map(_is_ours, cgroups.members(leaf))):
-        if enabled := cgroups.read(folder, _SUBTREE).split():
-            cgroups.write(folder, _SUBTREE, " ".join(f"-{name}" for name in enabled))
-        _move_ours(leaf, folder)
+    leaf = f"{directory}/{LEAF}"
+    if cgroups.children(directory) == [leaf] and all(map(_is_ours, cgroups.members(leaf))):
+        if enabled := cgroups.read(directory, _SUBTREE).split():
+            cgroups.write(directory, _SUBTREE, " ".join(f"-{name}" for name in enabled))
+        _move_ours(leaf, directory)
         remove_if_empty(leaf)
 
 
 def _gaps(top: str, parent: str, controllers: Set[str]) -> list[tuple[str, list[str]]]:
     """The existing cgroups that do not yet pass on all the controllers, outermost first."""
     gaps = []
-    for folder in reversed(lineage(top, parent)):
+    for directory in reversed(lineage(top, parent)):
         with suppress(FileNotFoundError):
-            missing = sorted(controllers - set(cgroups.read(folder, _SUBTREE).split()))
+            missing = sorted(controllers - set(cgroups.read(directory, _SUBTREE).split()))
             if not missing:
                 break
-            gaps.append((folder, missing))
+            gaps.append((directory, missing))
     return gaps[::-1]
 
 
-def _occupants(folder: str) -> set[int]:
-    is_root = not os.path.exists(f"{folder}/cgroup.type")
-    return set() if is_root else cgroups.members(folder)
+def _occupants(directory: str) -> set[int]:
+    is_root = not os.path.exists(f"{directory}/cgroup.type")
+    return set() if is_root else cgroups.members(directory)
 
 
-def _pass_on(folder: str, controllers: list[str]) -> None:
-    cgroups.write(folder, _SUBTREE, " ".join(f"+{name}" for name in controllers))
+def _pass_on(directory: str, controllers: list[str]) -> None:
+    cgroups.write(directory, _SUBTREE, " ".join(f"+{name}" for name in controllers))
 
 
-async def _require_only_ours(top: str, folder: str) -> None:
+async def _require_only_ours(top: str, directory: str) -> None:
     deadline = anyio.current_time() + _SETTLE_SECONDS
-    while strangers := [pid for pid in _occupants(folder) if not _is_ours(pid)]:
+    while strangers := [pid for pid in _occupants(directory) if not _is_ours(pid)]:
         if anyio.current_time() > deadline or not all(map(_descends_from_us, strangers)):
-            raise _shared(top, folder)
+            raise _shared(top, directory)
         await anyio.sleep(_LOOK_SECONDS)  # An exec gives no event.
 
 
@@ -144,7 +144,7 @@ def _move_ours(source: str, target: str) -> None:
                 cgroups.write(target, "cgroup.procs", pid)
 
 
-def _shared(top: str, folder: str) -> HostError:
+def _shared(top: str, directory: str) -> HostError:
     remedy = "Give --cgroup-parent a cgroup without processes, such as /asynccontainer."
     if in_slurm_job():
         remedy = "Leave the limit out, and ask Slurm for it with `srun --mem` or `--cpus-per-task`."
@@ -154,5 +154,5 @@ def _shared(top: str, folder: str) -> HostError:
             f">{top}/init/cgroup.procs`, then give --cgroup-parent /asynccontainer."
         )
     return HostError(
-        f"cannot enforce limits beneath the cgroup {folder}, which holds other processes\n{remedy}"
+        f"cannot enforce limits beneath the cgroup {directory}, which holds other processes\n{remedy}"
     )

@@ -23,11 +23,11 @@ def check_driver() -> None:
                 raise _unknown("any GPU")
 
 
-def cap(folder: str, bus_id: str | None, size: int) -> None:
-    region = regions(read(folder, "dmem.max")).get(bus_id or "")
+def cap(directory: str, bus_id: str | None, size: int) -> None:
+    region = regions(read(directory, "dmem.max")).get(bus_id or "")
     if region is None:
         raise _unknown(f"the GPU at {bus_id or 'an unknown address'}")
-    write(folder, "dmem.max", f"{region} {size}")
+    write(directory, "dmem.max", f"{region} {size}")
 
 
 def _unknown(what: str) -> Error:

@@ -15,10 +15,10 @@ _PAUSES_AFTER_RING = (0.002, 0.01, 0.05, 0.25, 1, 5)
 _THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
 
 
-async def until_counter(folder: str, name: str, counter: str, *, is_zero: bool) -> None:
+async def until_counter(directory: str, name: str, counter: str, *, is_zero: bool) -> None:
     """Return once that line of a v2 events file is zero, or is not."""
     # The file is always readable, and the event loop cannot wait for POLLPRI by itself.
-    with open(f"{folder}/{name}", "rb", buffering=0) as file, select.epoll() as changes:  # noqa: ASYNC230
+    with open(f"{directory}/{name}", "rb", buffering=0) as file, select.epoll() as changes:  # noqa: ASYNC230
         changes.register(file, select.EPOLLPRI)
         while True:
             value = cgroups.counters(os.pread(file.fileno(), 4096, 0).decode())[counter]
@@ -27,17 +27,17 @@ async def until_counter(folder: str, name: str, counter: str, *, is_zero: bool) 
             await anyio.wait_readable(changes.fileno())
 
 
-def oom_kills_v1(folder: str) -> int:
-    return cgroups.counters(cgroups.read(folder, "memory.oom_control"))["oom_kill"]
+def oom_kills_v1(directory: str) -> int:
+    return cgroups.counters(cgroups.read(directory, "memory.oom_control"))["oom_kill"]
 
 
-async def until_oom_kill_v1(folder: str) -> None:
+async def until_oom_kill_v1(directory: str) -> None:
     with ExitStack() as stack:
         bell = _new_eventfd(stack)
-        _subscribe_v1(bell, folder, "memory.oom_control", "")
+        _subscribe_v1(bell, directory, "memory.oom_control", "")
         pauses: list[float] = []
         # A ring alone proves nothing: it also comes when a cgroup above runs out.
-        while not oom_kills_v1(folder):
+        while not oom_kills_v1(directory):
             with anyio.move_on_after(pauses.pop(0) if pauses else None):
                 await anyio.wait_readable(bell)
                 os.eventfd_read(bell)
@@ -46,18 +46,18 @@ async def until_oom_kill_v1(folder: str) -> None:
 
 @contextmanager
 def memory_pressure(
-    version: int, folder: str, size: int
+    version: int, directory: str, size: int
 ) -> Iterator[Callable[[], Awaitable[None]]]:
     """Give a function that returns if the cgroup has come near its limit since the last call."""
     with ExitStack() as stack:
         if version == 1:
             ready = _new_eventfd(stack)
             sizes = (int(size * part) for part in _THRESHOLDS)
-            _subscribe_v1(ready, folder, "memory.usage_in_bytes", *sizes)
+            _subscribe_v1(ready, directory, "memory.usage_in_bytes", *sizes)
             # File cache keeps the use at the limit, and then only its reclaim shows growth.
-            _subscribe_v1(ready, folder, "memory.pressure_level", "low,local")
+            _subscribe_v1(ready, directory, "memory.pressure_level", "low,local")
         else:
-            file = stack.enter_context(open(f"{folder}/memory.events.local", "rb", buffering=0))
+            file = stack.enter_context(open(f"{directory}/memory.events.local", "rb", buffering=0))
             changes = stack.enter_context(select.epoll())
             changes.register(file, select.EPOLLPRI)
             ready = changes.fileno()
@@ -78,10 +78,10 @@ def _new_eventfd(stack: ExitStack) -> int:
     return eventfd
 
 
-def _subscribe_v1(eventfd: int, folder: str, name: str, *arguments: object) -> None:
-    control = os.open(f"{folder}/{name}", os.O_RDONLY)
+def _subscribe_v1(eventfd: int, directory: str, name: str, *arguments: object) -> None:
+    control = os.open(f"{directory}/{name}", os.O_RDONLY)
     try:
         lines = (f"{eventfd} {control} {argument}" for argument in arguments)
-        cgroups.write(folder, "cgroup.event_control", *lines)
+        cgroups.write(directory, "cgroup.event_control", *lines)
     finally:
         os.close(control)

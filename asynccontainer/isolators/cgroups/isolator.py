@@ -13,15 +13,7 @@ import anyio
 from asynccontainer.auth.principal import Member
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
-from asynccontainer.isolators.cgroups import (
-    controls,
-    cpuset,
-    delegation,
-    members,
-    transfers,
-    victims,
-    view,
-)
+from asynccontainer.isolators.cgroups import controls, cpuset, delegation, members, victims, view
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import BUILT_INTO_V2, Parent, Parents
 from asynccontainer.isolators.cgroups.removal import destroy
@@ -99,15 +91,15 @@ class CgroupIsolator(Isolator):
         await self.reload_quotas()
         self._found = {workload.id: set() for workload in workloads}
         orphans = []
-        for folder, owner in self._parents.existing_children().items():
+        for directory, owner in self._parents.existing_children().items():
             if owner in self._found:
-                self._found[owner].add(folder)
+                self._found[owner].add(directory)
             else:
-                orphans.append(folder)
+                orphans.append(directory)
         with anyio.move_on_after(_ORPHAN_PATIENCE):
             await destroy(orphans)
-        for folder in filter(os.path.exists, orphans):
-            self.host.start_soon(partial(destroy, [folder]))
+        for directory in filter(os.path.exists, orphans):
+            self.host.start_soon(partial(destroy, [directory]))
 
     async def check(self, workload: Workload) -> None:
         chosen, capped = self._choose(workload), _capped(workload.spec)
@@ -130,19 +122,21 @@ class CgroupIsolator(Isolator):
                 name: members.parent_for(member, parent, self.host.engine_id)
                 for name, parent in chosen.items()
             }
-        folders = {each: self._parents.child(each.folder, workload.id) for each in chosen.values()}
+        folders = {
+            each: self._parents.child(each.directory, workload.id) for each in chosen.values()
+        }
         cgroups = {
             name: Cgroup(each.hierarchy.version, folders[each]) for name, each in chosen.items()
         }
         self.state(workload)["cgroups"] = {name: list(each) for name, each in cgroups.items()}
         with explained("create the container's cgroups"):
             await self._parents.make(folders)
-            for parent, folder in folders.items():
+            for parent, directory in folders.items():
                 if parent.hierarchy.version == 2:
                     await _pass_controllers(parent, _served(chosen, parent), limited)
-                await _create(folder)
+                await _create(directory)
                 if parent.hierarchy.version == 1 and "cpuset" in parent.hierarchy.controllers:
-                    cpuset.inherit_v1(parent.hierarchy.top, folder)
+                    cpuset.inherit_v1(parent.hierarchy.top, directory)
         caps = workload.spec.resources
         with explained("enforce the container's limits"):
             if member and (own := members.member_cgroups(cgroups)):
@@ -198,14 +192,14 @@ class CgroupIsolator(Isolator):
         if whole := cgroups.get("devices") or cgroups.get("cpuacct"):
             if whole.version == 2:
                 with _unless_gone():
-                    return usage | transfers.of_cgroup(whole)
+                    return usage | controls.io_bytes(whole)
             if workload.pid:
                 with _unless_gone():
-                    return usage | transfers.of_processes(whole)
+                    return usage | controls.io_bytes_of_processes(whole)
         return usage
 
     async def cleanup(self, workload: Workload) -> None:
-        folders = {each.folder for each in recorded_cgroups(workload).values()}
+        folders = {each.directory for each in recorded_cgroups(workload).values()}
         with explained("remove the container's cgroups"):
             await destroy(folders | self._found.get(workload.id, set()))
         self._found.pop(workload.id, None)
@@ -225,7 +219,7 @@ class CgroupIsolator(Isolator):
         for parent in set(chosen.values()):
             if parent.hierarchy.version == 2 and (names := _served(chosen, parent) & controllers):
                 self._scope.check_may_limit(min(_FIELDS[name] for name in names))
-                await delegation.check(parent.hierarchy.top, parent.folder, names)
+                await delegation.check(parent.hierarchy.top, parent.directory, names)
 
     async def _can_bound(self, member: Member, chosen: Mapping[str, Parent]) -> bool:
         """Where the engine may set no limit at all, a member that has no quota still runs."""
@@ -333,8 +327,10 @@ class CgroupIsolator(Isolator):
         covered = any(f"{view.PLACE}/".startswith(f"{target}/") for target in targets)
         mounts, links = ([], {}) if covered else view.build_view(shown)
         return LaunchPlan(
-            cgroups_v1=[folder for each, folder in folders.items() if each.version == 1],
-            cgroup_v2=next((folder for each, folder in folders.items() if each.version == 2), None),
+            cgroups_v1=[directory for each, directory in folders.items() if each.version == 1],
+            cgroup_v2=next(
+                (directory for each, directory in folders.items() if each.version == 2), None
+            ),
             mounts=mounts,
             links=links,
         )
@@ -360,9 +356,9 @@ def _served(chosen: Mapping[str, Parent], parent: Parent) -> set[str]:
 
 async def _pass_controllers(parent: Parent, served: set[str], capped: set[str]) -> None:
     if needed := served & capped:
-        await delegation.enable(parent.hierarchy.top, parent.folder, needed)
+        await delegation.enable(parent.hierarchy.top, parent.directory, needed)
     if counting := served & {"memory"} - capped:
-        delegation.enable_if_unoccupied(parent.hierarchy.top, parent.folder, counting)
+        delegation.enable_if_unoccupied(parent.hierarchy.top, parent.directory, counting)
 
 
 def _not_delegated(controller: str, hierarchy: Hierarchy, *, has_others: bool) -> Error:
@@ -386,12 +382,12 @@ def _not_delegated(controller: str, hierarchy: Hierarchy, *, has_others: bool) -
     )
 
 
-async def _create(folder: str) -> None:
+async def _create(directory: str) -> None:
     try:
-        os.mkdir(folder, 0o755)
+        os.mkdir(directory, 0o755)
     except FileExistsError:  # An earlier attempt's, with its counters and rules.
-        await destroy([folder])
-        os.mkdir(folder, 0o755)
+        await destroy([directory])
+        os.mkdir(directory, 0o755)
 
 
 def out_of_memory(spec: Spec) -> Verdict:

@@ -36,8 +36,8 @@ def pool_memory(total: int) -> int:
 
 def check_memory(asked: int, parent: Parent) -> None:
     """Raise Error if the members' pool beneath `parent` could never hold that many bytes."""
-    cgroup = Cgroup(parent.hierarchy.version, parent.folder)
-    while not os.path.isdir(cgroup.folder):  # The first launch makes it.
+    cgroup = Cgroup(parent.hierarchy.version, parent.directory)
+    while not os.path.isdir(cgroup.directory):  # The first launch makes it.
         cgroup = cgroup.parent
     if asked > (size := pool_memory(_host_memory(cgroup))):
         raise Error(
@@ -50,8 +50,8 @@ def parent_for(member: Member, parent: Parent, engine_id: str) -> Parent:
     """The member's own cgroup beneath `parent`, in a hierarchy where that bounds something."""
     if parent.hierarchy.controllers.isdisjoint(QUOTAS):
         return parent
-    pool = f"{parent.folder}/asynccontainer-{engine_id}{_POOL_SUFFIX}"
-    return parent._replace(folder=f"{pool}/{member.uid}")
+    pool = f"{parent.directory}/asynccontainer-{engine_id}{_POOL_SUFFIX}"
+    return parent._replace(directory=f"{pool}/{member.uid}")
 
 
 def member_cgroups(container: Mapping[str, Cgroup]) -> dict[str, Cgroup]:
@@ -59,7 +59,7 @@ def member_cgroups(container: Mapping[str, Cgroup]) -> dict[str, Cgroup]:
     return {
         name: each.parent
         for name, each in container.items()
-        if name in QUOTAS and each.parent.parent.folder.endswith(_POOL_SUFFIX)
+        if name in QUOTAS and each.parent.parent.directory.endswith(_POOL_SUFFIX)
     }
 
 
@@ -101,7 +101,9 @@ def check_room(member: Member, own: Mapping[str, Cgroup]) -> None:
     """Raise HostError if a container could not start its command for lack of pids."""
     if pids := own.get("pids"):
         for cgroup, whose in (pids, f"{member.name}'s"), (pids.parent, "members'"):
-            used, most = (int(read(cgroup.folder, name)) for name in ("pids.current", "pids.max"))
+            used, most = (
+                int(read(cgroup.directory, name)) for name in ("pids.current", "pids.max")
+            )
             if used + _PIDS_TO_START > most:
                 raise HostError(f"{whose} containers are using {used} of their {most} pids")
 
@@ -141,6 +143,6 @@ def _limits_from(cgroup: Cgroup, name: str) -> list[int]:
     values = []
     with suppress(FileNotFoundError):  # The root cgroup has no limits.
         while True:
-            values.append(read(cgroup.folder, name).strip())
+            values.append(read(cgroup.directory, name).strip())
             cgroup = cgroup.parent
     return [int(value) for value in values if value != "max"]

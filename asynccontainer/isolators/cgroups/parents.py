@@ -19,7 +19,7 @@ BUILT_INTO_V2 = frozenset({"devices", "cpuacct"})
 
 class Parent(NamedTuple):
     hierarchy: Hierarchy
-    folder: str
+    directory: str
 
 
 def _mounted(pid: int) -> dict[str, Hierarchy]:
@@ -39,12 +39,12 @@ def _mounted(pid: int) -> dict[str, Hierarchy]:
 
 def _nearest(parent: Parent) -> str:
     """The parent's folder, or the one in which its making would begin."""
-    path = delegation.lineage(parent.hierarchy.top, parent.folder)
+    path = delegation.lineage(parent.hierarchy.top, parent.directory)
     return next(filter(os.path.exists, reversed(path)), path[0])
 
 
-def _is_writable(folder: str) -> bool:
-    return os.path.isdir(folder) and os.access(folder, os.W_OK)
+def _is_writable(directory: str) -> bool:
+    return os.path.isdir(directory) and os.access(directory, os.W_OK)
 
 
 def _grants(parent: Parent, controller: str) -> bool:
@@ -108,8 +108,8 @@ class Parents:
         """The container id of each cgroup that an engine of this state directory has left."""
         return {
             child: name.removeprefix(self._prefix)
-            for folder in self._noted("parents")
-            for child in cgroups.children(folder)
+            for directory in self._noted("parents")
+            for child in cgroups.children(directory)
             if (name := os.path.basename(child)).startswith(self._prefix)
         }
 
@@ -117,27 +117,31 @@ class Parents:
         """Make those that are missing, once the next engine is sure to find them."""
         # Another engine may have removed one that it made, while we had nothing in it.
         new = [
-            each for each in parents if each not in self._ready or not os.path.isdir(each.folder)
+            each for each in parents if each not in self._ready or not os.path.isdir(each.directory)
         ]
         if not new:
             return
-        paths = [delegation.lineage(each.hierarchy.top, each.folder) for each in new]
-        missing = [folder for path in paths for folder in path if not os.path.exists(folder)]
+        paths = [delegation.lineage(each.hierarchy.top, each.directory) for each in new]
+        missing = [
+            directory for path in paths for directory in path if not os.path.exists(directory)
+        ]
         self._host.state.update(
-            parents=sorted({*self._noted("parents"), *(each.folder for each in new)}),
+            parents=sorted({*self._noted("parents"), *(each.directory for each in new)}),
             made=sorted({*self._noted("made"), *missing}),
             boot=boot_id(),
         )
         await self._host.checkpoint()
         for each in new:
-            os.makedirs(each.folder, exist_ok=True)
+            os.makedirs(each.directory, exist_ok=True)
         self._ready.update(new)
 
     def tidy(self) -> bool:
         """Remove the empty parents that we made, and forget unused ones. True if any changed."""
         before = self._noted("parents"), self._noted("made")
         self._ready.clear()
-        made = [folder for folder in reversed(before[1]) if not remove_if_empty(folder)][::-1]
+        made = [directory for directory in reversed(before[1]) if not remove_if_empty(directory)][
+            ::-1
+        ]
         parents = sorted({os.path.dirname(child) for child in self.existing_children()})
         self._host.state.update(parents=parents, made=made)
         return (parents, made) != before

@@ -18,40 +18,40 @@ _PIDFDS_AT_ONCE = 128
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.5
 
 
-def remove_if_empty(folder: str) -> bool:
+def remove_if_empty(directory: str) -> bool:
     """Whether it is gone."""
     try:
-        os.rmdir(folder)
+        os.rmdir(directory)
     except OSError as error:
         if error.errno in (errno.EBUSY, errno.ENOTEMPTY):
             return False
-        if os.path.exists(folder):
+        if os.path.exists(directory):
             raise
     return True
 
 
 async def destroy(folders: Iterable[str]) -> None:
     """Kill all that is in and beneath these cgroups, wait until it has gone, and remove them."""
-    for folder in folders:
+    for directory in folders:
         pause = 0.0
-        while not remove_if_empty(folder):
+        while not remove_if_empty(directory):
             # No event tells when the kernel lets go of a process that has already left the list.
             await anyio.sleep(pause)
             pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)
             try:
-                await _empty(folder)
+                await _empty(directory)
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENODEV):  # Removed meanwhile.
                     raise
 
 
-async def _empty(folder: str) -> None:
-    tree = [folder]
+async def _empty(directory: str) -> None:
+    tree = [directory]
     for each in tree:
         tree.extend(cgroups.children(each))
-    if os.path.exists(f"{folder}/cgroup.kill"):
-        cgroups.write(folder, "cgroup.kill", 1)
-        await until_counter(folder, "cgroup.events", "populated", is_zero=True)
+    if os.path.exists(f"{directory}/cgroup.kill"):
+        cgroups.write(directory, "cgroup.kill", 1)
+        await until_counter(directory, "cgroup.events", "populated", is_zero=True)
     else:
         for each in tree:
             await _kill_members(each)
@@ -59,26 +59,26 @@ async def _empty(folder: str) -> None:
         remove_if_empty(each)
 
 
-async def _kill_members(folder: str) -> None:
-    while pids := sorted(cgroups.members(folder) - {0}):
+async def _kill_members(directory: str) -> None:
+    while pids := sorted(cgroups.members(directory) - {0}):
         # All are killed before any is awaited, since a pid 1 ends only after the others.
         rest = iter(pids)
         while batch := list(islice(rest, _PIDFDS_AT_ONCE)):
             with ExitStack() as stack:
-                for pidfd in _open_members(folder, batch, stack):
+                for pidfd in _open_members(directory, batch, stack):
                     send_signal(pidfd, signal.SIGKILL)
         with ExitStack() as stack:
-            for pidfd in _open_members(folder, pids[-1:], stack):
+            for pidfd in _open_members(directory, pids[-1:], stack):
                 send_signal(pidfd, signal.SIGKILL)
                 await anyio.wait_readable(pidfd)
         await anyio.lowlevel.checkpoint()
 
 
-def _open_members(folder: str, pids: list[int], stack: ExitStack) -> list[int]:
+def _open_members(directory: str, pids: list[int], stack: ExitStack) -> list[int]:
     pidfds = {}
     for pid in pids:
         with suppress(ProcessLookupError):
             pidfds[pid] = pidfd_open(pid)
             stack.callback(os.close, pidfds[pid])
     # Listed again after the open, so that a reused pid cannot bring in a stranger.
-    return [pidfds[pid] for pid in cgroups.members(folder) & pidfds.keys()]
+    return [pidfds[pid] for pid in cgroups.members(directory) & pidfds.keys()]

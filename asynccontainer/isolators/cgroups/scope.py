@@ -1,7 +1,11 @@
 """A delegated systemd scope, in which containers outlive the service or login that began them."""
 
+import fcntl
 import logging
 import os
+import pwd
+import subprocess
+import sys
 import time
 import zlib
 
@@ -9,9 +13,8 @@ import anyio.to_thread
 
 from asynccontainer.errors import Error
 from asynccontainer.isolators.base import Host
-from asynccontainer.isolators.cgroups import login
 from asynccontainer.isolators.cgroups.delegation import LEAF
-from asynccontainer.isolators.cgroups.units import Origin, find_origin, first_limit
+from asynccontainer.isolators.cgroups.units import UnitPlacement, find_placement, first_limit
 from asynccontainer.linux import cgroups
 
 _SYSTEM_BUS = "/run/dbus/system_bus_socket"
@@ -40,7 +43,7 @@ class Scope:
         if not os.path.isdir("/run/systemd/system") or not os.path.exists(self._bus):
             return False
         hierarchies = cgroups.find_hierarchies()
-        if origin := find_origin(hierarchies, self._uid):
+        if origin := find_placement(hierarchies, self._uid):
             v2 = hierarchies[0].top if [each.version for each in hierarchies] == [2] else None
             try:
                 return await anyio.to_thread.run_sync(
@@ -59,11 +62,11 @@ class Scope:
                 "Give that unit Delegate=yes, or move its limits to its slice."
             )
 
-    def _take_in(self, pid: int, origin: Origin, v2_top: str | None) -> bool:
+    def _take_in(self, pid: int, origin: UnitPlacement, v2_top: str | None) -> bool:
         from asynccontainer.isolators.cgroups import systemd
 
         deadline = time.monotonic() + _ANSWER_SECONDS
-        ends_with_login = bool(self._uid) and not login.lingers(self._uid)
+        ends_with_login = bool(self._uid) and not lingers(self._uid)
         # On v1 a user gains no limits by it, and would lose the containers at logout.
         if (ends_with_login and not v2_top) or self._must_stay(origin, deadline):
             return False
@@ -83,15 +86,15 @@ class Scope:
         with systemd.connect(self._bus, deadline) as manager:
             manager.open_scope(name, pid, properties)
             if v2_top:
-                folder = v2_top + manager.get(name, "ControlGroup")[0]
-                os.makedirs(f"{folder}/{LEAF}", exist_ok=True)
+                directory = v2_top + manager.get(name, "ControlGroup")[0]
+                os.makedirs(f"{directory}/{LEAF}", exist_ok=True)
                 if ends_with_login and origin.unit.startswith("session-"):
-                    login.keep_while_populated(folder)
+                    keep_while_populated(directory)
             manager.attach(name, f"/{LEAF}" if v2_top else "", pid)
         self.is_used = True
         return True
 
-    def _must_stay(self, origin: Origin, deadline: float) -> bool:
+    def _must_stay(self, origin: UnitPlacement, deadline: float) -> bool:
         from asynccontainer.isolators.cgroups import systemd
 
         limit = first_limit(origin.left)
@@ -119,3 +122,38 @@ class Scope:
 
 def _digest(slice_name: str | None) -> str:
     return f"{zlib.crc32((slice_name or 'app.slice').encode()):08x}"
+
+
+# Its standard input is the scope's cgroup.events.
+_PROGRAM = """\
+# asynccontainer: keeps this login open while its containers run
+import os, select
+if not os.fork():
+    changes = select.poll()
+    changes.register(0, select.POLLPRI)
+    while b"populated 1" in os.pread(0, 4096, 0):
+        changes.poll()
+"""
+
+
+def lingers(uid: int) -> bool:
+    try:
+        return os.path.exists(f"/var/lib/systemd/linger/{pwd.getpwuid(uid).pw_name}")
+    except KeyError:
+        return False
+
+
+def keep_while_populated(directory: str) -> None:
+    with open(f"{directory}/cgroup.events", "rb") as events:
+        try:
+            fcntl.flock(events, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:  # An earlier one is still there.
+            return
+        subprocess.run(
+            [sys.executable, "-I", "-S", "-c", _PROGRAM],
+            stdin=events,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )

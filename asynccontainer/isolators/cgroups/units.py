@@ -21,7 +21,7 @@ _UNLIMITED = {
 _EMPTY_IF_UNLIMITED = ("cpuset.cpus", "cpuset.mems", "io.max")
 
 
-class Origin(NamedTuple):
+class UnitPlacement(NamedTuple):
     unit: str
     # The user manager's unit, if `unit` is one of that manager's.
     manager: str | None
@@ -31,7 +31,7 @@ class Origin(NamedTuple):
     left: Sequence[str]
 
 
-def find_origin(hierarchies: Sequence[Hierarchy], uid: int) -> Origin | None:
+def find_placement(hierarchies: Sequence[Hierarchy], uid: int) -> UnitPlacement | None:
     """None where somebody other than systemd has had a hand in the placement."""
     if any(each.own is None for each in hierarchies):
         return None
@@ -60,7 +60,9 @@ def find_origin(hierarchies: Sequence[Hierarchy], uid: int) -> Origin | None:
         for depth in range(len(kept), len(parts))
     ]
     # systemd puts an underscore before a name that could be a control file's.
-    return Origin(rest[0].removeprefix("_"), manager, target and target.removeprefix("_"), left)
+    return UnitPlacement(
+        rest[0].removeprefix("_"), manager, target and target.removeprefix("_"), left
+    )
 
 
 def _slices(path: list[str]) -> list[str]:
@@ -69,10 +71,10 @@ def _slices(path: list[str]) -> list[str]:
 
 def first_limit(folders: Sequence[str]) -> str | None:
     """The path of a control file that limits one of these cgroups."""
-    for folder in folders:
-        for name in sorted({*_UNLIMITED, *_EMPTY_IF_UNLIMITED}.intersection(os.listdir(folder))):
+    for directory in folders:
+        for name in sorted({*_UNLIMITED, *_EMPTY_IF_UNLIMITED}.intersection(os.listdir(directory))):
             with suppress(FileNotFoundError):
-                value = cgroups.read(folder, name).strip()
+                value = cgroups.read(directory, name).strip()
                 if value and not (name in _UNLIMITED and value.startswith(_UNLIMITED[name])):
-                    return f"{folder}/{name}"
+                    return f"{directory}/{name}"
     return None

@@ -28,7 +28,7 @@ async def steer(pool: Cgroup) -> None:
     if (size := controls.memory_cap(pool)) is None:
         return
     marked: Cgroup | None = None
-    with events.memory_pressure(pool.version, pool.folder, size) as pressure:
+    with events.memory_pressure(pool.version, pool.directory, size) as pressure:
         while True:
             marked, room = await anyio.to_thread.run_sync(_look, pool, size, marked)
             await anyio.sleep(max(room / _FASTEST_GROWTH, _SHORTEST_PAUSE))
@@ -40,8 +40,10 @@ def _look(pool: Cgroup, size: int, marked: Cgroup | None) -> tuple[Cgroup | None
     room = size - controls.memory_held(pool)
     if room > size // 2:
         return marked, room
-    members = [pool._replace(folder=folder) for folder in cgroups.children(pool.folder)]
-    held = {each: controls.memory_held(each) for each in members if cgroups.children(each.folder)}
+    members = [pool._replace(directory=directory) for directory in cgroups.children(pool.directory)]
+    held = {
+        each: controls.memory_held(each) for each in members if cgroups.children(each.directory)
+    }
     if len(held) < 2:
         return marked, room
     largest = max(held, key=held.__getitem__)
@@ -53,7 +55,7 @@ def _look(pool: Cgroup, size: int, marked: Cgroup | None) -> tuple[Cgroup | None
 
 
 def _adjust(member: Cgroup, *, is_marked: bool) -> None:
-    for container in cgroups.children(member.folder):
+    for container in cgroups.children(member.directory):
         with suppress(OSError):  # It has been removed.
             pids = list(cgroups.members(container))
             for start in range(0, len(pids), _FILES_AT_ONCE):

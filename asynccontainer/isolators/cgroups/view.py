@@ -11,7 +11,7 @@ PLACE = "/sys/fs/cgroup"
 def build_view(folders: Mapping[Hierarchy, str]) -> tuple[list[Mount], dict[str, str]]:
     """The mounts and links that show these cgroups in the layout of a host of their kind."""
     if all(hierarchy.version == 2 for hierarchy in folders):
-        return [_bind(folder, PLACE) for folder in folders.values()], {}
+        return [_bind(directory, PLACE) for directory in folders.values()], {}
     mounts = [
         Mount(
             target=PLACE,
@@ -22,10 +22,10 @@ def build_view(folders: Mapping[Hierarchy, str]) -> tuple[list[Mount], dict[str,
         )
     ]
     links: dict[str, str] = {}
-    for hierarchy, folder in folders.items():
+    for hierarchy, directory in folders.items():
         names = sorted(hierarchy.controllers) if hierarchy.version == 1 else ["unified"]
         joined = ",".join(names)
-        mounts.append(_bind(folder, f"{PLACE}/{joined}"))
+        mounts.append(_bind(directory, f"{PLACE}/{joined}"))
         links |= {f"{PLACE}/{name}": joined for name in names if name != joined}
     return mounts, links
 

@@ -14,8 +14,7 @@ from asynccontainer.gpu.mps import home
 from asynccontainer.images.chown_layers import with_chown_layers
 from asynccontainer.isolators.base import Host, Isolator, Workload
 from asynccontainer.isolators.filesystem import devices, kernel
-from asynccontainer.isolators.filesystem.accounts import account_files
-from asynccontainer.isolators.filesystem.host_view import HostView
+from asynccontainer.isolators.filesystem.host_view import HostView, account_files
 from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
 from asynccontainer.runtime.plan import LaunchPlan, Mount
 from asynccontainer.spec import Spec

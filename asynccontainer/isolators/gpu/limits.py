@@ -31,7 +31,7 @@ def enforce(workload: Workload, request: GpuRequest, devices: Sequence[Device]) 
     with explained("enforce the limits in resources.gpus"):
         if request.memory:
             for device in devices:
-                dmem.cap(cgroups["dmem"].folder, device.bus_id, request.memory)
+                dmem.cap(cgroups["dmem"].directory, device.bus_id, request.memory)
         if request.cpu_affinity:
             host = _cpus_by_node()
             nodes = {node for device in devices for node in nodes_of(device, host)}

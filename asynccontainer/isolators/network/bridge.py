@@ -18,8 +18,8 @@ from msgspec.structs import replace
 from asynccontainer.auth.principal import ROOT, Principal
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Host, Waiting, Workload
-from asynccontainer.isolators.network import changes, firewalls, host_ports, names, nft, subnets
-from asynccontainer.isolators.network.endpoint import Endpoint, Owner, bridge_name
+from asynccontainer.isolators.network import changes, firewalls, names, nft, ports, subnets
+from asynccontainer.isolators.network.endpoint import BridgeEndpoint, Owner, bridge_name
 from asynccontainer.linux.process import boot_id
 from asynccontainer.runtime.plan import LaunchPlan
 
@@ -226,9 +226,9 @@ def _state(workload: Workload) -> dict[str, Any]:
     return state
 
 
-def _stored_endpoint(workload: Workload) -> Endpoint:
+def _stored_endpoint(workload: Workload) -> BridgeEndpoint:
     """The container's record says whose it is, also where the stored endpoint does not."""
-    stored = msgspec.convert(_state(workload)["endpoint"], Endpoint)
+    stored = msgspec.convert(_state(workload)["endpoint"], BridgeEndpoint)
     return replace(stored, owner=_owner(workload.principal))
 
 
@@ -240,8 +240,8 @@ def _owner(principal: Principal) -> Owner | None:
     )
 
 
-def _needs(endpoint: Endpoint) -> list[firewalls.Need]:
-    needs: list[firewalls.Need] = ["outside"]
+def _needs(endpoint: BridgeEndpoint) -> list[firewalls.Traffic]:
+    needs: list[firewalls.Traffic] = ["outside"]
     if any(not IPv4Address(each.address).is_loopback for each in endpoint.forwards):
         needs.append("published")
     if "host" in endpoint.allow or (endpoint.relay and IPv4Address(endpoint.relay).is_loopback):
@@ -257,14 +257,14 @@ def _firewalls_if_readable() -> list[firewalls.Firewall]:
         return []
 
 
-def _wanted(workload: Workload) -> Endpoint:
+def _wanted(workload: Workload) -> BridgeEndpoint:
     spec = workload.spec
     relay = None if spec.dns else _relay()
     servers = map(IPv4Address, spec.dns) if spec.dns else names.host_resolvers()
     resolvers = [str(server) for server in servers if not server.is_loopback]
-    return Endpoint(
+    return BridgeEndpoint(
         address="",
-        forwards=host_ports.requested(spec),
+        forwards=ports.requested(spec),
         allow=list(spec.allow),
         resolvers=resolvers + ([relay] if relay else []),
         relay=relay,

@@ -28,7 +28,7 @@ class Owner(msgspec.Struct, frozen=True):
     uids: tuple[tuple[int, int], ...]
 
 
-class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
+class BridgeEndpoint(msgspec.Struct, frozen=True, kw_only=True):
     address: str
     forwards: list[Forward]
     allow: list[str]

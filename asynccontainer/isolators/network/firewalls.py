@@ -26,7 +26,7 @@ from asynccontainer.isolators.network.rulesets import (
 )
 
 # What a container may need: the way out, clients from other machines, and the host's name server.
-Need = Literal["outside", "published", "host"]
+Traffic = Literal["outside", "published", "host"]
 
 _SECONDS = 20
 _ANY_BRIDGE = f"{BRIDGES}+"
@@ -78,7 +78,7 @@ def obstacles(
     firewalls: Collection[Firewall],
     bridge: str,
     subnet: IPv4Network,
-    needs: Collection[Need] = get_args(Need),
+    needs: Collection[Traffic] = get_args(Traffic),
 ) -> list[str]:
     """What drops the traffic of a container with these needs, each with its remedy."""
     packets = [packet for need, packet in _packets(bridge, subnet) if need in needs]
@@ -96,7 +96,7 @@ def obstacles(
     return list(dict.fromkeys(found))
 
 
-def _packets(bridge: str, subnet: IPv4Network) -> Iterator[tuple[Need, Packet]]:
+def _packets(bridge: str, subnet: IPv4Network) -> Iterator[tuple[Traffic, Packet]]:
     own = subnet[2]
     for uplink in uplinks() or ["uplink"]:
         ends = [(bridge, own), (uplink, _FAR)]

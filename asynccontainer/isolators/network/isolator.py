@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from asynccontainer.isolators.base import Exit, Host, Isolator, Need, Verdict, Waiting, Workload
-from asynccontainer.isolators.network import host_ports
+from asynccontainer.isolators.network import ports
 from asynccontainer.isolators.network.bridge import BridgeNetwork
 from asynccontainer.isolators.network.names import name_files
 from asynccontainer.isolators.network.usermode import UserModeNetwork
@@ -56,7 +56,7 @@ class NetworkIsolator(Isolator):
     async def prepare(self, workload: Workload) -> LaunchPlan:
         plan = await self._prepare(workload)
         is_bridged = workload.spec.network == "bridge"
-        return replace(plan, env=host_ports.port_variables(workload)) if is_bridged else plan
+        return replace(plan, env=ports.port_variables(workload)) if is_bridged else plan
 
     async def _prepare(self, workload: Workload) -> LaunchPlan:
         if workload.spec.network == "bridge":

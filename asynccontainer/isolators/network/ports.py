@@ -1,12 +1,21 @@
 """Reserving the host's ports with bound sockets, which carry no traffic."""
 
 import errno
+import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 
-from asynccontainer.errors import HostError
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from asynccontainer.errors import Error, HostError
+from asynccontainer.isolators.base import Host, Isolator, Need, Waiting, Workload
 from asynccontainer.isolators.network.endpoint import Forward
+from asynccontainer.runtime.plan import Plan
+from asynccontainer.spec import Spec
+from asynccontainer.spec.network import EVERY_ADDRESS
 
 _ANOTHER = "Choose another port, or leave the host's port out to have one picked."
 
@@ -117,3 +126,142 @@ def _process_on(port: Forward) -> str:
                     return f"the container {id} of another engine (pid {pid})"
             return f"{process.name()!r} (pid {pid})"
     return "a process that the engine cannot see"
+
+
+class PortIsolator(Isolator):
+    """The ports of one engine's containers, each held from admission until release."""
+
+    name = "network/ports"
+    backends = ("native", "docker")
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        # By id, the admitted containers that publish ports, or may bind any on the host's network.
+        self.holders: dict[str, Workload] = {}
+
+    async def recover(self, workloads: Sequence[Workload]) -> None:
+        self.holders = {each.id: each for each in workloads if each.pid and self.needs(each)}
+
+    def needs(self, workload: Workload) -> Need | None:
+        if workload.spec.ports or workload.spec.network == "host":
+            return Need(key=tuple(fixed(workload.spec)), is_precondition=True)
+        return None
+
+    async def prepare(self, workload: Workload) -> Plan | None:
+        """Pick the ports that another will bind. Our bridge picks and binds its own."""
+        spec = workload.spec
+        if not spec.ports or (spec.network == "bridge" and spec.containerizer == "native"):
+            return None
+        pick(workload, self.holders.values())
+        return Plan(env=port_variables(workload))
+
+    async def check(self, workload: Workload) -> None:
+        """Refuse a port that cannot be bound, unless one of the engine's containers has it."""
+        for port in requested(workload.spec):
+            # Of a port that is ours, only the address is in doubt.
+            probed = replace(port, host=0) if self._holder(port) else port
+            try:
+                _bind_briefly(probed, workload)
+            except HostError as error:
+                if not isinstance(error, PortTakenError) or await self._is_external(port):
+                    raise Error(str(error)) from None
+
+    async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
+        """It names no resources, so that the request keeps none from others while it waits."""
+        if workload.id in self.holders:
+            return None
+        for port in fixed(workload.spec):
+            if holder := self._holder(port):
+                return Waiting(
+                    message=f"waiting for port {port.host}/{port.protocol}, "
+                    f"which the container {_shown(holder, workload)} has"
+                )
+        self.holders[workload.id] = workload
+        return None
+
+    async def release(self, workload: Workload) -> None:
+        self.holders.pop(workload.id, None)
+
+    def _holder(self, port: Forward) -> Workload | None:
+        for holder in self.holders.values():
+            held = [*fixed(holder.spec), *msgspec.convert(holder.ports, list[Forward])]
+            if any(each.meets(port.address, port.host, port.protocol) for each in held):
+                return holder
+        return None
+
+    async def _is_external(self, port: Forward) -> bool:
+        """A container on the host's network may have bound a port that its spec does not name."""
+        inits = [each.pid for each in self.holders.values() if each.spec.network == "host"]
+        if not inits:
+            return True
+        ours = _pid_namespaces(filter(None, inits))
+        pids = await anyio.to_thread.run_sync(bound_to, port)
+        return ours.isdisjoint(_pid_namespaces(pids))
+
+
+def port_variables(workload: Workload) -> dict[str, str]:
+    """The environment variables that tell a container its ports on the host."""
+    numbers: dict[str, list[str]] = {}
+    for port, published in zip(workload.spec.ports, workload.ports, strict=True):
+        for name in port.env:
+            numbers.setdefault(name, []).append(str(published["host"]))
+    return {name: ",".join(each) for name, each in numbers.items()}
+
+
+def requested(spec: Spec) -> list[Forward]:
+    """What the spec publishes, with 0 for a host port that is to be picked."""
+    return [
+        Forward(EVERY_ADDRESS, port.host or 0, 0, port.protocol)
+        if spec.network == "host"
+        else Forward(port.address, port.host or 0, port.container, port.protocol)
+        for port in spec.ports
+    ]
+
+
+def fixed(spec: Spec) -> list[Forward]:
+    """The ports for which the spec names the host's number."""
+    return [port for port in requested(spec) if port.host]
+
+
+def pick(workload: Workload, others: Iterable[Workload]) -> None:
+    """Fill in ports that another then binds: a command on the host's network, Docker, or pasta.
+
+    A restart gets the same ones again, if they are free.
+    """
+    state, is_members = workload.state_of("network"), workload.member is not None
+    taken = {
+        msgspec.convert(port, Forward): _shown(other, workload)
+        for other in others
+        for port in other.ports
+    }
+    wanted = requested(workload.spec)
+    with ExitStack() as sockets:
+        reserved = reserve_all(wanted, state.get("picked", ()), taken, sockets, is_members)
+    forwards = [forward for forward, _ in reserved]
+    state["picked"] = [each.host for each in forwards]
+    workload.ports = msgspec.to_builtins(forwards)
+
+
+def check_still_free(workload: Workload) -> None:
+    """Raise `HostError` if one of the ports that `pick` gave it has been taken since."""
+    for port in msgspec.convert(workload.ports, list[Forward]):
+        _bind_briefly(port, workload)
+
+
+def _bind_briefly(port: Forward, workload: Workload) -> None:
+    with ExitStack() as sockets:
+        reserve_all([port], (), {}, sockets, workload.member is not None)
+
+
+def _shown(holder: Workload, asker: Workload) -> str:
+    """A member is not told the names of other users' containers."""
+    is_hidden = asker.member and (not holder.member or holder.member.uid != asker.member.uid)
+    return holder.id if is_hidden else holder.name
+
+
+def _pid_namespaces(pids: Iterable[int]) -> set[str]:
+    found = set()
+    for pid in pids:
+        with suppress(OSError):
+            found.add(os.readlink(f"/proc/{pid}/ns/pid"))
+    return found

@@ -10,7 +10,7 @@ from ipaddress import IPv4Network
 
 from asynccontainer.isolators.network.endpoint import (
     BRIDGES,
-    Endpoint,
+    BridgeEndpoint,
     Owner,
     bridge_name,
     mac_of,
@@ -140,7 +140,7 @@ def load(
     engine_id: str,
     subnet: IPv4Network,
     owners: Collection[Owner],
-    endpoints: Collection[Endpoint],
+    endpoints: Collection[BridgeEndpoint],
 ) -> str:
     """Replaces whatever the tables held. Open connections are the kernel's, and go on."""
     tables = _TABLES.format(
@@ -176,14 +176,14 @@ def tables(engine_id: str) -> list[str]:
     return [f"{family} {_table(engine_id)}" for family in ("bridge", "ip")]
 
 
-def add(engine_id: str, endpoint: Endpoint) -> str:
+def add(engine_id: str, endpoint: BridgeEndpoint) -> str:
     return "".join(
         f"add element {family} {_table(engine_id)} {name} {{ {element} }}\n"
         for family, name, element in _elements(engine_id, endpoint)
     )
 
 
-def remove(engine_id: str, endpoint: Endpoint) -> str:
+def remove(engine_id: str, endpoint: BridgeEndpoint) -> str:
     return "".join(
         f"delete element {family} {_table(engine_id)} {name} {{ {element.partition(' : ')[0]} }}\n"
         for family, name, element in _elements(engine_id, endpoint)
@@ -194,7 +194,7 @@ def _table(engine_id: str) -> str:
     return f"asynccontainer-{engine_id}"
 
 
-def _elements(engine_id: str, endpoint: Endpoint) -> Iterator[tuple[str, str, str]]:
+def _elements(engine_id: str, endpoint: BridgeEndpoint) -> Iterator[tuple[str, str, str]]:
     address = endpoint.address
     yield "bridge", "senders", f'"{veth_name(engine_id, address)}" . {mac_of(address)} . {address}'
     for what in set(endpoint.allow):

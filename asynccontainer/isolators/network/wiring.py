@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from asynccontainer.isolators.network import forwarding, links, nft, ports, rules, subnets
 from asynccontainer.isolators.network.endpoint import (
-    Endpoint,
+    BridgeEndpoint,
     Owner,
     bridge_name,
     uplinks,
@@ -31,7 +31,7 @@ class Wiring:
         # The interfaces on which some engine has turned forwarding on.
         self.opened: frozenset[str] = frozenset()
         # By container id.
-        self._endpoints: dict[str, Endpoint] = {}
+        self._endpoints: dict[str, BridgeEndpoint] = {}
         self._names: dict[str, str] = {}
         self._sockets: dict[str, ExitStack] = {}
         self._turn = 0
@@ -42,7 +42,10 @@ class Wiring:
         self._built: list[str] | None = None
 
     def recover(
-        self, subnet: str | None, opened: Sequence[str], live: Mapping[str, tuple[str, Endpoint]]
+        self,
+        subnet: str | None,
+        opened: Sequence[str],
+        live: Mapping[str, tuple[str, BridgeEndpoint]],
     ) -> None:
         """`live` has each container's name and endpoint. Whatever else is ours goes."""
         self.opened = frozenset(opened)
@@ -61,8 +64,8 @@ class Wiring:
             self._build()
 
     def add(
-        self, id: str, name: str, wanted: Endpoint, earlier: Sequence[int]
-    ) -> tuple[Endpoint, list[int]]:
+        self, id: str, name: str, wanted: BridgeEndpoint, earlier: Sequence[int]
+    ) -> tuple[BridgeEndpoint, list[int]]:
         """Fill in the address and the picked ports. The descriptors are open until `connect`."""
         sockets = self._sockets[id] = ExitStack()
         is_members = wanted.owner is not None
@@ -195,7 +198,7 @@ class Wiring:
                 links.remove(name)
 
 
-def _forget_datagrams(endpoint: Endpoint) -> None:
+def _forget_datagrams(endpoint: BridgeEndpoint) -> None:
     """A steady sender would keep the old translation of its port for ever."""
     for port in {each.host for each in endpoint.forwards if each.protocol == "udp"}:
         with suppress(OSError):

@@ -72,7 +72,7 @@ class _Circumstances(_Strict):
     min_kernel: Annotated[str, msgspec.Meta(pattern=r"^(\d{1,4}\.\d{1,4})?$")] | None = None
 
 
-class _Entry(_Strict):
+class _SyscallEntry(_Strict):
     action: str
     name: str | None = None
     names: list[str] | None = None
@@ -95,7 +95,7 @@ class _Profile(_Strict):
     default_errno: str | None = None
     architectures: list[str] | None = None
     arch_map: list[_Architecture] | None = None
-    syscalls: list[_Entry] | None = None
+    syscalls: list[_SyscallEntry] | None = None
     # These two ask for what is done anyway.
     flags: list[Literal["SECCOMP_FILTER_FLAG_TSYNC", "SECCOMP_FILTER_FLAG_SPEC_ALLOW"]] | None = (
         None
@@ -183,7 +183,7 @@ def _action(name: str, errno_name: str | None, errno_number: int | None) -> int:
     return _ACTIONS[name] | (errno.EPERM if errno_number is None else errno_number)
 
 
-def _rules(entry: _Entry, capabilities: Set[str]) -> Iterator[Rule]:
+def _rules(entry: _SyscallEntry, capabilities: Set[str]) -> Iterator[Rule]:
     if bool(entry.name) == bool(entry.names):
         raise ValueError('each entry of "syscalls" needs either "names" or "name"')
     names = [entry.name] if entry.name else entry.names or []

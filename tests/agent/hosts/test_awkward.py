@@ -107,7 +107,7 @@ async def test_a_trial_whose_caller_left_ends_before_the_engine_does(site):
 async def test_an_early_trial_is_repeated_only_if_it_refused(site, said, is_repeated):
     isolator = host_isolator(site)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    isolator.try_early(await asyncio.to_thread(subprocess.Popen, ["printf", said], **pipes))
+    isolator.probe_early(await asyncio.to_thread(subprocess.Popen, ["printf", said], **pipes))
     await isolator.check(None)
     assert (site.path / "isolators").exists() == is_repeated
 

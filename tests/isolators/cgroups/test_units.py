@@ -2,7 +2,7 @@
 
 import pytest
 
-from asynccontainer.isolators.cgroups.units import find_origin, first_limit
+from asynccontainer.isolators.cgroups.units import find_placement, first_limit
 from asynccontainer.linux.cgroups import Hierarchy
 
 USER = "/user.slice/user-1000.slice"
@@ -12,7 +12,7 @@ TERMINAL = f"{USER}/user@1000.service/app.slice/tmux.scope"
 def origin(uid, v2, **v1):
     hierarchies = [Hierarchy(2, frozenset(), "/cg", f"/cg{v2}")]
     hierarchies += [Hierarchy(1, frozenset([n]), f"/{n}", f"/{n}{path}") for n, path in v1.items()]
-    return find_origin(hierarchies, uid)
+    return find_placement(hierarchies, uid)
 
 
 @pytest.mark.parametrize(
