@@ -19,7 +19,6 @@ from asynccontainer.errors import Error, HostError
 from asynccontainer.linux.descriptors import memfd_create, pidfd_open
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.plan import LaunchPlan
-from asynccontainer.runtime.planfile import SUPERVISOR_FIELDS
 
 # The launcher imports this through a read-only mount, where it could not save the bytecode.
 import_module("asynccontainer.runtime.supervisor.main")
@@ -27,12 +26,12 @@ import_module("asynccontainer.runtime.copy.worker")
 
 _ANSWER_SECONDS = 20
 _EXIT_SECONDS = 2
-_STOCK_SECONDS = 0.02
-_TRIES = 3
+_PREFORK_SECONDS = 0.02
+_ATTEMPTS = 3
 # Requests that the launcher has yet to take. Its socket has room for a few hundred.
 _MOST_PENDING = 32
 
-# The namespaces that a supervisor forks its init into before it has an order, if it does.
+# The namespaces that a supervisor forks its init into before the create request, if it does.
 _Kinds = Sequence[str] | None
 
 
@@ -50,10 +49,10 @@ class Launcher:
         if started:
             self._process, self._requests = started
         self._retired: list[subprocess.Popen[bytes]] = []
-        # It has nothing on disk, and ends when its line is closed.
+        # The spare supervisor. It has nothing on disk, and ends when its connection is closed.
         self._spare: tuple[_Kinds, socket.socket] | None = None
         self._wanted: _Kinds = None
-        self._stocking: asyncio.TimerHandle | None = None
+        self._prefork_timer: asyncio.TimerHandle | None = None
         self._pending = anyio.Semaphore(_MOST_PENDING, fast_acquire=True)
 
     def start(self) -> socket.socket:
@@ -74,11 +73,11 @@ class Launcher:
             return requests
 
     async def fork(self, plan: LaunchPlan, on_change: Callable[[], None]) -> Supervisor:
-        """A new supervisor, which waits for its order."""
+        """A new supervisor, which waits for its create request."""
         # On cgroup v2, only a process that is born in its cgroup gets there quickly.
         kinds = None if plan.cgroup_v2 or plan.shim else sorted(plan.namespaces)
         async with self._pending:
-            for _ in range(_TRIES):
+            for _ in range(_ATTEMPTS):
                 await self.ready()
                 supervisor = await _greet(self._take_spare(kinds), on_change)
                 if not supervisor:
@@ -98,7 +97,7 @@ class Launcher:
     async def asking(self, kind: str, connection: socket.socket) -> AsyncIterator[None]:
         """Ask for a fork that gets `connection`. The block waits for its answer."""
         async with self._pending:
-            for _ in range(_TRIES):
+            for _ in range(_ATTEMPTS):
                 requests = await self.ready()
                 if protocol.send(requests, kind, [connection.fileno()]):
                     break
@@ -107,19 +106,19 @@ class Launcher:
 
     def prefork(self) -> None:
         """Have one more supervisor made like the last, so that the next launch need not wait."""
-        if self._stocking is None:  # Nothing has been launched.
+        if self._prefork_timer is None:  # Nothing has been launched.
             return
-        self._stocking.cancel()
+        self._prefork_timer.cancel()
         if self._requests and self._requests is self._placed and not self._spare:
             with suppress(OSError):  # The next launch says what has run out.
-                line = _request(self._requests, self._wanted)
-                self._spare = (self._wanted, line) if line else None
+                connection = _request(self._requests, self._wanted)
+                self._spare = (self._wanted, connection) if connection else None
 
     def prefork_soon(self) -> None:
         """Not at once, when it would take a core from the command that is just starting."""
-        if self._stocking:
-            self._stocking.cancel()
-        self._stocking = asyncio.get_running_loop().call_later(_STOCK_SECONDS, self.prefork)
+        if self._prefork_timer:
+            self._prefork_timer.cancel()
+        self._prefork_timer = asyncio.get_running_loop().call_later(_PREFORK_SECONDS, self.prefork)
 
     def _take_spare(self, kinds: _Kinds) -> socket.socket | None:
         spare, self._spare = self._spare, None
@@ -142,8 +141,8 @@ class Launcher:
         self._requests = self._process = None
 
     async def close(self) -> None:
-        if self._stocking:
-            self._stocking.cancel()
+        if self._prefork_timer:
+            self._prefork_timer.cancel()
         if self._spare:
             await _dismiss(self._spare[1])
         self._retire()
@@ -168,44 +167,42 @@ def _request(requests: socket.socket, kinds: _Kinds) -> socket.socket | None:
     return None
 
 
-async def _greet(line: socket.socket | None, on_change: Callable[[], None]) -> Supervisor | None:
-    if line is None:
+async def _greet(
+    connection: socket.socket | None, on_change: Callable[[], None]
+) -> Supervisor | None:
+    if connection is None:
         return None
-    with line:
+    with connection:
         try:
-            hello = protocol.receive(line)
+            hello = protocol.receive(connection)
         except BlockingIOError:
             with anyio.move_on_after(_ANSWER_SECONDS) as waiting:
-                await anyio.wait_readable(line)
-            hello = None if waiting.cancelled_caught else protocol.receive(line)
-        return Supervisor.greet(hello, line, on_change) if hello else None
+                await anyio.wait_readable(connection)
+            hello = None if waiting.cancelled_caught else protocol.receive(connection)
+        return Supervisor.greet(hello, connection, on_change) if hello else None
 
 
-async def _dismiss(line: socket.socket) -> None:
+async def _dismiss(connection: socket.socket) -> None:
     """Wait until a spare has hung up, which it does once its init has gone."""
     with anyio.move_on_after(_EXIT_SECONDS):
-        line.shutdown(socket.SHUT_WR)
+        connection.shutdown(socket.SHUT_WR)
         while True:
-            await anyio.wait_readable(line)
-            if protocol.receive(line) is None:
+            await anyio.wait_readable(connection)
+            if protocol.receive(connection) is None:
                 return
 
 
 def send_create_request(
-    supervisor: Supervisor, plan: LaunchPlan, files: dict[str, int], **order: Any
+    supervisor: Supervisor, plan: LaunchPlan, files: dict[str, int], **request: Any
 ) -> None:
     sources = [mount.source for mount in plan.mounts if isinstance(mount.source, int)]
     try:
         fields = msgspec.to_builtins(plan, builtin_types=[bytes], enc_hook=os.fspath)
-        brief, whole = (
-            marshal.dumps({name: fields[name] for name in SUPERVISOR_FIELDS}),
-            marshal.dumps(fields),
-        )
+        encoded = marshal.dumps(fields)
     except (TypeError, ValueError) as error:
         raise Error(f"an isolator's plan holds more than plain data: {error}") from None
     with open(memfd_create("plan"), "wb", buffering=0) as file:
-        file.write(brief + whole)
-        order["brief"] = len(brief)
+        file.write(encoded)
         named = {"plan": file.fileno(), **files, **{f"mount {each}": each for each in sources}}
         named |= {f"held {each}": each for each in plan.held_descriptors}
         if len(named) > protocol.MAX_DESCRIPTORS:
@@ -214,5 +211,5 @@ def send_create_request(
             raise Error(
                 f"{len(sources)} mounts by descriptor{ports} are too many; use fewer volumes"
             )
-        if not supervisor.tell("build", list(named.values()), names=list(named), **order):
+        if not supervisor.tell("build", list(named.values()), names=list(named), **request):
             supervisor.kill()  # Or it would wait for ever.

@@ -34,6 +34,8 @@ class Supervisor:
         on_change: Callable[[], None],
     ) -> None:
         self.identity = identity
+        # Of the protocol. It is None until an adopted supervisor has said `hello`.
+        self.version: int | None = None
         self.init: Identity | None = None
         self.started = False
         self.ended = False
@@ -60,10 +62,12 @@ class Supervisor:
         """Take over the connection of a new supervisor, unless it has already died."""
         with suppress(ProcessLookupError):
             identity = identify(hello["pid"])
-            # A spare may have died long after its hello, and its pid may now be a stranger's.
+            # A spare may have died long after its hello, and its pid may have been reused.
             is_there = not protocol.has_hung_up(connection)
             if is_there and (pidfd := open_process(identity)) is not None:
-                return cls(identity, pidfd, socket.socket(fileno=connection.detach()), on_change)
+                new = cls(identity, pidfd, socket.socket(fileno=connection.detach()), on_change)
+                new.version = hello["version"]
+                return new
         return None
 
     @property
@@ -79,6 +83,10 @@ class Supervisor:
     def tell(self, kind: str, descriptors: Sequence[int] = (), **fields: Any) -> bool:
         if self._connection is None:
             return False
+        # Before `hello` all is sent, since a supervisor ignores the fields that it does not know.
+        for name, since in protocol.FIELDS_SINCE.get(kind, {}).items():
+            if self.version is not None and self.version < since:
+                fields.pop(name, None)
         return protocol.send(self._connection, kind, descriptors, **fields)
 
     def insist(self, kind: str, **fields: Any) -> None:
@@ -94,10 +102,10 @@ class Supervisor:
             self._watched_offset = offset
             self.insist("watch", offset=offset)
 
-    def send_signal(self, number: int) -> None:
+    def send_signal(self, number: int, *, to_group: bool = False) -> None:
         if number == signal.SIGKILL:
             self._kill_container()
-        elif not self.tell("signal", number=number):
+        elif not self.tell("signal", number=number, group=to_group):
             self._signal_init(number)
 
     def stop(self, grace: float, reason: str) -> None:
@@ -161,8 +169,13 @@ class Supervisor:
                 match protocol.receive(self._connection):
                     case None:
                         self._disconnect()
-                    case {"kind": "hello", "log_size": int(size), "log_end": int(end)}:
-                        self.log_size, self._log_end = size, end
+                    case {
+                        "kind": "hello",
+                        "version": int(version),
+                        "log_size": int(size),
+                        "log_end": int(end),
+                    }:
+                        self.version, self.log_size, self._log_end = version, size, end
                     case {"kind": "parked", "pid": int(pid), "start_ticks": int(ticks)}:
                         self.init = Identity(boot_id(), pid, ticks)
                     case {"kind": "started"}:

@@ -6,6 +6,7 @@ It never sees a plan, so no container inherits another's secrets through its mem
 import gc
 import os
 import signal
+import socket
 import sys
 from contextlib import suppress
 
@@ -26,7 +27,7 @@ def main(requests_descriptor: int, user_namespace: int, true_root: int | None = 
         # Fails without the right to mount, and then no container can be built either.
         with suppress(OSError):
             _restart_in_read_only_root()
-    from asynccontainer.runtime import protocol, rehearsal
+    from asynccontainer.runtime import protocol
     from asynccontainer.runtime.copy import worker
     from asynccontainer.runtime.supervisor import main as supervisor
 
@@ -34,7 +35,7 @@ def main(requests_descriptor: int, user_namespace: int, true_root: int | None = 
         _change_root(true_root)
     close_all_but((0, 1, 2, requests_descriptor))
     os.set_inheritable(requests_descriptor, False)
-    requests = protocol.End(fileno=requests_descriptor)
+    requests = socket.socket(fileno=requests_descriptor)
     own_ids()  # Read once, for every container.
     title = Title()
     title.set("launcher")
@@ -47,10 +48,7 @@ def main(requests_descriptor: int, user_namespace: int, true_root: int | None = 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the supervisors.
     # An import after pivot_root would load the container's code.
     sys.meta_path.clear()
-    # A collection would write to every object, and so copy pages that the forks share.
-    gc.disable()
-    rehearsal.rehearse()
-    _plugs = rehearsal.plug_holes()
+    gc.freeze()  # Or collections in the forks would copy the pages that they share.
 
     while request := protocol.receive(requests, max_descriptors=1):
         for engine in request["descriptors"]:
@@ -59,11 +57,11 @@ def main(requests_descriptor: int, user_namespace: int, true_root: int | None = 
                 if namespaces.fork_into(()) == 0:
                     try:
                         requests.close()
-                        line = protocol.End(fileno=engine)
+                        connection = socket.socket(fileno=engine)
                         if request["kind"] == "files":
-                            worker.main(line, title)
+                            worker.main(connection, title)
                         else:
-                            supervisor.main(line, title, request["namespaces"])
+                            supervisor.main(connection, title, request["namespaces"])
                     finally:
                         os._exit(0)
             os.close(engine)

@@ -1,6 +1,7 @@
 """Messages between engine, supervisor and init: one JSON object in a packet, with descriptors.
 
-A later engine adopts today's supervisors, so what they say and accept only ever grows.
+A later engine adopts today's supervisors, so what they say and accept only ever grows, and
+`VERSION` rises with it. Version 2 added `blocked`, and the fields of `FIELDS_SINCE`.
 
     supervisor to engine                     engine to supervisor
     hello    version, pid                    build   id, timeout, volatile, ... and descriptors
@@ -13,44 +14,43 @@ A later engine adopts today's supervisors, so what they say and accept only ever
                                              input   once, and a client's socket
 """
 
-import _socket
 import errno
 import json
+import marshal
+import os
 import select
 import socket
 from collections.abc import Sequence
 from typing import Any
 
-VERSION = 1
+VERSION = 2
+# The fields that supervisors have learnt since version 1: by message, the version that added each.
+# For an older supervisor the engine leaves them out, which has the effect given here.
+FIELDS_SINCE = {
+    # The signal reaches the command, but not the rest of its process group.
+    "signal": {"group": 2},
+    # Output is kept for a reader that was cut off for a few seconds, not for as long as it lives.
+    "hold": {"readers": 2, "lingers": 2},
+}
 MAX_DESCRIPTORS = 253  # The kernel's limit for one packet.
 _MAX_PACKET = 16384
-# The last: a user's descriptors under way, on all sockets together, exceed the limit of open files.
+# ETOOMANYREFS: a user's descriptors in flight, on all sockets, exceed the limit on open files.
 _NO_ROOM = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)
 
-# Worked out once: each page of Python that a supervisor runs becomes its own.
-_NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-_DECODER = json.JSONDecoder()
-
 Message = dict[str, Any]
-# A socket without the part that is written in Python.
-End = _socket.socket
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def light_pair() -> tuple[End, End]:
-    return _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-
-
-def send(peer: End, kind: str, descriptors: Sequence[int] = (), **fields: Any) -> bool:
+def send(peer: socket.socket, kind: str, descriptors: Sequence[int] = (), **fields: Any) -> bool:
     """Send without waiting. False if the peer has gone, or has long stopped reading."""
     packet = json.dumps({"kind": kind, **fields}).encode()
     rights = b"".join(number.to_bytes(4, "little") for number in descriptors)
     extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []
     try:
-        peer.sendmsg([packet], extras, _NO_WAIT)
+        peer.sendmsg([packet], extras, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
     except OSError as error:
         if isinstance(error, ConnectionError) or error.errno in _NO_ROOM:
             return False
@@ -58,7 +58,7 @@ def send(peer: End, kind: str, descriptors: Sequence[int] = (), **fields: Any) -
     return True
 
 
-def receive(peer: End, max_descriptors: int = 0) -> Message | None:
+def receive(peer: socket.socket, max_descriptors: int = 0) -> Message | None:
     """The next message, with what came along under "descriptors". None once the peer has gone."""
     room = socket.CMSG_SPACE(4 * max_descriptors) if max_descriptors else 0
     try:
@@ -67,7 +67,7 @@ def receive(peer: End, max_descriptors: int = 0) -> Message | None:
         # The peer left something unread. What it sent before that is still to be had.
         return receive(peer, max_descriptors)
     try:
-        message = _DECODER.raw_decode(packet.decode())[0]
+        message = json.loads(packet.decode())
     except (ValueError, RecursionError):
         return None
     if not isinstance(message, dict) or "kind" not in message:
@@ -78,14 +78,20 @@ def receive(peer: End, max_descriptors: int = 0) -> Message | None:
     return message
 
 
-def receive_bytes(peer: End, most: int) -> bytes:
+def receive_bytes(peer: socket.socket, most: int) -> bytes:
     try:
         return peer.recv(most)
     except ConnectionResetError:  # As in `receive`.
         return peer.recv(most)
 
 
-def has_hung_up(peer: End) -> bool:
+def has_hung_up(peer: socket.socket) -> bool:
     watched = select.poll()
     watched.register(peer, select.POLLHUP)
     return bool(watched.poll(0))
+
+
+def read_marshalled(file: int) -> Message:
+    """What is too large for a packet, from the file that came with one."""
+    fields: Message = marshal.loads(os.pread(file, os.fstat(file).st_size, 0))
+    return fields

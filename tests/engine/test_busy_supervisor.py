@@ -1,4 +1,4 @@
-"""A burst of execs fills the engine's line to a supervisor, and nothing may be lost to that."""
+"""A burst of execs fills the engine's connection to a supervisor, and nothing may be lost to that."""
 
 import asyncio
 import os
@@ -14,9 +14,9 @@ from asynccontainer.runtime import protocol
 
 
 @pytest.mark.anyio
-async def test_watches_and_holds_arrive_once_a_full_line_has_room():
+async def test_watches_and_holds_arrive_once_a_full_connection_has_room():
     ours, theirs = protocol.pair()
-    supervisor = Supervisor.greet({"pid": os.getpid()}, ours, lambda: None)
+    supervisor = Supervisor.greet({"pid": os.getpid(), "version": protocol.VERSION}, ours, lambda: None)
     try:
         while supervisor.tell("filler"):
             pass
@@ -39,16 +39,16 @@ async def test_watches_and_holds_arrive_once_a_full_line_has_room():
 
 FLOOD = """
 import os, resource
-from asynccontainer.runtime import channel
-ours, theirs = channel.pair()
+from asynccontainer.runtime import protocol
+ours, theirs = protocol.pair()
 resource.setrlimit(resource.RLIMIT_NOFILE, (16, 16))
 if os.geteuid() == 0:  # Root is exempt.
     os.setuid(65534)
-while channel.send(ours, "filler", [0, 1, 2]):
+while protocol.send(ours, "filler", [0, 1, 2]):
     pass
 """
 
 
-def test_too_many_descriptors_under_way_count_as_a_full_line():
+def test_too_many_descriptors_under_way_count_as_a_full_connection():
     done = subprocess.run([sys.executable, "-c", FLOOD], input="", capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

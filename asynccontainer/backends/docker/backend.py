@@ -91,7 +91,7 @@ class DockerBackend(Backend):
     async def _obtain_image(self, workload: Workload) -> None:
         spec, client = workload.spec, DockerClient.find(self.host.settings)
         assert spec.image
-        found = None if spec.pull == "always" else await _look_up(client, spec.image)
+        found = None if spec.pull == "always" else await client.find_image(spec.image)
         if not found and spec.pull == "never":
             raise Error(
                 f'Docker does not have {spec.image}, and the spec says "pull": "never"\n'
@@ -143,7 +143,7 @@ class DockerBackend(Backend):
             try:
                 await creating.wait()
             except Error as error:
-                if isinstance(error, HostError) or await _look_up(client, state["image"]["id"]):
+                if isinstance(error, HostError) or await client.find_image(state["image"]["id"]):
                     raise
                 del state["image"]  # So `provision` gets it again.
                 raise HostError(f"Docker no longer has {workload.spec.image}") from None
@@ -313,15 +313,6 @@ def _state(workload: Workload) -> dict[str, Any]:
 def _client_of(workload: Workload) -> DockerClient | None:
     stored = _state(workload).get("client")
     return msgspec.convert(stored, DockerClient) if stored else None
-
-
-async def _look_up(client: DockerClient, image: str) -> dict[str, Any] | None:
-    try:
-        return await client.json("image", "inspect", image)
-    except Error as error:
-        if "no such image" not in str(error).lower():
-            raise
-    return None
 
 
 def _open_to_all(sandbox: Path) -> None:

@@ -1,6 +1,5 @@
 """Docker's command, as the engine calls it. No call waits for ever."""
 
-import asyncio
 import errno
 import os
 import shutil
@@ -16,12 +15,17 @@ import msgspec
 from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.linux.descriptors import memfd_create, pidfd_open
 from asynccontainer.settings import Settings
+from asynccontainer.tasks import open_tasks, wait_for_all
 
 CALL_SECONDS = 15
 _PULL_SECONDS = 6 * 3600
 # These choose the daemon. A later agent with other values must still ask the same one.
 _ADDRESS = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
 _REMEDY = "Check that the daemon runs and that this user may use it, with `docker info`."
+
+
+class _NoSuchImage(Error):
+    """The daemon has answered, and has no such image."""
 
 
 class DockerClient(msgspec.Struct, frozen=True):
@@ -63,14 +67,20 @@ class DockerClient(msgspec.Struct, frozen=True):
 
     async def pull(self, image: str) -> None:
         """A download may be slow and silent, so the daemon is asked meanwhile whether it lives."""
-        pulling = asyncio.create_task(self.call("pull", "--quiet", image, seconds=_PULL_SECONDS))
+        async with open_tasks() as tasks:
+            pulling = tasks.start(self.call("pull", "--quiet", image, seconds=_PULL_SECONDS))
+            while not pulling.done():
+                await wait_for_all([pulling], CALL_SECONDS)
+                if not pulling.done():
+                    await self.info()
+            await pulling.wait()
+
+    async def find_image(self, image: str) -> dict[str, Any] | None:
+        """The image's description, or None if Docker does not have it."""
         try:
-            while not (await asyncio.wait([pulling], timeout=CALL_SECONDS))[0]:
-                await self.info()
-            pulling.result()
-        finally:
-            pulling.cancel()
-            await asyncio.gather(pulling, return_exceptions=True)
+            return await self.json("image", "inspect", image)
+        except _NoSuchImage:
+            return None
 
     async def call(
         self,
@@ -127,10 +137,12 @@ async def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool
 
 
 def _failed(verb: str, text: str) -> Error:
+    """Classify a failure by its text, since Docker's command gives all the same exit code."""
     text = " ".join(text.split())[:600]
     is_unreachable = "connect to the docker" in text.lower() or "during connect" in text
     if is_unreachable:
         return HostError(f"`docker {verb}` failed: {text}\n{_REMEDY}")
-    # Docker's command gives every failure the same exit code.
+    if "no such image" in text.lower():
+        return _NoSuchImage(f"`docker {verb}` failed: {text}")
     is_full = os.strerror(errno.ENOSPC).lower() in text
     return (HostError if is_full else Error)(f"`docker {verb}` failed: {text}")

@@ -3,15 +3,11 @@
 It joins no other namespace, so the container can neither see nor signal it.
 """
 
-from __future__ import annotations
-
 import fcntl
-import marshal
 import os
 import socket
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, cast
+from dataclasses import replace
 
 from asynccontainer.errors import Error
 from asynccontainer.linux import mounts, namespaces
@@ -25,18 +21,16 @@ from asynccontainer.runtime.copy.wire import Wire, garbled
 from asynccontainer.runtime.init import member, overlay
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach
+from asynccontainer.runtime.plan import IdMap, LaunchPlan, read_plan
 from asynccontainer.runtime.steps import Failure, step
 
-if TYPE_CHECKING:
-    from asynccontainer.runtime.plan import IdMap, LaunchPlan, Mount
 
-
-def main(engine: protocol.End, title: Title) -> None:
-    """The order brings the client's socket, then a namespace or pidfd to join, or a plan."""
-    order = protocol.receive(engine, 2)
-    if not order:
+def main(engine: socket.socket, title: Title) -> None:
+    """The request brings the client's socket, then a namespace or pidfd to join, or a plan."""
+    request = protocol.receive(engine, 2)
+    if not request:
         return
-    title.set("files", order["id"])
+    title.set("files", request["id"])
     protocol.send(engine, "taken")
     # When the engine hangs up, SIGIO ends us wherever we are.
     fcntl.fcntl(engine, fcntl.F_SETOWN, os.getpid())
@@ -44,15 +38,15 @@ def main(engine: protocol.End, title: Title) -> None:
     with suppress(BlockingIOError):
         engine.recv(1)
         return
-    client, way_in = order["descriptors"]
+    client, way_in = request["descriptors"]
     try:
         with step("reach the container's files"):
             own = os.open("/proc/self", os.O_PATH)
             descriptors = os.open("fd", os.O_PATH, dir_fd=own)
-            id_map = cast("IdMap | None", order["id_map"] and SimpleNamespace(**order["id_map"]))
+            id_map = IdMap(**request["id_map"]) if request["id_map"] else None
             users = member.make_namespace(id_map.uids, id_map.gids) if id_map else 0
-            if order["folder"]:
-                _rebuild(_load(way_in, id_map), order["folder"], users)
+            if request["folder"]:
+                _rebuild(replace(read_plan(way_in), id_map=id_map), request["folder"], users)
             else:
                 try:
                     namespaces.join(way_in, ["mount"])
@@ -63,7 +57,9 @@ def main(engine: protocol.End, title: Title) -> None:
                     member.become(id_map, users)
             namespace = os.open("ns/mnt", os.O_RDONLY, dir_fd=own)
             root = os.open("/", os.O_PATH)
-            tree = ContainerTree(root, descriptors, _account(root, order["user"]), order["workdir"])
+            tree = ContainerTree(
+                root, descriptors, _account(root, request["user"]), request["workdir"]
+            )
     except Failure as failure:
         protocol.send(engine, "failed", text=str(failure))
         return
@@ -101,13 +97,6 @@ def _account(root: int, user: str | None) -> ContainerUser:
     return ContainerUser(0, 0, [0], "/")
 
 
-def _load(file: int, id_map: IdMap | None) -> LaunchPlan:
-    plan = SimpleNamespace(**marshal.loads(os.pread(file, os.fstat(file).st_size, 0)))
-    plan.mounts = [SimpleNamespace(**fields) for fields in plan.mounts]
-    plan.id_map = id_map
-    return cast("LaunchPlan", plan)
-
-
 def _rebuild(plan: LaunchPlan, folder: str, user_namespace: int) -> None:
     """Enter an ended container's root. Its mounts' sources are paths that had no link in them."""
     namespaces.unshare(["mount"])
@@ -119,7 +108,7 @@ def _rebuild(plan: LaunchPlan, folder: str, user_namespace: int) -> None:
         if plan.sandbox and mount.source == plan.sandbox:
             with suppress(Failure):
                 own[mount.target] = detach(mount)
-    handover = member.MemberOverlay(plan, folder, True, user_namespace) if plan.id_map else None
+    members = member.MemberOverlay(plan, folder, True, user_namespace) if plan.id_map else None
     host, present, gone = os.open("/", os.O_PATH), [], []
     for mount in plan.mounts:
         if plan.sandbox and mount.source == plan.sandbox:
@@ -133,11 +122,10 @@ def _rebuild(plan: LaunchPlan, folder: str, user_namespace: int) -> None:
         except OSError:
             gone.append(mount.target)
         else:
-            present.append(cast("Mount", SimpleNamespace(**vars(mount) | {"source": source})))
-    changes = {"mounts": present, "read_only_paths": gone}
-    plan = cast("LaunchPlan", SimpleNamespace(**vars(plan) | changes))
+            present.append(replace(mount, source=source))
+    plan = replace(plan, mounts=present, read_only_paths=gone)
     trees = [own.get(mount.target) or detach(mount) for mount in plan.mounts]
-    top = handover.mount_root() if handover else overlay.mount_over(folder, plan.layers, True)
+    top = members.mount_root() if members else overlay.mount_over(folder, plan.layers, True)
     root = Rootfs(plan, top)
     root.fill(trees)
     mounts.pivot_root(root.descriptor)

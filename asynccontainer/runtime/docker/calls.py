@@ -23,6 +23,10 @@ class NoSuchContainer(Failure):
     """The daemon has answered, and has no such container."""
 
 
+class UnknownSignal(Failure):
+    """The daemon has answered, and refuses the signal."""
+
+
 class Docker:
     def __init__(self, program: str, environment: Mapping[str, str], name: str) -> None:
         self.program = program
@@ -45,10 +49,7 @@ class Docker:
             end(client)
             raise Failure(f"Docker did not answer in {CALL_SECONDS} s") from None
         if client.returncode:
-            text = " ".join(errors.decode(errors="replace").split())
-            raise (NoSuchContainer if "no such container" in text.lower() else Failure)(
-                f"Docker: {text}"
-            )
+            raise _classify(" ".join(errors.decode(errors="replace").split()))
         return output.decode(errors="replace")
 
     def spawn(
@@ -90,6 +91,13 @@ def open_terminal(window: Sequence[int]) -> tuple[int, int]:
 def wait_status(code: int, sent: set[int]) -> int:
     """Docker gives 128 + N for a signal and for that exit code alike."""
     return code - 128 if code - 128 in sent else (code & 0xFF) << 8
+
+
+def _classify(text: str) -> Failure:
+    """Classify a failure by its text, since Docker's command gives all the same exit code."""
+    if "no such container" in text.lower():
+        return NoSuchContainer(f"Docker: {text}")
+    return (UnknownSignal if "signal" in text.lower() else Failure)(f"Docker: {text}")
 
 
 def _become_client() -> None:

@@ -36,7 +36,7 @@ class PidNamespace:
         self.namespace = os.open(f"/proc/{init}/ns/pid", os.O_RDONLY)
         self._shim = int(stat_fields(init)[1])
 
-    def entrants(self) -> set[int]:
+    def exec_commands(self) -> set[int]:
         """The commands of execs, which the runtime leaves to init's parent once they run."""
         return {each.pid for each in self._living() if each.parent == self._shim} - {self._init}
 
@@ -85,14 +85,14 @@ class ExecShim:
     def __init__(
         self,
         docker: Docker,
-        order: Mapping[str, Any],
+        config: Mapping[str, Any],
         request: Mapping[str, Any],
-        line: socket.socket,
+        connection: socket.socket,
     ) -> None:
         self._docker = docker
-        self._order = order
+        self._config = config
         self._request = request
-        self._line = line
+        self._connection = connection
         self._token = os.urandom(8).hex()
         self._leader: int | None = None
         self._command: int | None = None
@@ -106,17 +106,17 @@ class ExecShim:
         fcntl.flock(processes.namespace, fcntl.LOCK_EX)
         if KILL_ALL in signal.sigpending():
             raise Failure("Docker had not started the command in time")
-        earlier = processes.entrants()
+        earlier = processes.exec_commands()
         client = self._spawn(near)
         try:
-            self._meet(client, earlier, far[:2])
+            self._await_command(client, earlier, far[:2])
             fcntl.flock(processes.namespace, fcntl.LOCK_UN)
             if client.poll():
                 _check_for_refusal(far[:2], near[1:])
-            protocol.send(self._line, "started", far)
+            protocol.send(self._connection, "started", far)
             for descriptor in {*near, *far}:
                 os.close(descriptor)
-            protocol.send(self._line, "ended", status=self._wait(client))
+            protocol.send(self._connection, "ended", status=self._wait(client))
         finally:
             calls.end(client)
 
@@ -125,7 +125,7 @@ class ExecShim:
         if not state["Running"]:
             raise Failure("the container has ended")
         with suppress(OSError):
-            # Under a remote daemon, the pid is some stranger's here.
+            # Under a remote daemon, the pid is another process's here.
             name = self._docker.name
             id = self._docker.ask("container", "inspect", "--format={{.Id}}", name).strip()
             processes = PidNamespace(state["Pid"])
@@ -151,18 +151,20 @@ class ExecShim:
         request, flags = self._request, [calls.NO_DETACHING]
         flags += ["--interactive"] if request["stdin"] or request["terminal"] else []
         flags += ["--tty"] if request["terminal"] else []
-        flags += [f"--user={self._order['user']}"] if self._order["user"] else []
+        flags += [f"--user={self._config['user']}"] if self._config["user"] else []
         flags += [f"--workdir={request['workdir']}"] if request["workdir"] else []
-        env = {**request["env"], **self._order["fixed_env"], _MARK: self._token}
+        env = {**request["env"], **self._config["fixed_env"], _MARK: self._token}
         with variables.handed_over(env, self._docker.environment) as given:
             arguments = ["exec", *flags, *given.flags, self._docker.name, *request["command"]]
             return self._docker.spawn(arguments, streams, given.environment, [given.descriptor])
 
-    def _meet(self, client: subprocess.Popen[bytes], earlier: set[int], outputs: list[int]) -> None:
+    def _await_command(
+        self, client: subprocess.Popen[bytes], earlier: set[int], outputs: list[int]
+    ) -> None:
         """Wait until the command runs. A short one may be over before it is seen."""
         deadline, printed = time.monotonic() + calls.CALL_SECONDS, False
         while client.poll() is None:
-            if new := self._processes.entrants() - earlier:
+            if new := self._processes.exec_commands() - earlier:
                 with suppress(ProcessLookupError):
                     self._command, self._leader = pidfd_open(min(new)), min(new)
                 return
@@ -179,10 +181,10 @@ class ExecShim:
         if client.poll() is None:
             ended, killing = pidfd_open(client.pid), signalfd(KILL_ALL)
             poller = select.poll()
-            for source in (ended, killing, self._line.fileno()):
+            for source in (ended, killing, self._connection.fileno()):
                 poller.register(source, select.POLLIN)
             while ended not in (ready := dict(poller.poll())):
-                if killing in ready or not (message := protocol.receive(self._line)):
+                if killing in ready or not (message := protocol.receive(self._connection)):
                     return self._kill()
                 if self._command:
                     sent.add(message["number"])
@@ -197,7 +199,7 @@ class ExecShim:
 
 
 def _check_for_refusal(outputs: list[int], inlets: list[int]) -> None:
-    """Docker prints why a command did not start as if it were that command's output."""
+    """Find a failed start by its text, which Docker prints as if it were the command's output."""
     for output, inlet in zip(outputs, inlets, strict=False):
         data = b""
         while select.select([output], [], [], 0)[0]:
@@ -205,7 +207,9 @@ def _check_for_refusal(outputs: list[int], inlets: list[int]) -> None:
         if not data.startswith(_REFUSALS):
             os.write(inlet, data)
             continue
-        text = f"Docker could not start the command: {' '.join(data.decode('latin-1').split())}"
+        text = (
+            f"Docker could not start the command: {' '.join(data.decode(errors='replace').split())}"
+        )
         if "exec: " in text and ("not found" in text or "no such file" in text):
             raise Failure(text, "not_found")
         raise Failure(text, "not_executable" if "exec: " in text else None)

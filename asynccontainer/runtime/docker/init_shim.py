@@ -20,7 +20,6 @@ from asynccontainer.runtime.steps import Failure
 _START_SECONDS = 120
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 1
-# Docker gives the host's faults no code of their own.
 _HOSTS_FAULTS = (
     os.strerror(errno.ENOSPC).lower(),
     os.strerror(errno.EADDRINUSE).lower(),
@@ -31,9 +30,11 @@ _COMMANDS_CODES = (126, 127)
 
 
 class InitShim:
-    def __init__(self, docker: Docker, order: Mapping[str, Any], supervisor: socket.socket) -> None:
+    def __init__(
+        self, docker: Docker, config: Mapping[str, Any], supervisor: socket.socket
+    ) -> None:
         self._docker = docker
-        self._order = order
+        self._config = config
         self._supervisor = supervisor
         self._streams = (0, 1, 2)
         # An engine that cannot reach the supervisor sends this to us.
@@ -44,25 +45,25 @@ class InitShim:
 
     def run(self) -> None:
         masters = []
-        if window := self._order["terminal"]:
+        if window := self._config["terminal"]:
             master, slave = calls.open_terminal(window)
             masters, self._streams = [master], (slave, slave, slave)
         protocol.send(self._supervisor, "parked", masters)
-        order = protocol.receive(self._supervisor)
-        if not order or order["kind"] != "start":
+        message = protocol.receive(self._supervisor)
+        if not message or message["kind"] != "start":
             return
         client, pid = self._start()
         pidfds = []
         with suppress(OSError):  # It may have ended, or run on another host.
             pidfds.append(pidfd_open(pid))
         protocol.send(self._supervisor, "started", pidfds)
-        status = self._attend(client)
+        status = self._wait(client)
         with suppress(OSError):
             os.write(self._supervisor.fileno(), status.to_bytes(4, "little"))
 
     def _start(self) -> tuple[subprocess.Popen[bytes], int]:
         """The client that is attached to the container, and the container's pid, or 0."""
-        flags = ["--interactive"] if self._order["has_input"] else []
+        flags = ["--interactive"] if self._config["has_input"] else []
         client = self._attach("start", "--attach", *flags)
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
@@ -76,11 +77,7 @@ class InitShim:
             if state["Status"] != "created":
                 return client, state["Pid"]
             if has_ended:
-                cause = state["Error"] or "see its logs"
-                is_hosts = state["ExitCode"] not in _COMMANDS_CODES and any(
-                    each in cause for each in _HOSTS_FAULTS
-                )
-                raise Failure(f"Docker could not start it: {cause}", is_hosts=is_hosts)
+                raise _start_failure(state)
             time.sleep(_POLL_SECONDS)
         calls.end(client)
         raise Failure(f"Docker did not start it in {_START_SECONDS} s\nCheck the daemon's log.")
@@ -90,7 +87,7 @@ class InitShim:
             [*arguments, calls.NO_DETACHING, self._docker.name], self._streams
         )
 
-    def _attend(self, client: subprocess.Popen[bytes]) -> int:
+    def _wait(self, client: subprocess.Popen[bytes]) -> int:
         """The client's own exit code is not trusted: it also ends when it loses the daemon."""
         has_complained = False
         while True:
@@ -118,7 +115,7 @@ class InitShim:
                 killed = {int(signal.SIGKILL)} if state.get("OOMKilled") else set()
                 return calls.wait_status(state["ExitCode"], self._sent | killed)
             self._say("output may be missing here, as the connection to Docker was lost")
-            flags = [] if self._order["has_input"] else ["--no-stdin"]
+            flags = [] if self._config["has_input"] else ["--no-stdin"]
             client = self._attach("attach", "--sig-proxy=false", *flags)
             self._relay(None)
 
@@ -142,12 +139,21 @@ class InitShim:
             self._sent.add(number)
             try:
                 self._docker.ask("kill", f"--signal={number}", self._docker.name)
-            except Failure as failure:
-                if "signal" not in str(failure).lower():  # Or Docker does not know that one.
-                    break
+            except calls.UnknownSignal:
+                pass
+            except Failure:
+                break
             del self._unsent[0]
         return client in ready
 
     def _say(self, text: str) -> None:
         with suppress(OSError):
             os.write(2, f"asynccontainer: {text}\n".encode())
+
+
+def _start_failure(state: Mapping[str, Any]) -> Failure:
+    """Classify a failed start by its text, since Docker gives the host's faults no code."""
+    cause = state["Error"] or "see its logs"
+    is_commands = state["ExitCode"] in _COMMANDS_CODES
+    is_hosts = not is_commands and any(each in cause for each in _HOSTS_FAULTS)
+    return Failure(f"Docker could not start it: {cause}", is_hosts=is_hosts)

@@ -1,9 +1,6 @@
 """Where both stand-ins begin. Every signal is blocked."""
 
-import marshal
-import os
 import socket
-from typing import Any
 
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.docker.calls import Docker
@@ -14,17 +11,18 @@ from asynccontainer.runtime.steps import Failure, step
 
 def main(role: str, order_file: str, line_end: str, *request_file: str) -> None:
     """A supervisor of an earlier release calls this too, for each exec."""
-    order, line = _load(order_file), socket.socket(fileno=int(line_end))
-    docker = Docker(order["program"], order["environment"], order["name"])
+    config, connection = (
+        protocol.read_marshalled(int(order_file)),
+        socket.socket(fileno=int(line_end)),
+    )
+    docker = Docker(config["program"], config["environment"], config["name"])
     try:
         with step("run Docker's command"):
             if role == "exec":
-                ExecShim(docker, order, _load(*request_file), line).run()
+                ExecShim(
+                    docker, config, protocol.read_marshalled(int(*request_file)), connection
+                ).run()
             else:
-                InitShim(docker, order, line).run()
+                InitShim(docker, config, connection).run()
     except Failure as failure:
-        protocol.send(line, "failed", (), **failure.as_fields())
-
-
-def _load(descriptor: str) -> Any:
-    return marshal.loads(os.pread(int(descriptor), os.fstat(int(descriptor)).st_size, 0))
+        protocol.send(connection, "failed", (), **failure.as_fields())

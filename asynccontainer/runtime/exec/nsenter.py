@@ -1,18 +1,15 @@
-"""An exec's way into the container.
+"""The nsenter helper, by which an exec enters a container.
 
-A porter joins the container and gives up all that a command will not have, but stays outside the
-pid namespace, where nothing inside can see it. It forks a keeper for each exec. Since entering is
-half of an exec's cost, it stays a moment for the next.
+The helper joins the container and drops every privilege that a command will not have, but stays
+outside the pid namespace, where nothing inside can see it. It forks a reaper for each exec. Since
+entering is half of an exec's cost, it stays a moment for the next.
 """
-
-from __future__ import annotations
 
 import os
 import signal
 import socket
 from contextlib import suppress
-from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from asynccontainer.linux import attributes, cgroups, namespaces
 from asynccontainer.linux.attributes import Title
@@ -23,61 +20,48 @@ from asynccontainer.runtime.exec import reaper
 from asynccontainer.runtime.init import command, member
 from asynccontainer.runtime.init.accounts import find_account
 from asynccontainer.runtime.loop import Loop
-from asynccontainer.runtime.planfile import read_plan
+from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.runtime.steps import Failure, step
 
-if TYPE_CHECKING:
-    from asynccontainer.runtime.plan import LaunchPlan
-
-# It takes one of the container's pids, and has read its user's groups only once.
+# A helper takes one of the container's pids, and has read its user's groups only once.
 _STAY_SECONDS = 1
 
 
 class Handles(NamedTuple):
-    """Into a container: init's pid and pidfd, and a member's user namespace (or 0). Then the
-    plan's file, and where the whole plan starts in it.
-    """
+    """What opens a container: init's pid and pidfd, and a member's user namespace or 0."""
 
     pid: int
     init: int
     user_namespace: int
-    plan: int
-    start: int
 
 
 class NsenterHelper:
-    """The supervisor's end."""
+    """The supervisor's end of the helper: the `ExecStarter` of a native container."""
 
-    def __init__(self, loop: Loop, handles: Handles, title: Title) -> None:
+    relays_signals = False
+
+    def __init__(self, loop: Loop, plan: LaunchPlan, handles: Handles, title: Title) -> None:
         self._loop = loop
+        self._plan = plan
         self._handles = handles
         self._title = title
-        self._orders: socket.socket | None = None
+        self._requests: socket.socket | None = None
         self._user: str | None = None
 
-    @cached_property
-    def _plan(self) -> LaunchPlan:
-        return read_plan(self._handles.plan, self._handles.start)
-
-    def send(self, user: str | None, line: int, request: int) -> None:
-        """Have a keeper started, which reads the request from that file and answers on `line`."""
+    def start(self, user: str | None, connection: socket.socket, request: int) -> None:
+        passed = [connection.fileno(), request]
         user = user or self._plan.user
-        if (
-            self._orders
-            and user == self._user
-            and protocol.send(self._orders, "exec", [line, request])
-        ):
+        if self._requests and user == self._user and protocol.send(self._requests, "exec", passed):
             return
-        self.dismiss()
-        self._orders, theirs = protocol.pair()
+        self.close()
+        self._requests, theirs = protocol.pair()
         with theirs:
-            protocol.send(self._orders, "exec", [line, request])
+            protocol.send(self._requests, "exec", passed)
             self._user = user
-            self._loop.later(_STAY_SECONDS, self.dismiss)
+            self._loop.later(_STAY_SECONDS, self.close)
             self._fork(theirs, user)
 
     def count_oom_kills(self) -> int:
-        """How many of the container's processes the kernel has killed for memory."""
         files = [(folder, "memory.oom_control") for folder in self._plan.cgroups_v1]
         if self._plan.cgroup_v2:
             files.append((self._plan.cgroup_v2, "memory.events"))
@@ -86,21 +70,20 @@ class NsenterHelper:
                 return cgroups.counters(cgroups.read(folder, name)).get("oom_kill", 0)
         return 0
 
-    def dismiss(self) -> None:
-        """It first carries out the orders that it has."""
-        self._loop.cancel(self.dismiss)
-        if self._orders:
-            self._orders.close()
-            self._orders = None
+    def close(self) -> None:
+        self._loop.cancel(self.close)
+        if self._requests:
+            self._requests.close()
+            self._requests = None
 
-    def _fork(self, orders: socket.socket, user: str | None) -> None:
+    def _fork(self, requests: socket.socket, user: str | None) -> None:
         self._loop.reap_children()
         cgroup = os.open(self._plan.cgroup_v2, os.O_PATH) if self._plan.cgroup_v2 else None
         try:
             if namespaces.fork_into((), cgroup) == 0:
                 try:
                     self._title.set("exec")
-                    _serve(self._plan, user, self._handles, orders)
+                    _serve(self._plan, user, self._handles, requests)
                 finally:
                     os._exit(0)
         finally:
@@ -108,44 +91,44 @@ class NsenterHelper:
                 os.close(cgroup)
 
 
-def _serve(plan: LaunchPlan, user: str | None, handles: Handles, orders: socket.socket) -> None:
+def _serve(plan: LaunchPlan, user: str | None, handles: Handles, requests: socket.socket) -> None:
     home, refusal = "", None
     try:
         with step("enter the container"):
             signal.pthread_sigmask(signal.SIG_BLOCK, command.ALL_SIGNALS)
             attributes.close_all_but(
-                (0, 1, 2, orders.fileno(), handles.init, handles.user_namespace)
+                (0, 1, 2, requests.fileno(), handles.init, handles.user_namespace)
             )
             home = _join(plan, user, handles)
-            attributes.close_all_but((orders.fileno(),))
-            os.pipe(), os.dup(0)  # So that no descriptor of an order gets 0, 1 or 2.
+            attributes.close_all_but((requests.fileno(),))
+            os.pipe(), os.dup(0)  # So that no descriptor of a request gets 0, 1 or 2.
     except Failure as failure:
         refusal = failure
-    while order := protocol.receive(orders, 2):
-        line_end, request = order["descriptors"]
-        with socket.socket(fileno=line_end) as line:
+    while message := protocol.receive(requests, 2):
+        descriptor, request = message["descriptors"]
+        with socket.socket(fileno=descriptor) as connection:
             try:
                 if refusal:
                     raise refusal
                 with step("start a process in the container"):
-                    _fork_keeper(plan, home, orders, line, request)
+                    _fork_reaper(plan, home, requests, connection, request)
             except Failure as failure:
-                protocol.send(line, "failed", text=str(failure), exec_error=None)
+                protocol.send(connection, "failed", text=str(failure), exec_error=None)
         os.close(request)
 
 
-def _fork_keeper(
-    plan: LaunchPlan, home: str, orders: socket.socket, line: socket.socket, request: int
+def _fork_reaper(
+    plan: LaunchPlan, home: str, requests: socket.socket, connection: socket.socket, request: int
 ) -> None:
-    """It waits until we have said who it is, so that the supervisor can find its command."""
+    """The reaper waits until its pid is sent, so that the supervisor can find its command."""
     named, naming = os.pipe()
     try:
         if (pid := namespaces.fork_sibling()) == 0:
-            orders.close()
+            requests.close()
             os.close(naming)
             os.read(named, 1)
-            reaper.main(plan, home, line, request)
-        protocol.send(line, "forked", pid=pid)
+            reaper.main(plan, home, connection, request)
+        protocol.send(connection, "forked", pid=pid)
     finally:
         os.close(named)
         os.close(naming)

@@ -1,51 +1,48 @@
-"""The process that stays beside an exec's command, inside the container.
+"""The exec reaper: the process that stays beside an exec's command, inside the container.
 
 It adopts the command's orphans, and so can find every descendant.
 """
 
-from __future__ import annotations
-
-import marshal
 import os
 import signal
 import socket
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, NoReturn, cast
+from dataclasses import replace
+from typing import NoReturn
 
 from asynccontainer.linux import attributes
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.init import command
+from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import Failure, step
-
-if TYPE_CHECKING:
-    from asynccontainer.runtime.plan import LaunchPlan
 
 # From outside the container, it means: kill the command and all that descends from it.
 KILL_ALL = signal.SIGUSR1
 
 
-def main(container: LaunchPlan, home: str, line: socket.socket, request_file: int) -> NoReturn:
+def main(
+    container: LaunchPlan, home: str, connection: socket.socket, request_file: int
+) -> NoReturn:
     try:
         with step("start the command"):
-            request = marshal.loads(os.pread(request_file, os.fstat(request_file).st_size, 0))
-            _keep(container, request, home, line)
+            request = protocol.read_marshalled(request_file)
+            _run(container, request, home, connection)
     except Failure as failure:
-        protocol.send(line, "failed", text=str(failure), exec_error=failure.exec_error)
+        protocol.send(connection, "failed", text=str(failure), exec_error=failure.exec_error)
     finally:
         os._exit(0)
 
 
-def _keep(container: LaunchPlan, request: Message, home: str, line: socket.socket) -> None:
-    changes = {
-        "command": request["command"],
-        "argv0": None,
-        "base_env": {**container.base_env, **request["env"]},
-        "terminal": request["terminal"],
-    }
-    plan = cast("LaunchPlan", SimpleNamespace(**vars(container) | changes))
+def _run(container: LaunchPlan, request: Message, home: str, connection: socket.socket) -> None:
+    plan = replace(
+        container,
+        command=request["command"],
+        argv0=None,
+        base_env={**container.base_env, **request["env"]},
+        terminal=request["terminal"],
+    )
     attributes.adopt_orphans()
     _enter(request["workdir"] or plan.workdir or "/", is_asked=bool(request["workdir"]))
     children = os.open("/proc/thread-self/children", os.O_RDONLY)
@@ -53,10 +50,10 @@ def _keep(container: LaunchPlan, request: Message, home: str, line: socket.socke
     ends = ends or _open_pipes(request["stdin"])
     command.load_filter(plan)
     pid = command.start(plan, home, terminal)
-    protocol.send(line, "started", ends)
+    protocol.send(connection, "started", ends)
     for descriptor in (0, 1, 2, *ends):
         os.close(descriptor)
-    protocol.send(line, "ended", status=_wait_for(pid, children))
+    protocol.send(connection, "ended", status=_wait_for(pid, children))
 
 
 def _enter(workdir: str, is_asked: bool) -> None:
@@ -66,7 +63,7 @@ def _enter(workdir: str, is_asked: bool) -> None:
         except FileNotFoundError:
             raise Failure(f"the container has no folder {workdir} to work in") from None
         except PermissionError:
-            if is_asked:  # Otherwise the porter has brought us there.
+            if is_asked:  # Otherwise the nsenter helper has brought us there.
                 raise Failure(f"the user may not enter {workdir}") from None
 
 

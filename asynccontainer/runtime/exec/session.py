@@ -1,4 +1,4 @@
-"""The supervisor's part in an exec, between its client outside and its keeper inside.
+"""The supervisor's part in an exec, between its client outside and its reaper inside.
 
 to the client                                      from the client
 started  names, and their descriptors              signal  number, group
@@ -12,83 +12,96 @@ import os
 import signal
 import socket
 import stat
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Protocol
 
 from asynccontainer.linux import terminals
 from asynccontainer.linux.process import has_ended, open_eldest_child, send_signal
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.exec import reaper
-from asynccontainer.runtime.exec.nsenter import NsenterHelper
 from asynccontainer.runtime.loop import Loop
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import Failure, step
-from asynccontainer.runtime.supervisor.shim import Ushers
 
 _NAMES = ["stdout", "stderr", "stdin"]
-# How long a keeper gets to kill its command. The container may keep stopping it.
-_KEEPER_SECONDS = 3
+# How long a reaper gets to kill its command. The container may keep stopping it.
+_REAPER_SECONDS = 3
+
+
+class ExecStarter(Protocol):
+    """What starts a container's execs, each under a reaper that is the supervisor's child."""
+
+    # Whether signals go to the reaper as messages, since the command is not its child.
+    relays_signals: bool
+
+    def start(self, user: str | None, connection: socket.socket, request: int) -> None:
+        """Start a reaper, which reads the file `request` and answers on `connection`."""
+
+    def count_oom_kills(self) -> int:
+        """How many of the container's processes are known to have been killed for memory."""
+
+    def close(self) -> None:
+        """End any helper process, once it has served the requests that it has."""
 
 
 class ExecSession:
-    """It is in `running` until its client has been told of the end."""
+    """One exec. It is in `running` until its client has been told of the end."""
 
     def __init__(self, loop: Loop, client: socket.socket, running: set[ExecSession]) -> None:
         self._loop = loop
         self._client = client
         self._running = running
-        self._line: socket.socket | None = None
+        self._connection: socket.socket | None = None
         self._outputs: list[int] = []
-        self._keeper: int | None = None
+        self._reaper: int | None = None
         self._command: tuple[int, int] | None = None
         self._has_started = self._is_killed = self._timed_out = self._client_left = False
         self._failure: Message | None = None
         self._wait_status: int | None = None
-        self._met_oom: Callable[[], bool] = lambda: False
+        self._earlier_oom_kills = 0
         running.add(self)
         client.setblocking(False)
         loop.on(client.fileno(), self._hear_client)
 
-    def start(self, porters: NsenterHelper | Ushers, order: Message, request_file: int) -> None:
-        self._has_stand_in = isinstance(porters, Ushers)
+    def start(self, starter: ExecStarter, order: Message, request_file: int) -> None:
+        """Start the command that the engine's `exec` message asks for."""
+        self._starter = starter
         try:
             with step("start a process in the container"):
-                if isinstance(porters, NsenterHelper):
-                    before = porters.count_oom_kills()
-                    self._met_oom = lambda: porters.count_oom_kills() > before
-                self._line, theirs = protocol.pair()
+                self._earlier_oom_kills = starter.count_oom_kills()
+                self._connection, theirs = protocol.pair()
                 with theirs:
-                    porters.send(order["user"], theirs.fileno(), request_file)
+                    starter.start(order["user"], theirs, request_file)
         except Failure as failure:
             self._failure = {"text": str(failure), "exec_error": None}
         finally:
             os.close(request_file)
-        if self._failure or not self._line:
+        if self._failure or not self._connection:
             self.finish()
             return
-        self._line.setblocking(False)
-        self._loop.on(self._line.fileno(), self._hear_keeper)
+        self._connection.setblocking(False)
+        self._loop.on(self._connection.fileno(), self._hear_reaper)
         if order["timeout"] is not None:
             self._loop.later(order["timeout"], self._time_out)
 
     def finish(self) -> None:
-        """Its keeper has ended, or the whole container."""
-        if self._line:
+        """Its reaper has ended, or the whole container."""
+        if self._connection:
             with suppress(BlockingIOError):
-                while self._take(protocol.receive(self._line, 3)):
+                while self._handle(protocol.receive(self._connection, 3)):
                     pass
-            self._loop.forget(self._line.fileno())
-            self._line.close()
-            self._line = None
+            self._loop.forget(self._connection.fileno())
+            self._connection.close()
+            self._connection = None
         if self not in self._running:
             return
         self._running.remove(self)
         self._loop.cancel(self._time_out)
-        self._loop.cancel(self._kill_keeper)
+        self._loop.cancel(self._kill_reaper)
         if self._command:
             pid, pidfd = self._command
-            if self._wait_status is None and not has_ended(pidfd):  # The keeper was killed.
+            if self._wait_status is None and not has_ended(pidfd):  # The reaper was killed.
                 with suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
             os.close(pidfd)
@@ -111,21 +124,22 @@ class ExecSession:
             code=None if number else os.WEXITSTATUS(status),
             signal=number,
             timed_out=self._timed_out and bool(number),
-            out_of_memory=not self._is_killed and self._met_oom(),
+            out_of_memory=not self._is_killed
+            and self._starter.count_oom_kills() > self._earlier_oom_kills,
         )
 
-    def _hear_keeper(self) -> None:
-        assert self._line
-        if not self._take(protocol.receive(self._line, 3)) or self._wait_status is not None:
+    def _hear_reaper(self) -> None:
+        assert self._connection
+        if not self._handle(protocol.receive(self._connection, 3)) or self._wait_status is not None:
             self.finish()
 
-    def _take(self, message: Message | None) -> bool:
-        """A container that may trace its keeper can forge any of these."""
+    def _handle(self, message: Message | None) -> bool:
+        """A container that may trace its reaper can forge any of these."""
         match message:
             case None:
                 return False
-            case {"kind": "forked", "pid": int(pid)} if self._keeper is None:
-                self._meet(pid)
+            case {"kind": "forked", "pid": int(pid)} if self._reaper is None:
+                self._note_reaper(pid)
             case {"kind": "started"} if not self._has_started:
                 self._hand_over(message["descriptors"])
             case {"kind": "failed", "text": str(text), "exec_error": kind}:
@@ -137,18 +151,18 @@ class ExecSession:
             os.close(descriptor)
         return True
 
-    def _meet(self, pid: int) -> None:
+    def _note_reaper(self, pid: int) -> None:
         with suppress(OSError, OverflowError):
             # Only a child of ours, whose pid stays its own until we reap it.
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            self._keeper = pid
-            self._loop.on_reaped[pid] = partial(setattr, self, "_keeper", 0)
+            self._reaper = pid
+            self._loop.on_reaped[pid] = partial(setattr, self, "_reaper", 0)
             if self._is_killed:
                 self._kill()
 
     def _hand_over(self, ends: list[int]) -> None:
         self._has_started = True
-        self._command = open_eldest_child(self._keeper) if self._keeper else None
+        self._command = open_eldest_child(self._reaper) if self._reaper else None
         names = ["terminal"] if len(ends) == 1 else _NAMES[: len(ends)]
         try:
             if len(ends) == 1:
@@ -173,9 +187,9 @@ class ExecSession:
                     self._discard_output()
             case {"kind": "kill"} if self in self._running:
                 self._kill()
-            case {"kind": "signal", "number": int(number)} if self._has_stand_in:
-                if 0 < number < signal.NSIG and self._line:
-                    protocol.send(self._line, "signal", number=number)
+            case {"kind": "signal", "number": int(number)} if self._starter.relays_signals:
+                if 0 < number < signal.NSIG and self._connection:
+                    protocol.send(self._connection, "signal", number=number)
             case {"kind": "signal", "number": int(number), "group": True} if self._command:
                 # The command leads a session, so its pid names its group for as long as it lives.
                 if 0 < number < signal.NSIG and not has_ended(self._command[1]):
@@ -191,14 +205,14 @@ class ExecSession:
 
     def _kill(self) -> None:
         self._is_killed = True
-        if self._keeper:
-            os.kill(self._keeper, reaper.KILL_ALL)
-            os.kill(self._keeper, signal.SIGCONT)
-        self._loop.later(_KEEPER_SECONDS, self._kill_keeper)
+        if self._reaper:
+            os.kill(self._reaper, reaper.KILL_ALL)
+            os.kill(self._reaper, signal.SIGCONT)
+        self._loop.later(_REAPER_SECONDS, self._kill_reaper)
 
-    def _kill_keeper(self) -> None:
-        if self._keeper:
-            os.kill(self._keeper, signal.SIGKILL)
+    def _kill_reaper(self) -> None:
+        if self._reaper:
+            os.kill(self._reaper, signal.SIGKILL)
         self.finish()
 
     def _discard_output(self) -> None:

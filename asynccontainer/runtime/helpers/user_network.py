@@ -1,6 +1,6 @@
 """The parent of an ordinary user's pasta or slirp4netns, which it ends with the container.
 
-It reads one order, answers with one line, and then needs no engine.
+It reads one request, answers with one line, and then needs no engine.
 """
 
 import errno
@@ -22,6 +22,7 @@ from asynccontainer.linux.descriptors import pidfd_open
 from asynccontainer.linux.libc import syscall
 from asynccontainer.linux.netns import load_firewall
 from asynccontainer.linux.process import identify
+from asynccontainer.runtime.steps import Failure
 
 # In the container's folder, which is the working directory of both processes.
 NAMESPACE, SOCKET, LOG = "uplink.net", "uplink.sock", "uplink.log"
@@ -35,27 +36,21 @@ _IPV4_ADDRESS_GROUP, _DUMP_REQUEST = 0x10, 0x301
 _NEW_ADDRESS, _GET_ADDRESSES, _LOCAL_ADDRESS = 20, 22, 2
 
 
-class _Refused(Exception):
-    def __init__(self, text: str, *, errno: int | None = None, is_hosts: bool = False) -> None:
-        super().__init__(text)
-        self.errno, self.is_hosts = errno, is_hosts
-
-
 def main(user_namespace: str, init_pidfd: str) -> None:
     if not (line := sys.stdin.readline()).endswith("\n"):
         return
-    order, init = json.loads(line), int(init_pidfd)
+    request, init = json.loads(line), int(init_pidfd)
     program = None
     try:
         namespaces.join(int(user_namespace), ["user"])
         namespaces.unshare(["mount"])
-        news = _follow_addresses() if order["closes_host"] else None
-        _name_namespace(init, order["namespace"])
+        news = _follow_addresses() if request["closes_host"] else None
+        _name_namespace(init, request["namespace"])
         fenced = _host_addresses() if news else set()
-        _fence(init, [*order["closed"], *fenced], order["name_servers"])
-        program = _start(order["command"])
+        _fence(init, [*request["closed"], *fenced], request["name_servers"])
+        program = _start(request["command"])
         _wait_until_ready(program, init)
-        for forward in order["forwards"]:
+        for forward in request["forwards"]:
             _forward(forward)
         _answer(program=identify(program.pid))
         watched = [init, pidfd_open(program.pid), *([news.fileno()] if news else [])]
@@ -63,13 +58,13 @@ def main(user_namespace: str, init_pidfd: str) -> None:
             with suppress(OSError):  # There was more news than room for it.
                 news.recv(1)
             if gained := _host_addresses() - fenced:
-                _fence(init, gained, order["name_servers"])
+                _fence(init, gained, request["name_servers"])
                 fenced |= gained
         select.select(watched[:2], [], [])
         return
     except OSError as error:
-        failure = _Refused(str(error), errno=error.errno, is_hosts=error.errno == errno.ESRCH)
-    except _Refused as error:
+        failure = Failure(str(error), errno=error.errno, is_hosts=error.errno == errno.ESRCH)
+    except Failure as error:
         failure = error
     finally:
         if program:
@@ -98,7 +93,7 @@ def _name_namespace(init: int, path: str) -> None:
 def _fence(init: int, closed: Iterable[str], name_servers: Iterable[str]) -> None:
     """A later call adds to what is closed."""
     if code := _inside(init, lambda: load_firewall(closed, name_servers)):
-        raise _Refused(
+        raise Failure(
             f"cannot load rules in the container's network: {os.strerror(code)}; "
             "have root run `modprobe -a nf_tables nft_ct nft_reject_ipv4`",
             errno=code,
@@ -119,7 +114,7 @@ def _inside(init: int, work: Callable[[], object]) -> int:
         finally:
             os._exit(code)
     if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < 0:
-        raise _Refused("a helper was killed", is_hosts=True)
+        raise Failure("a helper was killed", is_hosts=True)
     return code
 
 
@@ -170,13 +165,13 @@ def _wait_until_ready(program: subprocess.Popen[bytes], init: int) -> None:
     while init not in select.select([output, init], [], [])[0]:
         if not (said := os.read(output, 4096)):
             if program.wait() in _KILLED:
-                raise _Refused("it was killed", is_hosts=True)
+                raise Failure("it was killed", is_hosts=True)
             with open(LOG, errors="replace") as log:
                 lines = [line.strip() for line in log if "syslog" not in line and line.strip()]
-            raise _Refused("; ".join(lines[:4]) or "it ended without a word")
+            raise Failure("; ".join(lines[:4]) or "it ended without a word")
         if any(line.isdigit() for line in said.splitlines()):
             return
-    raise _Refused("the container has ended", is_hosts=True)
+    raise Failure("the container has ended", is_hosts=True)
 
 
 def _forward(forward: dict[str, Any]) -> None:
@@ -189,7 +184,7 @@ def _forward(forward: dict[str, Any]) -> None:
         except ConnectionError:
             answer = b""
     if not answer:
-        raise _Refused("it was killed", is_hosts=True)
+        raise Failure("it was killed", is_hosts=True)
     if b'"return"' not in answer:
         port = "{host_addr}:{host_port}/{proto}".format(**forward)
-        raise _Refused(f"the port {port} was taken meanwhile", is_hosts=True)
+        raise Failure(f"the port {port} was taken meanwhile", is_hosts=True)

@@ -1,37 +1,37 @@
 """Pid 1 of a container: builds it, starts the command, forwards signals and reaps orphans."""
 
-from __future__ import annotations
-
 import os
 import signal
+import socket
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from asynccontainer.linux import attributes, mounts, namespaces
 from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
-from asynccontainer.runtime.init import command, member, overlay, small_init
+from asynccontainer.runtime.init import command, member, overlay
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach, make_node
-from asynccontainer.runtime.planfile import read_plan
+from asynccontainer.runtime.plan import IdMap, LaunchPlan, read_plan
 from asynccontainer.runtime.steps import Failure, step
 
-if TYPE_CHECKING:
-    from asynccontainer.runtime.plan import IdMap, LaunchPlan
 
-# A command that ends within this time is spared the cost of making init small.
-_SHORT_SECONDS = 0.02
+class Forked(NamedTuple):
+    """An init that waits for its `build` message on `connection`."""
+
+    pid: int
+    connection: socket.socket
 
 
-def fork(kinds: Collection[str], cgroup_v2: str | None, title: Title) -> tuple[int, protocol.End]:
-    """Its pid, and the line on which it waits for its order. `kinds` are the plan's namespaces."""
+def fork(kinds: Collection[str], cgroup_v2: str | None, title: Title) -> Forked:
+    """Fork an init into the plan's namespaces, `kinds`."""
     with step("create the namespaces"):
-        ours, theirs = protocol.light_pair()
+        ours, theirs = protocol.pair()
         cgroup = os.open(cgroup_v2, os.O_PATH) if cgroup_v2 else None
-        # It makes the other two itself, once it is in its cgroups and has taken its mounts.
+        # Init makes the other two itself, once it is in its cgroups and has taken its mounts.
         if (pid := namespaces.fork_into({*kinds} - {"mount", "cgroup"}, cgroup)) == 0:
             try:
                 title.set("init")
@@ -41,10 +41,10 @@ def fork(kinds: Collection[str], cgroup_v2: str | None, title: Title) -> tuple[i
     theirs.close()
     if cgroup is not None:
         os.close(cgroup)
-    return pid, ours
+    return Forked(pid, ours)
 
 
-def _main(supervisor: protocol.End, has_network: bool) -> None:
+def _main(supervisor: socket.socket, has_network: bool) -> None:
     try:
         with step("build the container"):
             # Pid 1 receives only the signals that it handles or blocks.
@@ -54,22 +54,21 @@ def _main(supervisor: protocol.End, has_network: bool) -> None:
             if has_network:
                 with step("bring up the loopback interface"):
                     namespaces.bring_up_loopback()
-            order = protocol.receive(supervisor, protocol.MAX_DESCRIPTORS)
-            if order is None:
+            request = protocol.receive(supervisor, protocol.MAX_DESCRIPTORS)
+            if request is None:
                 return
-            files = dict(zip(order["names"], order["descriptors"], strict=True))
-            plan = read_plan(files["plan"], order["brief"], files)
+            files = dict(zip(request["names"], request["descriptors"], strict=True))
+            plan = read_plan(files["plan"], files)
             pipes = [os.dup2(files[name], int(name)) for name in "012" if name in files]
-            account = _build(plan, order, pipes, files.get("users", 0))
+            account = _build(plan, request, pipes, files.get("users", 0))
             attributes.close_all_but((0, 1, 2, supervisor.fileno()))
-            program = small_init.open_program(plan.rlimits)
             _drop_privileges(plan, account, pipes)
             master, terminal = command.open_terminal(plan)
         # If the supervisor died before die_with_parent took hold, this sees it.
         protocol.send(supervisor, "parked", master)
         refusal = _load_filter(plan)  # While the engine commits the start mark.
-        order_to_start = protocol.receive(supervisor)
-        if not order_to_start or order_to_start["kind"] != "start":
+        message = protocol.receive(supervisor)
+        if not message or message["kind"] != "start":
             return
         if refusal:
             raise refusal
@@ -80,12 +79,12 @@ def _main(supervisor: protocol.End, has_network: bool) -> None:
     protocol.send(supervisor, "started")
     for descriptor in (0, 1, 2, *master):
         os.close(descriptor)
-    wait_status = _wait_for(pid, program, supervisor.fileno())
+    wait_status = _wait_for(pid)
     os.write(supervisor.fileno(), wait_status.to_bytes(4, "little"))
 
 
 def _build(
-    plan: LaunchPlan, order: protocol.Message, pipes: Collection[int], user_namespace: int
+    plan: LaunchPlan, request: protocol.Message, pipes: Collection[int], user_namespace: int
 ) -> ContainerUser:
     # First, so that all that follows is counted, and so that they are the cgroup namespace's root.
     command.join_cgroups(plan)
@@ -100,18 +99,18 @@ def _build(
             namespaces.set_hostname(plan.hostname)
 
     sandbox = os.open(plan.sandbox, os.O_RDONLY | os.O_DIRECTORY) if plan.sandbox else None
-    handover = None
+    members = None
     if plan.id_map:
         early = _do_roots_part(plan, plan.id_map, early, pipes)
-        handover = member.MemberOverlay(plan, order["folder"], order["volatile"], user_namespace)
+        members = member.MemberOverlay(plan, request["folder"], request["volatile"], user_namespace)
         attributes.die_with_parent()  # A change of user resets it.
 
     # Before the root is mounted, or a volume that holds the state directory would show it.
     trees = [early[i] if i in early else detach(each) for i, each in enumerate(plan.mounts)]
-    if handover:
-        root = Rootfs(plan, handover.mount_root())
+    if members:
+        root = Rootfs(plan, members.mount_root())
     else:
-        root = Rootfs(plan, overlay.mount_over(order["folder"], plan.layers, order["volatile"]))
+        root = Rootfs(plan, overlay.mount_over(request["folder"], plan.layers, request["volatile"]))
     root.fill(trees)
     if 0 not in pipes:
         os.dup2(root.open_null(), 0)
@@ -167,7 +166,7 @@ def _drop_privileges(plan: LaunchPlan, account: ContainerUser, pipes: Iterable[i
 
 
 def _load_filter(plan: LaunchPlan) -> Failure | None:
-    """A failure waits for the order to start, or the engine would take it for a crash and retry."""
+    """A failure waits for `start`, or the engine would take it for a crash and retry."""
     try:
         command.load_filter(plan)
     except Failure as failure:
@@ -175,20 +174,12 @@ def _load_filter(plan: LaunchPlan) -> Failure | None:
     return None
 
 
-def _wait_for(pid: int, program: int | None, supervisor: int) -> int:
+def _wait_for(pid: int) -> int:
     """Give the command's wait status. When init then exits, the kernel kills what is left."""
     while True:
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
             if reaped[0] == pid:
                 return reaped[1]
-        if program is None:
-            number = signal.sigwait(command.ALL_SIGNALS)
-        elif arrived := signal.sigtimedwait(command.ALL_SIGNALS, _SHORT_SECONDS):
-            number = arrived.si_signo
-        else:
-            small_init.become(program, pid, supervisor)
-            program = None
-            continue
-        if number != signal.SIGCHLD:
+        if (number := signal.sigwait(command.ALL_SIGNALS)) != signal.SIGCHLD:
             with suppress(PermissionError):  # It has changed its user, and we lack CAP_KILL.
                 os.kill(pid, number)

@@ -4,25 +4,20 @@ Root does only what names no path of the member's choosing, and only before `bec
 namespace belongs to root, so the member's processes on the host have no power over it.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import resource
 import signal
 from collections.abc import Iterable, Mapping, Sequence
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, cast
+from dataclasses import replace
 
 from asynccontainer.linux import attributes, credentials, mounts, namespaces
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.runtime.init import overlay
+from asynccontainer.runtime.plan import IdMap, LaunchPlan, Mount, Node
 from asynccontainer.runtime.steps import Failure, step
 
-if TYPE_CHECKING:
-    from asynccontainer.runtime.plan import IdMap, LaunchPlan, Mount, Node
-
-    Ranges = Sequence[tuple[int, int, int]]
+Ranges = Sequence[tuple[int, int, int]]
 
 # Nobody's ids. With a single id, a layer's other groups go here, so that its files can be changed.
 _INERT = (1, 0x7FFE0001, 0xFFFF)
@@ -103,12 +98,11 @@ def with_host_ids(mount: Mount, id_map: IdMap, is_single: bool) -> Mount:
     for key, ranges in (("uid", id_map.uids), ("gid", id_map.gids)):
         if key in options:
             options[key] = str(_outside(0 if is_single else int(options[key]), ranges))
-    return cast("Mount", SimpleNamespace(**vars(mount) | {"options": options}))
+    return replace(mount, options=options)
 
 
 def as_own(node: Node, id_map: IdMap) -> Node:
-    owner = {"uid": id_map.uids[0][1], "gid": id_map.gids[0][1]}
-    return cast("Node", SimpleNamespace(**vars(node) | owner))
+    return replace(node, uid=id_map.uids[0][1], gid=id_map.gids[0][1])
 
 
 def _outside(id: int, ranges: Ranges) -> int:

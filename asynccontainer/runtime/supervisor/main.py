@@ -4,68 +4,62 @@ exit record. It holds no policy, and opens no path of the state directory.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
-import resource
 import signal
 import socket
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from asynccontainer.linux import netns
 from asynccontainer.linux.attributes import Title
-from asynccontainer.linux.descriptors import allow_most_open_files, pidfd_open
+from asynccontainer.linux.descriptors import allow_most_open_files
 from asynccontainer.linux.process import (
     has_ended,
     identify,
-    open_eldest_child,
-    send_signal,
 )
 from asynccontainer.runtime import exitfile, protocol
-from asynccontainer.runtime.exec.nsenter import Handles, NsenterHelper
 from asynccontainer.runtime.exec.session import ExecSession
 from asynccontainer.runtime.init import main as init
-from asynccontainer.runtime.init import member
 from asynccontainer.runtime.logfile import LogWriter
 from asynccontainer.runtime.loop import Loop
-from asynccontainer.runtime.planfile import read_supervisor_fields
+from asynccontainer.runtime.plan import read_plan
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import Failure, step
-from asynccontainer.runtime.supervisor import shim
+from asynccontainer.runtime.supervisor.drivers import ContainerDriver, InitDriver, ShimDriver
 from asynccontainer.runtime.supervisor.streams import Streams
 
 TIMEOUT_GRACE = 10
 _RETELL_SECONDS = 0.25
 
 
-def main(engine: protocol.End, title: Title, namespaces: list[str] | None) -> None:
-    """With the plan's `namespaces`, init is forked before the order comes."""
+def main(engine: socket.socket, title: Title, namespaces: list[str] | None) -> None:
+    """Be a supervisor. Given `namespaces`, it forks init before the create request comes."""
     os.setsid()
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # The enums of `signal` cost ten pages.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     title.set("spare")
     protocol.send(engine, "hello", version=protocol.VERSION, pid=os.getpid())
-    early = None
+    preforked = None
     if namespaces is not None:
-        with suppress(Failure):  # It is tried again, when there is a record to say why in.
-            early = init.fork(namespaces, None, title)
-    if order := protocol.receive(engine, protocol.MAX_DESCRIPTORS):
-        title.set("supervisor", order["id"])
-        SupervisorProcess(engine, order, title).run(early)
-    elif early:
-        early[1].close()
-        os.waitpid(early[0], 0)
+        with suppress(Failure):  # It is tried again once there is a record for the failure.
+            preforked = init.fork(namespaces, None, title)
+    if request := protocol.receive(engine, protocol.MAX_DESCRIPTORS):
+        title.set("supervisor", request["id"])
+        SupervisorProcess(engine, request, title).run(preforked)
+    elif preforked:
+        preforked.connection.close()
+        os.waitpid(preforked.pid, 0)
 
 
 class SupervisorProcess:
-    def __init__(self, engine: protocol.End, order: Message, title: Title) -> None:
-        self.order = order
+    def __init__(self, engine: socket.socket, request: Message, title: Title) -> None:
+        self.request = request
         self.title = title
-        self.files: dict[str, int] = dict(zip(order["names"], order["descriptors"], strict=True))
-        self.log = LogWriter(self.files["log"], order["log_limit"])
-        self.listener = protocol.End(fileno=self.files["listener"])
-        self.engine: protocol.End | None = None
+        self.files: dict[str, int] = dict(
+            zip(request["names"], request["descriptors"], strict=True)
+        )
+        self.log = LogWriter(self.files["log"], request["log_limit"])
+        self.listener = socket.socket(fileno=self.files["listener"])
+        self.engine: socket.socket | None = None
         self.record = exitfile.ExitRecord(
             released=False,
             failure=None,
@@ -88,13 +82,13 @@ class SupervisorProcess:
         self.watched_offset: int | None = None
         self._connect(engine)
 
-    def run(self, early: tuple[int, protocol.End] | None) -> None:
+    def run(self, preforked: init.Forked | None) -> None:
         try:
-            self._start_init(early)
+            self._create(preforked)
         except Failure as failure:
             self._note_failure(failure.as_fields())
         else:
-            self._collect(self.loop.run_until_ended(self.pid, self.pidfd))
+            self._collect(self.loop.run_until_ended(self.driver.pid, self.driver.pidfd))
         self.record["finished"] = time.time()
         self.record["clock"] = self.record["finished"] - time.clock_gettime(time.CLOCK_BOOTTIME)
         if not self.streams.is_flushed:
@@ -110,52 +104,22 @@ class SupervisorProcess:
         if sync:
             os.fsync(self.files["exit"])
 
-    def _start_init(self, early: tuple[int, protocol.End] | None) -> None:
-        order, files = self.order, self.files
+    def _create(self, preforked: init.Forked | None) -> None:
+        loop, streams, files = self.loop, self.streams, self.files
         with step("read the plan"):
-            self.plan = plan = read_supervisor_fields(files["plan"], order["brief"])
-            pipes = self.streams.open_pipes(bool(plan.has_input and not plan.terminal))
+            self.plan = plan = read_plan(files["plan"])
             self.log.is_members = bool(plan.id_map)
-            self.streams.hold(order)
-        if plan.shim:
-            self._start_stand_in(plan.shim, pipes)
-            return
-        users = member.make_namespace(plan.id_map.uids, plan.id_map.gids) if plan.id_map else 0
-        if early and os.waitpid(early[0], os.WNOHANG)[0]:  # It was killed while it waited.
-            early = None
-        self.pid, self.init = early or init.fork(plan.namespaces, plan.cgroup_v2, self.title)
-        self.pidfd = pidfd_open(self.pid)
-        handles = Handles(self.pid, self.pidfd, users, files["plan"], order["brief"])
-        self.porters: NsenterHelper | shim.Ushers = NsenterHelper(self.loop, handles, self.title)
-        given = {name: files.pop(name) for name in order["names"] if name.startswith("mount ")}
-        given |= {str(number): pipe for number, pipe in pipes.items()}
-        passed = given | {"plan": files["plan"]} | ({"users": users} if users else {})
-        fields = {name: order[name] for name in ("brief", "folder", "volatile")}
-        if not protocol.send(self.init, "build", [*passed.values()], names=[*passed], **fields):
-            self._kill()
-        for descriptor in given.values():
-            os.close(descriptor)
-        self._listen()
-
-    def _start_stand_in(self, order: Mapping[str, Any], pipes: dict[int, int]) -> None:
-        terminal = self.plan.terminal
-        streams = {"terminal": terminal, "has_input": bool(self.plan.has_input or terminal)}
-        with step("start the container's stand-in"):
-            self.init, line = protocol.light_pair()
-            self.pid = shim.start({**order, **streams}, "init", pipes, line.fileno())
-            line.close()
-        self.pidfd = pidfd_open(self.pid)
-        self.porters = shim.Ushers(self.loop, order)
-        for pipe in pipes.values():
-            os.close(pipe)
-        self._listen()
-
-    def _listen(self) -> None:
-        self.loop.on(self.init.fileno(), self._hear_init)
-        self.loop.on(self.listener.fileno(), self._accept)
-        for name in self.files.keys() & {"caller", "step"}:
-            self.loop.on(self.files[name], self._caller_ended)
-        self.init.setblocking(False)
+            streams.hold(self.request)
+        self.driver: ContainerDriver = (
+            ShimDriver(loop, streams, plan)
+            if plan.shim
+            else InitDriver(loop, streams, plan, self.request, files, self.title, preforked)
+        )
+        self.driver.connection.setblocking(False)
+        loop.on(self.driver.connection.fileno(), self._hear_init)
+        loop.on(self.listener.fileno(), self._accept)
+        for name in files.keys() & {"caller", "step"}:
+            loop.on(files[name], self._caller_ended)
 
     def _collect(self, wait_status: int) -> None:
         """Init has ended, which the kernel reports after every other process inside."""
@@ -163,19 +127,16 @@ class SupervisorProcess:
             while self._hear_init():
                 pass
         self.is_over = True
-        self.porters.dismiss()
+        self.driver.execs.close()
         self.streams.drain()
         for each in list(self.execs):
             each.finish()
         if self.record["code"] is None and self.record["signal"] is None:
             self._note_exit(wait_status)  # Init was killed, and the command with it.
-        used = resource.getrusage(resource.RUSAGE_CHILDREN)
-        if not self.plan.shim:
-            blocks = {"io_read": used.ru_inblock, "io_written": used.ru_oublock}
-            self.record["io"] = {name: count * 512 for name, count in blocks.items()}
+        io = self.record["io"] = self.driver.storage_io()
         if (counters := self.snapshots.get(netns.COUNTERS)) is not None:
             with suppress(OSError):
-                self.record["io"] |= netns.read_traffic(os.pread(counters, 65536, 0))
+                io |= netns.read_traffic(os.pread(counters, 65536, 0))
         if self.record["code"] != 0:
             for name, file in self.snapshots.items():
                 with suppress(OSError):
@@ -208,55 +169,42 @@ class SupervisorProcess:
     def _hear_init(self) -> bool:
         if self.started:
             # All that is left is the wait status. A container that may trace its init can forge it.
-            if wait_status := protocol.receive_bytes(self.init, 2):
+            if wait_status := protocol.receive_bytes(self.driver.connection, 2):
                 self._note_exit(int.from_bytes(wait_status, "little"))
-            self.loop.forget(self.init.fileno())
+            self.loop.forget(self.driver.connection.fileno())
             return False
-        match protocol.receive(self.init, 1):
+        match protocol.receive(self.driver.connection, 1):
             case None:
-                self.loop.forget(self.init.fileno())
+                self.loop.forget(self.driver.connection.fileno())
                 return False
             case {"kind": "parked", "descriptors": masters}:
                 for master in masters:
                     self.streams.take_terminal(master)
                 for name in self.plan.snapshots:
                     with suppress(OSError):
-                        self.snapshots[name] = os.open(f"/proc/{self.pid}/{name}", os.O_RDONLY)
+                        path = f"/proc/{self.driver.pid}/{name}"
+                        self.snapshots[name] = os.open(path, os.O_RDONLY)
                 with suppress(ProcessLookupError):
-                    self._tell("parked", pid=self.pid, start_ticks=identify(self.pid).start_ticks)
+                    found = identify(self.driver.pid)
+                    self._tell("parked", pid=found.pid, start_ticks=found.start_ticks)
             case {"kind": "failed", "text": _, "exec_error": _} as failure:
                 self._note_failure(failure)
             case {"kind": "started", "descriptors": pidfds}:
                 self.started = True
                 self._tell("started")
-                if self.plan.shim:
-                    self._read_ahead_after(pidfds)
+                self.driver.on_started(pidfds)
         return True
-
-    def _read_ahead_after(self, pidfds: list[int]) -> None:
-        """Docker finishes with an ended container only once its client has taken the output."""
-
-        def read_ahead() -> None:
-            for pidfd in pidfds:
-                self.loop.forget(pidfd)
-            self.streams.read_ahead()
-
-        for pidfd in pidfds:
-            self.loop.on(pidfd, read_ahead)
-        if not pidfds:
-            read_ahead()
 
     def _tell(self, kind: str, **fields: int) -> bool:
         return self.engine is not None and protocol.send(self.engine, kind, (), **fields)
 
-    def _connect(self, engine: protocol.End) -> None:
+    def _connect(self, engine: socket.socket) -> None:
         engine.setblocking(False)
         self.engine = engine
         self.loop.on(engine.fileno(), self._hear_engine)
 
     def _accept(self) -> None:
-        with socket.socket(fileno=os.dup(self.listener.fileno())) as listener:
-            engine, _ = listener.accept()
+        engine, _ = self.listener.accept()
         if self.engine:  # One engine holds the state directory, so the last has gone.
             with suppress(BlockingIOError):
                 while self.engine:
@@ -291,13 +239,12 @@ class SupervisorProcess:
                 self._disconnect()
             case {"kind": "start"} if not self.record["released"]:
                 self.record["released"] = True
-                protocol.send(self.init, "start")
-                if self.order["timeout"] is not None:
-                    self.loop.later(self.order["timeout"], self._time_out)
-                self._show_life()
-            case {"kind": "signal", "number": number, "group": True} if not self.plan.shim:
-                if not self._signal_command(number, to_group=True):
-                    self._signal(number)
+                self.driver.start()
+                if self.request["timeout"] is not None:
+                    self.loop.later(self.request["timeout"], self._time_out)
+                self._heartbeat()
+            case {"kind": "signal", "number": number, "group": True}:
+                self._signal(number, to_group=True)
             case {"kind": "signal", "number": number}:
                 self._signal(number)
             case {"kind": "stop", "grace": grace, "reason": reason}:
@@ -305,25 +252,25 @@ class SupervisorProcess:
             case {"kind": "watch", "offset": offset}:
                 self.watched_offset = offset
                 self._report_output()
-            case {"kind": "hold", "held": _, "firm": _} as order:
-                self.streams.hold(order)
-            case {"kind": "exec", "descriptors": [client, request]} as order if not self.is_over:
+            case {"kind": "hold", "held": _, "firm": _} as message:
+                self.streams.hold(message)
+            case {"kind": "exec", "descriptors": [client, request]} as message if not self.is_over:
                 allow_most_open_files()  # Each exec takes several.
                 new = ExecSession(self.loop, socket.socket(fileno=client), self.execs)
-                new.start(self.porters, order, request)
+                new.start(self.driver.execs, message, request)
             case {"kind": "input", "descriptors": [client], "once": once}:
-                with socket.socket(fileno=client) as line:
-                    self.streams.hand_out_input(line, once)
+                with socket.socket(fileno=client) as connection:
+                    self.streams.hand_out_input(connection, once)
             case {"descriptors": unwanted}:
                 for descriptor in unwanted:
                     os.close(descriptor)
 
-    def _show_life(self) -> None:
+    def _heartbeat(self) -> None:
         """If no exit record is ever written, the file's time says roughly when it ended."""
-        if seconds := self.order.get("heartbeat"):
+        if seconds := self.request.get("heartbeat"):
             with suppress(OSError):
                 os.utime(self.files["exit"])
-            self.loop.later(seconds, self._show_life)
+            self.loop.later(seconds, self._heartbeat)
 
     def _time_out(self) -> None:
         grace = self.plan.stop_grace
@@ -339,7 +286,7 @@ class SupervisorProcess:
 
     def _stop(self, grace: float, reason: str) -> None:
         ended = self.record["code"] is not None or self.record["signal"] is not None
-        if ended or has_ended(self.pidfd):
+        if ended or has_ended(self.driver.pidfd):
             self.loop.later(grace, self.streams.stop_waiting)
             return
         self.record["stop_reason"] = self.record["stop_reason"] or reason
@@ -349,24 +296,7 @@ class SupervisorProcess:
         self._signal(self.plan.stop_signal or signal.SIGTERM)
         self.loop.later(grace, self._kill)
 
-    def _signal(self, number: int) -> None:
+    def _signal(self, number: int, to_group: bool = False) -> None:
         if number == signal.SIGKILL:
             self.streams.stop_waiting()
-        if self.plan.shim and self.record["released"]:  # Killing it would end nothing else.
-            protocol.send(self.init, "signal", number=number)
-        elif number == signal.SIGKILL:
-            send_signal(self.pidfd, signal.SIGKILL)
-        elif not self._signal_command(number) and number != signal.SIGSTOP:
-            send_signal(self.pidfd, number)
-
-    def _signal_command(self, number: int, to_group: bool = False) -> bool:
-        """Init could pass on no SIGSTOP, nor (without CAP_KILL) anything to another user."""
-        found = open_eldest_child(self.pid) if self.started and not has_ended(self.pidfd) else None
-        if found:
-            if to_group:
-                with suppress(OSError):  # The command leads a session, so it stays in its group.
-                    os.killpg(found[0], number)
-            else:
-                send_signal(found[1], number)
-            os.close(found[1])
-        return bool(found)
+        self.driver.signal(number, to_group)

@@ -1,0 +1,204 @@
+"""The supervisor's side of a backend: our own init, or a shim for another program's container."""
+
+import marshal
+import os
+import resource
+import signal
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+from asynccontainer.linux import attributes
+from asynccontainer.linux.attributes import Title
+from asynccontainer.linux.descriptors import memfd_create, pidfd_open
+from asynccontainer.linux.process import has_ended, open_eldest_child, send_signal
+from asynccontainer.runtime import protocol
+from asynccontainer.runtime.exec.nsenter import Handles, NsenterHelper
+from asynccontainer.runtime.exec.session import ExecStarter
+from asynccontainer.runtime.init import command, member
+from asynccontainer.runtime.init import main as init
+from asynccontainer.runtime.loop import Loop
+from asynccontainer.runtime.plan import LaunchPlan
+from asynccontainer.runtime.protocol import Message
+from asynccontainer.runtime.steps import step
+from asynccontainer.runtime.supervisor.streams import Streams
+
+
+class ContainerDriver(Protocol):
+    """The supervisor's child that lives as long as the container. Making a driver starts it.
+
+    On `connection` the child says `parked`, `started` or `failed`, and then gives a wait status.
+    """
+
+    pid: int
+    pidfd: int
+    connection: socket.socket
+    execs: ExecStarter
+
+    def start(self) -> None:
+        """Have the command started."""
+
+    def on_started(self, pidfds: list[int]) -> None:
+        """Note that the command runs. `pidfds` came with the child's message."""
+
+    def signal(self, number: int, to_group: bool = False) -> None:
+        """Signal the command, or its process group. SIGKILL ends the whole container."""
+
+    def storage_io(self) -> dict[str, int]:
+        """The bytes that the ended container read and wrote, if they are known."""
+
+
+class InitDriver:
+    """A container that our own init builds. `files` are the create request's descriptors."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        streams: Streams,
+        plan: LaunchPlan,
+        request: Message,
+        files: dict[str, int],
+        title: Title,
+        preforked: init.Forked | None,
+    ) -> None:
+        self._has_started = False
+        pipes = _open_pipes(streams, plan)
+        users = member.make_namespace(plan.id_map.uids, plan.id_map.gids) if plan.id_map else 0
+        if preforked and os.waitpid(preforked.pid, os.WNOHANG)[0]:  # It was killed while it waited.
+            preforked = None
+        self.pid, self.connection = preforked or init.fork(plan.namespaces, plan.cgroup_v2, title)
+        self.pidfd = pidfd_open(self.pid)
+        handles = Handles(self.pid, self.pidfd, users)
+        self.execs: ExecStarter = NsenterHelper(loop, plan, handles, title)
+        given = {name: files.pop(name) for name in request["names"] if name.startswith("mount ")}
+        given |= {str(number): pipe for number, pipe in pipes.items()}
+        passed = given | {"plan": files["plan"]} | ({"users": users} if users else {})
+        fields = {name: request[name] for name in ("folder", "volatile")}
+        if not protocol.send(
+            self.connection, "build", [*passed.values()], names=[*passed], **fields
+        ):
+            send_signal(self.pidfd, signal.SIGKILL)
+        for descriptor in given.values():
+            os.close(descriptor)
+
+    def start(self) -> None:
+        protocol.send(self.connection, "start")
+
+    def on_started(self, pidfds: list[int]) -> None:
+        self._has_started = True
+
+    def signal(self, number: int, to_group: bool = False) -> None:
+        # Init could pass on no SIGSTOP, nor (without CAP_KILL) anything to another user.
+        is_direct = number != signal.SIGKILL and self._has_started and not has_ended(self.pidfd)
+        if is_direct and (found := open_eldest_child(self.pid)):
+            pid, pidfd = found
+            if to_group:
+                with suppress(OSError):  # The command leads a session, so it stays in its group.
+                    os.killpg(pid, number)
+            else:
+                send_signal(pidfd, number)
+            os.close(pidfd)
+        elif number != signal.SIGSTOP:
+            send_signal(self.pidfd, number)
+
+    def storage_io(self) -> dict[str, int]:
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return {"io_read": used.ru_inblock * 512, "io_written": used.ru_oublock * 512}
+
+
+class ShimDriver:
+    """A container that another program runs. A shim takes init's place, and speaks as init does.
+
+    The command is no child of the shim's, so signals go to the shim as messages.
+    """
+
+    def __init__(self, loop: Loop, streams: Streams, plan: LaunchPlan) -> None:
+        assert plan.shim
+        self._loop = loop
+        self._streams = streams
+        self._is_released = False
+        pipes = _open_pipes(streams, plan)
+        wanted = {"terminal": plan.terminal, "has_input": bool(plan.has_input or plan.terminal)}
+        with step("start the container's shim"):
+            self.connection, theirs = protocol.pair()
+            with theirs:
+                self.pid = _start_shim({**plan.shim, **wanted}, "init", pipes, theirs.fileno())
+        self.pidfd = pidfd_open(self.pid)
+        self.execs: ExecStarter = _ExecShims(loop, plan.shim)
+        for pipe in pipes.values():
+            os.close(pipe)
+
+    def start(self) -> None:
+        self._is_released = True
+        protocol.send(self.connection, "start")
+
+    def on_started(self, pidfds: list[int]) -> None:
+        # Docker finishes with an ended container only once its client has taken the output.
+        def read_ahead() -> None:
+            for pidfd in pidfds:
+                self._loop.forget(pidfd)
+            self._streams.read_ahead()
+
+        for pidfd in pidfds:
+            self._loop.on(pidfd, read_ahead)
+        if not pidfds:
+            read_ahead()
+
+    def signal(self, number: int, to_group: bool = False) -> None:
+        if self._is_released:  # Killing the shim would leave the container running.
+            protocol.send(self.connection, "signal", number=number)
+        elif number != signal.SIGSTOP:
+            send_signal(self.pidfd, number)
+
+    def storage_io(self) -> dict[str, int]:
+        return {}
+
+
+class _ExecShims:
+    """Starts a shim for each exec, in the place of an exec reaper."""
+
+    relays_signals = True
+
+    def __init__(self, loop: Loop, config: Mapping[str, Any]) -> None:
+        self._loop = loop
+        self._config = config
+
+    def start(self, user: str | None, connection: socket.socket, request: int) -> None:
+        self._loop.reap_children()
+        pid = _start_shim({**self._config, "user": user}, "exec", {}, connection.fileno(), request)
+        protocol.send(connection, "forked", pid=pid)
+
+    def count_oom_kills(self) -> int:
+        return 0  # The container's cgroup is not ours to know.
+
+    def close(self) -> None:
+        pass
+
+
+def _open_pipes(streams: Streams, plan: LaunchPlan) -> dict[int, int]:
+    with step("open the standard streams"):
+        return streams.open_pipes(bool(plan.has_input and not plan.terminal))
+
+
+def _start_shim(
+    config: Mapping[str, Any], role: str, pipes: Mapping[int, int], *passed: int
+) -> int:
+    """A shim's arguments are its role, then descriptors: a file with `config`, and those passed."""
+    with open(memfd_create("shim"), "wb") as file:
+        marshal.dump(dict(config), file)
+        file.flush()
+        if pid := os.fork():
+            return pid
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, command.ALL_SIGNALS)
+            for number, pipe in pipes.items():
+                os.dup2(pipe, number)
+            kept = (file.fileno(), *passed)
+            attributes.close_all_but((0, 1, 2, *kept))
+            for descriptor in kept:
+                os.set_inheritable(descriptor, True)
+            argv = [*config["argv"], role, *map(str, kept)]
+            os.execve(argv[0], argv, config["python_environment"])
+        finally:
+            os._exit(1)
