@@ -1,10 +1,11 @@
-"""Every example, and every code block of the README, as it is written.
+"""Every example, and every code block of the README and the tutorial, as it is written.
 
-The images have the real names, but are small stand-ins on a loopback mirror.
+The images have the real names, but are small substitutes on a loopback mirror.
 """
 
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -44,10 +45,10 @@ def libc_layer():
 
 @pytest.fixture(scope="module")
 def mirror(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mirror")
+    directory = tmp_path_factory.mktemp("mirror")
     python = layer(file("bin/python", '#!/bin/sh\necho "$2"; exec nvidia-smi -L', mode=0o755))
-    image = busybox_image(folder / "layout", libc_layer(), python, Cmd=["sh"])
-    with Registry(folder / "registry") as registry:
+    image = busybox_image(directory / "layout", libc_layer(), python, Cmd=["sh"])
+    with Registry(directory / "registry") as registry:
         for name in ("library/debian:12", "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime"):
             registry.push(image.path, name)
         yield f"http://{registry.address}"
@@ -94,25 +95,47 @@ def test_an_example(shell, name):
     assert shell("asynccontainer ps -aq") == ""
 
 
+def code_blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def is_set_up(line):
+    """Whether the line installs or tests the project, which has been done already."""
+    if target := re.match(r"make (\S+)", line):
+        assert f"\n{target[1]}:" in (ROOT / "Makefile").read_text()
+    return bool(target) or "pip install" in line
+
+
 @needs_caps
 def test_the_readme(site, shell):
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
-    assert {language for language, _ in blocks} == {"console", "json", "python"}
+    blocks = code_blocks("README.md")
+    assert {language for language, _ in blocks} == {"console", "python"}
     for language, text in blocks:
-        if language == "json":
-            (site.path / "spec.json").write_text(text)
-        elif language == "python":
+        if language == "python":
             (site.path / "readme.py").write_text(text)
             assert re.search(r"0 GPU 0: .*\n+b'42", shell("python readme.py"))
-        else:
-            for line in text.splitlines():
-                check_line(shell, line[2:])
+            continue
+        for line in text.splitlines():
+            if not is_set_up(line[2:]):
+                assert "UUID: GPU-" in shell(line[2:])
 
 
-def check_line(shell, line):
-    if target := re.match(r"make (\S+)", line):  # These would start this test again.
-        assert f"\n{target[1]}:" in (ROOT / "Makefile").read_text()
-    elif "nvidia-smi" in line or " launch " in line:
-        assert "UUID: GPU-" in shell(line)
-    else:
-        shell(line)
+def test_the_tutorial_runs_and_prints_what_it_shows(site, shell):
+    script = [
+        "set -e; exec 2>&1",
+        "unset ASYNCCONTAINER_NVIDIA_DRIVER_ROOT",  # The tutorial installs its own.
+        f"export PYTHONPATH={shlex.quote(str(ROOT))}",
+    ]
+    shown = []
+    for language, text in code_blocks("docs/tutorial.md"):
+        if language == "json":
+            (site.path / "train.json").write_text(text)
+            continue
+        for line in text.replace("/var/tmp", str(site.path)).splitlines():
+            if not line.startswith("$ "):
+                shown.append(line)
+            elif not is_set_up(line[2:]):
+                script.append(line[2:])
+    printed = shell("\n".join(script))
+    assert [line for line in printed.splitlines() if line in shown] == shown, printed
+    assert printed.count("UUID: GPU-") == 1, printed
