@@ -32,7 +32,7 @@ class Link:
 
 @dataclass(frozen=True, kw_only=True)
 class Slice:
-    """What makes a card a MIG slice."""
+    """What makes a device a MIG slice."""
 
     parent: str  # Its UUID.
     number: int  # NVML's index within the parent: the 1 of "0:1".
@@ -47,7 +47,7 @@ class Device:
     """One GPU or MIG slice. What NVML would not tell is None or empty.
 
     A slice has its parent's index, minor, bus id, place, brand and compute capability, and no
-    links. Only the UUID tells cards apart.
+    links. Only the UUID tells devices apart.
     """
 
     index: int

@@ -14,7 +14,7 @@ from operator import add, mul
 from asynccontainer.gpu.devices import Device, Link, Pcie
 
 # Up to this many, every set is tried.
-_MOST_CARDS = 16
+_MOST_DEVICES = 16
 # Among so many, each weight is more than all the lesser ones can add up to, and a set's value
 # fits in 64 bits.
 _NVLINK, _ALIKE, _OWN = 1 << 11, 1 << 24, 1 << 32
@@ -24,7 +24,7 @@ _NO_LINK = Link()
 
 
 def best_set(free: Sequence[Device], count: int) -> list[Device]:
-    """`count` of the cards, in their order."""
+    """`count` of the devices, in their order."""
     if count >= len(free):
         return list(free)
     scores = [[0] * len(free) for _ in free]
@@ -33,7 +33,7 @@ def best_set(free: Sequence[Device], count: int) -> list[Device]:
     if count == 1:
         return [free[min(range(len(free)), key=lambda one: sum(scores[one]))]]
     devices = list(free)
-    while len(devices) > max(count, _MOST_CARDS):
+    while len(devices) > max(count, _MOST_DEVICES):
         worst = min(reversed(range(len(devices))), key=lambda one: sum(scores[one]))
         del devices[worst], scores[worst]
         for row in scores:
@@ -52,10 +52,10 @@ def _score(one: Device, other: Device) -> int:
 
 
 def _search(scores: list[list[int]], count: int) -> list[int]:
-    """Try every set, as a head from the first half of the cards and a tail from the second.
+    """Try every set, as a head from the first half of the devices and a tail from the second.
 
     A loop over the 12,870 sets of 8 among 16 would stall the engine. So the values of all tails
-    lie side by side in one integer, 64 bits each, and one addition adds a card to them all.
+    lie side by side in one integer, 64 bits each, and one addition adds a device to them all.
     """
     half = len(scores) // 2
     ties = [sum(row) for row in scores]
@@ -88,7 +88,7 @@ def _search(scores: list[list[int]], count: int) -> list[int]:
 
 
 def _values(scores: list[list[int]], spared: list[int], devices: range) -> list[int]:
-    """The value of each set of these cards, by its mask."""
+    """The value of each set of these devices, by its mask."""
     values = [0]
     for device in devices:
         gains = [spared[device]]
@@ -101,7 +101,7 @@ def _values(scores: list[list[int]], spared: list[int], devices: range) -> list[
 
 @cache
 def _tails(devices: int) -> tuple[list[int], list[int]]:
-    """Their masks, by size and then index. And for each card, a 1 in each tail that has it."""
+    """Their masks, by size and then index. And for each device, a 1 in each tail that has it."""
     sets = (each for size in range(devices + 1) for each in combinations(range(devices), size))
     masks = [sum(1 << device for device in each) for each in sets]
     return masks, [_pack([mask >> device & 1 for mask in masks]) for device in range(devices)]

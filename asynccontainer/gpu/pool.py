@@ -113,7 +113,7 @@ class Pool:
 
 
 def find_devices(devices: Sequence[Device], names: Iterable[int | str], where: str) -> list[Device]:
-    """The cards with these indexes, UUIDs or starts of UUIDs. Raises LookupError."""
+    """The devices with these indexes, UUIDs or starts of UUIDs. Raises LookupError."""
     found: dict[Device, int | str] = {}
     for name in names:
         if isinstance(name, int):
@@ -196,5 +196,5 @@ def _describe(request: GpuRequest) -> str:
 
 
 def _size(size: int) -> str:
-    # Exact enough to show why a card sold as "80GB" has less than 80 GiB.
+    # Exact enough to show why a GPU sold as "80GB" has less than 80 GiB.
     return f"{size >> 20} MiB" if size % (1 << 30) else f"{size >> 30} GiB"

@@ -47,7 +47,7 @@ def whole(device: Device) -> str:
 class Taints:
     """The drains and faults that bind an engine: its user's, from any engine, and root's.
 
-    `state` keeps those that this engine made. A mark on a GPU covers its slices, also later ones.
+    `state` keeps those that this engine made. A taint on a GPU covers its slices, also later ones.
     """
 
     def __init__(self, state: dict[str, Any]) -> None:
@@ -73,10 +73,10 @@ class Taints:
         return next(filter(None, map(self._own["fault"].get, uuids)), None)
 
     def is_drained(self, *uuids: str) -> bool:
-        return any(_cause(marks, "drain", uuids) for marks in (self.of_user, self._of_root))
+        return any(_cause(taints, "drain", uuids) for taints in (self.of_user, self._of_root))
 
     def is_roots(self, *uuids: str) -> bool:
-        """Whether root has marked one of these, and this engine is not root's."""
+        """Whether root has tainted one of these, and this engine is not root's."""
         return any(_cause(self._of_root, kind, uuids) for kind in self._own)
 
     def covers(self, uuid: str) -> bool:
@@ -101,20 +101,20 @@ class Taints:
                 own.pop(uuid, None)
                 self._stamp(TaintKey(uuid, kind), None)
 
-    def learn(self, key: TaintKey, mark: Taint, *, is_users: bool) -> bool:
-        """Take in a mark from the lease directory, this user's or root's. True if it is news."""
-        marks = self.of_user if is_users else self._of_root
-        if key in marks and marks[key].stamp >= mark.stamp:
+    def learn(self, key: TaintKey, taint: Taint, *, is_users: bool) -> bool:
+        """Take in a taint from the lease directory, this user's or root's. True if it is news."""
+        taints = self.of_user if is_users else self._of_root
+        if key in taints and taints[key].stamp >= taint.stamp:
             return False
-        marks[key] = mark
-        if is_users and mark.cause is None and self._own[key.kind].pop(key.uuid, None):
-            self._stamps.setdefault(key.kind, {})[key.uuid] = mark.stamp
+        taints[key] = taint
+        if is_users and taint.cause is None and self._own[key.kind].pop(key.uuid, None):
+            self._stamps.setdefault(key.kind, {})[key.uuid] = taint.stamp
         return True
 
     @property
     def roots_keys(self) -> set[TaintKey]:
-        """The marks of root's that are in force."""
-        return {key for key, mark in self._of_root.items() if mark.cause}
+        """The taints of root's that are in force."""
+        return {key for key, taint in self._of_root.items() if taint.cause}
 
     def _stamp(self, key: TaintKey, cause: str | None) -> None:
         last = self.of_user.get(key)
@@ -123,6 +123,6 @@ class Taints:
         self._stamps.setdefault(key.kind, {})[key.uuid] = stamp
 
 
-def _cause(marks: Mapping[TaintKey, Taint], kind: str, uuids: tuple[str, ...]) -> str | None:
-    found = (marks.get(TaintKey(uuid, kind)) for uuid in uuids) if marks else ()
-    return next((mark.cause for mark in found if mark and mark.cause), None)
+def _cause(taints: Mapping[TaintKey, Taint], kind: str, uuids: tuple[str, ...]) -> str | None:
+    found = (taints.get(TaintKey(uuid, kind)) for uuid in uuids) if taints else ()
+    return next((taint.cause for taint in found if taint and taint.cause), None)

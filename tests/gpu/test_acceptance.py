@@ -42,7 +42,7 @@ async def test_it_waits_for_its_own_gpus_and_claims_no_other(start, driver):
     other = await accepted(wider)
     await hold(wider, {"devices": [3]})
     assert (await wider.admit(request, set())).resources == {f"gpu:{driver.uuids[3]}"}
-    assert wider._asks_for(request) != wider._asks_for(other)
+    assert wider.needs(request) != wider.needs(other)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ async def test_a_pool_that_cannot_meet_it_has_it_wait_and_says_why(start, first,
 
 
 @pytest.mark.parametrize("devices", [None, "0,1"])
-async def test_under_the_same_settings_it_follows_replaced_cards(start, driver, devices):
+async def test_under_the_same_settings_it_follows_replaced_devices(start, driver, devices):
     request = await accepted(start(nvidia_gpu_devices=devices), "all")
     driver.configure(4)
     expected = driver.uuids[: 2 if devices else 4]

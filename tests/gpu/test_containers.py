@@ -1,4 +1,4 @@
-"""Real containers on the stand-in's GPUs. The kernel does the denying."""
+"""Real containers on the mock driver's GPUs. The kernel does the denying."""
 
 import asyncio
 import json
@@ -88,7 +88,7 @@ async def test_nvidia_smi_lists_the_granted_gpu_for_any_user(site, layout):
     driver = make_driver(site.path / layout, layout=layout)
     async with site.engine(nvidia_driver_root=str(driver.root)) as engine:
         listing = await output(engine, job("nvidia-smi -L", "device=1", user="4321:4321"))
-    assert listing == f"GPU 0: Stand-in H100 (UUID: {driver.uuids[1]})\n"
+    assert listing == f"GPU 0: Mock H100 (UUID: {driver.uuids[1]})\n"
 
 
 async def test_the_volume_is_read_only_and_first_on_the_search_paths(site, driver, monkeypatch):

@@ -54,7 +54,7 @@ async def test_a_node_that_containers_may_not_use_is_refused(site, driver, monke
     assert "CPUs are 9000-9001,9005, but containers may use only" in status.message
 
 
-def test_a_cards_node_is_the_stated_one_or_that_of_its_cpus_or_the_only_one():
+def test_a_devices_node_is_the_stated_one_or_that_of_its_cpus_or_the_only_one():
     host = {0: cpuset.parse_list("0-1,4\n"), 1: cpuset.parse_list("2-3\n"), 2: set()}
     assert limits.nodes_of(Device(index=0, numa_node=1), host) == {1}
     assert limits.nodes_of(Device(index=0, cpus=(4,)), host) == {0}

@@ -94,7 +94,7 @@ async def test_a_gpu_whose_mig_mode_is_unknown_is_not_granted(driver):
     assert [device.grantable for device in await discovered(driver)] == [False]
 
 
-@pytest.mark.needs_root("only root can make the stand-in's nodes")
+@pytest.mark.needs_root("only root can make the mock driver's nodes")
 async def test_compute_instances_share_their_gpu_instances_node(driver):
     halves = [MockSlice("1c.2g.20gb", gpu_instance=1, compute_instance=n) for n in (0, 1)]
     driver.configure([MockGpu(slices=halves)])

@@ -1,4 +1,4 @@
-"""The life of MPS daemons, with real containers and a stand-in for NVIDIA's program."""
+"""The life of MPS daemons, with real containers and a mock of NVIDIA's program."""
 
 import asyncio
 import errno

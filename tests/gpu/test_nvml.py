@@ -25,7 +25,7 @@ async def discovered(driver):
     return await discover(Settings.parse(sources.gather({"nvidia_driver_root": driver.root})))
 
 
-async def test_discovery_gives_each_cards_place_links_and_kind(driver):
+async def test_discovery_gives_each_devices_place_links_and_kind(driver):
     driver.cuda_version = "12.10"
     far = MockGpu(numa_node=1, cpus=[2, 70], nvswitch=18, brand="geforce_rtx")
     driver.configure(

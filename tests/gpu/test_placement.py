@@ -8,7 +8,7 @@ import pytest
 from asynccontainer.gpu.placement import best_set
 from tests.gpu.harness import hold
 from tests.support.driver import MockGpu
-from tests.support.topologies import cube_mesh, random_cards, switched
+from tests.support.topologies import cube_mesh, random_devices, switched
 
 
 def quality(devices):
@@ -30,7 +30,7 @@ def brute_force(free, count):
 @pytest.mark.parametrize("seed", range(40))
 def test_the_choice_among_eight_is_that_of_brute_force(seed):
     dice = random.Random(seed)
-    devices = dice.choice([cube_mesh(), switched(8), *[random_cards(dice, 8)] * 3])
+    devices = dice.choice([cube_mesh(), switched(8), *[random_devices(dice, 8)] * 3])
     for free in (devices, [device for device in devices if dice.random() < 0.7]):
         for count in range(1, len(free) + 1):
             assert best_set(free, count) == brute_force(free, count)
@@ -38,13 +38,13 @@ def test_the_choice_among_eight_is_that_of_brute_force(seed):
 
 @pytest.mark.parametrize("count", [2, 3, 14, 15])
 def test_the_choice_among_sixteen_is_too(count):
-    devices = random_cards(random.Random(count), 16)
+    devices = random_devices(random.Random(count), 16)
     assert best_set(devices, count) == brute_force(devices, count)
 
 
 @pytest.mark.parametrize("count", [1, 8, 16, 20, 39])
 def test_a_larger_pool_gives_as_many_as_were_asked_for(count):
-    chosen = best_set(random_cards(random.Random(count), 40), count)
+    chosen = best_set(random_devices(random.Random(count), 40), count)
     assert len({device.uuid for device in chosen}) == len(chosen) == count
 
 

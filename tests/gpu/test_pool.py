@@ -73,7 +73,7 @@ async def test_a_library_that_cannot_load_is_named(start, driver):
 async def test_a_host_without_a_driver_has_an_empty_pool(start, tmp_path, monkeypatch):
     monkeypatch.setattr(discovery, "USUAL_ROOTS", [tmp_path / "empty"])
     isolator = start(nvidia_driver_root=None)
-    assert isolator._is_lazy
+    assert isolator.is_lazy
     assert await pool(isolator) == []
     with pytest.raises(Error, match="No NVIDIA driver was found"):
         await ask(isolator, "all")

@@ -14,7 +14,7 @@ from tests.support.site import sh
 @pytest.mark.parametrize("gpus", [{"share": 0}, {"share": 0.5, "count": 2}], ids=str)
 async def test_a_bad_share_lists_the_pool(site, gpus):
     site.settings["nvidia_driver_root"] = str(make_driver(site.path / "driver").root)
-    spec, listed = sh("true", resources={"gpus": gpus}), "the pool has 2 x Stand-in H100"
+    spec, listed = sh("true", resources={"gpus": gpus}), "the pool has 2 x Mock H100"
     async with Containerizer(**site.settings) as engine:
         with pytest.raises(SpecError, match=listed):
             await engine.run(spec)
@@ -23,7 +23,7 @@ async def test_a_bad_share_lists_the_pool(site, gpus):
     assert listed in refused.stderr
 
 
-def test_mps_passes_over_a_card_that_would_ignore_its_limits():
+def test_mps_passes_over_a_device_that_would_ignore_its_limits():
     old, new = (
         Device(index=index, uuid=f"GPU-{index}", minor=index, memory=1, compute_capability=version)
         for index, version in enumerate([(6, 1), (9, 0)])

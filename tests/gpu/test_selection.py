@@ -58,5 +58,5 @@ async def test_a_hopeless_request_is_told_what_the_pool_has(isolator, request_):
 
 async def test_all_leaves_out_a_drained_gpu(start, driver):
     isolator = start()
-    await isolator._drain(["0"], True)
+    await isolator.drain_gpus(["0"], True)
     assert (await hold(isolator, "all")).gpus == [driver.uuids[1]]

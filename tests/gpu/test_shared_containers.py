@@ -1,4 +1,4 @@
-"""Real containers that share the stand-in's GPUs, through the agent."""
+"""Real containers that share the mock driver's GPUs, through the agent."""
 
 import json
 

@@ -45,10 +45,8 @@ def test_gpus_shows_use_holders_and_the_queue_in_its_order(site, driver):
     driver.occupy(0, [StandInProcess(pid, memory=24 * GIB, utilization=70)])
 
     _, shared, free, _, _, first, second = words(site, "gpus")
-    assert shared.startswith(
-        "0 Stand-in H100 ███░░░░░░░ 24/80 GiB ███████░░░ 70% ok third 33.3% for"
-    )
-    assert free == "1 Stand-in H100 ░░░░░░░░░░ 0/80 GiB ░░░░░░░░░░ 0% ok free"
+    assert shared.startswith("0 Mock H100 ███░░░░░░░ 24/80 GiB ███████░░░ 70% ok third 33.3% for")
+    assert free == "1 Mock H100 ░░░░░░░░░░ 0/80 GiB ░░░░░░░░░░ 0% ok free"
     assert (first.split()[2], second.split()[2]) == ("urgent", "late")
     assert "waiting for 2 GPUs" in first
     assert "###......." in words(site, "gpus", env=site.env | {"PYTHONIOENCODING": "ascii"})[1]
@@ -66,7 +64,7 @@ def test_gpus_shows_use_holders_and_the_queue_in_its_order(site, driver):
     assert site.cli("gpus", "--watch", "--json").returncode == 2
 
 
-def test_topology_is_a_matrix_and_slices_stand_beneath_their_card(site, driver):
+def test_topology_is_a_matrix_and_slices_stand_beneath_their_device(site, driver):
     far = MockGpu(numa_node=1, cpus=(4, 5, 6, 9), slices=[MockSlice()])
     driver.configure([MockGpu(nvlinks={1: 4}), MockGpu(), far])
     header, first, _, last, *legend = words(site, "gpus", "--topology")
@@ -78,7 +76,7 @@ def test_topology_is_a_matrix_and_slices_stand_beneath_their_card(site, driver):
     assert ("free" in parent, part.startswith("2:0 MIG 1g.10gb")) == (False, True)
 
 
-def test_a_card_with_a_stranger_is_not_shown_as_free(site, driver, process):
+def test_a_device_with_an_external_process_is_not_shown_as_free(site, driver, process):
     driver.occupy(1, [process.pid])
     assert words(site, "gpus")[2].endswith(f"outside any container, by pid {process.pid} (cat)")
 
@@ -94,7 +92,7 @@ async def test_sharers_are_told_their_own_use(site, driver):
 
 
 @pytest.mark.parametrize("fault", ["hang", "crash"])
-async def test_a_card_that_does_not_answer_leaves_the_others_their_figures(site, driver, fault):
+async def test_a_device_that_does_not_answer_leaves_the_others_their_figures(site, driver, fault):
     async with site.engine() as engine:
         driver.occupy(1, memory_used=GIB, utilization=30)
         driver.fail(0, load=fault)
@@ -106,7 +104,7 @@ async def test_a_card_that_does_not_answer_leaves_the_others_their_figures(site,
 
 
 @pytest.mark.parametrize("fault", ["hang", "crash"])
-async def test_one_round_goes_on_past_a_card_that_does_not_answer(driver, fault):
+async def test_one_round_goes_on_past_a_device_that_does_not_answer(driver, fault):
     found = await discover(Settings.parse(sources.gather({"nvidia_driver_root": driver.root})))
     driver.occupy(1, utilization=30)
     driver.fail(0, load=fault)

@@ -1,4 +1,4 @@
-"""Strangers and a program's own fault, on a real GPU. No card is harmed, so no fault is shown."""
+"""External processes and a program's own fault, on a real GPU. No device is harmed, so no fault is shown."""
 
 import json
 import os
@@ -12,18 +12,18 @@ pytestmark = test_gpu.pytestmark
 agent, pool = test_gpu.agent, test_gpu.pool
 
 
-def test_a_gpu_is_granted_only_once_a_stranger_has_gone(site, pool, tmp_path):
+def test_a_gpu_is_granted_only_once_an_external_process_has_gone(site, pool, tmp_path):
     command = [sys.executable, "-c", COMPUTE, tmp_path / "never"]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": pool[0]}
-    stranger = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
-    with stranger:
+    external = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+    with external:
         try:
-            assert str(SUM) in stranger.stdout.readline()
+            assert str(SUM) in external.stdout.readline()
             spec = site.spec_file(python(COMPUTE, gpus={"devices": pool[:1]}))
             status = json.loads(site.cli("launch", "-d", "--json", spec).stdout)
-            assert f"pid {stranger.pid}" in status["message"]
+            assert f"pid {external.pid}" in status["message"]
         finally:
-            stranger.kill()
+            external.kill()
     site.cli("wait", status["id"])
     assert str(SUM) in site.cli("logs", status["id"]).stdout
 

@@ -1,4 +1,4 @@
-"""Limits that only a real driver can show. None of these changes a setting of a card."""
+"""Limits that only a real driver can show. None of these changes a setting of a device."""
 
 import json
 from pathlib import Path
@@ -35,7 +35,7 @@ def device(site, pool):
 
 
 def probe(site, device, **request):
-    """Allocates a little, then half of the card."""
+    """Allocates a little, then half of the device."""
     sizes = str(1 << 20), str(device["memory"] // 2)
     spec = python(PROBE, *sizes, gpus={"devices": [device["uuid"]], **request})
     return [int(word) for word in output(site, spec).split()]

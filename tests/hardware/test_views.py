@@ -18,7 +18,7 @@ signal.pause()
 """
 
 
-def test_a_sharers_memory_shows_on_its_card_and_in_its_statistics(site, pool):
+def test_a_sharers_memory_shows_on_its_device_and_in_its_statistics(site, pool):
     spec = python(HOLD, gpus={"share": 0.5}, name="holder")
     launched = site.popen("launch", site.spec_file(spec))
     assert launched.stdout.readline() == b"holding\n", launched.stderr.read()

@@ -1,4 +1,4 @@
-"""What a test changes in the stand-in driver while NVML is loaded: processes, faults and events."""
+"""What a test changes in the mock driver while NVML is loaded: processes, faults and events."""
 
 import os
 import select

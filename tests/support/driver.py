@@ -1,4 +1,4 @@
-"""A stand-in for the NVIDIA driver: a tree of libraries, programs and real device nodes.
+"""A mock of the NVIDIA driver: a tree of libraries, programs and real device nodes.
 
 Give its `root` as `nvidia_driver_root`. It needs a C compiler, but not pytest. Only root can make
 device nodes: any other user gets empty files, which show what a container is given, not what it is
@@ -69,7 +69,7 @@ class MockGpu:
 
     uuid: str = field(default_factory=lambda: f"GPU-{uuid.uuid4()}")
     minor: int | None = None  # By default, its index.
-    name: str = "Stand-in H100"
+    name: str = "Mock H100"
     memory: int = 80 * GIB
     faults: Mapping[str, str] = field(default_factory=dict)
     brand: str = "nvidia"  # The end of an NVML_BRAND_ name.
@@ -175,7 +175,7 @@ class StandInDriver(Activity):
 
 
 def make_driver(path, gpus=2, layout="tree", version=VERSION):
-    """Install the stand-in at `path`. Another version may be installed over it, as an upgrade."""
+    """Install the mock driver at `path`. Another version may be installed over it, as an upgrade."""
     root = Path(path).absolute()
     libraries, programs = (root / folder for folder in LAYOUTS[layout])
     for folder in (libraries, programs, root / "dev"):
@@ -230,7 +230,7 @@ def _built():
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     built = SOURCES / "__pycache__" / f"{TRIPLET}-{digest[:16]}"
     if not built.exists() and not os.access(SOURCES, os.W_OK):  # Somebody else's checkout.
-        built = Path(tempfile.mkdtemp(prefix="stand-in-"), built.name)
+        built = Path(tempfile.mkdtemp(prefix="mock-driver-"), built.name)
         atexit.register(shutil.rmtree, built.parent)
     if not built.exists():
         built.parent.mkdir(exist_ok=True)

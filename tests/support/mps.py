@@ -1,4 +1,4 @@
-"""The MPS programs for the driver's stand-in."""
+"""The MPS programs for the mock driver."""
 
 import subprocess
 

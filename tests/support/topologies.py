@@ -1,16 +1,16 @@
-"""Cards with links, for the placement's tests and benchmark."""
+"""Devices with links, for the placement's tests and benchmark."""
 
 from itertools import combinations
 
 from asynccontainer.gpu.devices import Device, Link, Pcie
 
 
-def random_cards(dice, count):
+def random_devices(dice, count):
     def link(_one, _other):
         return Link(nvlinks=dice.choice([0, 0, 0, 1, 2, 18]), pcie=dice.choice(list(Pcie)))
 
     models = dice.choice([["H100"], ["H100", "H100", "A100", "T4"]])
-    return _cards([dice.choice(models) for _ in range(count)], link)
+    return _devices([dice.choice(models) for _ in range(count)], link)
 
 
 def switched(count):
@@ -19,7 +19,7 @@ def switched(count):
     def link(one, other):
         return Link(nvlinks=18, nvswitch=True, pcie=_pcie(one, other, count))
 
-    return _cards(["H100"] * count, link)
+    return _devices(["H100"] * count, link)
 
 
 def cube_mesh():
@@ -28,7 +28,7 @@ def cube_mesh():
     def link(one, other):
         return Link(nvlinks={1: 1, 2: 1, 3: 2, 4: 2}.get(one ^ other, 0), pcie=_pcie(one, other, 8))
 
-    return _cards(["V100"] * 8, link)
+    return _devices(["V100"] * 8, link)
 
 
 def _pcie(one, other, count):
@@ -37,7 +37,7 @@ def _pcie(one, other, count):
     return Pcie.HOST_BRIDGE if 2 * one // count == 2 * other // count else Pcie.SYSTEM
 
 
-def _cards(names, link):
+def _devices(names, link):
     links = [{} for _ in names]
     for one, other in combinations(range(len(names)), 2):
         links[one][f"GPU-{other}"] = links[other][f"GPU-{one}"] = link(one, other)

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO, NamedTuple
 from asynccontainer.gpu.driver.layered_root import LayeredRoot
 from asynccontainer.gpu.driver.requirements import numbers
 
-FOLDER = "/usr/local/cuda/compat"
+DIRECTORY = "/usr/local/cuda/compat"
 # The second is where the images of NVIDIA's own registry have them.
-FOLDERS = (FOLDER, f"{FOLDER}/lib.real")
+DIRECTORIES = (DIRECTORY, f"{DIRECTORY}/lib.real")
 
 _LIBCUDA = re.compile(r"libcuda\.so\.([0-9]+(?:\.[0-9]+)+)")
 _NOTE_SECTION = 7
@@ -22,25 +22,25 @@ _MAX_SECTIONS = 256
 
 class Compat(NamedTuple):
     cuda: str  # Empty if the libraries do not say.
-    folder: str
+    directory: str
     names: tuple[str, ...]
 
 
 def supports(brand: str) -> bool:
-    """On consumer cards these libraries fail with CUDA's error 804."""
+    """On consumer GPUs these libraries fail with CUDA's error 804."""
     return not brand.lower().startswith(("geforce", "titan"))
 
 
 def find_compat(root: LayeredRoot, driver_version: str) -> Compat | None:
     """None unless they are newer than the driver, and made for its branch."""
-    return next(filter(None, (_find_in(root, each, driver_version) for each in FOLDERS)), None)
+    return next(filter(None, (_find_in(root, each, driver_version) for each in DIRECTORIES)), None)
 
 
-def _find_in(root: LayeredRoot, folder: str, driver_version: str) -> Compat | None:
+def _find_in(root: LayeredRoot, directory: str, driver_version: str) -> Compat | None:
     files = {
         name: file
-        for name in root.names(folder)
-        if name.startswith("lib") and (file := root.file(f"{folder}/{name}"))
+        for name in root.names(directory)
+        if name.startswith("lib") and (file := root.file(f"{directory}/{name}"))
         if ".so" in name and file.status.st_size
     }
     matches = [*filter(None, map(_LIBCUDA.fullmatch, files))]
@@ -58,7 +58,7 @@ def _find_in(root: LayeredRoot, folder: str, driver_version: str) -> Compat | No
     else:
         applies = theirs[:1] > ours[:1]
     cuda = str(note.get("cuda version"))
-    return Compat(cuda if numbers(cuda) else "", folder, tuple(files)) if applies else None
+    return Compat(cuda if numbers(cuda) else "", directory, tuple(files)) if applies else None
 
 
 def _read_note(library: BinaryIO) -> dict[str, Any]:

@@ -20,7 +20,7 @@ USUAL_ROOTS = (
 )
 NVML = "libnvidia-ml.so.1"
 
-_LIBRARY_FOLDERS = (
+_LIBRARY_DIRECTORIES = (
     *(
         f"{prefix}lib/{machine}-linux-gnu{debian}"
         for machine in (MACHINE, "i386")
@@ -29,8 +29,8 @@ _LIBRARY_FOLDERS = (
     ),
     *("usr/lib64", "lib64", "usr/lib", "lib", "usr/lib32", "lib32", "."),
 )
-_PROGRAM_FOLDERS = ("usr/bin", "bin", "usr/sbin", "usr/local/bin", "usr/lib/nvidia/current")
-_DATA_FOLDERS = ("etc", "usr/local/share", "usr/share", "share", ".")
+_PROGRAM_DIRECTORIES = ("usr/bin", "bin", "usr/sbin", "usr/local/bin", "usr/lib/nvidia/current")
+_DATA_DIRECTORIES = ("etc", "usr/local/share", "usr/share", "share", ".")
 _ELF_64_BIT = b"\x7fELF\x02"
 
 
@@ -63,11 +63,11 @@ class Driver:
 
     def libraries(self, version: str) -> list[Path]:
         """The real path of every library of that version, 32-bit ones included."""
-        folders = [self.nvml.parent, *_library_folders(self.root)]
+        directories = [self.nvml.parent, *_library_directories(self.root)]
         found = [
             _resolve(self.root, file)
-            for folder in dict.fromkeys(folders)
-            for place in (folder, folder / "vdpau")
+            for directory in dict.fromkeys(directories)
+            for place in (directory, directory / "vdpau")
             for file in _entries(place, "lib", f".so.{version}")
         ]
         # NVML's file need not be named by its version. Those that are come first, and win.
@@ -75,16 +75,18 @@ class Driver:
 
     def unversioned(self, stem: str) -> Path | None:
         """A library with version numbers of its own, by way of its soname's link."""
-        folders = dict.fromkeys([self.nvml.parent, *_library_folders(self.root)])
-        links = (link for folder in folders for link in _entries(folder, f"{stem}.so."))
+        directories = dict.fromkeys([self.nvml.parent, *_library_directories(self.root)])
+        links = (link for directory in directories for link in _entries(directory, f"{stem}.so."))
         return next(filter(_is_64_bit, (_resolve(self.root, link) for link in links)), None)
 
     def data(self, name: str) -> Path | None:
-        files = (_resolve(self.root, self.root / folder / name) for folder in _DATA_FOLDERS)
+        files = (
+            _resolve(self.root, self.root / directory / name) for directory in _DATA_DIRECTORIES
+        )
         return next(filter(os.path.isfile, files), None)
 
     def program(self, name: str) -> Path | None:
-        places = [self.root / folder / name for folder in _PROGRAM_FOLDERS]
+        places = [self.root / directory / name for directory in _PROGRAM_DIRECTORIES]
         places.append(self.nvml.parent.parent / "bin" / name)
         files = (_resolve(self.root, place) for place in places if place.is_relative_to(self.root))
         return next(filter(os.path.isfile, files), None)
@@ -92,14 +94,14 @@ class Driver:
 
 def find_driver(root: Path) -> Driver | None:
     root = Path(os.path.realpath(root))
-    folders = list(_library_folders(root))
+    directories = list(_library_directories(root))
     module = _module_version(root)
     # With several versions installed, the link need not lead to the running one.
-    candidates = [folder / f"libnvidia-ml.so.{module}" for folder in folders if module]
-    candidates += [folder / NVML for folder in folders]
+    candidates = [directory / f"libnvidia-ml.so.{module}" for directory in directories if module]
+    candidates += [directory / NVML for directory in directories]
     # A tree that ldconfig never saw has no soname links.
-    for folder in folders:
-        candidates += reversed(_entries(folder, "libnvidia-ml.so."))
+    for directory in directories:
+        candidates += reversed(_entries(directory, "libnvidia-ml.so."))
     for candidate in candidates:
         library = _resolve(root, candidate)
         if _is_64_bit(library):
@@ -124,25 +126,25 @@ def _stamp(nvml: Path) -> Hashable:
     return tuple(stamps)
 
 
-def _library_folders(root: Path) -> Iterator[Path]:
-    names = list(_LIBRARY_FOLDERS)
+def _library_directories(root: Path) -> Iterator[Path]:
+    names = list(_LIBRARY_DIRECTORIES)
     for file in _entries(root / "etc/ld.so.conf.d", suffix=".conf"):
         with suppress(OSError):
             lines = os.fsdecode(_resolve(root, file).read_bytes()).splitlines()
             names += [line.strip().lstrip("/") for line in lines if line.startswith("/")]
     for name in dict.fromkeys(names):
         # The CUDA toolkit keeps link-time fakes of the driver's libraries in "stubs".
-        if Path(name).name != "stubs" and os.path.isdir(folder := _resolve(root, root / name)):
-            yield folder
+        if Path(name).name != "stubs" and os.path.isdir(directory := _resolve(root, root / name)):
+            yield directory
 
 
-def _entries(folder: Path, prefix: str = "", suffix: str = "") -> list[Path]:
+def _entries(directory: Path, prefix: str = "", suffix: str = "") -> list[Path]:
     try:
-        names = os.listdir(folder)
+        names = os.listdir(directory)
     except OSError:
         return []
     return sorted(
-        folder / name for name in names if name.startswith(prefix) and name.endswith(suffix)
+        directory / name for name in names if name.startswith(prefix) and name.endswith(suffix)
     )
 
 

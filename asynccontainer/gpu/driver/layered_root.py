@@ -57,15 +57,15 @@ class LayeredRoot:
         return found if found and stat.S_ISREG(found.status.st_mode) else None
 
     def names(self, path: str) -> list[str]:
-        """What a folder may hold: `find` tells which of them an upper layer has removed."""
+        """What a directory may hold: `find` tells which of them an upper layer has removed."""
         names: set[str] = set()
         if found := self.find(path):
             for layer in found.layers:
                 with (
                     suppress(OSError),
-                    _opened(layer, found.path, self._principal, os.O_DIRECTORY) as folder,
+                    _opened(layer, found.path, self._principal, os.O_DIRECTORY) as directory,
                 ):
-                    names.update(os.listdir(folder))
+                    names.update(os.listdir(directory))
         return sorted(names)
 
     @contextmanager
@@ -87,10 +87,10 @@ class LayeredRoot:
             return file.read(found.status.st_size) if found.status.st_size <= limit else None
         return None
 
-    def _child(self, folder: RootEntry, name: str) -> RootEntry | None:
-        path = os.path.join(folder.path, name)
+    def _child(self, directory: RootEntry, name: str) -> RootEntry | None:
+        path = os.path.join(directory.path, name)
         if path not in self._known:
-            self._known[path] = _look_up(path, folder.layers, self._principal)
+            self._known[path] = _look_up(path, directory.layers, self._principal)
         return self._known[path]
 
 
@@ -99,19 +99,19 @@ def _look_up(path: str, layers: Sequence[str], principal: Principal) -> RootEntr
     for layer in layers:
         with suppress(OSError), _opened(layer, path, principal) as handle:
             status = os.fstat(handle)
-            is_folder = stat.S_ISDIR(status.st_mode)
+            is_directory = stat.S_ISDIR(status.st_mode)
             is_whiteout = stat.S_ISCHR(status.st_mode) and not status.st_rdev
-            if is_folder or not (parts or is_whiteout):
+            if is_directory or not (parts or is_whiteout):
                 parts.append((layer, status))
-            if not is_folder or _is_opaque(handle):
+            if not is_directory or _is_opaque(handle):
                 break
     return RootEntry(path, parts[0][1], [layer for layer, _ in parts]) if parts else None
 
 
-def _is_opaque(folder: int) -> bool:
+def _is_opaque(directory: int) -> bool:
     space = "trusted" if own_ids().are_the_hosts else "user"
     with suppress(OSError):
-        return os.getxattr(f"/proc/self/fd/{folder}", f"{space}.overlay.opaque") == b"y"
+        return os.getxattr(f"/proc/self/fd/{directory}", f"{space}.overlay.opaque") == b"y"
     return False
 
 

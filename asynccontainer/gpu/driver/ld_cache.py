@@ -54,7 +54,7 @@ def _rank(entry: CacheEntry) -> list[int]:
 
 
 def _parse(cache: bytes) -> tuple[list[CacheEntry], list[bytes]]:
-    """The entries, and the names of the glibc-hwcaps folders to which some of them refer."""
+    """The entries, and the names of the glibc-hwcaps directories to which some of them refer."""
     start, room = 0, _MAX_TEXT
     if cache.startswith(_OLD_MAGIC):
         end = _OLD_HEADER.size + _OLD_HEADER.unpack_from(cache)[1] * _OLD_ENTRY_SIZE

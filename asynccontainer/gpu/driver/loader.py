@@ -19,12 +19,12 @@ _OUR_CONF = "/etc/ld.so.conf.d/00-asynccontainer-nvidia.conf"
 _MUSL = f"/lib/ld-musl-{MACHINE}.so.1"
 _MUSL_PATH = f"/etc/ld-musl-{MACHINE}.path"
 _MUSL_DEFAULT = b"/lib\n/usr/local/lib\n/usr/lib\n"
-_FOLDERS = (
+_DIRECTORIES = (
     *(f"{top}/lib{end}" for top in ("", "/usr") for end in ("", "64", f"/{MACHINE}-linux-gnu")),
     "/usr/local/lib",
 )
 # All that the results depend on.
-INPUTS = (ld_cache.PATH, _CONF, _MUSL, _MUSL_PATH, *compat.FOLDERS, *_FOLDERS)
+INPUTS = (ld_cache.PATH, _CONF, _MUSL, _MUSL_PATH, *compat.DIRECTORIES, *_DIRECTORIES)
 
 _MAX_CACHE = 2 << 20
 _MAX_CONF = 64 << 10
@@ -34,25 +34,25 @@ _ELF_32_BIT = b"\x7fELF\x01"
 
 def loader_files(root: LayeredRoot, volume: Path, forward: compat.Compat | None) -> list[File]:
     libraries = [
-        *([(forward.folder, forward.names, ld_cache.FLAGS_64)] if forward else []),
+        *([(forward.directory, forward.names, ld_cache.FLAGS_64)] if forward else []),
         (f"{TARGET}/lib64", os.listdir(volume / "lib64"), ld_cache.FLAGS_64),
         (f"{TARGET}/lib", os.listdir(volume / "lib"), ld_cache.FLAGS_32),
     ]
     entries = [
-        ld_cache.CacheEntry(os.fsencode(name), os.fsencode(f"{folder}/{name}"), flags)
-        for folder, names, flags in libraries
+        ld_cache.CacheEntry(os.fsencode(name), os.fsencode(f"{directory}/{name}"), flags)
+        for directory, names, flags in libraries
         for name in names
     ]
-    folders = "".join(f"{folder}\n" for folder, names, _ in libraries if names).encode()
+    directories = "".join(f"{directory}\n" for directory, names, _ in libraries if names).encode()
     # A file that cannot be read stays as it is, or the root would lose its own libraries.
-    contents = {_OUR_CONF: folders}
+    contents = {_OUR_CONF: directories}
     if (cache := root.read(ld_cache.PATH, _MAX_CACHE)) is not None:
         contents[ld_cache.PATH] = ld_cache.merged(cache, entries)
-    # For a later ldconfig: this file may list folders before ld.so.conf.d, or not include it.
+    # For a later ldconfig: this file may list directories before ld.so.conf.d, or not include it.
     if (conf := root.read(_CONF, _MAX_CONF)) is not None:
-        contents[_CONF] = folders + conf
+        contents[_CONF] = directories + conf
     if root.file(_MUSL) and (path := root.read(_MUSL_PATH, _MAX_CONF)) is not None:
-        contents[_MUSL_PATH] = folders + (path or _MUSL_DEFAULT)
+        contents[_MUSL_PATH] = directories + (path or _MUSL_DEFAULT)
     return [File(path=path, content=data, optional=True) for path, data in contents.items()]
 
 
@@ -62,7 +62,7 @@ def covers(root: LayeredRoot, volume: Path, mounted: Sequence[str]) -> list[Moun
     None lies under the paths in `mounted`, where the root's own files do not show.
     """
     ours = {_stem(file.name): file.resolve() for file in (volume / "lib64").iterdir()}
-    spared = [*mounted, TARGET, compat.FOLDER, "/proc", "/dev", "/sys"]
+    spared = [*mounted, TARGET, compat.DIRECTORY, "/proc", "/dev", "/sys"]
     spared += [found.path for found in map(root.find, spared) if found]
     prefixes = tuple(f"{path.rstrip('/')}/" for path in spared)
     sources = {
@@ -82,9 +82,9 @@ def _stem(name: str) -> str:
 
 
 def _libraries(root: LayeredRoot, starts: tuple[str, ...]) -> Iterator[RootEntry]:
-    for folder in sorted({found.path for found in map(root.find, _FOLDERS) if found}):
-        for name in root.names(folder):
-            if name.startswith(starts) and (found := root.file(f"{folder}/{name}")):
+    for directory in sorted({found.path for found in map(root.find, _DIRECTORIES) if found}):
+        for name in root.names(directory):
+            if name.startswith(starts) and (found := root.file(f"{directory}/{name}")):
                 yield found
 
 

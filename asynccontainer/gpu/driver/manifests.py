@@ -21,8 +21,8 @@ _GRAPHICS = {
 }
 _OPENCL = "/etc/OpenCL/vendors/nvidia.icd"
 _OPTIX = "/usr/share/nvidia/nvoptix.bin"
-# The host's folder means nothing inside, where the bare name leads to the volume.
-_LIBRARY_FOLDER = re.compile(rb'("library_path"\s*:\s*")[^"]*/')
+# The host's directory means nothing inside, where the bare name leads to the volume.
+_LIBRARY_DIRECTORY = re.compile(rb'("library_path"\s*:\s*")[^"]*/')
 
 
 def manifests(
@@ -38,7 +38,7 @@ def manifests(
         source = next(filter(None, found), None)
         # The host view's /usr is the host's. The loaders read both it and /etc.
         if source and not (is_host_view and source.is_relative_to("/usr/share")):
-            content = _LIBRARY_FOLDER.sub(rb"\1", source.read_bytes())
+            content = _LIBRARY_DIRECTORY.sub(rb"\1", source.read_bytes())
             path = f"/etc/{place}" if is_host_view else target
             yield File(path=path, content=content, optional=True)
 

@@ -70,7 +70,7 @@ def container_nodes(dev: Path, minors: Iterable[int], capabilities: Collection[s
 
 
 def missing_nodes(root: Path, dev: Path, devices: Iterable[Device]) -> dict[str, HostError]:
-    """By UUID, why this user cannot give a container the card's own nodes."""
+    """By UUID, why this user cannot give a container the device's own nodes."""
     missing = {}
     for device in devices:
         try:
@@ -83,7 +83,7 @@ def missing_nodes(root: Path, dev: Path, devices: Iterable[Device]) -> dict[str,
 
 
 def slice_nodes(root: Path, dev: Path, devices: Iterable[Device]) -> list[Node]:
-    """The capability nodes of the MIG slices among these cards. `root` is the driver's."""
+    """The capability nodes of the MIG slices among these devices. `root` is the driver's."""
     nodes = {}  # Compute instances of one GPU instance share its node.
     for device in devices:
         if mig := device.mig:

@@ -1,4 +1,4 @@
-"""The driver volume: the driver's files gathered in one folder, so that one mount brings them.
+"""The driver volume: the driver's files gathered in one directory, so that one mount brings them.
 
 Volumes lie at BUILD/CAPABILITIES, where BUILD names one state of the driver's files.
 """
@@ -79,8 +79,11 @@ def capabilities_of(request: GpuRequest, env: Mapping[str, str]) -> frozenset[st
 
 
 def search_paths(capabilities: Set[str]) -> dict[str, list[str]]:
-    folders = ["lib64", "lib"] if "compat32" in capabilities else ["lib64"]
-    return {"PATH": [f"{TARGET}/bin"], "LD_LIBRARY_PATH": [f"{TARGET}/{name}" for name in folders]}
+    directories = ["lib64", "lib"] if "compat32" in capabilities else ["lib64"]
+    return {
+        "PATH": [f"{TARGET}/bin"],
+        "LD_LIBRARY_PATH": [f"{TARGET}/{name}" for name in directories],
+    }
 
 
 def check_store(store: Path) -> None:
@@ -146,9 +149,9 @@ def _assemble(
     draft = volume.with_name("draft")
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        for folder in (draft, draft / "bin", draft / "lib", draft / "lib64", draft / "share"):
-            folder.mkdir()
-            folder.chmod(0o755)  # Whatever the umask, for any user inside.
+        for directory in (draft, draft / "bin", draft / "lib", draft / "lib64", draft / "share"):
+            directory.mkdir()
+            directory.chmod(0o755)  # Whatever the umask, for any user inside.
         for library in libraries:
             _add_library(draft, library, capabilities)
         for name, program in programs.items():

@@ -19,7 +19,7 @@ _SUPERVISOR = "ac-supervisor"
 _MOST_ANCESTORS = 64
 
 
-def name_if_stranger(pid: int) -> str | None:
+def name_if_external(pid: int) -> str | None:
     """The name is empty for a process that is out of sight, as in another pid namespace."""
     try:
         name = _name(pid)

@@ -1,8 +1,8 @@
 """The NVML helper that stays while GPUs are in use, and reports on each as things happen.
 
-The first line of its input is `[library, {GPU's UUID: [its slices' UUIDs]}, look for strangers]`.
-Each later line is a GPU's UUID, and is answered with `strangers`. Each GPU has its own threads, so
-a call that hangs holds up no other. Each line of the output is a `sentry.Report`.
+The first line of its input is `[library, {GPU's UUID: [its slices' UUIDs]}, find external processes]`.
+Each later line is a GPU's UUID, and is answered with `external`. Each GPU has its own threads, so
+a call that hangs holds up no other. Each line of the output is a `HealthReport`.
 """
 
 import json
@@ -16,7 +16,7 @@ from typing import Any
 
 import pynvml
 
-from asynccontainer.gpu.health.external_processes import name_if_stranger
+from asynccontainer.gpu.health.external_processes import name_if_external
 from asynccontainer.gpu.nvml.helper import find_device, start
 from asynccontainer.linux.attributes import die_with_parent
 
@@ -44,7 +44,7 @@ class _Watcher:
         self._tell()
         while True:
             self.questions.get()
-            self._tell(strangers={member: self._strangers(member) for member in self._members})
+            self._tell(external={member: self._external(member) for member in self._members})
 
     def follow_events(self) -> None:
         while True:
@@ -94,13 +94,13 @@ class _Watcher:
                     return True
         return False
 
-    def _strangers(self, member: str) -> dict[int, str]:
+    def _external(self, member: str) -> dict[int, str]:
         """The name of each by its pid. The questions also show whether the GPU is still there."""
         processes = self._attempt(pynvml.nvmlDeviceGetComputeRunningProcesses, member) or []
         if not self._looks:
             return {}
         processes += self._attempt(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, member) or []
-        names = {each.pid: name_if_stranger(each.pid) for each in processes}
+        names = {each.pid: name_if_external(each.pid) for each in processes}
         return {pid: name for pid, name in names.items() if name is not None}
 
     def _attempt(self, query: Callable[[Any], Any], member: str) -> Any:

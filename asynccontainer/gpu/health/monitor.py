@@ -27,7 +27,7 @@ class HealthReport(msgspec.Struct):
     double_bit: bool = False
     lost: bool = False
     unwatched: str | None = None  # Why it sends no events.
-    strangers: dict[str, dict[int, str]] | None = None  # By UUID of the GPU or slice, then by pid.
+    external: dict[str, dict[int, str]] | None = None  # By UUID of the GPU or slice, then by pid.
 
 
 class HealthMonitor:
@@ -40,13 +40,13 @@ class HealthMonitor:
         find_library: Callable[[], Path],
         gpus: Mapping[str, list[str]],
         *,
-        looks_for_strangers: bool,
+        finds_external: bool,
         on_report: Callable[[HealthReport], None],
         on_late: Callable[[], None],
     ) -> None:
         self.gpus = gpus
         self._find_library = find_library
-        self._looks_for_strangers = looks_for_strangers
+        self._finds_external = finds_external
         self._on_report = on_report
         self._on_late = on_late
         self._now = asyncio.get_running_loop().time
@@ -98,7 +98,9 @@ class HealthMonitor:
             self._failures = 1 if self._now() - began > _STEADY_SECONDS else self._failures + 1
             _log.warning("The NVML helper that watches the GPUs starts again, since %s.", cause)
             if self._failures > 1:  # A broken check must not keep every GPU from use.
-                _log.warning("Until it works, GPUs are granted without a check for strangers.")
+                _log.warning(
+                    "Until it works, GPUs are granted without a check for external processes."
+                )
                 self._settle(list(self.unanswered))
             await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(self._failures, 16), _LONGEST_PAUSE))
 
@@ -108,7 +110,7 @@ class HealthMonitor:
         assert helper.stdout
         try:
             self._input = helper.stdin
-            orders = [str(self._find_library()), self.gpus, self._looks_for_strangers]
+            orders = [str(self._find_library()), self.gpus, self._finds_external]
             self._input.write(msgspec.json.encode(orders) + b"\n")
             # Only what is wanted: a question may be what crashes it, and events must go on.
             for gpu in self.unanswered:
@@ -118,7 +120,7 @@ class HealthMonitor:
             while line:
                 report = msgspec.json.decode(line, type=HealthReport)
                 self._on_report(report)
-                if report.strangers is not None:
+                if report.external is not None:
                     self._settle([report.gpu])
                 line = await helper.stdout.readline()
         finally:

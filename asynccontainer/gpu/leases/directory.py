@@ -1,7 +1,7 @@
-"""The folders that make up a lease directory, opened so that no other user can steer a write.
+"""The directories that make up a lease directory, opened so that no other user can steer a write.
 
-A folder's owner can remove whatever is in it, so an engine writes only in one that is its user's
-or root's. Where anybody may make folders, as in /tmp, each further user keeps one beside the
+A directory's owner can remove whatever is in it, so an engine writes only in one that is its user's
+or root's. Where anybody may make directories, as in /tmp, each further user keeps one beside the
 first: DIR.SUFFIX. Every engine reads them all.
 
 By default, root's and the users' lease directories count as one. Each file then has backups, which
@@ -25,9 +25,9 @@ from asynccontainer.settings.parsed import ROOT_LEASE_DIR, USER_LEASE_DIR
 # The first outlasts a reboot. The second is seen from a service or login with a private /tmp.
 BACKUP_DIRS = (Path("/var/tmp/asynccontainer-leases"), Path("/run/lock/asynccontainer-leases"))
 _DEFAULTS = (ROOT_LEASE_DIR, USER_LEASE_DIR)
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MOST_LINKS = 40
-# Root looks no further in a folder that anybody can fill.
+# Root looks no further in a directory that anybody can fill.
 _MOST_NEIGHBOURS = 20_000
 # An engine needs one, and a user who makes thousands must not slow the others down.
 _MOST_OF_A_USER = 4
@@ -44,13 +44,13 @@ class LeaseDirectory:
 
     @contextmanager
     def open_own(self) -> Iterator[int]:
-        """This engine's folder, made if need be."""
+        """This engine's directory, made if need be."""
         # A /var/tmp of our making would shut other users out.
         create = self._lease_dir not in BACKUP_DIRS
         with _closing(_walk(self._lease_dir.parent, create)) as parent:
-            folder = self._choose(parent)
-        with _closing(folder):
-            yield folder
+            directory = self._choose(parent)
+        with _closing(directory):
+            yield directory
 
     def readable(self, but: Path | None = None) -> Iterator[tuple[Path, int]]:
         """Every directory that this engine must heed and can read. None is made."""
@@ -62,8 +62,8 @@ class LeaseDirectory:
             return _open_trusted(parent, self._lease_dir)
         for path in self._candidates(parent):
             with suppress(Error, NotADirectoryError, PermissionError):
-                folder, self.own = _open_trusted(parent, path), path
-                return folder
+                directory, self.own = _open_trusted(parent, path), path
+                return directory
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
     def _candidates(self, parent: int) -> Iterator[Path]:
@@ -89,20 +89,20 @@ def _members(path: Path, but: Path | None) -> Iterator[tuple[Path, int]]:
             if (member := path.parent / name) == but:
                 continue
             try:
-                folder = _open_folder(parent, member)
+                directory = _open_directory(parent, member)
             except (Error, OSError) as error:
                 if isinstance(error, OSError) and error.errno in OUR_SHORTAGES:
                     raise
                 continue
-            with _closing(folder):
-                counts[owner := os.fstat(folder).st_uid] += 1
+            with _closing(directory):
+                counts[owner := os.fstat(directory).st_uid] += 1
                 if counts[owner] <= _MOST_OF_A_USER or owner in trusted_uids():
-                    yield member, folder
+                    yield member, directory
 
 
 def _names(parent: int, first: str) -> list[str]:
     most = _MOST_NEIGHBOURS if os.geteuid() == 0 else None
-    with _closing(os.open(".", _FOLDER, dir_fd=parent)) as listed, os.scandir(listed) as entries:
+    with _closing(os.open(".", _DIRECTORY, dir_fd=parent)) as listed, os.scandir(listed) as entries:
         names = [entry.name for entry in islice(entries, most)]
     if len(names) == most:  # A lease counts only while its owner has a process.
         names += (f"{first}.{uid}" for uid in _uids_with_processes())
@@ -117,45 +117,45 @@ def _uids_with_processes() -> set[int]:
 
 def _open_trusted(parent: int, path: Path) -> int:
     try:
-        folder = _open_folder(parent, path)
+        directory = _open_directory(parent, path)
     except FileNotFoundError:
-        _make_folder(parent, path.name)
-        folder = _open_folder(parent, path)
-    found = os.fstat(folder)
+        _make_directory(parent, path.name)
+        directory = _open_directory(parent, path)
+    found = os.fstat(directory)
     is_open = found.st_mode & (0o002 if found.st_gid == os.getegid() else 0o022)
     if not _is_trusted(found):
         cause = f"it belongs to uid {found.st_uid}, who could remove them"
     elif is_open and not found.st_mode & stat.S_ISVTX:
         cause = "other users could remove them"
-    elif not os.access(".", os.W_OK, dir_fd=folder):
+    elif not os.access(".", os.W_OK, dir_fd=directory):
         cause = "this user cannot write there"
     else:
-        return folder
-    os.close(folder)
+        return directory
+    os.close(directory)
     raise HostError(
         f"cannot keep GPU leases in {path}: {cause}\n"
         f"To share it, run `sudo install -d -o root -m 1777 {path}`; or give another --lease-dir."
     )
 
 
-def _open_folder(parent: int, path: Path) -> int:
+def _open_directory(parent: int, path: Path) -> int:
     try:
-        return os.open(path.name or ".", _FOLDER, dir_fd=parent)
+        return os.open(path.name or ".", _DIRECTORY, dir_fd=parent)
     except NotADirectoryError:  # Perhaps a link.
         with _closing(_walk(path)) as place:
-            return os.open(".", _FOLDER, dir_fd=place)
+            return os.open(".", _DIRECTORY, dir_fd=place)
 
 
-def _make_folder(parent: int, name: str) -> None:
+def _make_directory(parent: int, name: str) -> None:
     with suppress(FileExistsError):
         os.mkdir(name, 0o755, dir_fd=parent)
-        with _closing(os.open(name, _FOLDER, dir_fd=parent)) as made:
+        with _closing(os.open(name, _DIRECTORY, dir_fd=parent)) as made:
             if os.fstat(made).st_uid == os.geteuid():
                 os.fchmod(made, 0o755)  # Whatever the umask: other users' engines must read it.
 
 
 def _walk(path: Path, create: bool = False) -> int:
-    """Open a folder, following only the links that are this user's or root's."""
+    """Open a directory, following only the links that are this user's or root's."""
     here, rest, links = os.open("/", os.O_PATH), list(path.absolute().parts[1:]), 0
     try:
         while rest:
@@ -175,13 +175,13 @@ def _walk(path: Path, create: bool = False) -> int:
 
 
 def _open_child(parent: int, name: str, create: bool) -> int:
-    """A link counts as no folder."""
+    """A link counts as no directory."""
     try:
-        return os.open(name, os.O_PATH | _FOLDER, dir_fd=parent)
+        return os.open(name, os.O_PATH | _DIRECTORY, dir_fd=parent)
     except FileNotFoundError:
         if not create:
             raise
-    _make_folder(parent, name)
+    _make_directory(parent, name)
     return _open_child(parent, name, create=False)
 
 
@@ -207,9 +207,9 @@ def _is_trusted(found: os.stat_result) -> bool:
     return found.st_uid in trusted_uids()
 
 
-def _is_common(folder: int) -> bool:
+def _is_common(directory: int) -> bool:
     """Whether anybody may add an entry, and only its owner remove it."""
-    return os.fstat(folder).st_mode & 0o1002 == 0o1002
+    return os.fstat(directory).st_mode & 0o1002 == 0o1002
 
 
 @contextmanager

@@ -32,35 +32,35 @@ from asynccontainer.linux.process import Identity, identify
 
 _log = logging.getLogger(__name__)
 
-_TRIES = 8
+_ATTEMPTS = 8
 _FIRST_PAUSE = 0.002
 # How often the directory is read while events cannot be relied on.
 _POLL_SECONDS = 2
 
 
 class Leases:
-    """One engine's leases. `on_change` is called when another may have freed or marked a GPU.
+    """One engine's leases. `on_change` is called when another may have freed or tainted a GPU.
 
     There is no lock, since any user could keep one. An engine writes its leases, then reads the
     others' again and withdraws if they clash. Of two that race, the later to write sees the other.
-    `marks` is kept in step with the directory. With `ignores_users`, root's engine only avoids the
+    `taints` is kept in step with the directory. With `ignores_users`, root's engine only avoids the
     GPUs that users hold, while it has a choice.
     """
 
     def __init__(
         self,
-        folder: Path,
+        directory: Path,
         engine_id: str,
         on_change: Callable[[], None],
-        marks: Taints | None = None,
+        taints: Taints | None = None,
         *,
         ignores_users: bool = False,
     ) -> None:
-        self._folder = folder
-        self._places = LeaseDirectory(folder)
+        self._path = directory
+        self._directories = LeaseDirectory(directory)
         self._engine_id = engine_id
         self._on_change = on_change
-        self._marks = marks or Taints({})
+        self._taints = taints or Taints({})
         self._ignores_users = ignores_users and os.geteuid() == 0
         self._process = identify(os.getpid())
         self._reader = LeaseReader(self._on_event)
@@ -105,7 +105,7 @@ class Leases:
     def unwatchable(self) -> dict[str, Path]:
         """By UUID, the records that are damaged, from a later release or another pid namespace."""
         blind = (lease for lease, _ in self._theirs if lease.is_unwatchable)
-        return {lease.key.uuid: lease.folder / lease.key.name for lease in blind}
+        return {lease.key.uuid: lease.directory / lease.key.name for lease in blind}
 
     def watch(self) -> None:
         """From now on, follow the other engines' leases."""
@@ -113,15 +113,15 @@ class Leases:
             self.refresh()
 
     def refresh(self) -> None:
-        with self._opened() as folder:
-            self._read(folder)
+        with self._opened() as directory:
+            self._read(directory)
 
-    def publish_marks(self) -> None:
-        """Tell the other engines of this one's marks. A failure is tried again by itself."""
+    def publish_taints(self) -> None:
+        """Tell the other engines of this one's taints. A failure is tried again by itself."""
         self._poll_soon()
-        with self._opened() as folder:
-            self._read(folder)
-            self._restore(folder)
+        with self._opened() as directory:
+            self._read(directory)
+            self._restore(directory)
 
     async def claim(
         self,
@@ -130,7 +130,7 @@ class Leases:
         holding: Holding | None = None,
     ) -> Sequence[str]:
         """Lease the UUIDs that `choose` picks, given those without room. By default, whole."""
-        for turn in range(_TRIES):
+        for turn in range(_ATTEMPTS):
             if (uuids := self._try_to_claim(holding or Holding(container), choose)) is not None:
                 return uuids
             # Both may have withdrawn, and must not meet again.
@@ -142,8 +142,8 @@ class Leases:
         self, holding: Holding, choose: Callable[[Set[str]], Sequence[str]]
     ) -> Sequence[str] | None:
         container = holding.container
-        with self._opened() as folder:
-            self._read(folder)
+        with self._opened() as directory:
+            self._read(directory)
             full = self.full(holding.portion)
             avoided = {lease.key.uuid for lease, _ in self._theirs if not self._binds(lease)}
             uuids = (avoided and choose(full | avoided)) or choose(full)
@@ -151,13 +151,13 @@ class Leases:
                 return []
             self._our_holdings[container] = holding
             try:
-                self._write(folder, container, uuids, LeaseRecord.whole(self._process, None))
-                self._read(folder)
+                self._write(directory, container, uuids, LeaseRecord.whole(self._process, None))
+                self._read(directory)
             except (Error, OSError):
-                self._remove(folder, container)
+                self._remove(directory, container)
                 raise
             if self._clashes(container, uuids, self._binds):
-                self._remove(folder, container)
+                self._remove(directory, container)
                 return None
             # Not sooner: a restarted engine may write the same name again, and must then see ours.
             self._discard([each for each in self._reader.dead if each[1].uuid in uuids])
@@ -166,9 +166,9 @@ class Leases:
     def tie(self, container: str, uuids: Sequence[str], pid: int, shim: int | None = None) -> None:
         """Make the lease last as long as the container's pid 1, even if this engine dies."""
         record = LeaseRecord.whole(self._process, identify(pid), _identify_if_alive(shim))
-        with self._opened() as folder:
-            self._write(folder, container, uuids, record)
-            self._read(folder)
+        with self._opened() as directory:
+            self._write(directory, container, uuids, record)
+            self._read(directory)
 
     def confirm(self, container: str, uuids: Sequence[str]) -> None:
         """After `tie`, raise HostError if another container has started on one of these GPUs.
@@ -182,15 +182,15 @@ class Leases:
         """The leases of this engine's last run, each with its record if that can be read."""
         found: dict[LeaseKey, LeaseRecord | None] = {}
         try:
-            for _path, folder in self._places.readable():
-                if os.fstat(folder).st_uid not in trusted_uids():
+            for _path, directory in self._directories.readable():
+                if os.fstat(directory).st_uid not in trusted_uids():
                     continue
-                records.remove_drafts(folder, self._engine_id)
-                for key in filter(None, map(LeaseKey.parse, records.list_names(folder))):
+                records.remove_drafts(directory, self._engine_id)
+                for key in filter(None, map(LeaseKey.parse, records.list_names(directory))):
                     if key.engine == self._engine_id:
-                        found[key] = found.get(key) or read_own(folder, key.name, LeaseRecord)
+                        found[key] = found.get(key) or read_own(directory, key.name, LeaseRecord)
         except OSError as error:  # The containers must be recovered all the same.
-            _log.warning("Cannot read the GPU leases in %s: %s", self._folder, error)
+            _log.warning("Cannot read the GPU leases in %s: %s", self._path, error)
         return found
 
     def adopt(
@@ -209,39 +209,41 @@ class Leases:
                 )
             self._ours |= {LeaseKey(uuid, self._engine_id, container): record for uuid in uuids}
         self._count()
-        if not (self._ours or self._marks.of_user or list(left_behind)):
+        if not (self._ours or self._taints.of_user or list(left_behind)):
             return
         try:
             self.refresh()
         except Error as error:  # The containers must be recovered all the same.
             self._warn_and_retry(error)
-        blind = [(each.folder, each.key) for each, _ in self._theirs if each.is_unwatchable]
+        blind = [(each.directory, each.key) for each, _ in self._theirs if each.is_unwatchable]
         stale = (*self._reader.dead, *blind)
         self._discard([each for each in stale if each[1].engine == self._engine_id])
 
     def release(self, container: str) -> None:
         if keys := [key for key in self._ours if key.container == container]:
-            with self._opened() as folder:
-                self._remove(folder, container)
+            with self._opened() as directory:
+                self._remove(directory, container)
                 # Our own change is no news, unless somebody else has made one too.
                 others = self._reader.take_changes() - {key.name for key in keys}
-                if others or any(records.read_file(folder, key.name, LeaseRecord) for key in keys):
+                if others or any(
+                    records.read_file(directory, key.name, LeaseRecord) for key in keys
+                ):
                     self._on_event()
 
     def close(self) -> None:
         """This process may live on, so leave each lease to its container's pid 1 alone."""
 
-        def hand_over(folder: int) -> None:
+        def hand_over(directory: int) -> None:
             for key, record in self._ours.items():
                 if record and record.init:
                     alone = msgspec.structs.replace(record, engine=None)
-                    write_file(folder, key.name, alone, self._engine_id)
+                    write_file(directory, key.name, alone, self._engine_id)
                 elif record:
-                    remove_file(folder, key.name)
+                    remove_file(directory, key.name)
 
         if self._ours:
-            with suppress(Error), self._opened() as folder:
-                hand_over(folder)
+            with suppress(Error), self._opened() as directory:
+                hand_over(directory)
             self._in_backups(hand_over)
         self._ours.clear()
         if self._poll:
@@ -265,16 +267,18 @@ class Leases:
     def _count(self) -> None:
         self.loads = add_up(self._holdings(self._binds))
 
-    def _write(self, folder: int, container: str, uuids: Sequence[str], whole: LeaseRecord) -> None:
+    def _write(
+        self, directory: int, container: str, uuids: Sequence[str], whole: LeaseRecord
+    ) -> None:
         """The reading that follows brings the backup up to date."""
         record = whole.of(self._our_holdings[container])
         for uuid in uuids:
             key = LeaseKey(uuid, self._engine_id, container)
-            write_file(folder, key.name, record, self._engine_id)
+            write_file(directory, key.name, record, self._engine_id)
             self._ours[key] = record
             self._count()
 
-    def _remove(self, folder: int, container: str) -> None:
+    def _remove(self, directory: int, container: str) -> None:
         keys = [key for key in self._ours if key.container == container]
 
         def remove(place: int) -> None:
@@ -283,7 +287,7 @@ class Leases:
                     remove_file(place, key.name)
 
         self._in_backups(remove)
-        remove(folder)
+        remove(directory)
         for key in keys:
             del self._ours[key]
         self._our_holdings.pop(container, None)
@@ -291,59 +295,59 @@ class Leases:
 
     def _discard(self, stale: Sequence[tuple[Path, LeaseKey]]) -> None:
         """Remove those of these leases that lie in this engine's own directories."""
-        for places in (self._places, *self._places.backups) if stale else ():
-            with suppress(Error, OSError), places.open_own() as folder:
-                for key in (key for path, key in stale if path == places.own):
+        for each in (self._directories, *self._directories.backups) if stale else ():
+            with suppress(Error, OSError), each.open_own() as directory:
+                for key in (key for path, key in stale if path == each.own):
                     with suppress(OSError):  # Another user's, or not even a file.
-                        remove_file(folder, key.name)
+                        remove_file(directory, key.name)
 
     def _in_backups(self, act: Callable[[int], None]) -> None:
         """A failure is no error, since any user can fill a backup's file system."""
-        for backup in self._places.backups:
-            with suppress(Error, OSError), backup.open_own() as folder:
-                act(folder)
+        for backup in self._directories.backups:
+            with suppress(Error, OSError), backup.open_own() as directory:
+                act(directory)
 
-    def _read(self, folder: int) -> None:
-        """Learn the others' leases and marks, and write ours again where they are not whole."""
-        reader, own = self._reader, self._places.own
+    def _read(self, directory: int) -> None:
+        """Learn the others' leases and taints, and write ours again where they are not whole."""
+        reader, own = self._reader, self._directories.own
         if self._ours:  # Before the reading, so that a rival sees it even if the lease is cleaned.
             self._in_backups(self._restore_leases)
-        reader.read(chain([(own, folder)], self._places.readable(but=own)), self._ours)
+        reader.read(chain([(own, directory)], self._directories.readable(but=own)), self._ours)
         before = {(lease.key, lease.is_unwatchable, held) for lease, held in self._theirs}
         self._theirs = [(lease, lease.holding) for lease in reader.leases.values()]
         self._count()
         now = {(lease.key, lease.is_unwatchable, held) for lease, held in self._theirs}
         news = [
-            self._marks.learn(key, mark, is_users=owner == os.geteuid())
-            for key, mark, owner in reader.marks
+            self._taints.learn(key, taint, is_users=owner == os.geteuid())
+            for key, taint, owner in reader.taints
         ]
         if any(news) or not before <= now:
             self._on_change()
-        # A mark that was cleaned away ends in a new directory, which is not watched yet.
-        seen = {key for key, _, owner in reader.marks if owner != os.geteuid()}
-        if reader.is_deaf or not self._marks.roots_keys <= seen:
+        # A taint that was cleaned away ends in a new directory, which is not watched yet.
+        seen = {key for key, _, owner in reader.taints if owner != os.geteuid()}
+        if reader.is_deaf or not self._taints.roots_keys <= seen:
             self._poll_soon()
-        if self._marks.of_user:
-            self._in_backups(self._restore_marks)
+        if self._taints.of_user:
+            self._in_backups(self._restore_taints)
         try:
-            self._restore(folder)
+            self._restore(directory)
         except OSError as error:
             self._warn_and_retry(self._failure(error))
 
-    def _restore(self, folder: int) -> None:
-        self._restore_leases(folder)
-        self._restore_marks(folder)
+    def _restore(self, directory: int) -> None:
+        self._restore_leases(directory)
+        self._restore_taints(directory)
 
-    def _restore_leases(self, folder: int) -> None:
+    def _restore_leases(self, directory: int) -> None:
         for key, record in self._ours.items():
-            if record and read_own(folder, key.name, LeaseRecord) != record:
-                write_file(folder, key.name, record, self._engine_id)
+            if record and read_own(directory, key.name, LeaseRecord) != record:
+                write_file(directory, key.name, record, self._engine_id)
 
-    def _restore_marks(self, folder: int) -> None:
-        for key, mark in self._marks.of_user.items():
-            found = read_own(folder, key.name, Taint)
-            if found is None or found.stamp < mark.stamp:
-                write_file(folder, key.name, mark, self._engine_id)
+    def _restore_taints(self, directory: int) -> None:
+        for key, taint in self._taints.of_user.items():
+            found = read_own(directory, key.name, Taint)
+            if found is None or found.stamp < taint.stamp:
+                write_file(directory, key.name, taint, self._engine_id)
 
     def _on_event(self) -> None:
         try:
@@ -368,15 +372,15 @@ class Leases:
     @contextmanager
     def _opened(self) -> Iterator[int]:
         try:
-            with self._places.open_own() as folder:
-                yield folder
+            with self._directories.open_own() as directory:
+                yield directory
         except OSError as error:
             raise self._failure(error) from None
 
     def _failure(self, error: OSError) -> HostError:
         place = f" ({error.filename})" if error.filename else ""
         return HostError(
-            f"cannot keep GPU leases in {self._folder}: {error.strerror}{place}\n"
+            f"cannot keep GPU leases in {self._path}: {error.strerror}{place}\n"
             "Fix that, or give every engine on this host another --lease-dir."
         )
 

@@ -35,7 +35,7 @@ class Lease(NamedTuple):
 
     key: LeaseKey
     owner: int
-    folder: Path
+    directory: Path
     record: LeaseRecord | None
     # Whether its container has a live process.
     has_started: bool = False
@@ -67,7 +67,7 @@ class LeaseReader:
         # The leases whose holders have gone.
         self.dead: list[tuple[Path, LeaseKey]] = []
         # This user's and root's, each with its owner.
-        self.marks: list[tuple[TaintKey, Taint, int]] = []
+        self.taints: list[tuple[TaintKey, Taint, int]] = []
         # Whether a change may come with no event.
         self.is_deaf = False
         self._pidfds: dict[Identity, int] = {}
@@ -77,13 +77,13 @@ class LeaseReader:
     def is_watching(self) -> bool:
         return self._watcher is not None
 
-    def read(self, folders: Iterable[tuple[Path, int]], ours: Container[LeaseKey]) -> None:
-        """The first of `folders` is the engine's own. Its leases, `ours`, are left out."""
+    def read(self, directories: Iterable[tuple[Path, int]], ours: Container[LeaseKey]) -> None:
+        """The first of `directories` is the engine's own. Its leases, `ours`, are left out."""
         self.take_changes()  # This reading covers them.
         self.is_deaf = False
         trusted = trusted_uids()
         leases: dict[tuple[int, LeaseKey], Lease] = {}
-        dead, marks = [], []
+        dead, taints = [], []
         counts: Counter[int] = Counter()
         listed: Counter[int] = Counter()
 
@@ -97,28 +97,30 @@ class LeaseReader:
         def has_room(owner: int) -> bool:
             return owner in trusted or counts[owner] < _MOST_OF_A_USER
 
-        for place, (path, folder) in enumerate(folders):
-            keeper = os.fstat(folder).st_uid
-            names = self._watch_and_list(folder)
+        for place, (path, directory) in enumerate(directories):
+            directory_uid = os.fstat(directory).st_uid
+            names = self._watch_and_list(directory)
             if place == 0 and len(names) > records.MOST_ENTRIES:
                 raise HostError(
                     f"cannot read the GPU leases in {path}: it has over {records.MOST_ENTRIES} "
                     "files\nRemove those that are no leases, or give another --lease-dir."
                 )
-            if keeper not in trusted:
-                names = names[: _MOST_OF_A_USER - listed[keeper]]
-                listed[keeper] += len(names)
+            if directory_uid not in trusted:
+                names = names[: _MOST_OF_A_USER - listed[directory_uid]]
+                listed[directory_uid] += len(names)
             for name in names:
-                if (key := LeaseKey.parse(name)) and (keeper not in trusted or key not in ours):
-                    lease, is_dead = self._read_lease(path, folder, key, trusted, has_room)
+                if (key := LeaseKey.parse(name)) and (
+                    directory_uid not in trusted or key not in ours
+                ):
+                    lease, is_dead = self._read_lease(path, directory, key, trusted, has_room)
                     if lease:
                         add(lease)
                     elif is_dead:
                         dead.append((path, key))
-                elif keeper in trusted and (about := TaintKey.parse(name)):
-                    mark, owner = read_file(folder, name, Taint) or (None, -1)
-                    if mark and owner in trusted:
-                        marks.append((about, mark, owner))
+                elif directory_uid in trusted and (about := TaintKey.parse(name)):
+                    taint, owner = read_file(directory, name, Taint) or (None, -1)
+                    if taint and owner in trusted:
+                        taints.append((about, taint, owner))
         # An engine releases only what has ended, so a lease that went sooner was cleaned away.
         for known, lost in self.leases.items():
             is_lost = known not in leases and lost.key not in ours and has_room(lost.owner)
@@ -126,7 +128,7 @@ class LeaseReader:
                 lease = self._if_live(lost, lost.record, lost.owner in trusted)
                 if lease and lease.has_started:
                     add(lease)
-        self.leases, self.dead, self.marks = leases, dead, marks
+        self.leases, self.dead, self.taints = leases, dead, taints
         kept = (each.record for each in leases.values() if each.record)
         self._keep_pidfds({process for record in kept for process in record.processes})
 
@@ -144,19 +146,19 @@ class LeaseReader:
     def _read_lease(
         self,
         path: Path,
-        folder: int,
+        directory: int,
         key: LeaseKey,
         trusted: Set[int],
         has_room: Callable[[int], bool],
     ) -> tuple[Lease | None, bool]:
         """The lease if it counts, and else whether it is known to be dead."""
-        keeper, earlier = os.fstat(folder).st_uid, None
+        directory_uid, earlier = os.fstat(directory).st_uid, None
         # Its engine may have added a pid 1 and died since we read it, so read it again.
         for _ in range(_REREADS):
-            if (found := read_file(folder, key.name, LeaseRecord)) is None:
+            if (found := read_file(directory, key.name, LeaseRecord)) is None:
                 break
             # A user can put anybody's file into a directory of their own.
-            record, owner = found[0], found[1] if keeper in trusted else keeper
+            record, owner = found[0], found[1] if directory_uid in trusted else directory_uid
             lease = Lease(key, owner, path, record)
             if record is None or record.is_out_of_sight or not has_room(owner):
                 return lease if owner in trusted else None, False
@@ -190,15 +192,15 @@ class LeaseReader:
         for process in self._pidfds.keys() - processes:
             _stop_reading(self._pidfds.pop(process))
 
-    def _watch_and_list(self, folder: int) -> list[str]:
+    def _watch_and_list(self, directory: int) -> list[str]:
         if self._watcher is None:
             self._watcher = inotify.open_watcher()
             asyncio.get_running_loop().add_reader(self._watcher, self._on_files)
         try:
-            inotify.watch_directory(self._watcher, f"/proc/self/fd/{folder}")
+            inotify.watch_directory(self._watcher, f"/proc/self/fd/{directory}")
         except OSError:  # Its owner has just closed it, or this user's watches have run out.
             self.is_deaf = True
-        return records.list_names(folder)
+        return records.list_names(directory)
 
     def _on_files(self) -> None:
         if self.take_changes():

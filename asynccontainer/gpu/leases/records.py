@@ -25,7 +25,7 @@ from asynccontainer.linux.descriptors import pidfd_open
 from asynccontainer.linux.process import Identity, boot_id, has_ended, identify
 
 _NAME = re.compile(r"([\w-]+)\.([\w-]+)\.([\w-]+)\.json", re.ASCII)
-_MARK_NAME = re.compile(r"([\w-]+)\.(drain|fault)\.[0-9]+\.mark", re.ASCII)
+_TAINT_NAME = re.compile(r"([\w-]+)\.(drain|fault)\.[0-9]+\.mark", re.ASCII)
 _SHARE = re.compile(r"[1-9][0-9]{0,23}/[1-9][0-9]{0,23}")
 _MAX_SIZE = 1 << 12
 MOST_ENTRIES = 4096
@@ -53,14 +53,14 @@ class LeaseKey(NamedTuple):
 
 
 class TaintKey(NamedTuple):
-    """What a mark is about. `kind` is "drain" or "fault"."""
+    """What a taint is about. `kind` is "drain" or "fault"."""
 
     uuid: str
     kind: str
 
     @classmethod
     def parse(cls, name: str) -> "TaintKey | None":
-        match = _MARK_NAME.fullmatch(name)
+        match = _TAINT_NAME.fullmatch(name)
         return cls(*match.groups()) if match else None
 
     @property
@@ -69,9 +69,9 @@ class TaintKey(NamedTuple):
 
 
 class Taint(msgspec.Struct, frozen=True):
-    """A drain or a fault. Of one user's marks for a key, the one with the highest `stamp` holds.
+    """A drain or a fault. Of one user's taints for a key, the one with the highest `stamp` holds.
 
-    A resumed GPU keeps a mark with no `cause`, since a missing file may have been cleaned away.
+    A resumed GPU keeps a taint with no `cause`, since a missing file may have been cleaned away.
     """
 
     cause: str | None
@@ -133,9 +133,9 @@ class LeaseRecord(msgspec.Struct, frozen=True, kw_only=True):
         return self.boot == boot_id() and self.pid_namespace != _pid_namespace()
 
 
-def list_names(folder: int) -> list[str]:
+def list_names(directory: int) -> list[str]:
     """The directory's entries. It stops at one more than `MOST_ENTRIES`."""
-    with os.scandir(folder) as entries:
+    with os.scandir(directory) as entries:
         return [entry.name for entry in islice(entries, MOST_ENTRIES + 1)]
 
 
@@ -178,17 +178,19 @@ def _uid_and_parent(pid: int) -> tuple[int, int]:
     return int(fields[b"Uid"].split()[0]), int(fields[b"PPid"])
 
 
-def read_file(folder: int, name: str, kind: type[_Content]) -> tuple[_Content | None, int] | None:
+def read_file(
+    directory: int, name: str, kind: type[_Content]
+) -> tuple[_Content | None, int] | None:
     """Its content, which is None if it is damaged, and its owner's uid.
 
     None if there is no such file: a link or a FIFO is none, nor is what a power cut left.
     """
     try:
-        found = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        found = os.stat(name, dir_fd=directory, follow_symlinks=False)
         if not stat.S_ISREG(found.st_mode):
             return None
         try:
-            file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
             try:
                 content = msgspec.json.decode(os.read(file, _MAX_SIZE), type=kind)
                 return content, os.fstat(file).st_uid
@@ -197,44 +199,44 @@ def read_file(folder: int, name: str, kind: type[_Content]) -> tuple[_Content | 
         except (OSError, msgspec.DecodeError, RecursionError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno in OUR_SHORTAGES:
                 raise
-        os.stat(name, dir_fd=folder, follow_symlinks=False)  # It may just have been released.
+        os.stat(name, dir_fd=directory, follow_symlinks=False)  # It may just have been released.
     except (FileNotFoundError, PermissionError):
         return None
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return (None, found.st_uid) if found.st_mtime >= booted else None
 
 
-def read_own(folder: int, name: str, kind: type[_Content]) -> _Content | None:
+def read_own(directory: int, name: str, kind: type[_Content]) -> _Content | None:
     """The content of a file of this user's, if it is whole."""
-    content, uid = read_file(folder, name, kind) or (None, None)
+    content, uid = read_file(directory, name, kind) or (None, None)
     return content if uid == os.geteuid() else None
 
 
-def write_file(folder: int, name: str, content: LeaseRecord | Taint, engine: str) -> None:
+def write_file(directory: int, name: str, content: LeaseRecord | Taint, engine: str) -> None:
     draft = f".{engine}.{secrets.token_hex(8)}"  # Nobody can have taken this name.
     try:
-        created = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder, mode=0o644)
+        created = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=directory, mode=0o644)
         with open(created, "wb") as file:
             os.fchmod(created, _MODE)
             file.write(msgspec.json.encode(content))
-        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
     except OSError:
-        remove_file(folder, draft)
+        remove_file(directory, draft)
         raise
 
 
-def remove_drafts(folder: int, engine: str) -> None:
+def remove_drafts(directory: int, engine: str) -> None:
     """Those that the engine's last run was killed over."""
-    with os.scandir(folder) as entries:
+    with os.scandir(directory) as entries:
         for entry in islice(entries, MOST_ENTRIES):
             if entry.name.startswith(f".{engine}."):
                 with suppress(OSError):
-                    os.unlink(entry.name, dir_fd=folder)
+                    os.unlink(entry.name, dir_fd=directory)
 
 
-def remove_file(folder: int, name: str) -> None:
+def remove_file(directory: int, name: str) -> None:
     with suppress(FileNotFoundError):
-        os.unlink(name, dir_fd=folder)
+        os.unlink(name, dir_fd=directory)
 
 
 @cache

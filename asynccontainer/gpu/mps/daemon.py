@@ -56,8 +56,8 @@ class MpsDaemon:
             "PATH": f"{server.parent}:/usr/bin:/bin",
             "LD_LIBRARY_PATH": str(driver.nvml.parent),
         }
-        folder = f"{home.path()}/{secrets.token_hex(8)}"
-        return cls({"folder": folder, "program": str(control), "env": env, "runs": []})
+        directory = f"{home.path()}/{secrets.token_hex(8)}"
+        return cls({"folder": directory, "program": str(control), "env": env, "runs": []})
 
     @property
     def shared(self) -> str:
@@ -80,7 +80,7 @@ class MpsDaemon:
         """Whether that process is the daemon or one of its servers."""
         with suppress(OSError):
             session = int(process.stat_fields(pid)[3])
-            # The number alone may have gone to a stranger since.
+            # The number alone may have gone to another process since.
             return any(session == run.pid for run in self._runs) and os.path.samefile(
                 f"/proc/{pid}/root{SHM}", self.shared
             )
@@ -93,7 +93,7 @@ class MpsDaemon:
                 waits, go = os.pipe()
                 stack.callback(os.close, waits)
                 stack.callback(os.close, go)
-                output = stack.enter_context(open(self._make_folder(), "ab"))  # noqa: ASYNC230
+                output = stack.enter_context(open(self._make_directory(), "ab"))  # noqa: ASYNC230
                 output.truncate(0)
                 files = enumerate([waits, output.fileno(), output.fileno()])
                 pid = os.posix_spawn(  # noqa: ASYNC221
@@ -140,7 +140,7 @@ class MpsDaemon:
                         await _until_ended(each)
         for run in self._runs:
             await _until_ended(run)
-        if self._owns_folder():
+        if self._owns_directory():
             await anyio.to_thread.run_sync(remove_any_tree, Path(self.record["folder"]))
 
     @property
@@ -153,25 +153,25 @@ class MpsDaemon:
     def _command(self, *arguments: str) -> list[str]:
         return python_command("gpu.mps.entry:main", self.shared, self.record["program"], *arguments)
 
-    def _owns_folder(self) -> bool:
+    def _owns_directory(self) -> bool:
         """After a reboot, anybody may have made one of that name."""
         try:
             return home.make() and os.lstat(self.record["folder"]).st_uid == os.geteuid()
         except FileNotFoundError:
             return False
 
-    def _make_folder(self) -> str:
+    def _make_directory(self) -> str:
         """Gives the path for the daemon's output."""
         if not home.make():
             raise HostError(
-                f"cannot start the MPS daemon: {home.path()} is not a private folder of "
+                f"cannot start the MPS daemon: {home.path()} is not a private directory of "
                 "this user\nRemove it, or leave out resources.gpus.mps."
             )
         if not self._runs:
             os.mkdir(self.record["folder"], 0o700)
             os.mkdir(self.shared)
             os.chmod(self.shared, 0o1777)
-        elif not self._owns_folder():
+        elif not self._owns_directory():
             raise HostError(
                 f"cannot start the MPS daemon: {self.record['folder']} has been removed"
             )

@@ -1,4 +1,4 @@
-"""The one folder in the host's /dev/shm that holds the folders of a user's MPS daemons.
+"""The one directory in the host's /dev/shm that holds the directories of a user's MPS daemons.
 
 It is never removed: containers with the host's /dev/shm have a mask over it, which hides later
 daemons too and would go with it.

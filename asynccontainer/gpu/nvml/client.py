@@ -18,7 +18,7 @@ from asynccontainer.runtime.interpreter import python_command
 CALL_DEADLINE = 20.0
 DRIVER_NOT_LOADED = 9
 _LONGEST_ANSWER = 16 << 20
-_TRIES = 3
+_ATTEMPTS = 3
 
 
 class NvmlError(HostError):
@@ -79,7 +79,7 @@ class Nvml:
     async def _despite_kills(
         self, closes: int, ask: Callable[[], Awaitable[dict[str, Any]]]
     ) -> dict[str, Any]:
-        for _ in range(_TRIES - 1):
+        for _ in range(_ATTEMPTS - 1):
             with suppress(_CrashError):
                 return await ask()
             self._check_open(closes)

@@ -55,7 +55,7 @@ class _Facts(dict[str, Any]):
 
 
 def describe(index: int) -> dict[str, Any]:
-    """The fields of a Card, and its `slices` if it is in MIG mode."""
+    """The fields of a Device, and its `slices` if it is in MIG mode."""
     facts = _identify(pynvml.nvmlDeviceGetHandleByIndex(index))
     facts.ask("minor", pynvml.nvmlDeviceGetMinorNumber, needed=True)
     facts.ask("bus_id", lambda gpu: _bus_id(pynvml.nvmlDeviceGetPciInfo(gpu)))

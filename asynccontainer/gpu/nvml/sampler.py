@@ -43,8 +43,8 @@ async def sample(nvml: Nvml, uuids: Iterable[str]) -> dict[str, Sample]:
 
 # A report on many containers shares one round.
 _FRESH_SECONDS = 0.5
-_CARD_SECONDS = 1
-# A helper that hangs in the driver may never end, so such a card is not asked again at once.
+_DEVICE_SECONDS = 1
+# A helper that hangs in the driver may never end, so such a device is not asked again at once.
 _SHUN_SECONDS = 60
 
 
@@ -81,7 +81,7 @@ class Sampler:
                 for device in devices:
                     if device.problem or self._shunned_until.get(device.uuid, 0) > time.monotonic():
                         continue
-                    if not is_started:  # It may take seconds, which are no card's fault.
+                    if not is_started:  # It may take seconds, which are no device's fault.
                         await nvml.start()
                     is_started = await self._ask(nvml, device)
         finally:
@@ -90,7 +90,7 @@ class Sampler:
 
     async def _ask(self, nvml: Nvml, device: Device) -> bool:
         """Whether the helper is still there."""
-        with anyio.move_on_after(_CARD_SECONDS), suppress(NvmlError):
+        with anyio.move_on_after(_DEVICE_SECONDS), suppress(NvmlError):
             self._readings |= await sample(nvml, [device.uuid])
             return True
         self._shunned_until[device.uuid] = time.monotonic() + _SHUN_SECONDS

@@ -27,7 +27,7 @@ def scope_of(settings: Settings) -> str:
 class Acceptance:
     """The pool that accepted a request. `count` is how many GPUs the request came to there.
 
-    Within the same scope a request follows the hardware, since UUIDs change when a card is
+    Within the same scope a request follows the hardware, since UUIDs change when a device is
     replaced, or a virtual machine moves. Within another, it gets only `uuids`.
     """
 

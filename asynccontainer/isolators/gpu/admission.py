@@ -53,22 +53,22 @@ async def reserve(
     holding: Holding,
     spoken_for: Set[str],
     unavailable: Mapping[str, str],
-    marked: Callable[[], Set[str]] = frozenset,
+    tainted: Callable[[], Set[str]] = frozenset,
 ) -> Sequence[str] | Waiting:
-    """The UUIDs that are now leased. `unavailable` has, by UUID, why a card must be left out.
+    """The UUIDs that are now leased. `unavailable` has, by UUID, why a device must be left out.
 
-    `marked` gives those that are drained or faulty by now, since a claim may learn of more.
+    `tainted` gives those that are drained or faulty by now, since a claim may learn of more.
     """
 
     def choose(full: Set[str]) -> list[str]:
-        devices = demand.choose({*full, *unavailable, *marked()}, spoken_for, leases.loads)
+        devices = demand.choose({*full, *unavailable, *tainted()}, spoken_for, leases.loads)
         return [device.uuid for device in devices or ()]
 
     # Most of a long queue is turned away here, with no system call.
     can_be_met = demand.can_be_met({*leases.full(holding.portion), *unavailable}, spoken_for)
     if can_be_met and (uuids := await leases.claim(holding.container, choose, holding)):
         return uuids
-    unavailable = dict.fromkeys(marked(), "is drained or faulty") | dict(unavailable)
+    unavailable = dict.fromkeys(tainted(), "is drained or faulty") | dict(unavailable)
     return _waiting(leases, demand, holding.portion, unavailable)
 
 

@@ -36,16 +36,16 @@ class Health:
     """`held` gives the UUIDs that this engine's containers hold."""
 
     def __init__(
-        self, host: Host, marks: Taints, leases: Leases, held: Callable[[], Set[str]]
+        self, host: Host, taints: Taints, leases: Leases, held: Callable[[], Set[str]]
     ) -> None:
         self._host = host
         self._held = held
-        self._marks = marks
+        self._taints = taints
         self._leases = leases
         self._cards: dict[str, Device] = {}
         self._found: Discovery | None = None
-        self._sentry: HealthMonitor | None = None
-        self._strangers: dict[str, dict[int, str]] = {}
+        self._monitor: HealthMonitor | None = None
+        self._external: dict[str, dict[int, str]] = {}
         self._pidfds: dict[int, int] = {}
         self._faulted = asyncio.Event()
         self._linger: asyncio.TimerHandle | None = None
@@ -54,45 +54,47 @@ class Health:
 
     async def get_ready(self, found: Discovery) -> None:
         """Outside the queue, so that admission costs a round trip and not a process."""
-        if sentry := self._stand_guard(found):
-            await sentry.wait(sentry.gpus, _START_SECONDS)
+        if monitor := self._ensure_monitor(found):
+            await monitor.wait(monitor.gpus, _START_SECONDS)
 
     async def left_out(
         self, found: Discovery, demand: GpuDemand, full: Set[str], spoken_for: Set[str]
     ) -> dict[str, str]:
         """By UUID, why a candidate cannot be granted now, in words that follow "GPU 2"."""
         devices = demand.candidates
-        reasons = {device.uuid: f"is {mark}" for device in devices if (mark := self._mark(device))}
+        reasons = {
+            device.uuid: f"is {taint}" for device in devices if (taint := self._taint(device))
+        }
         # Most of a long queue cannot be met anyway, and costs no question.
         is_near = demand.can_be_met({*full, *reasons}, spoken_for)
-        if is_near and (sentry := self._stand_guard(found)):
+        if is_near and (monitor := self._ensure_monitor(found)):
             gpus = {whole(device) for device in devices if device.uuid not in reasons}
-            await sentry.ask(gpus & sentry.gpus.keys(), _ANSWER_SECONDS)
+            await monitor.ask(gpus & monitor.gpus.keys(), _ANSWER_SECONDS)
             for device in devices:
-                if mark := self._mark(device):
-                    reasons[device.uuid] = f"is {mark}"
-                elif strangers := self._strangers.get(device.uuid):
-                    reasons[device.uuid] = f"is in use outside any container, by {_list(strangers)}"
+                if taint := self._taint(device):
+                    reasons[device.uuid] = f"is {taint}"
+                elif external := self._external.get(device.uuid):
+                    reasons[device.uuid] = f"is in use outside any container, by {_list(external)}"
                     self._ask_again_soon()
-                elif whole(device) in sentry.unanswered:
+                elif whole(device) in monitor.unanswered:
                     reasons[device.uuid] = "has yet to answer NVML"
         return reasons
 
-    def marked(self, devices: Sequence[Device]) -> set[str]:
+    def tainted(self, devices: Sequence[Device]) -> set[str]:
         """The UUIDs of those that are faulty or drained."""
-        return {device.uuid for device in devices if self._mark(device)}
+        return {device.uuid for device in devices if self._taint(device)}
 
     def annotate(self, gpu: Gpu) -> Gpu:
-        """The pool's member, with its marks."""
+        """The pool's member, with its taints."""
         uuids = [gpu.uuid or "", *([gpu.mig.parent] if gpu.mig else [])]
-        gpu = replace(gpu, drained=self._marks.is_drained(*uuids))
-        fault = self._marks.fault(*uuids)
+        gpu = replace(gpu, drained=self._taints.is_drained(*uuids))
+        fault = self._taints.fault(*uuids)
         return replace(gpu, healthy=False, message=fault) if fault else gpu
 
     def verdict(self, uuids: Sequence[str]) -> Verdict | None:
         for uuid in uuids:
             device = self._cards.get(uuid)
-            if fault := self._marks.witnessed_fault(uuid, whole(device) if device else uuid):
+            if fault := self._taints.witnessed_fault(uuid, whole(device) if device else uuid):
                 name = f"GPU {device.label}" if device else uuid
                 return Verdict(reason=Reason.GPU_FAULT, message=f"{name} is faulty ({fault})")
         return None
@@ -100,7 +102,7 @@ class Health:
     def check_sound(self, uuids: Sequence[str]) -> None:
         """Raise HostError if one of these has become faulty since it was granted."""
         for device in filter(None, map(self._cards.get, uuids)):
-            if fault := self._marks.fault(device.uuid, whole(device)):
+            if fault := self._taints.fault(device.uuid, whole(device)):
                 raise HostError(f"GPU {device.label} became faulty before the start ({fault})")
 
     async def watch(
@@ -109,7 +111,7 @@ class Health:
         # A driver that failed as the engine started may come back.
         while True:
             with suppress(Error):
-                if self._stand_guard(await discover()):
+                if self._ensure_monitor(await discover()):
                     break
             if self.verdict(uuids):
                 break
@@ -131,17 +133,17 @@ class Health:
                     "Fix it, then run `asynccontainer agent stop`; containers go on."
                 )
             parent = whole(device)
-            if chosen & {device.uuid, parent} and self._marks.is_roots(device.uuid, parent):
+            if chosen & {device.uuid, parent} and self._taints.is_roots(device.uuid, parent):
                 raise Error(f"root has taken GPU {device.label} out of use; ask root to resume it")
-            if device.uuid in chosen and parent not in chosen and self._marks.covers(parent):
+            if device.uuid in chosen and parent not in chosen and self._taints.covers(parent):
                 raise Error(f"all of GPU {device.index} is out of the pool; resume {device.index}")
         if not drained:
             chosen |= {device.uuid for device in devices if whole(device) in chosen}
         for uuid in chosen:
-            (self._marks.drain if drained else self._marks.clear)(uuid)
+            (self._taints.drain if drained else self._taints.clear)(uuid)
         self._host.wake()
         try:
-            self._leases.publish_marks()
+            self._leases.publish_taints()
         except Error as error:
             raise HostError(f"only this engine knows of the change so far: {error}") from None
         finally:
@@ -151,67 +153,67 @@ class Health:
         """Keep the helper a while longer, for the next launch."""
         if self._linger:
             self._linger.cancel()
-        if self._sentry and not self._held():  # Otherwise the last release comes here again.
+        if self._monitor and not self._held():  # Otherwise the last release comes here again.
             self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._rest)
 
     async def close(self) -> None:
         for timer in filter(None, (self._linger, self._recheck)):
             timer.cancel()
-        self._stand_down()
+        self._stop_monitor()
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    def _mark(self, device: Device) -> str | None:
-        if fault := self._marks.fault(device.uuid, whole(device)):
+    def _taint(self, device: Device) -> str | None:
+        if fault := self._taints.fault(device.uuid, whole(device)):
             return f"faulty ({fault})"
-        if not self._marks.is_drained(device.uuid, whole(device)):
+        if not self._taints.is_drained(device.uuid, whole(device)):
             return None
-        return "drained by root" if self._marks.is_roots(device.uuid, whole(device)) else "drained"
+        return "drained by root" if self._taints.is_roots(device.uuid, whole(device)) else "drained"
 
     def _ask_again_soon(self) -> None:
         if self._recheck is None:
             self._recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._nudge)
 
-    def _stand_guard(self, found: Discovery) -> HealthMonitor | None:
+    def _ensure_monitor(self, found: Discovery) -> HealthMonitor | None:
         if found is not self._found:
-            self._stand_down()
+            self._stop_monitor()
             self._found = found
             self._cards = {device.uuid: device for device in found.pool.devices if device.grantable}
-        if self._sentry is None and (driver := found.driver):
+        if self._monitor is None and (driver := found.driver):
             # What is held may have been lost, or left the pool, while there was no engine.
             gpus: dict[str, list[str]] = {uuid: [] for uuid in self._held() - self._cards.keys()}
             for device in self._cards.values():
                 gpus.setdefault(whole(device), []).extend([device.uuid] if device.mig else [])
-            self._sentry = HealthMonitor(
+            self._monitor = HealthMonitor(
                 lambda: find_nvml(self._host.folder, driver, found.version),
                 gpus,
-                looks_for_strangers=self._host.settings.nvidia_strangers == "wait",
+                finds_external=self._host.settings.nvidia_strangers == "wait",
                 on_report=self._take,
                 on_late=self._host.wake,
             )
-            self._keep(self._sentry.task)
+            self._keep(self._monitor.task)
         self.linger()
-        return self._sentry
+        return self._monitor
 
     def _rest(self) -> None:
-        if self._sentry and not self._held():
-            was_awaited = self._sentry.is_awaited
-            self._stand_down()
+        if self._monitor and not self._held():
+            was_awaited = self._monitor.is_awaited
+            self._stop_monitor()
             if was_awaited:  # A request still waits on a hung call, so try a new helper.
                 self._host.wake()
 
-    def _stand_down(self) -> None:
-        if self._sentry:
-            self._sentry.task.cancel()
-        self._sentry = None
-        self._strangers.clear()
-        self._follow_strangers()
+    def _stop_monitor(self) -> None:
+        if self._monitor:
+            self._monitor.task.cancel()
+        self._monitor = None
+        self._external.clear()
+        self._follow_external()
 
     def _take(self, report: HealthReport) -> None:
         if report.unwatched:
             _log.warning("NVML sends no events of %s: %s", report.gpu, report.unwatched)
-        if report.strangers is not None:
-            self._note_strangers(report.strangers)
+        if report.external is not None:
+            self._note_external(report.external)
         if fault := fault_in(report):
             slices = [
                 device.uuid
@@ -221,15 +223,15 @@ class Health:
                 == (report.gpu, report.gpu_instance)
             ]
             # An instance that is not in the pool is no concern of those that are.
-            is_split = bool(self._sentry and self._sentry.gpus.get(report.gpu))
+            is_split = bool(self._monitor and self._monitor.gpus.get(report.gpu))
             for uuid in slices if is_split and report.gpu_instance is not None else [report.gpu]:
                 self._note_fault(uuid, fault)
 
     def _note_fault(self, uuid: str, fault: str) -> None:
-        if self._marks.add_fault(uuid, fault):
+        if self._taints.add_fault(uuid, fault):
             _log.warning("%s is faulty (%s), and leaves the pool.", uuid, fault)
             try:
-                self._leases.publish_marks()
+                self._leases.publish_taints()
             except Error as error:
                 _log.warning("%s", error)
             self._keep(asyncio.create_task(self._save()))
@@ -243,17 +245,17 @@ class Health:
         except Error as error:
             _log.warning("%s", error)
 
-    def _note_strangers(self, found: dict[str, dict[int, str]]) -> None:
-        has_freed = any(self._strangers.get(uuid) and not now for uuid, now in found.items())
-        self._strangers |= found
-        self._follow_strangers()
+    def _note_external(self, found: dict[str, dict[int, str]]) -> None:
+        has_freed = any(self._external.get(uuid) and not now for uuid, now in found.items())
+        self._external |= found
+        self._follow_external()
         if has_freed:
             self._host.wake()
 
-    def _follow_strangers(self) -> None:
+    def _follow_external(self) -> None:
         loop = asyncio.get_running_loop()
         # One without a name is out of sight, and its pid may mean another process here.
-        pids = {pid for each in self._strangers.values() for pid, name in each.items() if name}
+        pids = {pid for each in self._external.values() for pid, name in each.items() if name}
         for pid in self._pidfds.keys() - pids:
             self._forget(pid)
         for pid in pids - self._pidfds.keys():
@@ -281,8 +283,8 @@ class Health:
         task.add_done_callback(self._tasks.discard)
 
 
-def _list(strangers: dict[int, str]) -> str:
-    named = [f"pid {pid} ({name})" if name else f"pid {pid}" for pid, name in strangers.items()]
+def _list(external: dict[int, str]) -> str:
+    named = [f"pid {pid} ({name})" if name else f"pid {pid}" for pid, name in external.items()]
     more = len(named) - _MOST_NAMED
     return ", ".join(named[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 

@@ -24,7 +24,7 @@ _KEPT = 32
 _Result = TypeVar("_Result")
 
 
-class _Question(NamedTuple):
+class _Inputs(NamedTuple):
     layers: tuple[str, ...]
     is_image: bool
     is_host_view: bool
@@ -37,7 +37,7 @@ class _Question(NamedTuple):
     reader: Principal
 
 
-class _Fit(NamedTuple):
+class _Injection(NamedTuple):
     plain: Plan
     forward: compat.Compat | None
     with_compat: Plan
@@ -50,9 +50,9 @@ class _Fit(NamedTuple):
 
 class Injector:
     def __init__(self) -> None:
-        self._kept: dict[tuple[_Question, Hashable], _Fit] = {}
+        self._kept: dict[tuple[_Inputs, Hashable], _Injection] = {}
 
-    async def unfit(
+    async def incompatible(
         self,
         spec: Spec,
         layers: Sequence[str],
@@ -62,18 +62,22 @@ class Injector:
     ) -> Set[str]:
         """The UUIDs that do not meet the requirements. It is an error if too few others do."""
         assert spec.resources.gpus
-        question = _question(spec, layers, found, source, principal)
+        inputs = _inputs_of(spec, layers, found, source, principal)
         requirements = requirements_of(spec.env)
-        if not requirements and any(question == known for known, _ in self._kept):
+        if not requirements and any(inputs == known for known, _ in self._kept):
             return set()  # It has fitted before, and `plan` sees whether it has changed since.
-        fit = await self._fit(question)
+        injection = await self._injection(inputs)
         if not requirements:
             return set()
         demand = found.pool.demand(spec.resources.gpus)
         refusals = {
             device.uuid: error
             for device in demand.candidates
-            if (error := refusal(requirements, _facts(found, device, fit.forward_for([device]))))
+            if (
+                error := refusal(
+                    requirements, _facts(found, device, injection.forward_for([device]))
+                )
+            )
         }
         if refusals and not demand.can_be_met(refusals.keys()):
             raise next(iter(refusals.values()))
@@ -89,31 +93,31 @@ class Injector:
         principal: Principal,
     ) -> Plan:
         """The files, mounts and search paths that go with the volume at `source`."""
-        fit = await self._fit(_question(spec, layers, found, source, principal))
-        forward, requirements = fit.forward_for(own), requirements_of(spec.env)
+        injection = await self._injection(_inputs_of(spec, layers, found, source, principal))
+        forward, requirements = injection.forward_for(own), requirements_of(spec.env)
         for device in own:  # Again, since the driver may have changed while it queued.
             if error := refusal(requirements, _facts(found, device, forward)):
                 raise error
-        return fit.with_compat if forward else fit.plain
+        return injection.with_compat if forward else injection.plain
 
-    async def _fit(self, question: _Question) -> _Fit:
+    async def _injection(self, inputs: _Inputs) -> _Injection:
         # An image's layers never change, but a rootfs and the host do.
-        key = question, None if question.is_image else await _in_thread(_stamp, question)
-        fit = self._kept.pop(key, None) or await _in_thread(_work_out, question)
-        self._kept[key] = fit
+        key = inputs, None if inputs.is_image else await _in_thread(_stamp, inputs)
+        injection = self._kept.pop(key, None) or await _in_thread(_compute, inputs)
+        self._kept[key] = injection
         if len(self._kept) > _KEPT:
             del self._kept[next(iter(self._kept))]
-        return fit
+        return injection
 
 
-def _question(
+def _inputs_of(
     spec: Spec, layers: Sequence[str], found: Discovery, source: Path, principal: Principal
-) -> _Question:
+) -> _Inputs:
     assert spec.resources.gpus
     capabilities = volume.capabilities_of(spec.resources.gpus, spec.env)
     assert found.driver
     own_layers = tuple(each for each in layers if not each.endswith(CHOWN_LAYER_SUFFIX))
-    return _Question(
+    return _Inputs(
         own_layers or (spec.rootfs or "/",),
         bool(own_layers),
         not (own_layers or spec.rootfs),
@@ -129,31 +133,31 @@ def _facts(found: Discovery, device: Device, forward: compat.Compat | None) -> F
     return Facts(cuda, found.version, arch, device.brand or "")
 
 
-async def _in_thread(work: Callable[[_Question], _Result], question: _Question) -> _Result:
+async def _in_thread(work: Callable[[_Inputs], _Result], inputs: _Inputs) -> _Result:
     try:
-        return await anyio.to_thread.run_sync(work, question, abandon_on_cancel=True)
+        return await anyio.to_thread.run_sync(work, inputs, abandon_on_cancel=True)
     except OSError as error:
         raise error_for(
             error,
-            f"cannot fit the NVIDIA driver to the container's root: {error}\n"
+            f"cannot inject the NVIDIA driver into the container's root: {error}\n"
             "Check that path, and launch the container again.",
         ) from None
 
 
-def _stamp(question: _Question) -> Hashable:
+def _stamp(inputs: _Inputs) -> Hashable:
     """It only tells of changes, so a link that leads out of the root does no harm."""
     stamps = []
     for path in loader.INPUTS:
         try:
-            found = os.stat(question.layers[0] + path)
+            found = os.stat(inputs.layers[0] + path)
         except OSError:
             continue
         stamps.append((path, found.st_ino, found.st_size, found.st_ctime_ns))
     return tuple(stamps)
 
 
-def _work_out(question: _Question) -> _Fit:
-    layers, _, is_host_view, mounted, driver, version, source, capabilities, reader = question
+def _compute(inputs: _Inputs) -> _Injection:
+    layers, _, is_host_view, mounted, driver, version, source, capabilities, reader = inputs
     root = LayeredRoot(layers, reader)
     listed = [*manifests.manifests(driver, source, capabilities, is_host_view)]
     paths = volume.search_paths(capabilities)
@@ -166,13 +170,15 @@ def _work_out(question: _Question) -> _Fit:
         search_paths=paths,
     )
     has_cuda = (source / "lib64/libcuda.so").exists()
-    may_have_compat = has_cuda and not is_host_view and not f"{compat.FOLDER}/".startswith(hidden)
+    may_have_compat = (
+        has_cuda and not is_host_view and not f"{compat.DIRECTORY}/".startswith(hidden)
+    )
     forward = compat.find_compat(root, version) if may_have_compat else None
     if forward is None:
-        return _Fit(plain, None, plain)
+        return _Injection(plain, None, plain)
     with_compat = replace(
         plain,
         files=[*loader.loader_files(root, source, forward), *listed],
-        search_paths=paths | {"LD_LIBRARY_PATH": [forward.folder, *paths["LD_LIBRARY_PATH"]]},
+        search_paths=paths | {"LD_LIBRARY_PATH": [forward.directory, *paths["LD_LIBRARY_PATH"]]},
     )
-    return _Fit(plain, forward, with_compat)
+    return _Injection(plain, forward, with_compat)

@@ -65,9 +65,9 @@ class GpuIsolator(Isolator):
         settings = host.settings
         stated = (settings.gpu_count, settings.nvidia_gpu_devices, settings.nvidia_driver_root)
         self.is_lazy = all(value is None for value in stated)
-        marks, ignores_users = Taints(host.state), settings.nvidia_user_leases == "ignore"
+        taints, ignores_users = Taints(host.state), settings.nvidia_user_leases == "ignore"
         self._leases = Leases(
-            settings.lease_dir, host.engine_id, host.wake, marks, ignores_users=ignores_users
+            settings.lease_dir, host.engine_id, host.wake, taints, ignores_users=ignores_users
         )
         self._found: Discovery | None = None
         self._scope = scope_of(settings)
@@ -77,14 +77,14 @@ class GpuIsolator(Isolator):
         self._discovering = anyio.Lock()
         self._next_retry = 0.0
         self._volumes: dict[tuple[Driver, frozenset[str]], Path] = {}
-        self._fitter = Injector()
-        self._unfit: WeakKeyDictionary[Workload, Set[str]] = WeakKeyDictionary()
+        self._injector = Injector()
+        self._incompatible: WeakKeyDictionary[Workload, Set[str]] = WeakKeyDictionary()
         self._nodeless: WeakKeyDictionary[Workload, Set[str]] = WeakKeyDictionary()
         self._building = anyio.Lock()
         self._builds: set[asyncio.Task[Path]] = set()
         self._holders: dict[str, Workload] = {}
         self._mps = mps.Mps(host, self.state)
-        self._health = Health(host, marks, self._leases, self._holders_gpus)
+        self._health = Health(host, taints, self._leases, self._holders_gpus)
 
     async def resources(self) -> Mapping[str, Any]:
         devices = (await self._discover()).pool.devices
@@ -163,7 +163,7 @@ class GpuIsolator(Isolator):
             source = await self._volume(found, capabilities)
             usable = replace(found, pool=self._pool_for(workload, found))
             try:
-                self._unfit[workload] = await self._fitter.unfit(
+                self._incompatible[workload] = await self._injector.incompatible(
                     workload.spec, workload.layers, usable, source, workload.principal
                 )
             except Error as error:
@@ -179,16 +179,16 @@ class GpuIsolator(Isolator):
         if self._found is None:
             raise Error("the GPU pool is not known yet: `check` must come before `admit`")
         demand = self._pool_for(workload, self._found).demand(request)
-        if unfit := self._left_out(workload):
-            demand = demand.without(unfit)
+        if incompatible := self._left_out(workload):
+            demand = demand.without(incompatible)
         if request.count == "all":
-            demand = demand.all_but(self._health.marked(demand.candidates))
+            demand = demand.all_but(self._health.tainted(demand.candidates))
         holding = admission.new_holding(workload, request, self.host.engine_id)
         full = self._leases.full(holding.portion)
         unavailable = await self._health.left_out(self._found, demand, full, spoken_for)
-        marked = partial(self._health.marked, demand.candidates)
+        tainted = partial(self._health.tainted, demand.candidates)
         uuids = await admission.reserve(
-            self._leases, demand, holding, spoken_for, unavailable, marked
+            self._leases, demand, holding, spoken_for, unavailable, tainted
         )
         if isinstance(uuids, Waiting):
             return uuids
@@ -224,11 +224,11 @@ class GpuIsolator(Isolator):
         capabilities = volume.capabilities_of(request, workload.spec.env)
         source = await self._volume(found, capabilities)
         self.state(workload)["driver"] = source.parent.name
-        fit = await self._fitter.plan(
+        injection = await self._injector.plan(
             workload.spec, workload.layers, found, source, own, workload.principal
         )
         drm = [*drm_nodes(_driver(found).dev, own, capabilities)]
-        if workload.member:  # A card's node also sets modes on the host's displays.
+        if workload.member:  # A DRM primary node also sets modes on the host's displays.
             drm = [node for node in drm if node.path.startswith("/dev/dri/renderD")]
         mount = Mount(
             target=volume.TARGET, source=str(source), read_only=True, flags=("nosuid", "nodev")
@@ -236,13 +236,13 @@ class GpuIsolator(Isolator):
         granted = [minors[uuid] for uuid in workload.gpus]
         driver = _driver(found)
         plan = Plan(
-            files=fit.files,
-            mounts=[mount, *fit.mounts],
+            files=injection.files,
+            mounts=[mount, *injection.mounts],
             nodes=drm
             + container_nodes(driver.dev, granted, capabilities)
             + slice_nodes(driver.root, driver.dev, own),
             env={"NVIDIA_VISIBLE_DEVICES": ",".join(workload.gpus)},
-            search_paths=fit.search_paths,
+            search_paths=injection.search_paths,
         )
         limits.enforce(workload, request, own)
         return await self._mps.join(workload, own[0], driver, plan)
@@ -309,7 +309,7 @@ class GpuIsolator(Isolator):
         devices = (await self._discover_for(workload)).pool.devices
         with suppress(Error):  # `isolate` reads the directory too, and reports the failure.
             self._leases.refresh()
-        usable = {device.uuid for device in devices if device.grantable} - self._health.marked(
+        usable = {device.uuid for device in devices if device.grantable} - self._health.tainted(
             devices
         )
         return usable.issuperset(workload.gpus)
@@ -341,7 +341,7 @@ class GpuIsolator(Isolator):
 
     def _left_out(self, workload: Workload) -> frozenset[str]:
         """The UUIDs on which it could not run."""
-        return frozenset((*self._unfit.get(workload, ()), *self._nodeless.get(workload, ())))
+        return frozenset((*self._incompatible.get(workload, ()), *self._nodeless.get(workload, ())))
 
     def _pool_for(self, workload: Workload, found: Discovery) -> Pool:
         """The part of the pool that it may use."""

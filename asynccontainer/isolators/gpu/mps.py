@@ -41,7 +41,7 @@ def check(spec: Spec, request: GpuRequest, driver: Driver, version: str) -> None
             raise _refusal(f"the mount at {target} would hide the daemon from its clients")
 
 
-def _check_card(device: Device) -> None:
+def _check_device(device: Device) -> None:
     if device.memory is None:
         raise _refusal(f"GPU {device.label} does not report its memory, so a share has no size")
     if (device.compute_capability or VOLTA) < VOLTA:
@@ -99,7 +99,7 @@ class Mps:
         request = workload.spec.resources.gpus
         if request is None or not request.mps:
             return plan
-        _check_card(device)
+        _check_device(device)
         key = self._clients[workload.id] = daemon_key(device.uuid, user_of(workload))
         self._state_of(workload)["mps"] = key
         async with self._locks[key]:
@@ -107,7 +107,7 @@ class Mps:
             if daemon is None:
                 daemon = MpsDaemon.describe(driver, device.uuid)
                 self._host.state.setdefault("mps", {})[key] = daemon.record
-                await self._host.checkpoint()  # Before its folder exists.
+                await self._host.checkpoint()  # Before its directory exists.
             if not (daemon.is_alive() and await daemon.answers()):
                 await daemon.kill()
                 await daemon.start(self._adopt)

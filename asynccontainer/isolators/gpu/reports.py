@@ -10,7 +10,7 @@ from typing import Any
 from asynccontainer.gpu.devices import Device, Link, Pcie
 from asynccontainer.gpu.discovery import Discovery
 from asynccontainer.gpu.driver.volume import find_nvml
-from asynccontainer.gpu.health.external_processes import name_if_stranger
+from asynccontainer.gpu.health.external_processes import name_if_external
 from asynccontainer.gpu.leases.leases import Leases, user_name
 from asynccontainer.gpu.nvml.sampler import Sample, Sampler
 from asynccontainer.isolators.base import Workload
@@ -35,7 +35,7 @@ class Reports:
     def __init__(self, leases: Leases, volumes: Path) -> None:
         self._volumes = volumes
         self._leases = leases
-        self._meter = Sampler()
+        self._sampler = Sampler()
 
     async def detail(self, found: Discovery | None, gpus: list[Gpu]) -> None:
         readings = await self._read(found, _POOL_SECONDS)
@@ -58,7 +58,7 @@ class Reports:
             gpus[place] = replace(
                 gpu,
                 holders=list(dict.fromkeys(holders)),
-                message=gpu.message or (None if device.partitioned else _strangers(reading)),
+                message=gpu.message or (None if device.partitioned else _external(reading)),
                 memory_used=reading.memory_used,
                 load_percent=reading.utilization,
                 numa_node=device.numa_node,
@@ -80,13 +80,13 @@ class Reports:
         }
 
     async def close(self) -> None:
-        await self._meter.close()
+        await self._sampler.close()
 
     async def _read(self, found: Discovery | None, patience: float) -> Mapping[str, Sample]:
         if found is None or found.driver is None:
             return {}
         library = find_nvml(self._volumes, found.driver, found.version)
-        return await self._meter.read(library, found.pool.devices, patience)
+        return await self._sampler.read(library, found.pool.devices, patience)
 
 
 def slice_of(device: Device) -> Mig | None:
@@ -95,11 +95,11 @@ def slice_of(device: Device) -> Mig | None:
     return Mig(parent=part.parent, number=part.number, profile=part.profile)
 
 
-def _strangers(reading: Sample) -> str | None:
+def _external(reading: Sample) -> str | None:
     """Without this, a GPU that nobody can have would be shown as free."""
     pids = (process.pid for process in reading.processes or () if process.kind != "graphics")
     # One without a name is out of sight or has just ended, and may have been a container's.
-    named = [f"pid {pid} ({name})" for pid in pids if (name := name_if_stranger(pid))]
+    named = [f"pid {pid} ({name})" for pid in pids if (name := name_if_external(pid))]
     return f"in use outside any container, by {', '.join(named)}" if named else None
 
 

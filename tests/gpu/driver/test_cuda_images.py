@@ -1,4 +1,4 @@
-"""Real programs in real containers load the stand-in driver, whatever their root holds."""
+"""Real programs in real containers load the mock driver, whatever their root holds."""
 
 import json
 import os
@@ -58,7 +58,7 @@ async def test_the_host_view_keeps_its_own_libraries(site, driver):
         [device, *inside] = await lines(
             engine, f"env -i /usr/local/nvidia/bin/nvidia-smi -L; {listing}", read_only=True
         )
-    assert device.startswith("GPU 0: Stand-in")
+    assert device.startswith("GPU 0: Mock")
     on_host = await anyio.run_process(["sh", "-c", listing])
     assert inside == on_host.stdout.decode().splitlines()
 
@@ -100,7 +100,7 @@ async def test_compat_libraries_serve_except_on_a_geforce(site, driver, tmp_path
         assert await lines(engine, script, "device=1", image=image, env=env) == OURS * 3
 
 
-@pytest.mark.needs_root("only root can make the stand-in's nodes")
+@pytest.mark.needs_root("only root can make the mock driver's nodes")
 @pytest.mark.parametrize("has_image", [True, False])
 async def test_graphics_and_video_bring_their_files_and_nodes(site, driver, tmp_path, has_image):
     icd = {"ICD": {"library_path": "/usr/lib64/libGLX_nvidia.so.0"}}

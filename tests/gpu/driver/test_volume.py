@@ -52,7 +52,7 @@ async def test_a_tree_without_links_gets_them(start, driver):
     assert (await volume_for(start()) / "lib64/libcuda.so.1").exists()
 
 
-async def test_folders_in_the_loaders_configuration_count_but_not_stubs(start, driver):
+async def test_directories_in_the_loaders_configuration_count_but_not_stubs(start, driver):
     driver.libraries.rename(driver.root / "opt")
     (driver.root / "stubs").mkdir()
     (driver.root / "stubs/libnvidia-ml.so.1").write_bytes(b"\x7fELF\x02")

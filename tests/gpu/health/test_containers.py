@@ -21,7 +21,7 @@ def listed(site, field):
     return [gpu[field] for gpu in json.loads(site.cli("gpus", "--json").stdout)]
 
 
-async def test_a_restart_after_a_fault_lands_on_another_card(site, driver):
+async def test_a_restart_after_a_fault_lands_on_another_device(site, driver):
     async with site.engine() as engine:
         id = (await launch(engine, job(restart="on-failure"))).id
         [first] = (await running(engine, id)).gpus
@@ -32,7 +32,7 @@ async def test_a_restart_after_a_fault_lands_on_another_card(site, driver):
         assert {first, *status.gpus} == set(driver.uuids)
 
 
-async def test_a_containers_process_is_no_stranger(site, driver):
+async def test_a_containers_process_is_not_external(site, driver):
     async with site.engine() as engine:
         holder = await running(engine, (await launch(engine, job(gpus={"share": 0.5}))).id)
         for gpu in driver.uuids:
@@ -40,7 +40,7 @@ async def test_a_containers_process_is_no_stranger(site, driver):
         assert (await run(engine, job("true", {"share": 0.5}, queue_timeout=20))).exit_code == 0
 
 
-def test_the_next_agent_watches_the_holders_and_keeps_the_marks(site, driver):
+def test_the_next_agent_watches_the_holders_and_keeps_the_taints(site, driver):
     agent = site.start_agent()
     id = detach(site, job(gpus="device=1"))["id"]
     helpers = driver.watchers(1)
@@ -67,7 +67,7 @@ def test_the_next_agent_watches_the_holders_and_keeps_the_marks(site, driver):
     assert inspect(site, waiter["id"])["gpus"] == driver.uuids[1:]
 
 
-def test_a_restart_does_not_keep_a_card_that_has_left_the_pool(site, driver):
+def test_a_restart_does_not_keep_a_device_that_has_left_the_pool(site, driver):
     site.start_agent()
     script = "until [ -e /mnt/end ]; do sleep 0.02; done; exit 3"
     (mail := site.path / "mail").mkdir()

@@ -1,4 +1,4 @@
-"""Faults, marks and strangers, as the isolator meets them."""
+"""Faults, taints and external processes, as the isolator meets them."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from asynccontainer.errors import Error, SettingsError
-from asynccontainer.gpu.health.external_processes import name_if_stranger
+from asynccontainer.gpu.health.external_processes import name_if_external
 from asynccontainer.isolators.gpu import health
 from asynccontainer.linux.descriptors import pidfd_open
 from tests.gpu.harness import admitted, ask, hold, pool
@@ -32,7 +32,7 @@ async def verdict(isolator, holder):
         (lambda driver: driver.lose(0, xid=79), "Xid 79: fallen off the bus"),
     ],
 )
-async def test_a_fault_ends_its_holder_and_marks_that_card_alone(start, driver, cause, fault):
+async def test_a_fault_ends_its_holder_and_taints_that_device_alone(start, driver, cause, fault):
     isolator = start()
     holder, neighbour = await hold(isolator, "device=0"), await hold(isolator, "device=1")
     cause(driver)
@@ -43,7 +43,7 @@ async def test_a_fault_ends_its_holder_and_marks_that_card_alone(start, driver, 
     waiter, waiting = await ask(isolator)
     assert f"GPU 0 is faulty ({fault})" in waiting.message
     driver.fail(0)
-    await isolator._drain(["0"], False)
+    await isolator.drain_gpus(["0"], False)
     assert await admitted(isolator, waiter) == driver.uuids[:1]
 
 
@@ -66,8 +66,8 @@ async def test_a_slices_fault_is_its_own_and_the_parents_is_everybodys(start, dr
     driver.xid(0, 95)
     assert "GPU 0:1 is faulty (Xid 95" in await verdict(isolator, second)
     with pytest.raises(Error, match="all of GPU 0 is out of the pool; resume 0"):
-        await isolator._drain(["0:1"], False)
-    await isolator._drain(["0"], False)
+        await isolator.drain_gpus(["0:1"], False)
+    await isolator.drain_gpus(["0"], False)
     assert [await isolator.explain(each, None) for each in (first, second)] == [None, None]
 
 
@@ -81,7 +81,7 @@ async def test_watching_goes_on_after_the_helper_is_killed(start, driver):
     assert "Xid 48" in await verdict(isolator, holder)
 
 
-async def test_a_new_helper_does_not_blame_a_card_for_the_loss_of_another(start, driver):
+async def test_a_new_helper_does_not_blame_a_device_for_the_loss_of_another(start, driver):
     isolator = start()
     lost, neighbour = await hold(isolator, "device=0"), await hold(isolator, "device=1")
     driver.lose(0)
@@ -93,7 +93,7 @@ async def test_a_new_helper_does_not_blame_a_card_for_the_loss_of_another(start,
     assert "Xid 48" in await verdict(isolator, neighbour)
 
 
-async def test_a_hung_call_keeps_back_its_own_card_and_no_other(start, driver):
+async def test_a_hung_call_keeps_back_its_own_device_and_no_other(start, driver):
     isolator = start()
     await isolator.release(await hold(isolator))
     driver.fail(0, processes="hang")
@@ -104,7 +104,7 @@ async def test_a_hung_call_keeps_back_its_own_card_and_no_other(start, driver):
     assert "Xid 48" in await verdict(isolator, holder)
 
 
-async def test_a_check_that_always_crashes_keeps_no_card_back(start, driver):
+async def test_a_check_that_always_crashes_keeps_no_device_back(start, driver):
     driver.fail(0, processes="crash")
     isolator = start()
     waiter, waiting = await ask(isolator, 2)
@@ -128,7 +128,9 @@ async def test_one_helper_serves_launches_in_a_row_and_then_goes(start, driver, 
 
 
 @pytest.mark.parametrize("kind", ["compute", "mps"])
-async def test_a_strangers_end_wakes_the_queue(start, driver, process, kind, monkeypatch):
+async def test_an_external_process_that_ends_wakes_the_queue(
+    start, driver, process, kind, monkeypatch
+):
     monkeypatch.setattr(health, "_RECHECK_SECONDS", 600)
     monkeypatch.setattr(health, "_LINGER_SECONDS", 600)
     driver.occupy(0, [StandInProcess(process.pid, kind)])
@@ -142,7 +144,9 @@ async def test_a_strangers_end_wakes_the_queue(start, driver, process, kind, mon
     assert await admitted(isolator, waiter) == driver.uuids[:1]
 
 
-async def test_a_stranger_out_of_sight_counts_until_it_leaves_the_card(start, driver, monkeypatch):
+async def test_an_external_process_out_of_sight_counts_until_it_leaves_the_device(
+    start, driver, monkeypatch
+):
     monkeypatch.setattr(health, "_RECHECK_SECONDS", 0.05)
     driver.occupy(0, [2**31 - 1])
     isolator = start()
@@ -156,18 +160,18 @@ async def test_graphics_do_not_count_and_the_check_can_be_turned_off(start, driv
     driver.occupy(0, [StandInProcess(process.pid, "graphics")])
     driver.occupy(1, [process.pid])
     await hold(start(), "device=0")
-    await hold(start(nvidia_strangers="ignore"), "device=1")
+    await hold(start(nvidian_external_processs="ignore"), "device=1")
     with pytest.raises(SettingsError, match='"wait" or "ignore"'):
-        start(nvidia_strangers="off")
+        start(nvidian_external_processs="off")
 
 
 @pytest.mark.parametrize(
     ("program", "name"),
     [("Xorg", None), ("nvidia-cuda-mps-server", None), ("a\x1b[2J", "a?[2J")],
 )
-def test_servers_are_no_strangers_and_names_stay_text(tmp_path, program, name):
+def test_servers_are_not_external_and_names_stay_text(tmp_path, program, name):
     (tmp_path / program).symlink_to(shutil.which("sh"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([tmp_path / program, "-c", "echo; read line"], **pipes) as running:
         running.stdout.readline()
-        assert name_if_stranger(running.pid) == name
+        assert name_if_external(running.pid) == name

@@ -256,7 +256,7 @@ def test_a_users_flood_neither_blocks_others_nor_hides_a_lease(engine, victim):
     assert engine(victim)("claim()") == ["GPU-1"]
 
 
-def test_in_a_folder_that_root_shares_everybody_waits(engine, tmp_path):
+def test_in_a_directory_that_root_shares_everybody_waits(engine, tmp_path):
     (tmp_path / "run/shared").mkdir()
     (tmp_path / "run/shared").chmod(0o755)
     ann, root = engine(ANN, "/run/shared"), engine(ROOT, "/run/shared")

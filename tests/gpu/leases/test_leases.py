@@ -201,7 +201,7 @@ async def test_planted_links_and_fifos_are_never_followed(start, leases, driver,
     assert victim.read_text() == "precious"
 
 
-async def test_no_lock_on_the_folder_or_on_a_lease_stalls_an_engine(start, leases, driver):
+async def test_no_lock_on_the_directory_or_on_a_lease_stalls_an_engine(start, leases, driver):
     await hold(start())
     [lease] = leases.iterdir()
     locks = [os.open(path, os.O_RDONLY) for path in (leases, lease)]
@@ -212,14 +212,14 @@ async def test_no_lock_on_the_folder_or_on_a_lease_stalls_an_engine(start, lease
         os.close(lock)
 
 
-async def test_a_flooded_folder_fails_the_request_and_grants_nothing(start, leases):
+async def test_a_flooded_directory_fails_the_request_and_grants_nothing(start, leases):
     for number in range(MOST_ENTRIES + 1):
         (leases / str(number)).touch()
     with pytest.raises(Error, match="over 4096 files"):
         await ask(start())
 
 
-async def test_a_folder_where_anybody_could_remove_a_lease_is_refused(start, leases):
+async def test_a_directory_where_anybody_could_remove_a_lease_is_refused(start, leases):
     leases.chmod(0o777)
     with pytest.raises(Error, match=r"other users could remove them\n.* -m 1777"):
         await ask(start())

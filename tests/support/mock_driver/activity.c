@@ -1,4 +1,4 @@
-/* What runs on the stand-in's GPUs, and their events. tests/support/activity.py writes both. */
+/* What runs on the mock driver's GPUs, and their events. tests/support/activity.py writes both. */
 #include "device.h"
 #include <fcntl.h>
 #include <poll.h>

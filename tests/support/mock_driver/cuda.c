@@ -1,4 +1,4 @@
-/* A stand-in for libcuda. It counts the GPUs whose nodes it may open, and computes nothing. */
+/* A mock of libcuda. It counts the GPUs whose nodes it may open, and computes nothing. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>

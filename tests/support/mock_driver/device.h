@@ -1,4 +1,4 @@
-/* What the parts of the stand-in for libnvidia-ml share. */
+/* What the parts of the mock of libnvidia-ml share. */
 #define _GNU_SOURCE
 #include <limits.h>
 #include <nvml.h>

@@ -1,4 +1,4 @@
-/* A stand-in for libnvidia-ml. It is compiled against NVIDIA's header, so that its signatures
+/* A mock of libnvidia-ml. It is compiled against NVIDIA's header, so that its signatures
  * and structures cannot drift. tests/support/driver.py writes the table that it answers from. */
 #include "device.h"
 #include <dlfcn.h>
@@ -92,7 +92,7 @@ nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
 
 nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
 
-const char *nvmlErrorString(nvmlReturn_t result) { return "Stand-in error"; }
+const char *nvmlErrorString(nvmlReturn_t result) { return "Mock error"; }
 
 static nvmlReturn_t copy(char *buffer, unsigned length, const char *text) {
     if (strlen(text) >= length) return NVML_ERROR_INSUFFICIENT_SIZE;

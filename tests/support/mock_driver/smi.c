@@ -1,4 +1,4 @@
-/* A stand-in for `nvidia-smi -L`. Like the real one, it lists the GPUs whose nodes it may open,
+/* A mock of `nvidia-smi -L`. Like the real one, it lists the GPUs whose nodes it may open,
  * numbered from 0. */
 #include <errno.h>
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-/* Where the stand-in's GPUs sit, how they are linked, and their MIG slices. */
+/* Where the mock driver's GPUs sit, how they are linked, and their MIG slices. */
 #include "device.h"
 #include <string.h>
 
