@@ -10,6 +10,11 @@ from functools import cached_property
 _IN_QUARTERS = re.compile(r"\b(A30|RTX PRO 6000)\b")
 
 
+def resource_of(uuid: str) -> str:
+    """The scheduler's name for the device with this UUID."""
+    return f"gpu:{uuid}"
+
+
 class Pcie(IntEnum):
     """What lies between two GPUs on PCIe, nearest first. The values are NVML's."""
 
@@ -46,7 +51,7 @@ class Slice:
 class Device:
     """One GPU or MIG slice. What NVML would not tell is None or empty.
 
-    A slice has its parent's index, minor, bus id, place, brand and compute capability, and no
+    A slice has its parent's index, minor, bus id, NUMA node, brand and compute capability, and no
     links. Only the UUID tells devices apart.
     """
 
@@ -70,15 +75,21 @@ class Device:
     @cached_property
     def resource(self) -> str:
         """Its name in the queue."""
-        return f"gpu:{self.uuid}"
+        return resource_of(self.uuid)
+
+    @property
+    def gpu_uuid(self) -> str:
+        """The UUID of the GPU that it is, or is a slice of."""
+        return self.mig.parent if self.mig else self.uuid
 
     @property
     def grantable(self) -> bool:
+        """Whether a container may be given it."""
         return self.problem is None and not self.partitioned
 
     @property
     def size(self) -> float:
-        """In whole GPUs. A slice has the compute parts that its profile begins with."""
+        """Its size in whole GPUs. A slice has the compute parts that its profile begins with."""
         parts = re.match("[0-9]+", self.mig.profile) if self.mig else None
         if parts is None:
             return 1

@@ -35,7 +35,7 @@ class Discovery:
 
 
 async def discover(settings: Settings) -> Discovery:
-    """Raises SettingsError for settings that do not fit the host.
+    """Find the pool. Raises SettingsError for settings that do not fit the host.
 
     A driver that fails gives an empty pool, since the engine must still start and recover.
     """

@@ -13,7 +13,7 @@ from operator import add, mul
 
 from asynccontainer.gpu.devices import Device, Link, Pcie
 
-# Up to this many, every set is tried.
+# Up to this many devices, every set is tried.
 _MOST_DEVICES = 16
 # Among so many, each weight is more than all the lesser ones can add up to, and a set's value
 # fits in 64 bits.

@@ -26,6 +26,7 @@ class GpuDemand:
 
     @cached_property
     def resources(self) -> frozenset[str]:
+        """The scheduler's names for the candidates."""
         return frozenset(device.resource for device in self.candidates)
 
     def all_but(self, uuids: Set[str]) -> "GpuDemand":
@@ -81,7 +82,7 @@ class Pool:
         return Pool((device for device in self.devices if device.uuid in uuids), self._absence)
 
     def _demand(self, request: GpuRequest) -> GpuDemand:
-        """Raises Error if the pool could never meet the request."""
+        """The request in terms of this pool. Raises Error if it could never be met."""
         wanted = _describe(request)
         if not self.devices:
             kind = HostError if self.is_down else Error
@@ -134,7 +135,7 @@ def find_devices(devices: Sequence[Device], names: Iterable[int | str], where: s
 
 
 def summarize(devices: Sequence[Device]) -> str:
-    """Such as "2 x H100 with 80 GiB (index 0, 1); 1 x unhealthy: GPU is lost (index 2)"."""
+    """The devices in words, such as "2 x H100 with 80 GiB (index 0, 1)"."""
     kinds = [_kind(device) for device in devices]
     parts = []
     for kind, count in Counter(kinds).items():

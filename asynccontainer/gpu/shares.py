@@ -7,12 +7,13 @@ from fractions import Fraction
 
 @dataclass(frozen=True)
 class Portion:
-    """Only holders of one `group` share a GPU. Those whom the driver time-slices have none."""
+    """A share of a GPU. Only holders of one `group` share a GPU; time-sliced ones have none."""
 
     share: Fraction = Fraction(1)
     group: str = ""
 
     def fits_beside(self, load: "Portion") -> bool:
+        """Whether a GPU with this load has room for the portion."""
         return self.group == load.group and self.share + load.share <= 1
 
 

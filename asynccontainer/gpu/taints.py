@@ -1,47 +1,42 @@
-"""Which GPUs are faulty or drained, and which events make one faulty. No I/O."""
+"""Taints: which GPUs are faulty or drained. No I/O."""
 
+import os
+import re
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from asynccontainer.gpu.devices import Device
-from asynccontainer.gpu.health.monitor import HealthReport
-from asynccontainer.gpu.leases.records import Taint, TaintKey
+import msgspec
 
-# They end one program, and the GPU needs no reset: RESTART_APP in NVIDIA's Xid catalog, less the
-# memory error 94, and those that NVIDIA's device plugin passes over.
-_APPLICATION_XIDS = frozenset(
-    {8, 11, 13, 25, 31, 32, 39, 40, 41, 43, 45, 60, 68, 69, 70, 71, 72, 75, 76, 77, 80}
-    | {82, 83, 84, 85, 86, 88, 89, *range(96, 106), 109, *range(126, 136), 139}
-)
-# Notices after which the GPU goes on working: IGNORE in the catalog.
-_HARMLESS_XIDS = frozenset(
-    {14, 37, 38, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 157, 160, 161}
-)
-_MEANINGS = {
-    48: "double-bit ECC error",
-    64: "memory could not be remapped",
-    74: "NVLink error",
-    79: "fallen off the bus",
-    94: "contained memory error",
-    95: "uncontained memory error",
-    119: "its firmware does not answer",
-    120: "firmware error",
-}
+_TAINT_NAME = re.compile(r"([\w-]+)\.(drain|fault)\.[0-9]+\.mark", re.ASCII)
 
 
-def fault_in(report: HealthReport) -> str | None:
-    if report.xid is not None and report.xid not in _APPLICATION_XIDS | _HARMLESS_XIDS:
-        meaning = _MEANINGS.get(report.xid)
-        return f"Xid {report.xid}: {meaning}" if meaning else f"Xid {report.xid}"
-    if report.double_bit:
-        return _MEANINGS[48]
-    return "GPU is lost" if report.lost else None
+class TaintKey(NamedTuple):
+    """What a taint is about. `kind` is "drain" or "fault"."""
+
+    uuid: str
+    kind: str
+
+    @classmethod
+    def parse(cls, name: str) -> "TaintKey | None":
+        """The key in a file's name, if that is a taint's."""
+        match = _TAINT_NAME.fullmatch(name)
+        return cls(*match.groups()) if match else None
+
+    @property
+    def name(self) -> str:
+        """The name of this user's file for it."""
+        return f"{self.uuid}.{self.kind}.{os.geteuid()}.mark"
 
 
-def whole(device: Device) -> str:
-    """The UUID of the GPU that it is, or is a slice of."""
-    return device.mig.parent if device.mig else device.uuid
+class Taint(msgspec.Struct, frozen=True):
+    """A drain or a fault. Of one user's taints for a key, the one with the highest `stamp` holds.
+
+    A resumed GPU keeps a taint with no `cause`, since a missing file may have been cleaned away.
+    """
+
+    cause: str | None
+    stamp: int
 
 
 class Taints:
@@ -56,6 +51,8 @@ class Taints:
             "drain": state.setdefault("drained", {}),
         }
         self._stamps: dict[str, dict[str, int]] = state.setdefault("stamps", {})
+        # By UUID, the Xid behind this engine's fault, if it came from one.
+        self._xids: dict[str, int | None] = state.setdefault("xids", {})
         # What the lease directory should hold for this user.
         self.of_user: dict[TaintKey, Taint] = {}
         self._of_root: dict[TaintKey, Taint] = {}
@@ -66,6 +63,7 @@ class Taints:
                 self.of_user[TaintKey(uuid, kind)] = Taint(cause, stamps.get(uuid, 0))
 
     def fault(self, *uuids: str) -> str | None:
+        """The cause of the first fault among these devices."""
         return _cause(self.of_user, "fault", uuids) or _cause(self._of_root, "fault", uuids)
 
     def witnessed_fault(self, *uuids: str) -> str | None:
@@ -73,6 +71,7 @@ class Taints:
         return next(filter(None, map(self._own["fault"].get, uuids)), None)
 
     def is_drained(self, *uuids: str) -> bool:
+        """Whether any of these devices is drained."""
         return any(_cause(taints, "drain", uuids) for taints in (self.of_user, self._of_root))
 
     def is_roots(self, *uuids: str) -> bool:
@@ -80,22 +79,25 @@ class Taints:
         return any(_cause(self._of_root, kind, uuids) for kind in self._own)
 
     def covers(self, uuid: str) -> bool:
+        """Whether the device is faulty or drained."""
         return bool(self.fault(uuid)) or self.is_drained(uuid)
 
-    def add_fault(self, uuid: str, fault: str) -> bool:
-        """True if that is news. The first Xid stands, since later ones mostly follow from it."""
-        known = self.witnessed_fault(uuid)
-        if known and (known.startswith("Xid") or not fault.startswith("Xid")):
+    def add_fault(self, uuid: str, fault: str, xid: int | None) -> bool:
+        """Record a fault, and say whether it is news. The first Xid stands: others follow it."""
+        if self.witnessed_fault(uuid) and (xid is None or self._xids.get(uuid) is not None):
             return False
+        self._xids[uuid] = xid
         self._own["fault"][uuid] = fault
         self._stamp(TaintKey(uuid, "fault"), fault)
         return True
 
     def drain(self, uuid: str) -> None:
+        """Take a device out of use."""
         self._own["drain"][uuid] = True
         self._stamp(TaintKey(uuid, "drain"), "drained")
 
     def clear(self, uuid: str) -> None:
+        """Lift this user's taints from a device."""
         for kind, own in self._own.items():
             if _cause(self.of_user, kind, (uuid,)):
                 own.pop(uuid, None)

@@ -18,6 +18,14 @@ async def _nothing(*_arguments):
     pass
 
 
+_running = set()
+
+
+def start_soon(function):
+    _running.add(task := asyncio.create_task(function()))
+    task.add_done_callback(_running.discard)
+
+
 def make_isolator(folder, engine_id=None, **settings):
     """Its `woken` is set when it wakes the queue."""
     engine_id = engine_id or secrets.token_hex(6)
@@ -30,7 +38,7 @@ def make_isolator(folder, engine_id=None, **settings):
         state={},
         checkpoint=_nothing,
         wake=woken.set,
-        start_soon=None,
+        start_soon=start_soon,
         detach=_nothing,
         quota=None,
     )

@@ -131,7 +131,7 @@ async def test_mps_clients_share_only_with_those_of_their_engine_and_user(start,
     async def reserve(engine, user, mps=True):
         asking = workload({"share": 0.1, "mps": mps}, user=user)
         request = asking.spec.resources.gpus
-        holding = admission.new_holding(asking, request, engine)
+        holding = Holding(asking.id, admission.portion_of(asking, request, engine))
         demand = isolator._found.pool.demand(request)
         answer = await admission.reserve(isolator._leases, demand, holding, set(), {})
         return answer.message if isinstance(answer, Waiting) else answer
@@ -149,7 +149,7 @@ async def test_a_request_that_needs_an_unavailable_gpu_keeps_no_other_idle(start
     holding = Holding(both.id, Portion(Fraction(1)))
     out = {driver.uuids[1]: "is drained"}
     waiting = await admission.reserve(isolator._leases, demand, holding, set(), out)
-    assert waiting == Waiting(message="waiting for 2 GPUs: GPU 1 is drained")
+    assert (waiting.message, waiting.resources) == ("waiting for 2 GPUs: GPU 1 is drained", set())
 
 
 async def test_racing_engines_never_take_more_than_the_whole(tmp_path):

@@ -9,6 +9,7 @@ from asynccontainer.gpu.discovery import discover
 from asynccontainer.gpu.nvml.sampler import Sampler
 from asynccontainer.settings import Settings, sources
 from tests.cli.terminal import CTRL_C, on_terminal
+from tests.gpu.harness import start_soon
 from tests.support.activity import StandInProcess
 from tests.support.driver import GIB, MockGpu, MockSlice, make_driver
 from tests.support.site import launch, run, sh
@@ -108,7 +109,7 @@ async def test_one_round_goes_on_past_a_device_that_does_not_answer(driver, faul
     found = await discover(Settings.parse(sources.gather({"nvidia_driver_root": driver.root})))
     driver.occupy(1, utilization=30)
     driver.fail(0, load=fault)
-    readings = await Sampler().read(found.driver.nvml, found.pool.devices, patience=100)
+    readings = await Sampler(start_soon).read(found.driver.nvml, found.pool.devices, patience=100)
     assert {uuid: each.utilization for uuid, each in readings.items()} == {driver.uuids[1]: 30}
 
 

@@ -1,4 +1,4 @@
-"""External processes and a program's own fault, on a real GPU. No device is harmed, so no fault is shown."""
+"""External processes and a program's own fault, on a real GPU, which is never harmed."""
 
 import json
 import os

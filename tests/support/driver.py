@@ -175,7 +175,7 @@ class StandInDriver(Activity):
 
 
 def make_driver(path, gpus=2, layout="tree", version=VERSION):
-    """Install the mock driver at `path`. Another version may be installed over it, as an upgrade."""
+    """Install the mock driver at `path`. Installing another version over it is an upgrade."""
     root = Path(path).absolute()
     libraries, programs = (root / folder for folder in LAYOUTS[layout])
     for folder in (libraries, programs, root / "dev"):

@@ -10,7 +10,7 @@ from asynccontainer.gpu.driver.layered_root import LayeredRoot
 from asynccontainer.gpu.driver.requirements import numbers
 
 DIRECTORY = "/usr/local/cuda/compat"
-# The second is where the images of NVIDIA's own registry have them.
+# lib.real is where the images of NVIDIA's own registry have them.
 DIRECTORIES = (DIRECTORY, f"{DIRECTORY}/lib.real")
 
 _LIBCUDA = re.compile(r"libcuda\.so\.([0-9]+(?:\.[0-9]+)+)")
@@ -21,18 +21,20 @@ _MAX_SECTIONS = 256
 
 
 class Compat(NamedTuple):
+    """A root's forward-compatibility libraries, and the CUDA version that they offer."""
+
     cuda: str  # Empty if the libraries do not say.
     directory: str
     names: tuple[str, ...]
 
 
 def supports(brand: str) -> bool:
-    """On consumer GPUs these libraries fail with CUDA's error 804."""
+    """Whether this brand can use the libraries. Consumer GPUs fail with CUDA's error 804."""
     return not brand.lower().startswith(("geforce", "titan"))
 
 
 def find_compat(root: LayeredRoot, driver_version: str) -> Compat | None:
-    """None unless they are newer than the driver, and made for its branch."""
+    """The root's libraries, if they are newer than the driver and made for its branch."""
     return next(filter(None, (_find_in(root, each, driver_version) for each in DIRECTORIES)), None)
 
 

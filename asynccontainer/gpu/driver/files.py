@@ -10,7 +10,7 @@ from pathlib import Path
 from asynccontainer.linux.libc import MACHINE
 from asynccontainer.linux.paths import open_in_root
 
-# After the host's own: inside a GPU container, the GPU Operator's, GKE's and NixOS's.
+# Where drivers lie: the host's own, a GPU container's, the GPU Operator's, GKE's and NixOS's.
 USUAL_ROOTS = (
     Path("/"),
     Path("/usr/local/nvidia"),
@@ -55,6 +55,7 @@ class Driver:
 
     @property
     def dev(self) -> Path:
+        """The directory of the driver's device nodes."""
         return self._own_dev if os.path.isdir(self._own_dev) else Path("/dev")
 
     @cached_property
@@ -80,12 +81,14 @@ class Driver:
         return next(filter(_is_64_bit, (_resolve(self.root, link) for link in links)), None)
 
     def data(self, name: str) -> Path | None:
+        """The real path of a data file, such as a Vulkan manifest."""
         files = (
             _resolve(self.root, self.root / directory / name) for directory in _DATA_DIRECTORIES
         )
         return next(filter(os.path.isfile, files), None)
 
     def program(self, name: str) -> Path | None:
+        """The real path of a program, such as nvidia-smi."""
         places = [self.root / directory / name for directory in _PROGRAM_DIRECTORIES]
         places.append(self.nvml.parent.parent / "bin" / name)
         files = (_resolve(self.root, place) for place in places if place.is_relative_to(self.root))
@@ -93,6 +96,7 @@ class Driver:
 
 
 def find_driver(root: Path) -> Driver | None:
+    """The driver that is installed under `root`, if one is."""
     root = Path(os.path.realpath(root))
     directories = list(_library_directories(root))
     module = _module_version(root)

@@ -18,20 +18,24 @@ _MAX_STEPS = 256
 
 
 class RootEntry(NamedTuple):
+    """A file or directory of a layered root."""
+
     path: str  # With no link in it.
     status: os.stat_result
     layers: Sequence[str]  # Those that make it up, topmost first.
 
 
 class LayeredRoot:
+    """A root made of `layers`, lowest first. Only what `principal` may read is there."""
+
     def __init__(self, layers: Sequence[str], principal: Principal) -> None:
-        """`layers` has the lowest first. With a `member`, only what it may read is there."""
         self._principal = principal
         with _opened(layers[-1], "/", principal) as top:
             self._top = RootEntry("/", os.fstat(top), layers[::-1])
         self._known: dict[str, RootEntry | None] = {}
 
     def find(self, path: str) -> RootEntry | None:
+        """The entry that a path leads to."""
         trail, names = [self._top], path.split("/")[::-1]
         for _ in range(_MAX_STEPS):
             if not names:
@@ -53,6 +57,7 @@ class LayeredRoot:
         return None
 
     def file(self, path: str) -> RootEntry | None:
+        """The entry that a path leads to, if it is a regular file."""
         found = self.find(path)
         return found if found and stat.S_ISREG(found.status.st_mode) else None
 
@@ -70,6 +75,7 @@ class LayeredRoot:
 
     @contextmanager
     def open(self, found: RootEntry) -> Iterator[BinaryIO]:
+        """Open a regular file for reading."""
         with _opened(found.layers[0], found.path, self._principal) as handle:
             # Looked at before it is opened, since opening a device or a FIFO has effects.
             if not stat.S_ISREG(os.fstat(handle).st_mode):
@@ -79,7 +85,7 @@ class LayeredRoot:
                 yield file
 
     def read(self, path: str, limit: int) -> bytes | None:
-        """Empty unless it is a regular file, and None if it is too long or cannot be read."""
+        """A file's content: empty if there is no such file, None if too long or unreadable."""
         found = self.file(path)
         if found is None:
             return b""

@@ -28,6 +28,8 @@ _MAX_TEXT = 4 << 20
 
 
 class CacheEntry(NamedTuple):
+    """One library in the cache."""
+
     name: bytes
     path: bytes
     flags: int

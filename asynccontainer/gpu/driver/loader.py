@@ -23,7 +23,7 @@ _DIRECTORIES = (
     *(f"{top}/lib{end}" for top in ("", "/usr") for end in ("", "64", f"/{MACHINE}-linux-gnu")),
     "/usr/local/lib",
 )
-# All that the results depend on.
+# Every path in a root on which the results depend.
 INPUTS = (ld_cache.PATH, _CONF, _MUSL, _MUSL_PATH, *compat.DIRECTORIES, *_DIRECTORIES)
 
 _MAX_CACHE = 2 << 20
@@ -33,6 +33,7 @@ _ELF_32_BIT = b"\x7fELF\x01"
 
 
 def loader_files(root: LayeredRoot, volume: Path, forward: compat.Compat | None) -> list[File]:
+    """The loader's cache and configuration, with the driver's libraries put first."""
     libraries = [
         *([(forward.directory, forward.names, ld_cache.FLAGS_64)] if forward else []),
         (f"{TARGET}/lib64", os.listdir(volume / "lib64"), ld_cache.FLAGS_64),

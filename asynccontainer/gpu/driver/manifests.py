@@ -9,7 +9,7 @@ from asynccontainer.gpu.driver.layered_root import LayeredRoot
 from asynccontainer.linux.libc import MACHINE
 from asynccontainer.runtime.plan import File, Mount
 
-# Where it goes, and what it may be called under the host's /etc or /usr/share.
+# Where each manifest goes, and what it may be called under the host's /etc or /usr/share.
 _GRAPHICS = {
     "/etc/vulkan/icd.d/nvidia_icd.json": ("nvidia_icd.json", f"nvidia_icd.{MACHINE}.json"),
     "/etc/vulkan/implicit_layer.d/nvidia_layers.json": (),
@@ -28,6 +28,7 @@ _LIBRARY_DIRECTORY = re.compile(rb'("library_path"\s*:\s*")[^"]*/')
 def manifests(
     driver: Driver, volume: Path, capabilities: Set[str], is_host_view: bool
 ) -> Iterator[File]:
+    """The manifests that these capabilities need, rewritten for the container."""
     if (volume / "lib64/libnvidia-opencl.so.1").exists():
         yield File(path=_OPENCL, content=b"libnvidia-opencl.so.1\n", optional=True)
     if capabilities.isdisjoint(("graphics", "display")):

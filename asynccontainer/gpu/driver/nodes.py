@@ -1,4 +1,4 @@
-"""The device nodes of NVIDIA GPUs."""
+"""The device nodes of NVIDIA GPUs: their own, the control nodes, MIG's, DRM's and nvidia-uvm's."""
 
 import logging
 import os
@@ -17,15 +17,18 @@ from asynccontainer.gpu.devices import Device
 from asynccontainer.gpu.driver.files import Driver
 from asynccontainer.runtime.plan import Node
 
+_CAPABILITIES = "proc/driver/nvidia/capabilities"
+_log = logging.getLogger(__name__)
+_MODPROBE_SECONDS = 20
 NVIDIA_MAJOR = 195
 _CONTROL_MINOR = 255
 _MODESET_MINOR = 254
-UVM_NODES = {"nvidia-uvm": 0, "nvidia-uvm-tools": 1}  # Their minors.
-# By profilers, and to present on a screen. Many images ask for "all" and use neither.
+_UVM_NODES = {"nvidia-uvm": 0, "nvidia-uvm-tools": 1}  # Their minors.
+# Nodes for profilers and for presenting on a screen. Many images ask for "all" and use neither.
 _SELDOM_OPENED = ("nvidia-uvm-tools", "nvidia-modeset")
 _DRM_MAJOR = 226
 _NVIDIA_PCI_VENDOR = "0x10de"
-# Their majors are handed out as the modules load.
+# Drivers whose majors are handed out as their modules load.
 _DYNAMIC_DRIVERS = (
     "nvidia-caps",
     "nvidia-caps-imex-channels",
@@ -55,14 +58,14 @@ def container_nodes(dev: Path, minors: Iterable[int], capabilities: Collection[s
         "graphics" in capabilities and (dev / "nvidia-modeset").exists()
     ):
         numbers["nvidia-modeset"] = (NVIDIA_MAJOR, _MODESET_MINOR)
-    if (uvm := uvm_major(dev)) is not None:
-        numbers |= {name: (uvm, minor) for name, minor in UVM_NODES.items()}
+    if (uvm := _uvm_major(dev)) is not None:
+        numbers |= {name: (uvm, minor) for name, minor in _UVM_NODES.items()}
     nodes = [
         Node(
             path=f"/dev/{name}",
             major=major,
             minor=minor,
-            source=source if is_current(source := f"{dev}/{name}", major, minor) else None,
+            source=source if _is_current(source := f"{dev}/{name}", major, minor) else None,
         )
         for name, (major, minor) in numbers.items()
     ]
@@ -96,7 +99,7 @@ def slice_nodes(root: Path, dev: Path, devices: Iterable[Device]) -> list[Node]:
 def _capability_node(dev: Path, minor: int, file: Path) -> Node:
     name = f"nvidia-caps/nvidia-cap{minor}"
     major = _major("nvidia-caps", dev, name)
-    source = str(dev / name) if is_current(dev / name, major or 0, minor) else None
+    source = str(dev / name) if _is_current(dev / name, major or 0, minor) else None
     if source is None and (major is None or os.geteuid()):
         raise HostError(f"{dev / name} is missing or out of date\nRun `nvidia-modprobe -f {file}`.")
     return Node(path=f"/dev/{name}", major=major or 0, minor=minor, source=source)
@@ -115,13 +118,13 @@ def _bindable(dev: Path, nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.source]
 
 
-def is_current(path: Path | str, major: int, minor: int) -> bool:
+def _is_current(path: Path | str, major: int, minor: int) -> bool:
     """Whether the host has it, and it has not been left over with other numbers."""
     numbers = _device_numbers(path)
     return numbers == (major, minor) if numbers else os.path.exists(path)
 
 
-def uvm_major(dev: Path) -> int | None:
+def _uvm_major(dev: Path) -> int | None:
     return _major("nvidia-uvm", dev, "nvidia-uvm")
 
 
@@ -159,18 +162,15 @@ def _parse_drivers(table: bytes) -> Mapping[int, str]:
     return {int(major): name for major, name in rows}
 
 
-_CAPABILITIES = "proc/driver/nvidia/capabilities"
-
-
 def capability_files(root: Path, minor: int, gpu_instance: int, compute: int) -> tuple[Path, Path]:
-    """Those of the GPU instance and of the compute instance. `minor` is the parent's."""
+    """The capability files of a GPU instance and a compute instance. `minor` is the GPU's."""
     top = root if (root / _CAPABILITIES).is_dir() else Path("/")
     instance = top / _CAPABILITIES / f"gpu{minor}/mig/gi{gpu_instance}"
     return instance / "access", instance / f"ci{compute}/access"
 
 
 def capability_minor(file: Path) -> int:
-    """Raises LookupError."""
+    """The minor of a MIG capability's node. Raises LookupError."""
     try:
         found = re.search(rb"^DeviceFileMinor: *([0-9]+)$", file.read_bytes(), re.MULTILINE)
     except OSError as error:
@@ -181,6 +181,7 @@ def capability_minor(file: Path) -> int:
 
 
 def drm_nodes(dev: Path, devices: Iterable[Device], capabilities: Set[str]) -> Iterator[Node]:
+    """The /dev/dri nodes of these GPUs, through which EGL and Vulkan reach them."""
     if capabilities.isdisjoint(("graphics", "display")):
         return
     # A slice gets none, since they would reach its whole parent.
@@ -205,27 +206,26 @@ def _drm_names(dev: Path, bus_id: str) -> list[str]:
     return sorted(name for name in names if name.startswith(("card", "renderD")))
 
 
-_log = logging.getLogger(__name__)
-_MODPROBE_SECONDS = 20
-
-
 async def ensure_uvm(driver: Driver) -> None:
-    """A failure is no error: root's containers get nodes of their own, and NVML needs none."""
+    """Make the host's nvidia-uvm nodes, which CUDA needs and a freshly booted host lacks.
+
+    A failure is no error: root's containers get nodes of their own, and NVML needs none.
+    """
     if not _has_uvm(driver):
         await anyio.to_thread.run_sync(_make_uvm, driver, abandon_on_cancel=True)
 
 
 def _has_uvm(driver: Driver) -> bool:
-    major = uvm_major(dev := driver.dev)
+    major = _uvm_major(dev := driver.dev)
     return major is not None and all(
-        is_current(f"{dev}/{name}", major, minor) for name, minor in UVM_NODES.items()
+        _is_current(f"{dev}/{name}", major, minor) for name, minor in _UVM_NODES.items()
     )
 
 
 def _make_uvm(driver: Driver) -> None:
     is_root = os.geteuid() == 0
-    # It loads the module too, and being setuid it works for any user.
-    if (uvm_major(driver.dev) is None or not is_root) and (
+    # nvidia-modprobe loads the module too, and being setuid it works for any user.
+    if (_uvm_major(driver.dev) is None or not is_root) and (
         program := driver.program("nvidia-modprobe")
     ):
         try:
@@ -240,9 +240,9 @@ def _make_uvm(driver: Driver) -> None:
             )
         except (OSError, subprocess.SubprocessError) as error:
             _log.warning("CUDA needs the nvidia-uvm module, which did not load: %s", error)
-    if is_root and (major := uvm_major(driver.dev)) is not None:
-        for name, minor in UVM_NODES.items():
-            if not is_current(path := driver.dev / name, major, minor):
+    if is_root and (major := _uvm_major(driver.dev)) is not None:
+        for name, minor in _UVM_NODES.items():
+            if not _is_current(path := driver.dev / name, major, minor):
                 with suppress(OSError):
                     path.unlink(missing_ok=True)
                     os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))

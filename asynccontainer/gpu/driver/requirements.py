@@ -56,7 +56,7 @@ def requirements_of(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def refusal(requirements: Mapping[str, str], facts: Facts) -> Error | None:
-    """In a value, a space means "or" and a comma, which binds tighter, "and"."""
+    """The error for the first unmet requirement. A space means "or", and a comma "and"."""
     for name, value in requirements.items():
         choices = [[*filter(None, choice.split(","))] for choice in value.split()]
         if any(all(_holds(name, term, facts) for term in terms) for terms in choices):

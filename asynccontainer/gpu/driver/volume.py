@@ -29,7 +29,7 @@ _COMPUTE = _stems(
     "ptxjitcompiler tileiras",
     "libcuda libcudadebugger",
 )
-# Their names do not end in the driver's version.
+# Libraries whose names do not end in the driver's version.
 _UNVERSIONED_GRAPHICS = _stems("api egl-gbm egl-wayland egl-wayland2 egl-xcb egl-xlib")
 _UNVERSIONED = _UNVERSIONED_GRAPHICS | _stems("nvvm70")
 _GRAPHICS = _UNVERSIONED_GRAPHICS | _stems(
@@ -67,6 +67,7 @@ _ALIASES = {
 
 
 def capabilities_of(request: GpuRequest, env: Mapping[str, str]) -> frozenset[str]:
+    """The driver capabilities that the request, or else the environment, asks for."""
     variable = env.get("NVIDIA_DRIVER_CAPABILITIES", "")
     names = request.capabilities or [*filter(None, map(str.strip, variable.split(",")))]
     for name in names:
@@ -79,6 +80,7 @@ def capabilities_of(request: GpuRequest, env: Mapping[str, str]) -> frozenset[st
 
 
 def search_paths(capabilities: Set[str]) -> dict[str, list[str]]:
+    """The volume's directories, by the environment variable that lists them."""
     directories = ["lib64", "lib"] if "compat32" in capabilities else ["lib64"]
     return {
         "PATH": [f"{TARGET}/bin"],
@@ -128,7 +130,7 @@ def build_volume(
 
 
 def find_nvml(store: Path, driver: Driver, version: str) -> Path:
-    """While an upgrade awaits the module's reload, only a volume has the running version's."""
+    """The running driver's NVML. While an upgrade awaits a reload, only a volume has it."""
     if driver.nvml.exists():
         return driver.nvml
     return next(store.glob(f"{version}-*/*/lib64/{NVML}"), driver.nvml).resolve()
@@ -166,7 +168,7 @@ def _assemble(
 
 def _add_library(volume: Path, library: Path, capabilities: Set[str]) -> None:
     stem = library.name.partition(".so")[0]
-    # One that no table knows is likely to be what a newer driver's libraries need.
+    # A library that no table knows is likely to be what a newer driver's libraries need.
     if stem in _KNOWN and not any(stem in _LIBRARIES[name] for name in capabilities):
         return
     bits, soname = _read_elf(library)

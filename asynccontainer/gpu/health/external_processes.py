@@ -1,13 +1,14 @@
-"""Which of the processes that compute on a GPU the pool knows nothing of."""
+"""External processes: those that compute on a GPU outside any container."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from asynccontainer.linux.process import stat_fields
 
-# As /proc/PID/comm has them, cut to 15 bytes. Some compositors keep a compute context. An MPS
-# server only works for its clients, which count by themselves.
+# Servers that do not count, as /proc/PID/comm names them. Some compositors keep a compute context.
+# An MPS server only works for its clients, which count by themselves.
 _SERVERS = frozenset(
     {
         *("X", "Xorg", "Xwayland", "gnome-shell", "gnome-remote-de", "mutter", "cosmic-comp"),
@@ -20,24 +21,25 @@ _MOST_ANCESTORS = 64
 
 
 def name_if_external(pid: int) -> str | None:
-    """The name is empty for a process that is out of sight, as in another pid namespace."""
+    """The process's name if it is external: empty if it is out of sight, in another namespace."""
     try:
         name = _name(pid)
         if name in _SERVERS or _CONTAINER_CGROUP.search(Path(f"/proc/{pid}/cgroup").read_bytes()):
             return None
     except OSError:
         return ""
-    return None if _is_supervised(pid) else name
+    with suppress(OSError):  # Without root, a container may have no cgroup.
+        if _SUPERVISOR in map(_name, lineage(pid)):
+            return None
+    return name
 
 
-def _is_supervised(pid: int) -> bool:
-    """Without root, a container may have no cgroup."""
+def lineage(pid: int) -> Iterator[int]:
+    """The pid and those of its ancestors, as far as they can be seen."""
     with suppress(OSError):
         for _ in range(_MOST_ANCESTORS):
+            yield pid
             pid = int(stat_fields(pid)[1])
-            if _name(pid) == _SUPERVISOR:
-                return True
-    return False
 
 
 def _name(pid: int) -> str:

@@ -1,8 +1,8 @@
 """The NVML helper that stays while GPUs are in use, and reports on each as things happen.
 
-The first line of its input is `[library, {GPU's UUID: [its slices' UUIDs]}, find external processes]`.
-Each later line is a GPU's UUID, and is answered with `external`. Each GPU has its own threads, so
-a call that hangs holds up no other. Each line of the output is a `HealthReport`.
+The first line of its input is `[library, {GPU's UUID: [slices' UUIDs]}, find external processes]`.
+Each later line is a GPU's UUID, and is answered with its external processes. Each line of the
+output is a `HealthReport`. Each GPU has its own threads, so a call that hangs holds up no other.
 """
 
 import json
@@ -12,13 +12,12 @@ import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TextIO
 
 import pynvml
 
 from asynccontainer.gpu.health.external_processes import name_if_external
-from asynccontainer.gpu.nvml.helper import find_device, start
-from asynccontainer.linux.attributes import die_with_parent
+from asynccontainer.gpu.nvml.helper import find_device, set_up, start
 
 _XID, _DOUBLE_BIT = pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeDoubleBitEccError
 _WHOLE_GPU = 0xFFFFFFFF
@@ -30,10 +29,10 @@ _FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 
 
 class _Watcher:
-    def __init__(self, uuid: str, slices: list[str], looks: bool, output: int) -> None:
+    def __init__(self, uuid: str, slices: list[str], finds_external: bool, output: TextIO) -> None:
         self._uuid = uuid
         self._members = slices or [uuid]
-        self._looks = looks
+        self._finds_external = finds_external
         self._output = output
         self._handles: dict[str, Any] = {}
         self._registered = threading.Event()
@@ -95,9 +94,9 @@ class _Watcher:
         return False
 
     def _external(self, member: str) -> dict[int, str]:
-        """The name of each by its pid. The questions also show whether the GPU is still there."""
+        """The names of external processes by pid. The queries also detect a lost GPU."""
         processes = self._attempt(pynvml.nvmlDeviceGetComputeRunningProcesses, member) or []
-        if not self._looks:
+        if not self._finds_external:
             return {}
         processes += self._attempt(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, member) or []
         names = {each.pid: name_if_external(each.pid) for each in processes}
@@ -117,10 +116,8 @@ class _Watcher:
         return self._handles[uuid]
 
     def _tell(self, **facts: object) -> None:
-        line = json.dumps({"gpu": self._uuid, **facts}).encode() + b"\n"
         with _WRITING:
-            while line:
-                line = line[os.write(self._output, line) :]
+            print(json.dumps({"gpu": self._uuid, **facts}), file=self._output, flush=True)
 
 
 def _code(error: Exception) -> int | None:
@@ -128,17 +125,15 @@ def _code(error: Exception) -> int | None:
 
 
 def main(engine_pid: str) -> None:
-    die_with_parent()
-    if os.getppid() != int(engine_pid):
-        return
-    # The driver's libraries print warnings on standard output.
-    output = os.dup(1)
-    os.dup2(2, 1)
+    """Run the helper until its input ends."""
+    output = set_up(engine_pid)
     # With a thread gone, a GPU would go unwatched. The engine starts another helper.
     threading.excepthook = lambda _failure: os._exit(1)
-    library, gpus, looks = json.loads(sys.stdin.readline())
+    library, gpus, finds_external = json.loads(sys.stdin.readline())
     start(library)
-    watchers = {uuid: _Watcher(uuid, slices, looks, output) for uuid, slices in gpus.items()}
+    watchers = {
+        uuid: _Watcher(uuid, slices, finds_external, output) for uuid, slices in gpus.items()
+    }
     for watcher in watchers.values():
         for work in (watcher.follow_events, watcher.answer):
             threading.Thread(target=work, daemon=True).start()

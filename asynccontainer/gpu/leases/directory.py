@@ -1,4 +1,4 @@
-"""The directories that make up a lease directory, opened so that no other user can steer a write.
+"""The lease directory and its members, opened so that no other user can steer a write.
 
 A directory's owner can remove whatever is in it, so an engine writes only in one that is its user's
 or root's. Where anybody may make directories, as in /tmp, each further user keeps one beside the
@@ -22,14 +22,14 @@ from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.leases.records import OUR_SHORTAGES
 from asynccontainer.settings.parsed import ROOT_LEASE_DIR, USER_LEASE_DIR
 
-# The first outlasts a reboot. The second is seen from a service or login with a private /tmp.
+# /var/tmp outlasts a reboot. /run/lock is seen from a service or login with a private /tmp.
 BACKUP_DIRS = (Path("/var/tmp/asynccontainer-leases"), Path("/run/lock/asynccontainer-leases"))
 _DEFAULTS = (ROOT_LEASE_DIR, USER_LEASE_DIR)
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MOST_LINKS = 40
 # Root looks no further in a directory that anybody can fill.
 _MOST_NEIGHBOURS = 20_000
-# An engine needs one, and a user who makes thousands must not slow the others down.
+# An engine needs one directory, and a user who makes thousands must not slow the others down.
 _MOST_OF_A_USER = 4
 
 
@@ -175,7 +175,7 @@ def _walk(path: Path, create: bool = False) -> int:
 
 
 def _open_child(parent: int, name: str, create: bool) -> int:
-    """A link counts as no directory."""
+    """Open a directory in `parent`. A link raises NotADirectoryError."""
     try:
         return os.open(name, os.O_PATH | _DIRECTORY, dir_fd=parent)
     except FileNotFoundError:
@@ -199,7 +199,7 @@ def _trusted_link(parent: int, name: str, goal: Path) -> Path:
 
 
 def trusted_uids() -> set[int]:
-    """This user's and root's. In a user namespace, the host's root shows as the owner of /."""
+    """This user's uid and root's. In a user namespace, the host's root is the owner of /."""
     return {0, os.geteuid(), os.stat("/").st_uid}
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import pwd
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from asynccontainer.auth import principal
 from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.leases import records
 from asynccontainer.gpu.leases.directory import LeaseDirectory, trusted_uids
@@ -21,13 +21,12 @@ from asynccontainer.gpu.leases.reader import Lease, LeaseReader
 from asynccontainer.gpu.leases.records import (
     LeaseKey,
     LeaseRecord,
-    Taint,
     read_own,
     remove_file,
     write_file,
 )
-from asynccontainer.gpu.shares import Holding, Portion, add_up
-from asynccontainer.gpu.taints import Taints
+from asynccontainer.gpu.shares import WHOLE, Holding, Portion, add_up
+from asynccontainer.gpu.taints import Taint, Taints
 from asynccontainer.linux.process import Identity, identify
 
 _log = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ class Leases:
         self._reader = LeaseReader(self._on_event)
         self._poll: asyncio.TimerHandle | None = None
         self._last_warning = ""
-        # With None, it is kept from this engine's own queue alone.
+        # A lease with no record has no file, and binds only this engine's own queue.
         self._ours: dict[LeaseKey, LeaseRecord | None] = {}
         self._our_holdings: dict[str, Holding] = {}
         self._theirs: list[tuple[Lease, Holding]] = []
@@ -80,18 +79,19 @@ class Leases:
         return {uuid for uuid, load in self.loads.items() if not portion.fits_beside(load)}
 
     def holdings(self, uuid: str) -> list[Holding]:
-        """In every engine, the oldest first."""
+        """A device's holdings in every engine, the oldest first."""
         found = (holding for its, holding in self._holdings(lambda lease: True) if its == uuid)
         return sorted(found, key=lambda holding: (holding.since or 0, holding.container))
 
-    def held_elsewhere(self, uuid: str) -> Fraction:
-        """How much of a GPU the containers of other engines hold."""
-        binding = (
-            each for lease, each in self._theirs if lease.key.uuid == uuid and self._binds(lease)
-        )
-        return min(sum((each.portion.share for each in binding), Fraction(0)), Fraction(1))
+    def held_elsewhere(self, group: str) -> dict[str, Fraction]:
+        """By UUID, how much other engines' containers keep from a holder of this group."""
+        loads = add_up((each.key.uuid, held) for each, held in self._theirs if self._binds(each))
+        return {
+            uuid: (load if load.group == group else WHOLE).share for uuid, load in loads.items()
+        }
 
     def holders(self, uuid: str) -> list[str]:
+        """The ids of the containers that hold a device."""
         return sorted({holding.container for holding in self.holdings(uuid)})
 
     def other_users(self) -> dict[str, set[int]]:
@@ -113,6 +113,7 @@ class Leases:
             self.refresh()
 
     def refresh(self) -> None:
+        """Read the lease directory again."""
         with self._opened() as directory:
             self._read(directory)
 
@@ -133,7 +134,7 @@ class Leases:
         for turn in range(_ATTEMPTS):
             if (uuids := self._try_to_claim(holding or Holding(container), choose)) is not None:
                 return uuids
-            # Both may have withdrawn, and must not meet again.
+            # Both rivals may have withdrawn, so each pauses for a random time.
             await asyncio.sleep(random.uniform(0, _FIRST_PAUSE * 2**turn))
         self._on_change()
         return []
@@ -159,7 +160,7 @@ class Leases:
             if self._clashes(container, uuids, self._binds):
                 self._remove(directory, container)
                 return None
-            # Not sooner: a restarted engine may write the same name again, and must then see ours.
+            # Dead leases go last: a restarted engine may write one again, and must then see ours.
             self._discard([each for each in self._reader.dead if each[1].uuid in uuids])
             return uuids
 
@@ -220,6 +221,7 @@ class Leases:
         self._discard([each for each in stale if each[1].engine == self._engine_id])
 
     def release(self, container: str) -> None:
+        """End a container's leases."""
         if keys := [key for key in self._ours if key.container == container]:
             with self._opened() as directory:
                 self._remove(directory, container)
@@ -231,7 +233,7 @@ class Leases:
                     self._on_event()
 
     def close(self) -> None:
-        """This process may live on, so leave each lease to its container's pid 1 alone."""
+        """Leave each lease to its container's pid 1 alone, since this process may live on."""
 
         def hand_over(directory: int) -> None:
             for key, record in self._ours.items():
@@ -270,7 +272,7 @@ class Leases:
     def _write(
         self, directory: int, container: str, uuids: Sequence[str], whole: LeaseRecord
     ) -> None:
-        """The reading that follows brings the backup up to date."""
+        """Write a container's leases. The next `_read` brings the backups up to date."""
         record = whole.of(self._our_holdings[container])
         for uuid in uuids:
             key = LeaseKey(uuid, self._engine_id, container)
@@ -302,7 +304,7 @@ class Leases:
                         remove_file(directory, key.name)
 
     def _in_backups(self, act: Callable[[int], None]) -> None:
-        """A failure is no error, since any user can fill a backup's file system."""
+        """Act on each backup, ignoring failures: any user can fill its file system."""
         for backup in self._directories.backups:
             with suppress(Error, OSError), backup.open_own() as directory:
                 act(directory)
@@ -385,13 +387,8 @@ class Leases:
         )
 
 
-@lru_cache(maxsize=256)
-def user_name(uid: int) -> str:
-    """The name of a lease's owner, or the number if the host knows none."""
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
+# The host may have to ask a directory server.
+user_name = lru_cache(maxsize=256)(principal.user_name)
 
 
 def _identify_if_alive(pid: int | None) -> Identity | None:

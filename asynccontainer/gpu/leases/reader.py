@@ -13,12 +13,11 @@ from asynccontainer.gpu.leases.directory import trusted_uids
 from asynccontainer.gpu.leases.records import (
     LeaseKey,
     LeaseRecord,
-    Taint,
-    TaintKey,
     open_holder,
     read_file,
 )
 from asynccontainer.gpu.shares import Holding
+from asynccontainer.gpu.taints import Taint, TaintKey
 from asynccontainer.linux import inotify
 from asynccontainer.linux.process import Identity, has_ended
 
@@ -42,6 +41,7 @@ class Lease(NamedTuple):
 
     @property
     def holding(self) -> Holding:
+        """What it holds: the whole device, if its record cannot be read."""
         container, owner = self.key.container, None if self.owner == os.geteuid() else self.owner
         if self.record is None:
             return Holding(container, owner=owner)
@@ -75,10 +75,11 @@ class LeaseReader:
 
     @property
     def is_watching(self) -> bool:
+        """Whether changes to the directory are being followed."""
         return self._watcher is not None
 
     def read(self, directories: Iterable[tuple[Path, int]], ours: Container[LeaseKey]) -> None:
-        """The first of `directories` is the engine's own. Its leases, `ours`, are left out."""
+        """Read the directories, the engine's own first. Its leases, `ours`, are left out."""
         self.take_changes()  # This reading covers them.
         self.is_deaf = False
         trusted = trusted_uids()
@@ -138,6 +139,7 @@ class LeaseReader:
         return {name for name in names if not name or LeaseKey.parse(name) or TaintKey.parse(name)}
 
     def close(self) -> None:
+        """Stop following files and processes."""
         self._keep_pidfds(set())
         if self._watcher is not None:
             _stop_reading(self._watcher)

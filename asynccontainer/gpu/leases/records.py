@@ -21,11 +21,11 @@ from typing import Literal, NamedTuple, TypeVar
 import msgspec
 
 from asynccontainer.gpu.shares import Holding, Portion
+from asynccontainer.gpu.taints import Taint
 from asynccontainer.linux.descriptors import pidfd_open
 from asynccontainer.linux.process import Identity, boot_id, has_ended, identify
 
 _NAME = re.compile(r"([\w-]+)\.([\w-]+)\.([\w-]+)\.json", re.ASCII)
-_TAINT_NAME = re.compile(r"([\w-]+)\.(drain|fault)\.[0-9]+\.mark", re.ASCII)
 _SHARE = re.compile(r"[1-9][0-9]{0,23}/[1-9][0-9]{0,23}")
 _MAX_SIZE = 1 << 12
 MOST_ENTRIES = 4096
@@ -38,48 +38,26 @@ _Content = TypeVar("_Content")
 
 
 class LeaseKey(NamedTuple):
+    """What a lease is about: a device, and the engine and container that hold it."""
+
     uuid: str
     engine: str
     container: str
 
     @classmethod
     def parse(cls, name: str) -> "LeaseKey | None":
+        """The key in a file's name, if that is a lease's."""
         match = _NAME.fullmatch(name)
         return cls(*match.groups()) if match else None
 
     @property
     def name(self) -> str:
+        """The name of the lease's file."""
         return f"{self.uuid}.{self.engine}.{self.container}.json"
 
 
-class TaintKey(NamedTuple):
-    """What a taint is about. `kind` is "drain" or "fault"."""
-
-    uuid: str
-    kind: str
-
-    @classmethod
-    def parse(cls, name: str) -> "TaintKey | None":
-        match = _TAINT_NAME.fullmatch(name)
-        return cls(*match.groups()) if match else None
-
-    @property
-    def name(self) -> str:
-        return f"{self.uuid}.{self.kind}.{os.geteuid()}.mark"
-
-
-class Taint(msgspec.Struct, frozen=True):
-    """A drain or a fault. Of one user's taints for a key, the one with the highest `stamp` holds.
-
-    A resumed GPU keeps a taint with no `cause`, since a missing file may have been cleaned away.
-    """
-
-    cause: str | None
-    stamp: int
-
-
 class LeaseRecord(msgspec.Struct, frozen=True, kw_only=True):
-    """A lease is live while `engine`, `init` (its container's pid 1) or `shim` is."""
+    """A lease's content. It is live while `engine`, `init` (the pid 1) or `shim` is."""
 
     version: Literal[1]
     # An exact fraction of the GPU, such as "1/10". Any share rules out a grant of the whole.
@@ -104,6 +82,7 @@ class LeaseRecord(msgspec.Struct, frozen=True, kw_only=True):
     def whole(
         cls, engine: Identity | None, init: Identity | None, shim: Identity | None = None
     ) -> "LeaseRecord":
+        """A lease of a whole device, for processes of this boot and pid namespace."""
         return cls(
             version=1,
             share="1",
@@ -115,21 +94,24 @@ class LeaseRecord(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def of(self, holding: Holding) -> "LeaseRecord":
+        """The same lease, for the share of this holding."""
         share, group = str(holding.portion.share), holding.portion.group
         return msgspec.structs.replace(self, share=share, group=group, since=holding.since)
 
     def holding(self, container: str, owner: int | None = None) -> Holding:
-        """A share that cannot be read counts as the whole."""
+        """What the lease holds. A share that cannot be read counts as the whole."""
         share = Fraction(self.share if _SHARE.fullmatch(self.share) else 1)
         since = self.since if self.since and 0 < self.since <= time.time() else None
         return Holding(container, Portion(min(share, Fraction(1)), self.group), since, owner)
 
     @property
     def processes(self) -> list[Identity]:
+        """The processes that keep the lease live."""
         return [process for process in (self.engine, self.init, self.shim) if process]
 
     @property
     def is_out_of_sight(self) -> bool:
+        """Whether its processes are in another pid namespace."""
         return self.boot == boot_id() and self.pid_namespace != _pid_namespace()
 
 
@@ -213,6 +195,7 @@ def read_own(directory: int, name: str, kind: type[_Content]) -> _Content | None
 
 
 def write_file(directory: int, name: str, content: LeaseRecord | Taint, engine: str) -> None:
+    """Replace a file whole."""
     draft = f".{engine}.{secrets.token_hex(8)}"  # Nobody can have taken this name.
     try:
         created = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=directory, mode=0o644)
@@ -226,7 +209,7 @@ def write_file(directory: int, name: str, content: LeaseRecord | Taint, engine: 
 
 
 def remove_drafts(directory: int, engine: str) -> None:
-    """Those that the engine's last run was killed over."""
+    """Remove the half-written files that the engine's last run left."""
     with os.scandir(directory) as entries:
         for entry in islice(entries, MOST_ENTRIES):
             if entry.name.startswith(f".{engine}."):
@@ -235,6 +218,7 @@ def remove_drafts(directory: int, engine: str) -> None:
 
 
 def remove_file(directory: int, name: str) -> None:
+    """Remove a file, if it is there."""
     with suppress(FileNotFoundError):
         os.unlink(name, dir_fd=directory)
 

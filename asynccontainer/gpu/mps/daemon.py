@@ -30,6 +30,7 @@ _QUIT_SECONDS = 5
 
 
 def programs(driver: Driver) -> tuple[Path, Path]:
+    """The control program and the server. Raises HostError if the driver lacks one."""
     control, server = driver.program(CONTROL), driver.program(SERVER)
     if control is None or server is None:
         raise HostError(
@@ -41,13 +42,14 @@ def programs(driver: Driver) -> tuple[Path, Path]:
 
 
 class MpsDaemon:
-    """`record` holds JSON values, from which the next engine makes the same object."""
+    """An MPS control daemon. `record` holds JSON values, from which any engine remakes it."""
 
     def __init__(self, record: dict[str, Any]) -> None:
         self.record = record
 
     @classmethod
     def describe(cls, driver: Driver, uuid: str) -> Self:
+        """A new daemon for a GPU, not yet started."""
         control, server = programs(driver)
         env = {
             "CUDA_VISIBLE_DEVICES": uuid,
@@ -70,9 +72,11 @@ class MpsDaemon:
         return [Identity(*each) for each in self.record["runs"]]
 
     def is_alive(self) -> bool:
+        """Whether its latest process lives."""
         return any(map(process.is_alive, self._runs[-1:]))
 
     async def until_dead(self) -> None:
+        """Wait for its latest process to end."""
         for run in self._runs[-1:]:
             await _until_ended(run)
 
@@ -87,7 +91,7 @@ class MpsDaemon:
         return False
 
     async def start(self, adopt: Callable[[int], Awaitable[None]]) -> None:
-        """`adopt` gets its pid, and must save `record`. It does nothing until then."""
+        """Start the daemon. It does nothing until `adopt`, given its pid, has saved `record`."""
         try:
             with ExitStack() as stack:
                 waits, go = os.pipe()
@@ -112,7 +116,7 @@ class MpsDaemon:
         await self._until_ready()
 
     async def answers(self) -> bool:
-        """Asked the way that a client reaches it."""
+        """Whether it answers a question that is put the way a client would."""
         with anyio.move_on_after(_ANSWER_SECONDS), suppress(OSError, ValueError):
             asked = await anyio.run_process(
                 self._command(),
@@ -125,12 +129,13 @@ class MpsDaemon:
         return False
 
     async def kill(self) -> None:
-        """Its servers go on, for the clients that they have."""
+        """Kill the daemon alone. Its servers go on, for the clients that they have."""
         for run in self._runs[-1:]:
             process.signal_process(run, signal.SIGKILL)
             await _until_ended(run)
 
     async def end(self) -> None:
+        """End the daemon and its servers, and remove its directory."""
         for number, patience in ((signal.SIGTERM, _QUIT_SECONDS), (signal.SIGKILL, None)):
             with anyio.move_on_after(patience):
                 while members := await anyio.to_thread.run_sync(self._members):

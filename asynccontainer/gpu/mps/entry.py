@@ -15,6 +15,7 @@ PIPES = f"{SHM}/.nvidia-mps"
 
 
 def main(shared: str, program: str, *arguments: str) -> None:
+    """Execute `program` with `shared` as its /dev/shm. With arguments, it is the daemon."""
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     os.chdir("/")
     is_daemon = bool(arguments)

@@ -10,11 +10,12 @@ from contextlib import suppress
 
 
 def path() -> str:
+    """The path of this user's directory."""
     return f"/dev/shm/asynccontainer-mps-{os.geteuid()}"
 
 
 def make() -> bool:
-    """Whether it is there, and ours alone. Anybody may have taken its name."""
+    """Make the directory, and say whether it is ours alone. Anybody may have taken its name."""
     with suppress(OSError):
         os.mkdir(path(), 0o700)
     with suppress(OSError):

@@ -42,7 +42,7 @@ class _CrashError(NvmlError):
 
 
 class Nvml:
-    """Concurrent calls take turns, so a call that waits for long needs an Nvml of its own.
+    """A client of one NVML helper. Concurrent calls take turns.
 
     A helper that hangs, crashes or has its call cancelled is replaced at the next call.
     """
@@ -60,6 +60,7 @@ class Nvml:
             return await self._despite_kills(closes, lambda: self._start(closes))
 
     async def call(self, name: str, *arguments: object) -> dict[str, Any]:
+        """Call one of the helper's functions. Raises NvmlError."""
         closes = self._closes
 
         async def ask() -> dict[str, Any]:
@@ -113,11 +114,7 @@ class Nvml:
     async def _stop(self) -> None:
         helper, self._helper = self._helper, None
         if helper is not None:
-            with suppress(ProcessLookupError):
-                helper.kill()
-            # A process that is stuck inside the driver may never end.
-            with anyio.move_on_after(1, shield=True):
-                await helper.wait()
+            await kill(helper)
 
     async def _exchange(self, call: list[object]) -> Any:
         helper = self._helper
@@ -132,7 +129,16 @@ class Nvml:
         raise _CrashError("NVML crashed")
 
 
+async def kill(helper: asyncio.subprocess.Process) -> None:
+    """Kill a helper, and wait only briefly: one that is stuck inside the driver may never end."""
+    with suppress(ProcessLookupError):
+        helper.kill()
+    with anyio.move_on_after(1, shield=True):
+        await helper.wait()
+
+
 async def spawn(module: str) -> asyncio.subprocess.Process:
+    """Start the helper in that module of `asynccontainer.gpu`."""
     binding = importlib.util.find_spec("pynvml")
     if binding is None or binding.origin is None:
         raise NvmlError("the Python package nvidia-ml-py is not installed")

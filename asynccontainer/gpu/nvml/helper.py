@@ -1,4 +1,4 @@
-"""The NVML helper: the only process that loads libnvidia-ml.
+"""The NVML helper: a process that loads libnvidia-ml, which the engine never does.
 
 Each line of its input is a call, `[name, arguments...]`. Each line of its output is the answer,
 `{"value": ...}` or `{"code": NVML's or null, "error": text}`.
@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO
 
 import pynvml
 
@@ -29,6 +29,7 @@ _LOAD_WINDOW = 2.0  # The driver takes a sample at least once a second.
 
 
 def start(library: str) -> dict[str, Any]:
+    """Load NVML, and give the driver's versions and its count of GPUs."""
     pynvml.nvmlLib = ctypes.CDLL(library)
     pynvml.nvmlInit()
     cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
@@ -92,7 +93,7 @@ def sample(uuids: list[str]) -> dict[str, Any]:
 
 
 def find_device(uuid: str) -> Any:
-    """A lookup by UUID may fail for the loss of any GPU, and one by index only for its own."""
+    """A device's handle. Lookup by UUID fails for the loss of any GPU, by index only its own."""
     try:
         return pynvml.nvmlDeviceGetHandleByUUID(uuid)
     except pynvml.NVMLError as error:
@@ -239,13 +240,19 @@ _CALLS: dict[str, Callable[..., object]] = {
 }
 
 
-def main(engine_pid: str) -> None:
+def set_up(engine_pid: str) -> TextIO:
+    """Tie a helper's life to the engine's, and give the stream on which it answers."""
     die_with_parent()  # The end of input is not enough: a hung call never reads it.
     if os.getppid() != int(engine_pid):
-        return
-    # The driver's libraries print warnings on standard output.
+        sys.exit()
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    os.dup2(2, 1)  # The driver's libraries print warnings on standard output.
+    return answers
+
+
+def main(engine_pid: str) -> None:
+    """Answer calls until the input ends."""
+    answers = set_up(engine_pid)
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         try:

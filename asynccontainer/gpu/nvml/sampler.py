@@ -1,9 +1,8 @@
-"""What GPUs are doing now."""
+"""The sampler: the memory and load of devices, read on demand and never waited for long."""
 
-import asyncio
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +13,12 @@ import msgspec
 
 from asynccontainer.gpu.devices import Device
 from asynccontainer.gpu.nvml.client import Nvml, NvmlError
+from asynccontainer.tasks import Task, wait_for_all
 
 
 @dataclass(frozen=True, kw_only=True)
 class GpuProcess:
-    """A process that draws and computes counts as computing, and an MPS client as that."""
+    """A process on a GPU. One that both draws and computes counts as computing."""
 
     pid: int
     kind: Literal["compute", "graphics", "mps"]
@@ -28,7 +28,7 @@ class GpuProcess:
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """In bytes and percent. What NVML would not tell is None, as is all load under MIG."""
+    """What a device is doing, in bytes and percent. What NVML would not tell is None."""
 
     memory_used: int | None = None
     utilization: int | None = None
@@ -37,7 +37,7 @@ class Sample:
 
 
 async def sample(nvml: Nvml, uuids: Iterable[str]) -> dict[str, Sample]:
-    """GPUs or MIG slices, by UUID. Raises NvmlError if NVML hangs or crashes."""
+    """Sample devices, by UUID. Raises NvmlError if NVML hangs or crashes."""
     return msgspec.convert(await nvml.call("sample", list(uuids)), dict[str, Sample])
 
 
@@ -49,10 +49,11 @@ _SHUN_SECONDS = 60
 
 
 class Sampler:
-    """Each round has a helper of its own, so none is left to keep the GPUs open."""
+    """Samples devices in rounds, each with its own helper, so that none keeps the GPUs open."""
 
-    def __init__(self) -> None:
-        self._round: asyncio.Task[None] | None = None
+    def __init__(self, start_soon: Callable[[Callable[[], Awaitable[None]]], None]) -> None:
+        self._start_soon = start_soon
+        self._round: Task[None] | None = None
         self._began = self._ended = -math.inf
         self._readings: dict[str, Sample] = {}
         self._shunned_until: dict[str, float] = {}
@@ -60,19 +61,21 @@ class Sampler:
     async def read(
         self, library: Path, devices: Sequence[Device], patience: float
     ) -> Mapping[str, Sample]:
-        """By UUID, for those that answer within `patience` seconds of the round's start."""
+        """The samples, by UUID, that come within `patience` seconds of the round's start."""
         now = time.monotonic()
         if self._round is None or (self._round.done() and now > self._ended + _FRESH_SECONDS):
             self._began, self._readings = now, {}
-            self._round = asyncio.create_task(self._go_round(library, devices))
+            self._round = Task(self._go_round(library, devices))
+            self._start_soon(self._round.run)
         readings = self._readings
-        await asyncio.wait([self._round], timeout=max(self._began + patience - now, 0))
+        await wait_for_all([self._round], max(self._began + patience - now, 0))
         return readings
 
     async def close(self) -> None:
+        """End the round that is under way."""
         if self._round:
             self._round.cancel()
-            await asyncio.wait([self._round])
+            await wait_for_all([self._round], None)
 
     async def _go_round(self, library: Path, devices: Sequence[Device]) -> None:
         nvml, is_started = Nvml(library), False

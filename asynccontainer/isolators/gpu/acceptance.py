@@ -37,19 +37,20 @@ class Acceptance:
 
     @classmethod
     def of(cls, request: GpuRequest, pool: Pool, scope: str) -> Self:
-        """Raises Error if the pool could never meet the request."""
+        """The pool's acceptance of a request. Raises Error if it could never be met."""
         uuids = frozenset(device.uuid for device in pool.devices if scope)
         return cls(scope, uuids, pool.demand(request).count)
 
     @classmethod
     def from_state(cls, state: object) -> Self | None:
-        """None if there is none, or a damaged one."""
+        """The stored acceptance, or None if there is none or it is damaged."""
         try:
             return msgspec.convert(state, cls)
         except msgspec.ValidationError:
             return None
 
     def to_state(self) -> dict[str, Any]:
+        """The acceptance as JSON values."""
         return {"scope": self.scope, "uuids": sorted(self.uuids), "count": self.count}
 
     def narrow(self, request: GpuRequest, pool: Pool, scope: str) -> Pool:

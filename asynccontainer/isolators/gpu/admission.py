@@ -1,12 +1,12 @@
 """Reserving GPUs for a request, or saying what it waits for."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from fractions import Fraction
 from typing import Any
 
 import msgspec
 
+from asynccontainer.gpu.devices import resource_of
 from asynccontainer.gpu.leases.leases import Leases, user_name
 from asynccontainer.gpu.pool import GpuDemand
 from asynccontainer.gpu.shares import Holding, Portion
@@ -21,20 +21,22 @@ class _StoredHolding(msgspec.Struct):
     since: float | None
 
 
-def new_holding(workload: Workload, request: GpuRequest, engine_id: str) -> Holding:
+def portion_of(workload: Workload, request: GpuRequest, engine_id: str) -> Portion:
+    """How much of each GPU a request takes, and with whom it can share one."""
     # An MPS server serves one user at a time and has one engine's daemon. A process outside it
     # would get a time slice of the whole GPU, whatever the limits inside.
     group = f"mps:{engine_id}:{user_of(workload)}" if request.mps else ""
-    return Holding(workload.id, Portion(request.fraction, group), time.time())
+    return Portion(request.fraction, group)
 
 
 def to_state(holding: Holding) -> dict[str, Any]:
+    """A holding as values of a container's state."""
     portion = holding.portion
     return {"share": str(portion.share), "group": portion.group, "since": holding.since}
 
 
 def from_state(container: str, state: Mapping[str, Any]) -> Holding | None:
-    """None if the state has no holding, or a damaged one."""
+    """The holding in a container's state, or None if there is none or it is damaged."""
     try:
         stored = msgspec.convert(state, _StoredHolding)
         return Holding(container, Portion(Fraction(stored.share), stored.group), stored.since)
@@ -64,7 +66,7 @@ async def reserve(
         devices = demand.choose({*full, *unavailable, *tainted()}, spoken_for, leases.loads)
         return [device.uuid for device in devices or ()]
 
-    # Most of a long queue is turned away here, with no system call.
+    # A request that cannot be met is turned away here, with no system call.
     can_be_met = demand.can_be_met({*leases.full(holding.portion), *unavailable}, spoken_for)
     if can_be_met and (uuids := await leases.claim(holding.container, choose, holding)):
         return uuids
@@ -102,14 +104,15 @@ def _waiting(
             causes.append(f"{subject} held by an engine of {names}")
     cause = "; ".join(causes) or ("too few are free" if portion.share == 1 else "none has room")
     usable = demand.without(unavailable.keys())
+    elsewhere = leases.held_elsewhere(portion.group)
     need = Need(
         resources=usable.resources,
         count=demand.count,
         amount=portion.share,
         group=portion.group,
-        taken={device.resource: leases.held_elsewhere(device.uuid) for device in usable.candidates},
+        taken={resource_of(uuid): share for uuid, share in elsewhere.items()},
     )
-    # If no holder's end can help it, keeping GPUs for it would only leave them idle.
+    # A request that no holder's end can help reserves nothing, so free GPUs stay usable.
     resources = demand.resources if usable.can_be_met(frozenset()) else frozenset()
     message = f"waiting for {demand.description}: {cause}"
     return Waiting(message=message, resources=resources, need=need)

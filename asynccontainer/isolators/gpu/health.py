@@ -5,8 +5,6 @@ import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
 
 from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.devices import Device
@@ -15,11 +13,12 @@ from asynccontainer.gpu.driver.volume import find_nvml
 from asynccontainer.gpu.health.monitor import HealthMonitor, HealthReport
 from asynccontainer.gpu.leases.leases import Leases
 from asynccontainer.gpu.pool import GpuDemand
-from asynccontainer.gpu.taints import Taints, fault_in, whole
+from asynccontainer.gpu.taints import Taints
 from asynccontainer.isolators.base import Host, Verdict
 from asynccontainer.linux.descriptors import pidfd_open
 from asynccontainer.linux.process import has_ended
-from asynccontainer.status import Gpu, Reason
+from asynccontainer.status import Gpu, Mig, Reason
+from asynccontainer.tasks import Notifier, Task, wait_for_all
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ _MOST_NAMED = 3
 
 
 class Health:
-    """`held` gives the UUIDs that this engine's containers hold."""
+    """The pool's health, as admission and holders see it. `held` gives our holders' UUIDs."""
 
     def __init__(
         self, host: Host, taints: Taints, leases: Leases, held: Callable[[], Set[str]]
@@ -47,13 +46,13 @@ class Health:
         self._monitor: HealthMonitor | None = None
         self._external: dict[str, dict[int, str]] = {}
         self._pidfds: dict[int, int] = {}
-        self._faulted = asyncio.Event()
+        self._faulted = Notifier()
         self._linger: asyncio.TimerHandle | None = None
         self._recheck: asyncio.TimerHandle | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[Task[None]] = set()
 
     async def get_ready(self, found: Discovery) -> None:
-        """Outside the queue, so that admission costs a round trip and not a process."""
+        """Start the monitor outside the queue, so that admission costs only a round trip."""
         if monitor := self._ensure_monitor(found):
             await monitor.wait(monitor.gpus, _START_SECONDS)
 
@@ -65,18 +64,21 @@ class Health:
         reasons = {
             device.uuid: f"is {taint}" for device in devices if (taint := self._taint(device))
         }
-        # Most of a long queue cannot be met anyway, and costs no question.
+        # A request that cannot start yet asks only about GPUs with room. It must not reserve
+        # those if an external process would keep it from starting anyway.
         is_near = demand.can_be_met({*full, *reasons}, spoken_for)
-        if is_near and (monitor := self._ensure_monitor(found)):
-            gpus = {whole(device) for device in devices if device.uuid not in reasons}
-            await monitor.ask(gpus & monitor.gpus.keys(), _ANSWER_SECONDS)
-            for device in devices:
+        asked = [d for d in devices if d.uuid not in reasons and (is_near or d.uuid not in full)]
+        if asked and (monitor := self._ensure_monitor(found)):
+            await monitor.ask(
+                {each.gpu_uuid for each in asked} & monitor.gpus.keys(), _ANSWER_SECONDS
+            )
+            for device in asked:
                 if taint := self._taint(device):
                     reasons[device.uuid] = f"is {taint}"
                 elif external := self._external.get(device.uuid):
                     reasons[device.uuid] = f"is in use outside any container, by {_list(external)}"
                     self._ask_again_soon()
-                elif whole(device) in monitor.unanswered:
+                elif is_near and device.gpu_uuid in monitor.unanswered:
                     reasons[device.uuid] = "has yet to answer NVML"
         return reasons
 
@@ -84,17 +86,28 @@ class Health:
         """The UUIDs of those that are faulty or drained."""
         return {device.uuid for device in devices if self._taint(device)}
 
-    def annotate(self, gpu: Gpu) -> Gpu:
-        """The pool's member, with its taints."""
-        uuids = [gpu.uuid or "", *([gpu.mig.parent] if gpu.mig else [])]
-        gpu = replace(gpu, drained=self._taints.is_drained(*uuids))
-        fault = self._taints.fault(*uuids)
-        return replace(gpu, healthy=False, message=fault) if fault else gpu
+    def status_of(self, device: Device) -> Gpu:
+        """The device as the pool's report shows it, with its holders and its taints."""
+        problem = self._taints.fault(device.uuid, device.gpu_uuid) or device.problem
+        mig = device.mig
+        return Gpu(
+            index=device.index,
+            uuid=device.uuid or None,
+            name=device.name,
+            memory=device.memory,
+            healthy=problem is None,
+            message=problem,
+            drained=self._taints.is_drained(device.uuid, device.gpu_uuid),
+            containers=self._leases.holders(device.uuid),
+            mig=mig and Mig(parent=mig.parent, number=mig.number, profile=mig.profile),
+            partitioned=device.partitioned,
+        )
 
     def verdict(self, uuids: Sequence[str]) -> Verdict | None:
+        """Why a holder of these devices must end, if this engine saw one of them fail."""
         for uuid in uuids:
             device = self._cards.get(uuid)
-            if fault := self._taints.witnessed_fault(uuid, whole(device) if device else uuid):
+            if fault := self._taints.witnessed_fault(uuid, device.gpu_uuid if device else uuid):
                 name = f"GPU {device.label}" if device else uuid
                 return Verdict(reason=Reason.GPU_FAULT, message=f"{name} is faulty ({fault})")
         return None
@@ -102,12 +115,13 @@ class Health:
     def check_sound(self, uuids: Sequence[str]) -> None:
         """Raise HostError if one of these has become faulty since it was granted."""
         for device in filter(None, map(self._cards.get, uuids)):
-            if fault := self._taints.fault(device.uuid, whole(device)):
+            if fault := self._taints.fault(device.uuid, device.gpu_uuid):
                 raise HostError(f"GPU {device.label} became faulty before the start ({fault})")
 
     async def watch(
         self, discover: Callable[[], Awaitable[Discovery]], uuids: Sequence[str]
     ) -> Verdict:
+        """Wait for one of these devices to fail."""
         # A driver that failed as the engine started may come back.
         while True:
             with suppress(Error):
@@ -117,11 +131,11 @@ class Health:
                 break
             await asyncio.sleep(_REDISCOVERY_SECONDS)
         while not (verdict := self.verdict(uuids)):
-            await self._faulted.wait()
+            await self._faulted.next()
         return verdict
 
     async def drain(self, found: Discovery, names: Sequence[str], *, drained: bool) -> None:
-        """All or none. Resuming a GPU resumes its slices too."""
+        """Drain or resume all of the named devices, or none. Resuming a GPU covers its slices."""
         devices = found.pool.devices
         chosen = {_find(devices, name) for name in names}
         with suppress(Error):  # A broken lease directory is reported below.
@@ -129,16 +143,17 @@ class Health:
         for device in () if drained else devices:
             if device.problem and device.uuid in chosen:
                 raise Error(
-                    f"GPU {device.label} could not be used when the engine started: {device.problem}\n"
+                    f"GPU {device.label} could not be used when the engine started: "
+                    f"{device.problem}\n"
                     "Fix it, then run `asynccontainer agent stop`; containers go on."
                 )
-            parent = whole(device)
+            parent = device.gpu_uuid
             if chosen & {device.uuid, parent} and self._taints.is_roots(device.uuid, parent):
                 raise Error(f"root has taken GPU {device.label} out of use; ask root to resume it")
             if device.uuid in chosen and parent not in chosen and self._taints.covers(parent):
                 raise Error(f"all of GPU {device.index} is out of the pool; resume {device.index}")
         if not drained:
-            chosen |= {device.uuid for device in devices if whole(device) in chosen}
+            chosen |= {device.uuid for device in devices if device.gpu_uuid in chosen}
         for uuid in chosen:
             (self._taints.drain if drained else self._taints.clear)(uuid)
         self._host.wake()
@@ -157,18 +172,22 @@ class Health:
             self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._rest)
 
     async def close(self) -> None:
+        """Stop the monitor and the timers."""
         for timer in filter(None, (self._linger, self._recheck)):
             timer.cancel()
         self._stop_monitor()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        for task in self._tasks:
+            task.cancel()
+        await wait_for_all(self._tasks, None)
 
     def _taint(self, device: Device) -> str | None:
-        if fault := self._taints.fault(device.uuid, whole(device)):
+        if fault := self._taints.fault(device.uuid, device.gpu_uuid):
             return f"faulty ({fault})"
-        if not self._taints.is_drained(device.uuid, whole(device)):
+        if not self._taints.is_drained(device.uuid, device.gpu_uuid):
             return None
-        return "drained by root" if self._taints.is_roots(device.uuid, whole(device)) else "drained"
+        return (
+            "drained by root" if self._taints.is_roots(device.uuid, device.gpu_uuid) else "drained"
+        )
 
     def _ask_again_soon(self) -> None:
         if self._recheck is None:
@@ -183,7 +202,7 @@ class Health:
             # What is held may have been lost, or left the pool, while there was no engine.
             gpus: dict[str, list[str]] = {uuid: [] for uuid in self._held() - self._cards.keys()}
             for device in self._cards.values():
-                gpus.setdefault(whole(device), []).extend([device.uuid] if device.mig else [])
+                gpus.setdefault(device.gpu_uuid, []).extend([device.uuid] if device.mig else [])
             self._monitor = HealthMonitor(
                 lambda: find_nvml(self._host.folder, driver, found.version),
                 gpus,
@@ -191,7 +210,7 @@ class Health:
                 on_report=self._take,
                 on_late=self._host.wake,
             )
-            self._keep(self._monitor.task)
+            self._start(self._monitor.task)
         self.linger()
         return self._monitor
 
@@ -214,7 +233,7 @@ class Health:
             _log.warning("NVML sends no events of %s: %s", report.gpu, report.unwatched)
         if report.external is not None:
             self._note_external(report.external)
-        if fault := fault_in(report):
+        if fault := report.fault:
             slices = [
                 device.uuid
                 for device in self._cards.values()
@@ -225,18 +244,17 @@ class Health:
             # An instance that is not in the pool is no concern of those that are.
             is_split = bool(self._monitor and self._monitor.gpus.get(report.gpu))
             for uuid in slices if is_split and report.gpu_instance is not None else [report.gpu]:
-                self._note_fault(uuid, fault)
+                self._note_fault(uuid, fault, report.xid)
 
-    def _note_fault(self, uuid: str, fault: str) -> None:
-        if self._taints.add_fault(uuid, fault):
+    def _note_fault(self, uuid: str, fault: str, xid: int | None) -> None:
+        if self._taints.add_fault(uuid, fault, xid):
             _log.warning("%s is faulty (%s), and leaves the pool.", uuid, fault)
             try:
                 self._leases.publish_taints()
             except Error as error:
                 _log.warning("%s", error)
-            self._keep(asyncio.create_task(self._save()))
-            self._faulted.set()
-            self._faulted = asyncio.Event()
+            self._start(Task(self._save()))
+            self._faulted.fire()
             self._host.wake()
 
     async def _save(self) -> None:
@@ -254,7 +272,7 @@ class Health:
 
     def _follow_external(self) -> None:
         loop = asyncio.get_running_loop()
-        # One without a name is out of sight, and its pid may mean another process here.
+        # A process without a name is out of sight, and its pid may mean another process here.
         pids = {pid for each in self._external.values() for pid, name in each.items() if name}
         for pid in self._pidfds.keys() - pids:
             self._forget(pid)
@@ -278,9 +296,10 @@ class Health:
         self._recheck = None
         self._host.wake()
 
-    def _keep(self, task: asyncio.Task[Any]) -> None:
+    def _start(self, task: Task[None]) -> None:
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.outcome.add_done_callback(lambda _: self._tasks.discard(task))
+        self._host.start_soon(task.run)
 
 
 def _list(external: dict[int, str]) -> str:
@@ -291,7 +310,7 @@ def _list(external: dict[int, str]) -> str:
 
 def _find(devices: Sequence[Device], name: str) -> str:
     """The UUID for an index, a slice's label, a UUID or the start of one."""
-    known = {str(device.index): whole(device) for device in devices} | {
+    known = {str(device.index): device.gpu_uuid for device in devices} | {
         c.label: c.uuid for c in devices
     }
     matches = {known[name]} if name in known else set()

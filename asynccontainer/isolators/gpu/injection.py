@@ -1,4 +1,4 @@
-"""Fitting the driver to a container's root. What is learnt of a root is kept for the next."""
+"""Injection: the files, mounts and search paths by which a container's root finds the driver."""
 
 import os
 from collections.abc import Callable, Hashable, Sequence, Set
@@ -49,6 +49,8 @@ class _Injection(NamedTuple):
 
 
 class Injector:
+    """Works out injections, and caches them for the next container with the same root."""
+
     def __init__(self) -> None:
         self._kept: dict[tuple[_Inputs, Hashable], _Injection] = {}
 
@@ -65,7 +67,7 @@ class Injector:
         inputs = _inputs_of(spec, layers, found, source, principal)
         requirements = requirements_of(spec.env)
         if not requirements and any(inputs == known for known, _ in self._kept):
-            return set()  # It has fitted before, and `plan` sees whether it has changed since.
+            return set()  # The root has been read before, and `plan` sees any change.
         injection = await self._injection(inputs)
         if not requirements:
             return set()
@@ -145,7 +147,7 @@ async def _in_thread(work: Callable[[_Inputs], _Result], inputs: _Inputs) -> _Re
 
 
 def _stamp(inputs: _Inputs) -> Hashable:
-    """It only tells of changes, so a link that leads out of the root does no harm."""
+    """A value that changes with the root. A link that leads out of it does no harm here."""
     stamps = []
     for path in loader.INPUTS:
         try:

@@ -1,9 +1,9 @@
-"""NVIDIA GPUs: a pool, one holder for each, and the holder's nodes and driver volume."""
+"""The GPU isolator's hooks: they grant devices from the pool, and inject the driver."""
 
 import asyncio
 import os
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
@@ -13,9 +13,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
-import anyio.to_thread
 
 from asynccontainer.errors import Error, HostError, SettingsError
+from asynccontainer.gpu.devices import resource_of
 from asynccontainer.gpu.discovery import Discovery, discover
 from asynccontainer.gpu.driver import volume
 from asynccontainer.gpu.driver.files import Driver
@@ -36,8 +36,7 @@ from asynccontainer.isolators.gpu import admission, limits, mps
 from asynccontainer.isolators.gpu.acceptance import Acceptance, scope_of
 from asynccontainer.isolators.gpu.health import Health
 from asynccontainer.isolators.gpu.injection import Injector
-from asynccontainer.isolators.gpu.reports import Reports, slice_of
-from asynccontainer.isolators.gpu.verdicts import first_verdict
+from asynccontainer.isolators.gpu.reports import Reports
 from asynccontainer.linux.process import is_alive
 from asynccontainer.runtime.plan import Mount, Plan
 from asynccontainer.status import Gpu
@@ -49,10 +48,10 @@ _RETRY_SECONDS = 30
 class GpuIsolator(Isolator):
     """The isolator that grants NVIDIA GPUs.
 
-    A container's state has `accepted`, the pool that accepted it, for good. It has `reserved` while
-    it holds `workload.gpus`, `used` once a process could have opened them, and `driver`,
-    the build of the volume that it mounts. With `salvaged`, its
-    record was damaged, and it may mount any build.
+    A container's state has these keys. `accepted` is the pool that accepted it, and stays.
+    `reserved` is set while it holds `workload.gpus`, and `used` once a process could have opened
+    them. `driver` is the build of its volume; with `salvaged`, its record was damaged, and it may
+    mount any build.
     """
 
     name = "gpu/nvidia"
@@ -73,7 +72,7 @@ class GpuIsolator(Isolator):
         self._scope = scope_of(settings)
         # The ids of recorded containers that are bound to no pool yet.
         self._unbound: set[str] = set()
-        self._reports = Reports(self._leases, host.folder)
+        self._reports = Reports(host, self._leases)
         self._discovering = anyio.Lock()
         self._next_retry = 0.0
         self._volumes: dict[tuple[Driver, frozenset[str]], Path] = {}
@@ -81,7 +80,7 @@ class GpuIsolator(Isolator):
         self._incompatible: WeakKeyDictionary[Workload, Set[str]] = WeakKeyDictionary()
         self._nodeless: WeakKeyDictionary[Workload, Set[str]] = WeakKeyDictionary()
         self._building = anyio.Lock()
-        self._builds: set[asyncio.Task[Path]] = set()
+        self._build: asyncio.Future[Path] | None = None
         self._holders: dict[str, Workload] = {}
         self._mps = mps.Mps(host, self.state)
         self._health = Health(host, taints, self._leases, self._holders_gpus)
@@ -90,21 +89,7 @@ class GpuIsolator(Isolator):
         devices = (await self._discover()).pool.devices
         if devices:
             self._leases.refresh()
-        gpus = [
-            Gpu(
-                index=device.index,
-                uuid=device.uuid or None,
-                name=device.name,
-                memory=device.memory,
-                healthy=device.problem is None,
-                message=device.problem,
-                containers=self._leases.holders(device.uuid),
-                mig=slice_of(device),
-                partitioned=device.partitioned,
-            )
-            for device in devices
-        ]
-        return {"gpus": [self._health.annotate(gpu) for gpu in gpus]}
+        return {"gpus": [self._health.status_of(device) for device in devices]}
 
     async def describe_gpus(self, gpus: list[Gpu]) -> None:
         await self._reports.detail(self._found, gpus)
@@ -127,8 +112,7 @@ class GpuIsolator(Isolator):
                 continue  # Its record has lost its pid, so its leases must last by themselves.
             if each.gpus and self.state(each).get("reserved"):
                 self._holders[each.id] = each
-                holding = admission.from_state(each.id, self.state(each)) or Holding(each.id)
-                holders.append((holding, each.gpus, _init_of(each), each.pid))
+                holders.append((self._holding(each), each.gpus, _init_of(each), each.pid))
         self._leases.adopt(holders, left_behind)
         await self._mps.recover(workloads)
 
@@ -156,7 +140,7 @@ class GpuIsolator(Isolator):
 
     async def provision(self, workload: Workload) -> None:
         if request := workload.spec.resources.gpus:
-            if workload.spec.image:  # Its variables and its user are known only now.
+            if workload.spec.image:  # Its environment and its user are known only now.
                 await self.check(workload)
             capabilities = volume.capabilities_of(request, workload.spec.env)
             found = self._found or await self._discover()  # As `check` saw it.
@@ -169,7 +153,7 @@ class GpuIsolator(Isolator):
             except Error as error:
                 accepted = self._accepted(workload)
                 if accepted and not accepted.is_covered_by(found.pool, self._scope):
-                    raise HostError(str(error)) from None  # A GPU that is left out may fit.
+                    raise HostError(str(error)) from None  # A GPU that is left out may suit it.
                 raise
 
     async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
@@ -183,8 +167,9 @@ class GpuIsolator(Isolator):
             demand = demand.without(incompatible)
         if request.count == "all":
             demand = demand.all_but(self._health.tainted(demand.candidates))
-        holding = admission.new_holding(workload, request, self.host.engine_id)
-        full = self._leases.full(holding.portion)
+        portion = admission.portion_of(workload, request, self.host.engine_id)
+        holding = Holding(workload.id, portion, time.time())
+        full = self._leases.full(portion)
         unavailable = await self._health.left_out(self._found, demand, full, spoken_for)
         tainted = partial(self._health.tainted, demand.candidates)
         uuids = await admission.reserve(
@@ -256,15 +241,26 @@ class GpuIsolator(Isolator):
 
     async def track(self, workload: Workload) -> None:
         if workload.id in self._holders and workload.init_pid:
-            self._leases.tie(workload.id, workload.gpus, workload.init_pid, shim=workload.pid)
+            with suppress(ProcessLookupError):  # A short command may have ended already.
+                self._leases.tie(workload.id, workload.gpus, workload.init_pid, shim=workload.pid)
 
     async def watch(self, workload: Workload) -> Verdict | None:
         if workload.id not in self._holders:
             return None
-        health = self._health.watch(self._discover, workload.gpus)
-        if (request := workload.spec.resources.gpus) and request.mps:
-            return await first_verdict(health, self._mps.watch(workload))
-        return await health
+        health = partial(self._health.watch, self._discover, workload.gpus)
+        if not self.needs_engine(workload):
+            return await health()
+        verdicts: list[Verdict] = []
+
+        async def until_verdict(watch: Callable[[], Awaitable[Verdict | None]]) -> None:
+            if verdict := await watch():
+                verdicts.append(verdict)
+                group.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(until_verdict, health)
+            group.start_soon(until_verdict, partial(self._mps.watch, workload))
+        return verdicts[0]
 
     async def cleanup(self, workload: Workload) -> None:
         await self._mps.leave(workload)
@@ -279,7 +275,7 @@ class GpuIsolator(Isolator):
         request = workload.spec.resources.gpus
         if request is None:
             return None
-        assert self._found  # By `check`.
+        assert self._found  # `check` has discovered the pool.
         whole = self._pool_for(workload, self._found).demand(request)
         largest = sorted((device.size for device in whole.candidates), reverse=True)[: whole.count]
         demand = whole.without(self._left_out(workload))
@@ -287,20 +283,18 @@ class GpuIsolator(Isolator):
             resources=demand.resources,
             count=demand.count,
             amount=request.fraction,
-            group=admission.new_holding(workload, request, self.host.engine_id).portion.group,
+            group=admission.portion_of(workload, request, self.host.engine_id).group,
             gpus=request.fraction * Fraction(sum(largest)).limit_denominator(1000),
             key=(request.count == "all", self._accepted(workload)),
             description=demand.description,
         )
 
     def held(self, workload: Workload) -> Mapping[str, Fraction]:
-        holding = admission.from_state(workload.id, self.state(workload))
-        if holding is None or workload.id not in self._holders:
-            return {}
-        return {f"gpu:{uuid}": holding.portion.share for uuid in workload.gpus}
+        uuids = workload.gpus if workload.id in self._holders else ()
+        return dict.fromkeys(map(resource_of, uuids), self._holding(workload).portion.share)
 
     def needs_engine(self, workload: Workload) -> bool:
-        """Only an engine brings a dead MPS daemon back."""
+        # Only an engine brings a dead MPS daemon back.
         return bool((request := workload.spec.resources.gpus) and request.mps)
 
     async def may_keep(self, workload: Workload) -> bool:
@@ -318,8 +312,7 @@ class GpuIsolator(Isolator):
         await self._reports.close()
         await self._health.close()
         self._leases.close()
-        if self._builds:
-            await asyncio.wait(self._builds)
+        await self._finish_build()
 
     def _salvage(self, workload: Workload, leases: Mapping[str, LeaseRecord | None]) -> None:
         """Have a live container with a damaged record hold what that, or its leases, still tell."""
@@ -336,15 +329,19 @@ class GpuIsolator(Isolator):
         if key := admission.mps_key(holding, workload.gpus[0]):
             state["mps"] = key
 
+    def _holding(self, workload: Workload) -> Holding:
+        """What a holder has of each GPU: all of it, unless its state says otherwise."""
+        return admission.from_state(workload.id, self.state(workload)) or Holding(workload.id)
+
     def _accepted(self, workload: Workload) -> Acceptance | None:
         return Acceptance.from_state(workload.state_of(self.name).get("accepted"))
 
     def _left_out(self, workload: Workload) -> frozenset[str]:
-        """The UUIDs on which it could not run."""
+        """The UUIDs on which the container could not run."""
         return frozenset((*self._incompatible.get(workload, ()), *self._nodeless.get(workload, ())))
 
     def _pool_for(self, workload: Workload, found: Discovery) -> Pool:
-        """The part of the pool that it may use."""
+        """The part of the pool that the container may use."""
         request, accepted = workload.spec.resources.gpus, self._accepted(workload)
         if request is None or accepted is None:
             return found.pool
@@ -395,7 +392,7 @@ class GpuIsolator(Isolator):
             raise HostError(str(error)) from None
 
     async def _discover(self, *, again: bool = False) -> Discovery:
-        """An empty pool is looked at again each time, since the driver may be back."""
+        """The pool, discovered anew if the driver has changed or was absent."""
         known = self._found
         if not again and known and known.pool.devices and not _driver(known).has_changed():
             return known
@@ -406,33 +403,33 @@ class GpuIsolator(Isolator):
             return self._found
 
     async def _volume(self, found: Discovery, capabilities: frozenset[str]) -> Path:
-        if built := self._volumes.get((_driver(found), capabilities)):
-            return built
-        # A task of its own, or a cancelled launch would leave its thread writing unguarded.
-        build = asyncio.create_task(self._build_volume(found, capabilities))
-        self._builds.add(build)
-        build.add_done_callback(self._builds.discard)
-        build.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(build)
-
-    async def _build_volume(self, found: Discovery, capabilities: frozenset[str]) -> Path:
+        """The driver volume for these capabilities, built if need be."""
         key = _driver(found), capabilities
+        if key in self._volumes:
+            return self._volumes[key]
         async with self._building:
+            await self._finish_build()  # A cancelled launch leaves its thread writing.
             if key not in self._volumes:
                 self._volumes = {k: path for k, path in self._volumes.items() if k[0] == key[0]}
                 in_use = {self.state(each).get("driver", "") for each in self._holders.values()}
                 if any(self.state(each).get("salvaged") for each in self._holders.values()):
                     in_use |= {path.name for path in self.host.folder.glob("*")}
                 in_use |= {path.parent.name for path in self._volumes.values()}
-                self._volumes[key] = await anyio.to_thread.run_sync(
-                    volume.build_volume,
-                    *(self.host.folder, _driver(found), found.version, capabilities, in_use),
-                )
+                arguments = self.host.folder, key[0], found.version, capabilities, in_use
+                loop = asyncio.get_running_loop()
+                self._build = build = loop.run_in_executor(None, volume.build_volume, *arguments)
+                await self._finish_build()
+                self._volumes[key] = build.result()
             return self._volumes[key]
+
+    async def _finish_build(self) -> None:
+        if build := self._build:
+            await asyncio.wait([build])
+            build.exception()  # Its launch may have been cancelled, and will never look.
 
 
 def _init_of(workload: Workload) -> int | None:
-    """A container of Docker's can outlive its shim."""
+    """The real pid 1 where it is known, since a Docker container can outlive its shim."""
     return workload.init_pid or workload.pid
 
 

@@ -15,6 +15,7 @@ _NODES = "/sys/devices/system/node"
 
 
 def check(request: GpuRequest, candidates: Sequence[Device]) -> None:
+    """Refuse a cap on GPU memory that cannot be enforced."""
     if not request.memory:
         return
     if request.mps or any(device.mig for device in candidates):
@@ -26,7 +27,7 @@ def check(request: GpuRequest, candidates: Sequence[Device]) -> None:
 
 
 def enforce(workload: Workload, request: GpuRequest, devices: Sequence[Device]) -> None:
-    """The cgroups isolator has made the cgroups, and no process is in them yet."""
+    """Write the limits to the container's cgroups, which exist and are still empty."""
     cgroups = recorded_cgroups(workload)
     with explained("enforce the limits in resources.gpus"):
         if request.memory:
@@ -40,6 +41,7 @@ def enforce(workload: Workload, request: GpuRequest, devices: Sequence[Device]) 
 
 
 def nodes_of(device: Device, host: dict[int, set[int]]) -> set[int]:
+    """The NUMA nodes near a device. `host` has each node's CPUs."""
     if device.numa_node is not None and (host.get(device.numa_node) or not device.cpus):
         return {device.numa_node}
     if nodes := {node for node, cpus in host.items() if cpus.intersection(device.cpus)}:

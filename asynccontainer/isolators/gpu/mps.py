@@ -22,12 +22,13 @@ from asynccontainer.runtime.plan import Mount, Plan
 from asynccontainer.spec import GpuRequest, Spec
 from asynccontainer.status import Reason
 
-# That of CUDA 11.5. Older ones ignore the limits without a word.
+# The driver of CUDA 11.5. Older ones ignore the limits without a word.
 _FIRST_DRIVER = 495
 _MOST_REVIVALS, _REVIVAL_SECONDS = 3, 60
 
 
 def check(spec: Spec, request: GpuRequest, driver: Driver, version: str) -> None:
+    """Refuse MPS where its limits would not hold, or its daemon could not be reached."""
     programs(driver)
     if int(version.partition(".")[0]) < _FIRST_DRIVER:
         raise _refusal(f"driver {version} would ignore the memory limit; {_FIRST_DRIVER} has it")
@@ -53,7 +54,7 @@ def _refusal(cause: str) -> Error:
 
 
 def user_of(workload: Workload) -> str:
-    """A daemon serves one user at a time, and another's clients would hang until it is done."""
+    """The user whose daemon serves a container. Another's clients would hang on that daemon."""
     user = _user_inside(workload.spec)
     # Members share no daemon, since its clients share its pipes and memory.
     return f"{workload.member.uid}.{user}" if workload.member else user
@@ -73,7 +74,7 @@ def _user_inside(spec: Spec) -> str:
 
 
 class Mps:
-    """The isolator's `mps` has the record of each daemon, and a container's the key of its own."""
+    """An engine's MPS daemons. Its state has their records, and a container's its daemon's key."""
 
     def __init__(self, host: Host, state_of: Callable[[Workload], dict[str, Any]]) -> None:
         self._host = host
@@ -87,7 +88,7 @@ class Mps:
         return {key: MpsDaemon(record) for key, record in self._host.state.get("mps", {}).items()}
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
-        """`watch` comes next, and revives a daemon that died meanwhile."""
+        """Find the clients again, and end unused daemons. `watch` revives dead ones."""
         for each in workloads:
             if each.gpus and each.pid is not None and (key := self._state_of(each).get("mps")):
                 self._clients[each.id] = key
@@ -141,6 +142,7 @@ class Mps:
         return None
 
     async def leave(self, workload: Workload) -> None:
+        """Forget a client, and end its daemon if it was the last."""
         if key := self._clients.pop(workload.id, None):
             await self._end_if_unused(key)
 

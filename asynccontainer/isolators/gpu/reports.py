@@ -4,23 +4,20 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from asynccontainer.gpu.devices import Device, Link, Pcie
+from asynccontainer.gpu.devices import Link, Pcie
 from asynccontainer.gpu.discovery import Discovery
 from asynccontainer.gpu.driver.volume import find_nvml
-from asynccontainer.gpu.health.external_processes import name_if_external
+from asynccontainer.gpu.health.external_processes import lineage, name_if_external
 from asynccontainer.gpu.leases.leases import Leases, user_name
 from asynccontainer.gpu.nvml.sampler import Sample, Sampler
-from asynccontainer.isolators.base import Workload
-from asynccontainer.linux.process import stat_fields
-from asynccontainer.status import Gpu, Holder, Mig
+from asynccontainer.isolators.base import Host, Workload
+from asynccontainer.status import Gpu, Holder
 
-# The second must stay under the engine's deadline for `usage`.
+# The wait for a container's figures must stay under the engine's deadline for `usage`.
 _POOL_SECONDS, _USAGE_SECONDS = 3, 1.5
-_MOST_ANCESTORS = 64
-# As `nvidia-smi topo -m` has them, but for the first.
+# The names that `nvidia-smi topo -m` uses, and BRD, which it lacks.
 _PCIE = {
     Pcie.BOARD: "BRD",
     Pcie.SWITCH: "PIX",
@@ -32,12 +29,15 @@ _PCIE = {
 
 
 class Reports:
-    def __init__(self, leases: Leases, volumes: Path) -> None:
-        self._volumes = volumes
+    """The figures that come from sampling, for `gpus` and for containers' statistics."""
+
+    def __init__(self, host: Host, leases: Leases) -> None:
+        self._volumes = host.folder
         self._leases = leases
-        self._sampler = Sampler()
+        self._sampler = Sampler(host.start_soon)
 
     async def detail(self, found: Discovery | None, gpus: list[Gpu]) -> None:
+        """Add holders, load and topology to the pool's report, in place."""
         readings = await self._read(found, _POOL_SECONDS)
         devices = (
             {device.uuid: device for device in found.pool.devices if device.uuid} if found else {}
@@ -67,6 +67,7 @@ class Reports:
             )
 
     async def usage(self, found: Discovery | None, workload: Workload) -> dict[str, Any]:
+        """The GPU memory and load of one container."""
         request, init = workload.spec.resources.gpus, workload.pid
         if request is None or init is None:
             return {}
@@ -80,6 +81,7 @@ class Reports:
         }
 
     async def close(self) -> None:
+        """Stop sampling."""
         await self._sampler.close()
 
     async def _read(self, found: Discovery | None, patience: float) -> Mapping[str, Sample]:
@@ -89,16 +91,10 @@ class Reports:
         return await self._sampler.read(library, found.pool.devices, patience)
 
 
-def slice_of(device: Device) -> Mig | None:
-    if (part := device.mig) is None:
-        return None
-    return Mig(parent=part.parent, number=part.number, profile=part.profile)
-
-
 def _external(reading: Sample) -> str | None:
-    """Without this, a GPU that nobody can have would be shown as free."""
+    """A message that names a GPU's external processes, so that it is not shown as free."""
     pids = (process.pid for process in reading.processes or () if process.kind != "graphics")
-    # One without a name is out of sight or has just ended, and may have been a container's.
+    # A process without a name is out of sight or has just ended, and may be a container's.
     named = [f"pid {pid} ({name})" for pid in pids if (name := name_if_external(pid))]
     return f"in use outside any container, by {', '.join(named)}" if named else None
 
@@ -123,12 +119,9 @@ def _part_of(reading: Sample, init: int) -> Sample:
 def _is_inside(pid: int, init: int) -> bool:
     """An exec is no descendant of pid 1, and a descendant may have a pid namespace of its own."""
     namespace = _namespace(init)
-    with suppress(OSError):
-        for _ in range(_MOST_ANCESTORS):
-            if pid == init or (namespace and _namespace(pid) == namespace):
-                return True
-            pid = int(stat_fields(pid)[1])
-    return False
+    return any(
+        each == init or (namespace and _namespace(each) == namespace) for each in lineage(pid)
+    )
 
 
 def _namespace(pid: int) -> str | None:
