@@ -99,7 +99,7 @@ class Health:
             message=problem,
             drained=self._taints.is_drained(device.uuid, device.gpu_uuid),
             containers=self._leases.holders(device.uuid),
-            mig=mig and Mig(parent=mig.parent, number=mig.number, profile=mig.profile),
+            mig=Mig(parent=mig.parent, number=mig.number, profile=mig.profile) if mig else None,
             partitioned=device.partitioned,
         )
 

@@ -160,9 +160,9 @@ async def test_graphics_do_not_count_and_the_check_can_be_turned_off(start, driv
     driver.occupy(0, [StandInProcess(process.pid, "graphics")])
     driver.occupy(1, [process.pid])
     await hold(start(), "device=0")
-    await hold(start(nvidian_external_processs="ignore"), "device=1")
+    await hold(start(nvidia_strangers="ignore"), "device=1")
     with pytest.raises(SettingsError, match='"wait" or "ignore"'):
-        start(nvidian_external_processs="off")
+        start(nvidia_strangers="off")
 
 
 @pytest.mark.parametrize(
