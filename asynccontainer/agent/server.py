@@ -15,7 +15,7 @@ from asynccontainer.agent.authentication import Caller, Group, admit
 from asynccontainer.agent.rate_limits import LARGEST_REQUEST, RateLimit, RateLimits
 from asynccontainer.auth.principal import ROOT
 from asynccontainer.errors import Error, SettingsError
-from asynccontainer.protocol import frames, sockets
+from asynccontainer.protocol import frames
 from asynccontainer.protocol.connection import AsyncConnection, Gone, readable
 from asynccontainer.runtime.protocol import has_hung_up
 from asynccontainer.settings import Settings
@@ -52,45 +52,43 @@ class Server:
                 # Out of descriptors or memory. The client keeps its place in the backlog.
                 await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
 
-    def _let_in(self, connection: socket.socket, group: Group | None) -> bool:
-        if group and has_hung_up(connection):
-            connection.close()
+    def _let_in(self, peer: socket.socket, group: Group | None) -> bool:
+        if group and has_hung_up(peer):
+            peer.close()
             return False
         try:
-            caller = admit(connection, group)
+            caller = admit(peer, group)
             rate_limit = None if caller.groups is None else self._rate_limits.enter(caller.uid)
         except Exception as error:
-            with connection, suppress(OSError):
+            with peer, suppress(OSError):
                 refusal = _error_frame(error, in_detail=False)
-                connection.send(refusal, socket.MSG_DONTWAIT | sockets.NO_SIGPIPE)
+                peer.send(refusal, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
             return False
         self._clients += 1
         self.visits += 1
         self.deserted.clear()
-        self._tasks.start_soon(self._attend, connection, caller, rate_limit)
+        self._tasks.start_soon(self._attend, peer, caller, rate_limit)
         return True
 
     async def _attend(
-        self, connection: socket.socket, caller: Caller, rate_limit: RateLimit | None
+        self, peer: socket.socket, caller: Caller, rate_limit: RateLimit | None
     ) -> None:
         try:
-            link = (
-                AsyncConnection(connection, rate_limit.unread)
-                if rate_limit
-                else AsyncConnection(connection)
+            connection = (
+                AsyncConnection(peer, rate_limit.unread) if rate_limit else AsyncConnection(peer)
             )
-            with closing(link), suppress(Gone):
+            with closing(connection), suppress(Gone):
                 try:
                     if rate_limit:
-                        await self._answer_member(link, caller, rate_limit)
+                        await self._answer_member(connection, caller, rate_limit)
                     else:
-                        await self._answer(link, caller)
+                        await self._answer(connection, caller)
                     return
                 except Gone:
                     return
                 except Exception as error:
                     refusal = _error_frame(error, in_detail=rate_limit is None)
-                await link.send(refusal)
+                await connection.send(refusal)
         finally:
             if rate_limit:
                 self._rate_limits.leave(rate_limit)
@@ -98,23 +96,22 @@ class Server:
             if not self._clients:
                 self.deserted.set()
 
-    async def _answer(self, link: AsyncConnection, caller: Caller) -> None:
-        if not (frame := await _first_frame(link, frames.MAX_REQUEST)):
+    async def _answer(self, connection: AsyncConnection, caller: Caller) -> None:
+        if not (frame := await _first_frame(connection, frames.MAX_REQUEST)):
             return  # No error frame: a client that was only suspended then sends its request again.
-        method, expected = handlers.read_request(*frame)
+        request = handlers.read_request(*frame)
         refusal = None
-        if not isinstance(method, handlers.Shutdown):
+        if request.method.name != "shutdown":
             if self._settings._operators:  # The client's may match the next agent's.
                 await self._agent.receive(0, {})
-            self._check_settings(expected)
-            refusal = await self._agent.receive(caller.pid, expected)
-        with anyio.CancelScope() as scope, link.on_hang_up(scope.cancel):
-            await method.serve(
-                handlers.Call(self._agent, link, caller.pid, ROOT, gpu_refusal=refusal)
-            )
+            self._check_settings(request.settings)
+            refusal = await self._agent.receive(caller.pid, request.settings)
+        with anyio.CancelScope() as scope, connection.on_hang_up(scope.cancel):
+            call = handlers.Call(self._agent, connection, caller.pid, ROOT, gpu_refusal=refusal)
+            await handlers.serve(request, call)
 
     async def _answer_member(
-        self, link: AsyncConnection, caller: Caller, rate_limit: RateLimit
+        self, connection: AsyncConnection, caller: Caller, rate_limit: RateLimit
     ) -> None:
         held = 0
 
@@ -125,19 +122,21 @@ class Server:
 
         try:
             try:
-                frame = await _first_frame(link, LARGEST_REQUEST, hold)
+                frame = await _first_frame(connection, LARGEST_REQUEST, hold)
             finally:
                 rate_limit.silent -= 1
             if not frame:
                 return
-            with anyio.CancelScope() as scope, link.on_hang_up(scope.cancel):
+            with anyio.CancelScope() as scope, connection.on_hang_up(scope.cancel):
                 await rate_limit.take_turn(held)
                 # The settings are root's business, and comparing paths would look at them as root.
-                method, _settings = handlers.read_request(*frame, by_member=True)
+                request = handlers.read_request(*frame, by_member=True)
                 principal = await rate_limit.in_thread(ROOT, caller.as_member)
                 refusal = await self._agent.receive(caller.pid, {})
-                call = handlers.Call(self._agent, link, caller.pid, principal, rate_limit, refusal)
-                await method.serve(call)
+                call = handlers.Call(
+                    self._agent, connection, caller.pid, principal, rate_limit, refusal
+                )
+                await handlers.serve(request, call)
         finally:
             rate_limit.drop_request(held)
 
@@ -156,13 +155,13 @@ class Server:
 
 
 async def _first_frame(
-    link: AsyncConnection, limit: int, hold: Callable[[int], None] = lambda _size: None
+    connection: AsyncConnection, limit: int, hold: Callable[[int], None] = lambda _size: None
 ) -> tuple[int, bytes] | None:
     """None if it takes too long. `hold` is told of each piece, and may refuse it."""
     decoder = frames.Decoder(limit)
     with anyio.move_on_after(_REQUEST_SECONDS):
         while not (frame := decoder.take()):
-            piece = await link.receive()
+            piece = await connection.receive()
             hold(len(piece))
             decoder.feed(piece)
         return frame

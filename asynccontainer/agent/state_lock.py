@@ -89,7 +89,7 @@ class StateLock:
                 self.took_over = True
             await pause()
 
-    async def _ask_to_leave(self, connection: sockets.Connection) -> None:
+    async def _ask_to_leave(self, connection: socket.socket) -> None:
         """Raises the holder's refusal."""
         locator = Locator({"state_dir": self._state.path})
         exchange = Exchange(locator, "shutdown", {"takeover": True}, dict)

@@ -7,21 +7,19 @@ holds no module of a release that may be replaced. `watchdog_control` is the eng
 
 import os
 import select
-import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 from asynccontainer.client.locator import Locator
-from asynccontainer.client.state_directory import START_SECONDS, StateDirectory
+from asynccontainer.client.state_directory import END, StateDirectory, open_both_ways
 from asynccontainer.errors import Error
 from asynccontainer.linux import inotify
 from asynccontainer.linux.process import Identity, boot_id, open_process
 from asynccontainer.runtime.interpreter import python_command
 
-# The lines that it is sent: work is pending, none is, and it is to exit.
-WATCH, REST, END = "watch", "rest", "end"
+# The lines that the watchdog is sent, besides END: work is pending, and none is.
+WATCH, REST = "watch", "rest"
 # Tells an agent how many restarts in a row have led to it.
 RESTARTS_VARIABLE = "WATCHDOG_RESTARTS"
 
@@ -36,10 +34,6 @@ _SCRIPT = (
 )
 
 
-def fifo_of(state: StateDirectory) -> str:
-    return os.path.join(state.path, "agent.watchdog")
-
-
 def command(state: StateDirectory, restarts: int, since: float, step: Identity | None) -> list[str]:
     """The watchdog of an agent that began at `since`. It ends with the process `step`, if any."""
     numbers = [restarts, since, *((step.pid, step.start_ticks) if step else ())]
@@ -47,44 +41,10 @@ def command(state: StateDirectory, restarts: int, since: float, step: Identity |
     return ["/bin/sh", "-c", _SCRIPT, "asynccontainer: watchdog", *program]
 
 
-def tell(fifo: int, word: str) -> None:
-    with _both_ways(fifo) as writer:  # A writer that is a reader too gets no SIGPIPE.
-        os.write(writer, f"{word}\n".encode())
-
-
-def end(state: StateDirectory, *, wait: bool = True) -> bool:
-    """End the directory's watchdog, whoever started it. False if there was none."""
-    with ExitStack() as stack:
-        try:
-            fifo = os.open(fifo_of(state), os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-            stack.callback(os.close, fifo)
-            if not stat.S_ISFIFO(os.fstat(fifo).st_mode):
-                return False
-            tell(fifo, END)
-        except OSError:  # ENXIO, for one: nobody reads it.
-            return False
-        deserted = select.poll()
-        deserted.register(fifo, select.POLLERR)
-        if wait and not deserted.poll(START_SECONDS * 1000):
-            raise Error(f"the watchdog of {state.path} has not ended; see {state.log}")
-    return True
-
-
-def stop_both(state: StateDirectory | None, stop_agent: Callable[[], bool]) -> bool:
-    """End the watchdog and the agent, which may replace each other. False if there was neither."""
-    if state is None:
-        return stop_agent()
-    had_watchdog = end(state)
-    had_agent = stop_agent()
-    while end(state):  # The agent died instead of leaving.
-        stop_agent()
-    return had_watchdog or had_agent
-
-
 def is_in_place(state: StateDirectory, fifo: int) -> bool:
     """Whether the open FIFO is still the directory's."""
     try:
-        return os.path.samestat(os.fstat(fifo), os.lstat(fifo_of(state)))
+        return os.path.samestat(os.fstat(fifo), os.lstat(state.watchdog))
     except OSError:
         return False
 
@@ -98,7 +58,7 @@ def restart_agent(path: str, restarts: str, since: str, *step: str) -> None:
             return
         endings.append(pidfd)
     first = int(restarts) if time.monotonic() - float(since) < _STEADY_SECONDS else 0
-    with _both_ways(0) as fifo:  # With a writer, it is readable only when there is a word.
+    with open_both_ways(0) as fifo:  # With a writer, it is readable only when there is a word.
         for count in range(first, MOST_RESTARTS):
             seconds = min(_FIRST_SECONDS * 2**count, _LONGEST_SECONDS)
             if not _pause(state, seconds, [fifo, *endings]):
@@ -136,15 +96,6 @@ def _pause(state: StateDirectory, seconds: float, endings: list[int]) -> bool:
             for watcher in ready:
                 inotify.read_changes(watcher)
     return False
-
-
-@contextmanager
-def _both_ways(fifo: int) -> Iterator[int]:
-    descriptor = os.open(f"/proc/self/fd/{fifo}", os.O_RDWR | os.O_NONBLOCK)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _log(text: str) -> None:

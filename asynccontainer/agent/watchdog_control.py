@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from asynccontainer.agent import watchdog
 from asynccontainer.agent.state_lock import not_for_children
 from asynccontainer.client.locator import agent_environment
-from asynccontainer.client.state_directory import StateDirectory
+from asynccontainer.client.state_directory import StateDirectory, tell_watchdog
 from asynccontainer.linux.process import Identity
 
 # Every launch is pending for a moment, and a run of them shares one watchdog.
@@ -53,7 +53,7 @@ class WatchdogControl:
         """Take over from the last engine's watchdog. `on_start` is given each new one's pid."""
         self._is_needed, self._on_start = is_needed, on_start
         self._since = time.monotonic()
-        watchdog.end(self._state, wait=False)  # It may be waiting for this very engine.
+        self._state.end_watchdog(wait=False)  # It may be waiting for this very engine.
         self.adjust()
 
     def adjust(self) -> None:
@@ -90,7 +90,7 @@ class WatchdogControl:
             self._process = None
             if watchdog.is_in_place(self._state, self._fifo):
                 with suppress(OSError):
-                    os.unlink(watchdog.fifo_of(self._state))
+                    os.unlink(self._state.watchdog)
         self._told = None
         self._open.close()
 
@@ -119,7 +119,7 @@ class WatchdogControl:
         return None
 
     def _start(self) -> None:
-        path = watchdog.fifo_of(self._state)
+        path = self._state.watchdog
         with suppress(FileNotFoundError):
             os.unlink(path)
         os.mkfifo(path, 0o600)
@@ -161,7 +161,7 @@ class WatchdogControl:
             self._next_start = 0
 
     def _tell(self, word: str) -> None:
-        watchdog.tell(self._fifo, word)
+        tell_watchdog(self._fifo, word)
         self._told = word
 
     def _later(self, seconds: float, action: Callable[[], None]) -> None:

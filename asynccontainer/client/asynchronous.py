@@ -1,112 +1,106 @@
 """The `Service` of an agent, for asyncio. Every call rides through a restart of the agent."""
 
 import asyncio
+import inspect
 import logging
 import socket
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, closing, suppress
-from typing import Any
+from functools import cache, partial
+from typing import Any, get_args, get_origin
 
 import anyio.to_thread
 import msgspec
 
-from asynccontainer.client import exchange as stalls
-from asynccontainer.client.exchange import Exchange, Submissions
+from asynccontainer.client.exchange import STALL_CHECK_SECONDS, Exchange, Submissions
 from asynccontainer.client.locator import Locator
-from asynccontainer.errors import Error
 from asynccontainer.linux.descriptors import open_files_limit
+from asynccontainer.protocol import schema, sockets
 from asynccontainer.protocol.connection import AsyncConnection, Gone
-from asynccontainer.protocol.methods import Lifetime, Service
-from asynccontainer.protocol.sockets import Connection
-from asynccontainer.spec import Spec
-from asynccontainer.spec.execs import ExecRequest
-from asynccontainer.status import (
-    Event,
-    Gpu,
-    GpuTime,
-    Image,
-    LayerProgress,
-    LogChunk,
-    Pruned,
-    State,
-    Status,
-    Usage,
-)
+from asynccontainer.protocol.methods import METHODS, Service
+from asynccontainer.status import Image, LayerProgress, LogChunk, State, Status
+from asynccontainer.tasks import Task, Tasks, open_tasks
 
 # A reader with no connection of its own fetches a log in pieces of this size.
 _PIECE_BYTES = 1 << 20
 # A reader that holds the log only collects it, so it need not be prompt.
 _HELD_LOG_SECONDS = 5
+# For calls, and again for watches. An agent limits its open files and each member's connections.
+_MOST_CONNECTIONS = 512
+_FOR_EACH_METHOD = 8
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 2
+_PAUSE_FOR_EACH_SECOND = 10
 
 _log = logging.getLogger(__name__)
+_signature = cache(inspect.signature)
 
 
 @asynccontextmanager
 async def open_remote(explicit: dict[str, str]) -> AsyncIterator[Service]:
-    with closing(Remote(explicit)) as remote:
-        yield remote
+    """The service of the agent that these settings name. It is looked for at the first call."""
+    async with open_tasks() as tasks:
+        with closing(Remote(explicit, tasks)) as remote:
+            yield remote
 
 
 class Remote:
-    def __init__(self, explicit: dict[str, str]) -> None:
+    """An agent's `Service`. Its methods come from the table, except those that need more."""
+
+    def __init__(self, explicit: dict[str, str], tasks: Tasks) -> None:
         self._locator = Locator(explicit, by_program=True)
-        self._search: asyncio.Task[None] | None = None
+        self._tasks = tasks
+        self._search: Task[None] | None = None
         self._submissions = Submissions()
         self._budget = ConnectionBudget()
-        self._poller = StatusPoller(self.containers)
+        self._poller = StatusPoller(self.containers, tasks)
         self._connected: set[Exchange] = set()
         self._stall_check: asyncio.TimerHandle | None = None
         self._stall: str | None = None
 
     def close(self) -> None:
-        self._poller.close()
+        """Stop watching for stalls."""
         if self._stall_check:
             self._stall_check.cancel()
-        if self._search:
-            self._search.cancel()
 
-    async def submit(
-        self,
-        spec: Spec,
-        *,
-        id: str,
-        lifetime: Lifetime = "kept",
-        caller: int | None = None,
-        environment: Mapping[str, str] = {},
-        attached: bool = False,
-        window: tuple[int, int] | None = None,
-    ) -> Status:
-        """The agent learns the caller from the socket."""
-        params: dict[str, object] = {
-            "id": id,
-            "spec": spec.to_dict(),
-            "lifetime": lifetime,
-            "environment": dict(environment),
-            "attached": attached,
-            "window": window,
-        }
-        exchange = self._exchange("submit", **params)
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in METHODS:
+            raise AttributeError(name)
+        result = schema.hints_of(METHODS[name].declarations[0])["return"]
+        if get_origin(result) is AsyncGenerator:
+            return partial(self._stream, name, get_args(result)[0])
+        return partial(self._call, name, result)
+
+    async def _call(self, method: str, result: Any, /, *args: Any, **kwargs: Any) -> Any:
+        exchange = self._exchange(method, *args, **kwargs)
         async for _ in self._run(exchange):
             pass
-        status = _status(exchange.result)
-        if status.image:
-            self._submissions.add(id, params, exchange)
-        return status
+        return schema.decode(exchange.result, result)
+
+    async def _stream(
+        self, method: str, item_type: Any, /, *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[Any, None]:
+        exchange = self._exchange(method, *args, **kwargs)
+        # A stream that follows has no end, so it must not use up the connections for calls.
+        run = self._carry if kwargs.get("follow", True) else self._run
+        async with aclosing(run(exchange)) as items:
+            async for item in items:
+                yield schema.decode(item, item_type)
 
     async def launched(self, ref: str) -> Status:
-        status = _status(await self._call("launched", ref=ref))
-        self._submissions.discard(ref)
+        status: Status = await self._call("launched", Status, ref)
+        self._submissions.sent.pop(ref, None)
         return status
 
-    async def status(self, ref: str) -> Status:
-        return _status(await self._call("status", ref=ref))
+    async def remove(self, ref: str, force: bool = False) -> None:
+        self._submissions.sent.pop(ref, None)
+        await self._call("remove", None, ref, force)
 
     async def changes(self, ref: str) -> AsyncGenerator[Status, None]:
         told = None
         while self._budget.watches.locked():
-            status = await (self._poll(told.id) if told else self.status(ref))
+            status = await (self._poll(told.id) if told else self._status_now(ref))
             if status != told:
                 yield (told := status)
             if status.state == State.TERMINATED:
@@ -118,7 +112,7 @@ class Remote:
     async def wait(self, ref: str) -> Status:
         status = None
         while self._budget.watches.locked():
-            status = await (self._poll(status.id) if status else self.status(ref))
+            status = await (self._poll(status.id) if status else self._status_now(ref))
             if status.state == State.TERMINATED:
                 return status
         exchange = self._exchange("wait", ref=ref)
@@ -138,7 +132,7 @@ class Remote:
     ) -> AsyncGenerator[LogChunk, None]:
         status, due = None, 0.0
         while follow and self._budget.watches.locked():
-            status = await (self._poll(status.id) if status else self.status(ref))
+            status = await (self._poll(status.id) if status else self._status_now(ref))
             has_ended = status.state == State.TERMINATED
             if has_ended or (status.started and time.monotonic() >= due):
                 async with aclosing(self._read_so_far(ref, offset, tail, hold)) as chunks:
@@ -184,100 +178,35 @@ class Remote:
         """The container's status after a pause."""
         status = await self._poller.next(id)
         if status is None or self._submissions.is_owed(id):
-            return await self.status(id)
+            return await self._status_now(id)
         return status
 
-    async def exec(self, ref: str, request: ExecRequest) -> socket.socket:
-        line: socket.socket = await self._call(
-            "exec", ref=ref, request=msgspec.to_builtins(request)
-        )
-        return line
-
-    async def input(self, ref: str, once: bool) -> socket.socket:
-        line: socket.socket = await self._call("input", ref=ref, once=once)
-        return line
-
-    async def stop(self, ref: str, grace: float | None = None) -> Status:
-        return _status(await self._call("stop", ref=ref, grace=grace))
-
-    async def kill(self, ref: str, signal: int, forwarded: bool = False) -> None:
-        await self._call("kill", ref=ref, signal=signal, **{"forwarded": True} if forwarded else {})
-
-    async def cancel(self, refs: list[str]) -> list[str]:
-        return msgspec.convert(await self._call("cancel", refs=refs), list[str])
-
-    async def files(self, ref: str) -> socket.socket:
-        worker: socket.socket = await self._call("files", ref=ref)
-        return worker
-
-    async def remove(self, ref: str, force: bool = False) -> None:
-        self._submissions.discard(ref)
-        await self._call("remove", ref=ref, force=force)
-
-    async def prune(
-        self,
-        all_images: bool = False,
-        *,
-        all_users: bool = False,
-        older_than: float | None = None,
-        dry_run: bool = False,
-    ) -> Pruned:
-        options = {"all_users": all_users, "older_than": older_than, "dry_run": dry_run}
-        return msgspec.convert(await self._call("prune", all_images=all_images, **options), Pruned)
-
-    async def containers(self, all: bool = False) -> list[Status]:
-        return msgspec.convert(await self._call("containers", all=all), list[Status])
-
-    async def stats(self, ref: str) -> Usage:
-        return msgspec.convert(await self._call("stats", ref=ref), Usage)
-
-    async def last_event(self, before: float | None = None) -> int:
-        return msgspec.convert(await self._call("last_event", before=before), int)
-
-    async def events(self, after: int, *, follow: bool = True) -> AsyncGenerator[Event, None]:
-        exchange = self._exchange("events", after=after, follow=follow)
-        async with aclosing((self._carry if follow else self._run)(exchange)) as items:
-            async for event in items:
-                yield msgspec.convert(event, Event)
-
-    async def gpu_queue(self) -> list[Status]:
-        return msgspec.convert(await self._call("gpu_queue"), list[Status])
-
-    async def gpus(self) -> list[Gpu]:
-        return msgspec.convert(await self._call("gpus"), list[Gpu])
-
-    async def usage(self, borders: list[float]) -> list[GpuTime]:
-        return msgspec.convert(await self._call("usage", borders=borders), list[GpuTime])
-
-    async def drain_gpus(self, gpus: list[str], *, drained: bool) -> None:
-        await self._call("drain_gpus", gpus=gpus, drained=drained)
+    async def _status_now(self, ref: str) -> Status:
+        status: Status = await self.status(ref)
+        return status
 
     async def pull(
         self, image: str, *, environment: Mapping[str, str] = {}
     ) -> AsyncGenerator[list[LayerProgress] | Image, None]:
-        exchange = self._exchange("pull", image=image, environment=dict(environment))
+        exchange = self._exchange("pull", image=image, environment=environment)
         async with aclosing(self._run(exchange)) as items:
             async for layers in items:
                 yield msgspec.convert(layers, list[LayerProgress])
         yield msgspec.convert(exchange.result, Image)
 
-    async def images(self) -> list[Image]:
-        return msgspec.convert(await self._call("images"), list[Image])
-
-    async def remove_image(self, ref: str) -> int:
-        return msgspec.convert(await self._call("remove_image", ref=ref), int)
-
-    def _exchange(self, method: str, **params: object) -> Exchange:
-        return Exchange(self._locator, method, params, _status)
-
-    async def _call(self, method: str, **params: object) -> Any:
-        exchange = self._exchange(method, **params)
-        async for _ in self._run(exchange):
-            pass
-        return exchange.result
+    def _exchange(self, method: str, /, *args: Any, **kwargs: Any) -> Exchange:
+        """Arguments at their defaults are left out, so an agent that lacks them still answers."""
+        signature = _signature(METHODS[method].declarations[0])
+        params = {
+            name: schema.encode(value)
+            for name, value in signature.bind(self, *args, **kwargs).arguments.items()
+            if name not in ("self", schema.CALLER) and value != signature.parameters[name].default
+        }
+        return Exchange(self._locator, method, params, _status, self._submissions)
 
     async def _run(self, exchange: Exchange) -> AsyncGenerator[Any, None]:
-        async with self._budget.call(exchange.method), aclosing(self._carry(exchange)) as items:
+        name = exchange.method.name
+        async with self._budget.call(name), aclosing(self._carry(exchange)) as items:
             async for item in items:
                 yield item
 
@@ -291,24 +220,19 @@ class Remote:
         self._connected.add(exchange)
         self._check_for_stall_soon()
         try:
-            while True:
+            while not exchange.done:
                 connection = await self._connect(after_loss=exchange.losses > 0)
-                with connection:
-                    if params := self._submissions.to_repeat(exchange, connection):
-                        await self._resubmit(params)
-                    async with aclosing(converse(connection, exchange)) as items:
-                        async for item in items:
-                            yield item
-                if exchange.done:
-                    return
-                exchange.lost()
+                async with aclosing(converse(connection, exchange)) as items:
+                    async for item in items:
+                        yield item
+                exchange.disconnected()
         finally:
             self._connected.remove(exchange)
 
     def _check_for_stall_soon(self) -> None:
         if self._stall_check is None:
             loop = asyncio.get_running_loop()
-            self._stall_check = loop.call_later(stalls.CHECK_SECONDS, self._check_for_stall)
+            self._stall_check = loop.call_later(STALL_CHECK_SECONDS, self._check_for_stall)
 
     def _check_for_stall(self) -> None:
         stall = self._stall_check = None
@@ -319,28 +243,19 @@ class Remote:
             _log.warning("%s", stall)
         self._stall = stall
 
-    async def _resubmit(self, params: dict[str, object]) -> None:
-        """Give a new agent the environment for a pull, which no agent stores."""
-        connection = await self._connect(after_loss=True)
-        # Whatever goes wrong here, the call that waits for the container learns of it.
-        with suppress(Error):
-            async for _ in converse(connection, self._exchange("resubmit", **params)):
-                pass
-
-    async def _connect(self, *, after_loss: bool) -> Connection:
+    async def _connect(self, *, after_loss: bool) -> socket.socket:
         # An agent that has answered before, and that we cannot start, may be restarting.
         after_loss |= self._locator.settings_agreed and not self._locator.may_start_agent
         while not (connection := self._locator.connect(blocking=False)):
             # However many calls have lost the agent, one thread looks for it.
             if self._search is None or self._search.done():
-                self._search = asyncio.create_task(self._find_agent(after_loss))
-                self._search.add_done_callback(lambda task: task.cancelled() or task.exception())
-            await asyncio.shield(self._search)
+                self._search = self._tasks.start(self._find_agent(after_loss))
+            await self._search.wait()
             if not self._locator.may_start_agent and (connection := await self._queue_up()):
                 break
         return connection
 
-    async def _queue_up(self) -> Connection | None:
+    async def _queue_up(self) -> socket.socket | None:
         """Only a blocking call gets a turn at a backlog that somebody else keeps full."""
         return await anyio.to_thread.run_sync(self._locator.connect, abandon_on_cancel=True)
 
@@ -350,13 +265,13 @@ class Remote:
         )
 
 
-async def converse(connection: Connection, exchange: Exchange) -> AsyncGenerator[Any, None]:
-    """Carry the exchange until it is done or the connection ends, and close the connection."""
-    with closing(AsyncConnection(connection)) as link, suppress(Gone):
+async def converse(connection: socket.socket, exchange: Exchange) -> AsyncGenerator[Any, None]:
+    """Carry the exchange until it has its answer or the connection ends, and close the latter."""
+    with closing(AsyncConnection(connection)) as agent, suppress(Gone):
         with suppress(Gone):  # A refusal may be waiting to be read.
-            await link.send(exchange.begin())
-        while not exchange.done:
-            for _, item in exchange.feed(await link.receive(exchange.keep)):
+            await agent.send(exchange.begin(sockets.peer(connection)[0]))
+        while exchange.expects_more:
+            for _, item in exchange.feed(await agent.receive(exchange.keep)):
                 yield item
 
 
@@ -367,13 +282,6 @@ def _chunk(item: tuple[Any, bytes, float, int, bool]) -> LogChunk:
 
 def _status(data: dict[str, Any]) -> Status:
     return msgspec.convert(data, Status)
-
-
-# Of each kind. An agent has a limit on open files too, and one on each member's connections.
-_MOST_CONNECTIONS = 512
-_FOR_EACH_METHOD = 8
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 2
-_PAUSE_FOR_EACH_SECOND = 10
 
 
 class ConnectionBudget:
@@ -401,21 +309,17 @@ class ConnectionBudget:
 class StatusPoller:
     """Serves every watch that has no connection from one repeated listing."""
 
-    def __init__(self, list_live: Callable[[], Awaitable[list[Status]]]) -> None:
+    def __init__(self, list_live: Callable[[], Awaitable[list[Status]]], tasks: Tasks) -> None:
+        self._tasks = tasks
         self._list_live = list_live
         self._pause = _SHORTEST_PAUSE
-        self._round: asyncio.Task[dict[str, Status]] | None = None
+        self._round: Task[dict[str, Status]] | None = None
 
     async def next(self, id: str) -> Status | None:
         """The container's status in the next listing, or None if it is live no more."""
         if self._round is None or self._round.done():
-            self._round = asyncio.create_task(self._list())
-            self._round.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return (await asyncio.shield(self._round)).get(id)
-
-    def close(self) -> None:
-        if self._round:
-            self._round.cancel()
+            self._round = self._tasks.start(self._list())
+        return (await self._round.wait()).get(id)
 
     async def _list(self) -> dict[str, Status]:
         await asyncio.sleep(self._pause)

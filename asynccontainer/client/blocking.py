@@ -1,27 +1,22 @@
 """The blocking client of the command line. Every call rides through a restart of the agent."""
 
-from __future__ import annotations
-
 import binascii
 import os
 import select
-from _thread import allocate_lock, start_new_thread
+import socket
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import SimpleNamespace
+from typing import Any
 
-from asynccontainer.client import exchange as stalls
 from asynccontainer.client.environment import pull_environment
-from asynccontainer.client.exchange import Exchange, Submissions
+from asynccontainer.client.exchange import STALL_CHECK_SECONDS, Exchange, Submissions
 from asynccontainer.client.locator import Locator
 from asynccontainer.client.state_directory import START_SECONDS
 from asynccontainer.client.waiting import readable
 from asynccontainer.errors import Error
 from asynccontainer.protocol import frames, sockets
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from typing import Any
 
 _reported: dict[str, Exchange | None] = {}
 
@@ -34,29 +29,27 @@ class Client:
 
     def call(self, method: str, **params: object) -> Any:
         """The result of a `Service` method, as plain JSON or a socket."""
-        exchange = self._exchange(method, **params)
-        for _ in self._run(exchange):
-            pass
-        return exchange.result
+        return self._follow(self._exchange(method, **params), lambda _: None)
+
+    def stream(self, method: str, **params: object) -> Iterator[Any]:
+        """The items that a method streams, as plain JSON."""
+        for _, item in self._run(self._exchange(method, **params)):
+            yield item
 
     def submit(
         self, raw: bytes, base: str, origin: str, *, name: str | None, lifetime: str, **more: object
     ) -> dict[str, Any]:
         """Submit a spec file's bytes. Its paths start at `base`, and errors call it `origin`."""
         data = binascii.b2a_base64(raw, newline=False).decode()
-        id = frames.new_id()
-        params: dict[str, object] = {
-            "id": id,
-            "file": {"data": data, "base": base, "origin": origin},
-            "name": name,
-            "lifetime": lifetime,
-            "environment": pull_environment(self._explicit),
+        status: dict[str, Any] = self.call(
+            "submit",
+            id=frames.new_id(),
+            file={"data": data, "base": base, "origin": origin},
+            name=name,
+            lifetime=lifetime,
+            environment=pull_environment(self._explicit),
             **more,
-        }
-        exchange = self._exchange("submit", **params)
-        status: dict[str, Any] = self._follow(exchange, lambda _: None)
-        if status["image"]:
-            self._submissions.add(id, params, exchange)
+        )
         return status
 
     def launched(self, id: str, tell: Callable[[dict[str, Any]], None]) -> Any:
@@ -69,8 +62,8 @@ class Client:
         return self._follow(exchange, tell)
 
     def changes(self, ref: str) -> Iterator[dict[str, Any]]:
-        for _, status in self._run(self._exchange("changes", ref=ref)):
-            yield status
+        """The container's status now and after each change."""
+        return self.stream("changes", ref=ref)
 
     def logs(
         self, ref: str, *, follow: bool = False, tail: int | None = None
@@ -79,7 +72,7 @@ class Client:
             yield chunk[:2]
 
     def timed_logs(self, ref: str, **options: object) -> Iterator[tuple[str, bytes, float, bool]]:
-        for _, chunk in self._run(self._exchange("logs", ref=ref, **options)):
+        for chunk in self.stream("logs", ref=ref, **options):
             yield chunk[0], chunk[1], chunk[2], chunk[4]
 
     def attach(self, id: str, *, tail: int | None = None) -> Iterator[tuple[str, Any]]:
@@ -90,8 +83,8 @@ class Client:
         yield "status", exchange.result
 
     def events(self, after: int, *, follow: bool) -> Iterator[dict[str, Any]]:
-        for _, event in self._run(self._exchange("events", after=after, follow=follow)):
-            yield event
+        """The events with higher numbers than `after`."""
+        return self.stream("events", after=after, follow=follow)
 
     def is_running(self) -> bool:
         return sockets.answers(self._locator.path)
@@ -102,9 +95,13 @@ class Client:
 
     def stop_agent(self) -> bool:
         """End the agent and its watchdog, and return once they have gone. False if neither ran."""
-        from asynccontainer.agent import watchdog
-
-        return watchdog.stop_both(self._locator.state_directory, self._stop_agent)
+        if (state := self._locator.state_directory) is None:
+            return self._stop_agent()
+        had_watchdog = state.end_watchdog()
+        had_agent = self._stop_agent()
+        while state.end_watchdog():  # The agent died instead of leaving.
+            self._stop_agent()
+        return had_watchdog or had_agent
 
     def _stop_agent(self) -> bool:
         """End the agent, and return once it has gone. False if there was none."""
@@ -131,7 +128,7 @@ class Client:
         return True
 
     def _exchange(self, method: str, **params: object) -> Exchange:
-        return Exchange(self._locator, method, params, lambda status: SimpleNamespace(**status))
+        return Exchange(self._locator, method, params, _status, self._submissions)
 
     def _follow(self, exchange: Exchange, tell: Callable[[Any], None]) -> Any:
         for _, item in self._run(exchange):
@@ -139,42 +136,34 @@ class Client:
         return exchange.result
 
     def _run(self, exchange: Exchange) -> Iterator[tuple[int, Any]]:
-        while True:
+        while not exchange.done:
             with self._locator.connect() or self._await_agent(exchange) as connection:
-                if params := self._submissions.to_repeat(exchange, connection):
-                    self._resubmit(params)
                 yield from _converse(connection, exchange)
-            if exchange.done:
-                return
-            exchange.lost()
+            exchange.disconnected()
 
-    def _await_agent(self, exchange: Exchange) -> sockets.Connection:
+    def _await_agent(self, exchange: Exchange) -> socket.socket:
         """A connection to an agent that has yet to start, or to come back."""
-        searching = allocate_lock()
+        searching = threading.Lock()
 
         def report() -> None:
-            while not searching.acquire(timeout=stalls.CHECK_SECONDS):
+            while not searching.acquire(timeout=STALL_CHECK_SECONDS):
                 _report_stall(exchange)
 
         with searching:
-            start_new_thread(report, ())
+            threading.Thread(target=report, daemon=True).start()
             return self._locator.reach(after_loss=exchange.losses > 0)
 
-    def _resubmit(self, params: dict[str, object]) -> None:
-        """Give a new agent the environment for a pull, which no agent stores."""
-        with self._locator.reach(after_loss=True) as connection, suppress(Error):
-            # Whatever goes wrong here, the call that waits for the container learns of it.
-            for _ in _converse(connection, self._exchange("resubmit", **params)):
-                pass
+
+def _status(fields: dict[str, Any]) -> SimpleNamespace:
+    return SimpleNamespace(**fields)
 
 
-def _converse(connection: sockets.Connection, exchange: Exchange) -> Iterator[tuple[int, Any]]:
-    """Carry the exchange until it is done or the connection ends."""
-    exchange.agent_pid = sockets.peer(connection)[0]
+def _converse(connection: socket.socket, exchange: Exchange) -> Iterator[tuple[int, Any]]:
+    """Carry the exchange until it has its answer or the connection ends."""
     with suppress(ConnectionError):  # A refusal may be waiting to be read.
-        connection.sendall(exchange.begin(), sockets.NO_SIGPIPE)
-    while not exchange.done:
-        while not readable(connection.fileno(), seconds=stalls.CHECK_SECONDS):
+        connection.sendall(exchange.begin(sockets.peer(connection)[0]), socket.MSG_NOSIGNAL)
+    while exchange.expects_more:
+        while not readable(connection.fileno(), seconds=STALL_CHECK_SECONDS):
             _report_stall(exchange)
         try:
             data = sockets.receive(connection, frames.READ_SIZE, exchange.keep)

@@ -19,6 +19,7 @@ from asynccontainer.settings.places import SHARED_SOCKET, in_slurm_job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import socket
     from collections.abc import Callable
 
 # How long a lost agent gets to come back: before we start one, and where we may not.
@@ -58,7 +59,7 @@ class Locator:
         path = self._explicit.get("state_dir")
         return self._directory or (StateDirectory(path) if path else None)
 
-    def connect(self, *, blocking: bool = True) -> sockets.Connection | None:
+    def connect(self, *, blocking: bool = True) -> socket.socket | None:
         connection = sockets.connect(self.path, blocking=blocking)
         if connection and self._is_shared and (uid := sockets.peer(connection)[1]) != 0:
             connection.close()
@@ -72,16 +73,16 @@ class Locator:
             check_agent(connection, self.path, self.batch_step)
         return connection
 
-    def settings_to_check(self, method: str) -> dict[str, str]:
-        """Work that is under way goes on under whichever agent comes next; new work does not."""
-        if self.settings_agreed and method not in ("submit", "pull", "gpus"):
+    def settings_to_check(self, *, always: bool) -> dict[str, str]:
+        """The settings that a request states, so that the agent can refuse a difference."""
+        if self.settings_agreed and not always:
             return {}
         checked = sources.to_match(self._explicit)
         if self._directory is None and "state_dir" in self._explicit:
             checked["state_dir"] = self._explicit["state_dir"]
         return checked
 
-    def reach(self, *, after_loss: bool = False) -> sockets.Connection:
+    def reach(self, *, after_loss: bool = False) -> socket.socket:
         """A connection to the agent, which is started if need be. Blocks."""
         patience = _RESTART_SECONDS if self._directory else _FOREIGN_RESTART_SECONDS
         if not after_loss:
@@ -117,7 +118,7 @@ class Locator:
         else:
             refuse()
 
-    def find(self) -> sockets.Connection | None:
+    def find(self) -> socket.socket | None:
         """A connection to an agent that runs or is just starting. Starts none."""
         connection = self.connect()
         if connection or self._directory is None:

@@ -1,4 +1,4 @@
-"""The agent's files in a state directory: its socket, locks and log.
+"""The agent's files in a state directory: its socket, locks, log and watchdog FIFO.
 
 `agent.lock` is held by the directory's one engine. `start.lock`, the gate, is held by whoever
 starts an engine until that one listens, so that nobody else starts one meanwhile.
@@ -6,7 +6,10 @@ starts an engine until that one listens, so that nobody else starts one meanwhil
 
 import fcntl
 import os
-from contextlib import suppress
+import select
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from asynccontainer.errors import Error, SettingsError
 
@@ -16,6 +19,9 @@ START_SECONDS = 120
 
 # Added to a socket's path, it names the note that says which Slurm step listens there.
 CLAIM_SUFFIX = ".slurm"
+
+# The line that makes a watchdog exit.
+END = "end"
 
 _LARGEST_LOG = 4 << 20
 _SIGNS_OF_OURS = {"start.lock", "state.db"}
@@ -29,6 +35,7 @@ class StateDirectory:
         self.lock = os.path.join(path, "agent.lock")
         self.gate = os.path.join(path, "start.lock")
         self.log = os.path.join(path, "agent.log")
+        self.watchdog = os.path.join(path, "agent.watchdog")
 
     def open_gate(self) -> int:
         """Make the directory, or check that it can be ours, and open its gate."""
@@ -81,6 +88,39 @@ class StateDirectory:
         if os.fstat(log).st_size > _LARGEST_LOG:
             os.ftruncate(log, 0)
         return log
+
+    def end_watchdog(self, *, wait: bool = True) -> bool:
+        """End the directory's watchdog, whoever started it. False if there was none."""
+        with ExitStack() as stack:
+            try:
+                fifo = os.open(self.watchdog, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+                stack.callback(os.close, fifo)
+                if not stat.S_ISFIFO(os.fstat(fifo).st_mode):
+                    return False
+                tell_watchdog(fifo, END)
+            except OSError:  # ENXIO, for one: nobody reads it.
+                return False
+            deserted = select.poll()
+            deserted.register(fifo, select.POLLERR)
+            if wait and not deserted.poll(START_SECONDS * 1000):
+                raise Error(f"the watchdog of {self.path} has not ended; see {self.log}")
+        return True
+
+
+def tell_watchdog(fifo: int, word: str) -> None:
+    """Send a line to the watchdog that reads this FIFO."""
+    with open_both_ways(fifo) as writer:  # A writer that is a reader too gets no SIGPIPE.
+        os.write(writer, f"{word}\n".encode())
+
+
+@contextmanager
+def open_both_ways(fifo: int) -> Iterator[int]:
+    """Another descriptor of an open FIFO, for reading and writing."""
+    descriptor = os.open(f"/proc/self/fd/{fifo}", os.O_RDWR | os.O_NONBLOCK)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def try_lock(descriptor: int) -> bool:

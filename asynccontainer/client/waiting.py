@@ -7,7 +7,7 @@ interrupts nothing, so its handler would wait for as long as the call does.
 import os
 import select
 import signal
-from _thread import get_ident
+from threading import get_ident
 
 _alarms: dict[int, int] = {}  # By thread; only the main one runs handlers.
 

@@ -16,7 +16,7 @@ class Gone(Exception):
 class AsyncConnection:
     def __init__(
         self,
-        connection: socket.SocketType,
+        connection: socket.socket,
         unread: Callable[[int], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`unread` gets the size of a frame, and is entered while that waits for the peer."""
@@ -77,13 +77,13 @@ class AsyncConnection:
         self._socket.close()
 
 
-async def readable(connection: socket.SocketType) -> None:
+async def readable(connection: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     await _ready(connection, loop.add_reader, loop.remove_reader)
 
 
 async def _ready(
-    connection: socket.SocketType,
+    connection: socket.socket,
     watch: Callable[[int, Callable[[], None]], None],
     unwatch: Callable[[int], bool],
 ) -> None:

@@ -1,42 +1,155 @@
-"""What an engine does for its callers, in this process or across a socket."""
+"""The method table: each method of the socket, once.
 
-import socket
-from collections.abc import AsyncGenerator, Mapping
-from typing import Literal, Protocol
+The agent's validation and dispatch, both clients and the table in docs/protocol.md follow from it.
+To add a method, declare it in `Service`, implement it in `LocalService`, raise `frames.REVISION`,
+and run `python -m tests.protocol.test_methods`. The agent parses a parameter of the type `Spec` or
+`list[Spec]` with the caller's rights, and fills in one named `caller`.
 
-from asynccontainer.spec import Spec
-from asynccontainer.spec.execs import ExecRequest
-from asynccontainer.status import (
-    Event,
-    Gpu,
-    GpuTime,
-    Image,
-    LayerProgress,
-    LogChunk,
-    Pruned,
-    Status,
-    Usage,
-)
+The command line loads this module, so only `schema` evaluates its annotations.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Protocol, TypeVar
+
+from asynccontainer.protocol.frames import OUTPUT, PROGRESS, STATUS
+
+if TYPE_CHECKING:
+    import socket
+    from collections.abc import AsyncGenerator, Callable
+
+    from msgspec import Meta
+
+    from asynccontainer.protocol.schema import (
+        Cells,
+        Count,
+        Environment,
+        Id,
+        Seconds,
+        Signal,
+        SpecFile,
+        Text,
+        UnixTime,
+    )
+    from asynccontainer.spec import Spec
+    from asynccontainer.spec.execs import ExecRequest
+    from asynccontainer.status import (
+        Event,
+        Gpu,
+        GpuTime,
+        Image,
+        LayerProgress,
+        LogChunk,
+        Pruned,
+        Status,
+        Usage,
+    )
+
+_F = TypeVar("_F", bound="Callable[..., Any]")
 
 # kept: stays until somebody removes it.
 # removed: goes once it has ended and its caller has too, so that the caller misses no output.
 # tied: is killed and removed when its caller ends.
 Lifetime = Literal["kept", "removed", "tied"]
+# A container's id, a unique prefix of one, or its name.
+Ref = str
+
+
+class AtMostOnce(NamedTuple):
+    """A request that is not repeated once accepted. `doubt` follows "the agent ended while"."""
+
+    doubt: str
+
+
+class GoneIsDone(NamedTuple):
+    """A removal, whose repeat succeeds with `result` if it finds nothing left."""
+
+    result: object = None
+
+
+class Resumes(NamedTuple):
+    """A stream, whose repeat sets `parameter` to the `key` of the last item."""
+
+    parameter: str
+    key: str
+
+
+class Method(NamedTuple):
+    """A row of the method table."""
+
+    name: str
+    # The functions whose parameters it takes. The first also gives the type of its result.
+    declarations: tuple[Callable[..., Any], ...] = ()
+    allows: Literal["members", "root"] = "root"
+    # What it gives, in the words of docs/protocol.md.
+    result: str = "null"
+    # The kinds of frame that may come before the result.
+    streams: tuple[int, ...] = ()
+    # How it is sent again after a lost connection. None is unchanged.
+    repeat: AtMostOnce | GoneIsDone | Resumes | None = None
+    # Work that is under way goes on under whichever agent comes next; new work does not.
+    always_checks_settings: bool = False
+
+    @property
+    def is_on_container(self) -> bool:
+        """Whether it takes a `Ref`, which the agent resolves before it accepts the request."""
+        return any(each.__annotations__.get("ref") == "Ref" for each in self.declarations)
+
+
+METHODS: dict[str, Method] = {}
+
+
+def _method(
+    allows: Literal["members", "root"],
+    result: str = "null",
+    *,
+    streams: tuple[int, ...] = (),
+    repeat: AtMostOnce | GoneIsDone | Resumes | None = None,
+    always_checks_settings: bool = False,
+    extra: Callable[..., None] | None = None,
+) -> Callable[[_F], _F]:
+    """Enter a function in the table. `extra` declares parameters that only the socket has."""
+
+    def enter(function: _F) -> _F:
+        name, declarations = function.__name__, (function, extra) if extra else (function,)
+        METHODS[name] = Method(
+            name, declarations, allows, result, streams, repeat, always_checks_settings
+        )
+        return function
+
+    return enter
+
+
+def _spec_source(
+    spec: dict[str, Any] | None = None,
+    file: SpecFile | None = None,
+    name: str | None = None,
+    stdin: bool = False,
+    tty: bool = False,
+) -> None:
+    """The command line cannot parse a spec, so it sends the file and its changes to it."""
+
+
+def _with_progress(progress: bool = False) -> None:
+    """With `progress`, statuses are streamed while the container is provisioning."""
 
 
 class Service(Protocol):
-    """`ref` is an id, a unique prefix of one, or a name. Cancelling a call never undoes it."""
+    """What an engine does, in this process or across a socket. Cancelling never undoes a call."""
 
+    @_method(
+        "members", "the status, once it is on disk", always_checks_settings=True, extra=_spec_source
+    )
     async def submit(
         self,
         spec: Spec,
         *,
-        id: str,
+        id: Id,
         lifetime: Lifetime = "kept",
         caller: int | None = None,
-        environment: Mapping[str, str] = {},
+        environment: Environment = {},  # noqa: B006
         attached: bool = False,
-        window: tuple[int, int] | None = None,
+        window: tuple[Cells, Cells] | None = None,
     ) -> Status:
         """Record a container durably. The same `id` (12 hex digits) again changes nothing.
 
@@ -45,96 +158,161 @@ class Service(Protocol):
         `attached` announces a reader with `hold`. `window` is its terminal's rows and columns.
         """
 
-    async def launched(self, ref: str) -> Status:
-        """Wait until it runs, has ended, or has to wait in the queue."""
+    @_method(
+        "members",
+        "the status, once it runs, is queued or has ended",
+        streams=(STATUS,),
+        extra=_with_progress,
+    )
+    async def launched(self, ref: Ref) -> Status:
+        """Wait until the container runs, has ended, or has to wait in the queue."""
 
-    async def status(self, ref: str) -> Status: ...
+    @_method("members", "the status")
+    async def status(self, ref: Ref) -> Status:
+        """The container's status now."""
 
-    def changes(self, ref: str) -> AsyncGenerator[Status, None]:
+    @_method("members", "null, after the final status", streams=(STATUS,))
+    def changes(self, ref: Ref) -> AsyncGenerator[Status, None]:
         """The status now and after each change, until it is terminated. Some may be skipped."""
 
-    async def wait(self, ref: str) -> Status: ...
+    @_method("members", "the final status")
+    async def wait(self, ref: Ref) -> Status:
+        """Wait until the container is terminated."""
 
+    @_method("members", streams=(OUTPUT,))
     def logs(
         self,
-        ref: str,
+        ref: Ref,
         *,
-        offset: int = 0,
+        offset: Count = 0,
         follow: bool = False,
-        tail: int | None = None,
+        tail: Count | None = None,
         hold: bool = False,
-        since: float | None = None,
+        since: Seconds | None = None,
     ) -> AsyncGenerator[LogChunk, None]:
         """Output from `offset`, or its last `tail` lines; with `follow`, until it is terminated.
 
         With `hold`, the container waits for this reader rather than overwrite what it has not read.
         """
 
-    async def exec(self, ref: str, request: ExecRequest) -> socket.socket:
+    @_method(
+        "members",
+        "an [exec channel](#exec-channels)",
+        repeat=AtMostOnce(
+            "starting the command, which may or may not have run, and does not run now"
+        ),
+    )
+    async def exec(self, ref: Ref, request: ExecRequest) -> socket.socket:
         """Start a command in a running container, and give its exec channel."""
 
-    async def input(self, ref: str, once: bool) -> socket.socket:
-        """The socket says `input` with its pipe or terminal. With `once`, a pipe is given away."""
+    @_method("members", "an [exec channel](#exec-channels)")
+    async def input(self, ref: Ref, once: bool = False) -> socket.socket:
+        """A channel that brings the input's pipe or terminal. With `once`, a pipe is given away."""
 
-    async def stop(self, ref: str, grace: float | None = None) -> Status: ...
+    @_method("members", "the final status")
+    async def stop(self, ref: Ref, grace: Seconds | None = None) -> Status:
+        """Send SIGTERM, then SIGKILL after `grace` or the spec's `stop_grace`."""
 
+    @_method("members", "those of `refs` whose command was not running, all stopped in one step")
     async def cancel(self, refs: list[str]) -> list[str]:
         """In one step, stop those whose command is not running, and give their refs.
 
         Stopping them one by one would start each in the place of the last. It skips unknown refs.
         """
 
-    async def kill(self, ref: str, signal: int, forwarded: bool = False) -> None:
-        """With `forwarded`, an attached client got the signal, so no restart follows its end."""
+    @_method("members", repeat=AtMostOnce("sending the signal, which may or may not have arrived"))
+    async def kill(self, ref: Ref, signal: Signal, forwarded: bool = False) -> None:
+        """Send a signal. With `forwarded`, an attached client got it, so no restart follows."""
 
-    async def files(self, ref: str) -> socket.socket:
-        """A socket for one request to a worker among its files (`runtime.copy.client`)."""
+    @_method("members", "a socket to a copy worker, for one request")
+    async def files(self, ref: Ref) -> socket.socket:
+        """A socket for one request to a worker among the container's files."""
 
-    async def remove(self, ref: str, force: bool = False) -> None: ...
+    @_method("members", repeat=GoneIsDone())
+    async def remove(self, ref: Ref, force: bool = False) -> None:
+        """Delete a container. A live one needs `force`, which kills it."""
 
+    @_method("members", '`{"containers", "images", "freed"}`')
     async def prune(
         self,
         all_images: bool = False,
         *,
         all_users: bool = False,
-        older_than: float | None = None,
+        older_than: Seconds | None = None,
         dry_run: bool = False,
     ) -> Pruned:
         """Remove the caller's terminated containers that nobody still reads, then what is unused in
         the image store: layers, and images without a name, or with `all_images` any.
         """
 
+    @_method("members", "statuses, oldest first")
     async def containers(self, all: bool = False) -> list[Status]:
         """The live containers, or all of them, oldest first."""
 
-    async def stats(self, ref: str) -> Usage: ...
+    @_method("members", "its usage, as `stats` reports it")
+    async def stats(self, ref: Ref) -> Usage:
+        """What the container uses now, or its totals once it has ended."""
 
-    async def last_event(self, before: float | None = None) -> int:
+    @_method("members", "the number of the last event, or 0")
+    async def last_event(self, before: UnixTime | None = None) -> int:
         """The number of the last event, or of the last before that Unix time. 0 if none."""
 
-    def events(self, after: int, *, follow: bool = True) -> AsyncGenerator[Event, None]:
+    @_method("members", streams=(STATUS,), repeat=Resumes("after", "number"))
+    def events(self, after: Count, *, follow: bool = True) -> AsyncGenerator[Event, None]:
         """The events with higher numbers than `after`; with 0, all that are kept."""
 
-    async def gpus(self) -> list[Gpu]: ...
+    @_method("members", "the pool", always_checks_settings=True)
+    async def gpus(self) -> list[Gpu]:
+        """The pool, and who holds each GPU."""
 
-    async def gpu_queue(self) -> list[Status]: ...
+    @_method("members", "the statuses of those who wait for GPUs, in the queue's order")
+    async def gpu_queue(self) -> list[Status]:
+        """The containers that wait for GPUs, in the queue's order."""
 
-    async def usage(self, borders: list[float]) -> list[GpuTime]:
+    @_method("members", "rows of `user`, `uid`, `period`, `first` and `gpu_seconds`")
+    async def usage(
+        self, borders: Annotated[list[UnixTime], Meta(max_length=40_000)]
+    ) -> list[GpuTime]:
         """Each user's GPU time from each of these ascending Unix times to the next."""
 
-    async def drain_gpus(self, gpus: list[str], *, drained: bool) -> None:
+    @_method("root")
+    async def drain_gpus(
+        self, gpus: Annotated[list[Text], Meta(max_length=1024)], *, drained: bool
+    ) -> None:
         """Take GPUs out of the pool or put them back, each by its index or UUID. All or none."""
 
+    @_method("members", "the image", streams=(PROGRESS,), always_checks_settings=True)
     def pull(
-        self, image: str, *, environment: Mapping[str, str] = {}
+        self, image: Text, *, environment: Environment = {}  # noqa: B006
     ) -> AsyncGenerator[list[LayerProgress] | Image, None]:
         """Snapshots of the progress, then the image. `image` is a canonical reference.
 
         Closing the generator ends the pull, unless somebody else waits for it too.
         """
 
+    @_method("members", "the stored images, newest first")
     async def images(self) -> list[Image]:
         """The stored images, newest first."""
 
-    async def remove_image(self, ref: str) -> int:
-        """By name, id or prefix, unless a container uses it. Gives the bytes freed."""
+    @_method("members", "the bytes freed", repeat=GoneIsDone(0))
+    async def remove_image(self, ref: Text) -> int:
+        """Remove an image by name, id or prefix, unless a container uses it. Gives bytes freed."""
+
+
+class AgentMethods(Protocol):
+    """The methods that only the socket has. The agent implements them itself."""
+
+    @_method("members", "the final status", streams=(STATUS, OUTPUT))
+    async def attach(self, ref: Ref, offset: Count = 0, tail: Count | None = None) -> Status:
+        """Stream statuses until the container runs, and then its output, with `hold`."""
+
+    @_method("root", "null, and the agent ends")
+    async def shutdown(self, takeover: bool = False) -> None:
+        """End the agent. With `takeover`, another engine wants its state directory."""
+
+
+METHODS["resubmit"] = METHODS["submit"]._replace(
+    name="resubmit",
+    result="the status, or `NotFoundError` in place of a new container",
+    always_checks_settings=False,
+)

@@ -1,39 +1,22 @@
 """Connections over Unix sockets at paths of any length."""
 
-from __future__ import annotations
-
-import _socket
 import os
+import socket
 import struct
+from collections.abc import Callable
 
 from asynccontainer.errors import Error
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import socket
-    from collections.abc import Callable
-    from typing import Self
-
-NO_SIGPIPE = _socket.MSG_NOSIGNAL
+Connection = socket.socket
 
 LONGEST_ADDRESS = 107
 _CREDENTIALS = struct.Struct("iII")
 
 
-class Connection(_socket.socket):
-    """A socket without the `socket` module, which is slow to load."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
-
-
-def connect(path: str, *, blocking: bool = True) -> Connection | None:
+def connect(path: str, *, blocking: bool = True) -> socket.socket | None:
     """A connection, or None if nothing listens (or, without blocking, its backlog is full)."""
     try:
-        connection = Connection(_socket.AF_UNIX)
+        connection = socket.socket(socket.AF_UNIX)
         try:
             connection.setblocking(blocking)
             _connect(connection, path)
@@ -52,7 +35,7 @@ def connect(path: str, *, blocking: bool = True) -> Connection | None:
     return connection
 
 
-def _connect(connection: _socket.socket, path: str) -> None:
+def _connect(connection: socket.socket, path: str) -> None:
     if len(os.fsencode(path)) <= LONGEST_ADDRESS:
         connection.connect(path)
         return
@@ -70,31 +53,29 @@ def answers(path: str) -> bool:
     return connection is not None
 
 
-def peer(connection: _socket.socket) -> tuple[int, int]:
+def peer(connection: socket.socket) -> tuple[int, int]:
     """The pid and uid of the other end. The pid is 0 if it is outside our pid namespace."""
-    raw = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, _CREDENTIALS.size)
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(raw)
     return pid, uid
 
 
-def send(connection: _socket.socket, data: memoryview, passed: socket.socket | None) -> int:
+def send(connection: socket.socket, data: memoryview, passed: socket.socket | None) -> int:
     """Send some of `data`, with a copy of `passed` attached to its first byte."""
     if passed is None:
-        return connection.send(data, NO_SIGPIPE)
-    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", passed.fileno()))
-    return connection.sendmsg([data], [rights], NO_SIGPIPE)
+        return connection.send(data, socket.MSG_NOSIGNAL)
+    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", passed.fileno()))
+    return connection.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
 
 
 def receive(
-    connection: _socket.socket, size: int, keep: Callable[[socket.socket], None] | None
+    connection: socket.socket, size: int, keep: Callable[[socket.socket], None] | None
 ) -> bytes:
     if keep is None:
         return connection.recv(size)
-    data, extras, flags, _ = connection.recvmsg(size, _socket.CMSG_LEN(4), _socket.MSG_CMSG_CLOEXEC)
-    if flags & _socket.MSG_CTRUNC:
+    data, extras, flags, _ = connection.recvmsg(size, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+    if flags & socket.MSG_CTRUNC:
         raise Error("cannot take a socket from the agent: too many open files; raise `ulimit -n`")
     for *_, rights in extras:
-        import socket
-
         keep(socket.socket(fileno=struct.unpack("i", rights)[0]))
     return data

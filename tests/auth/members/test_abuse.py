@@ -11,7 +11,7 @@ from asynccontainer.agent.rate_limits import MOST_SILENT
 PRELUDE = """
 import json, os, resource, select, socket, struct, sys
 from contextlib import suppress
-from asynccontainer.agent import protocol
+from asynccontainer.protocol import frames as protocol
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 held = []
