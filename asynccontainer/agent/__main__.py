@@ -13,9 +13,8 @@ from contextlib import suppress
 
 from asynccontainer.errors import Error
 from asynccontainer.linux import inheritance
-from asynccontainer.linux.process import stat_fields
 from asynccontainer.protocol import frames
-from asynccontainer.settings.places import in_slurm_job
+from asynccontainer.settings import batch
 
 
 class _Report:
@@ -43,24 +42,12 @@ class _Report:
 
 def _leave_starter_behind(report: _Report) -> None:
     """Whichever command happens to come first must not throttle every later container."""
-    is_confined = in_slurm_job()
-    if kept := inheritance.reset(_slurm_task() if is_confined else None, is_confined=is_confined):
+    step = batch.current_step()
+    if kept := inheritance.reset(step.task_pid() if step else None, is_confined=step is not None):
         report.warn(
             f"the new agent cannot undo {', '.join(kept)}, which its containers will inherit; "
             "to be rid of that, run `asynccontainer agent stop` and start it from another shell"
         )
-
-
-def _slurm_task() -> int | None:
-    """The process that Slurm started for this step, if it is still there."""
-    from asynccontainer.integrations.slurm import step
-
-    keeper = step.current().keeper
-    with suppress(OSError, ValueError):
-        task = int(os.environ.get("SLURM_TASK_PID", ""))
-        if keeper and keeper.pid in (task, int(stat_fields(task)[1])):
-            return task
-    return None
 
 
 def main() -> None:

@@ -10,19 +10,19 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from asynccontainer.auth.principal import Member, find_member
+from asynccontainer.auth.userns.ranges import SUBORDINATE_UIDS, is_subordinate
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.spec.paths import VIEW, View
 from asynccontainer.spec.problems import show
 
+_T = TypeVar("_T")
+
 _CREDENTIALS = struct.Struct("iII")
 _SO_PEERGROUPS = 59
-_SUBORDINATE_IDS = "/etc/subuid"
 _LARGEST_ID = (1 << 32) - 2
 
 # Python's own getsockopt stops at 1024 bytes, and a user may be in more groups than fit there.
@@ -83,9 +83,9 @@ def admit(connection: socket.socket, group: Group | None) -> Caller:
             "have root add you and log in again, or give a --state-dir of your own"
         )
     # Whoever owns a range can take each of its ids, and would get a quota with each.
-    if any(uid in ids for ids in _subordinate_ranges()):
+    if is_subordinate(uid):
         raise Error(
-            f"uid {uid} is somebody's subordinate id in {_SUBORDINATE_IDS}; "
+            f"uid {uid} is somebody's subordinate id in {SUBORDINATE_UIDS}; "
             "call as yourself, from outside any container"
         )
     return Caller(pid, uid, gid, groups)
@@ -101,24 +101,6 @@ def _peer_groups(connection: socket.socket) -> tuple[int, ...]:
         if (number := ctypes.get_errno()) != errno.ERANGE:  # That one comes with the size.
             raise OSError(number, os.strerror(number))
 
-
-def _subordinate_ranges() -> list[range]:
-    try:
-        found = os.stat(_SUBORDINATE_IDS)
-        return _read_ranges((found.st_ino, found.st_ctime_ns, found.st_size))
-    except FileNotFoundError:
-        return []
-
-
-@lru_cache(maxsize=1)
-def _read_ranges(_version: object) -> list[range]:
-    lines = Path(_SUBORDINATE_IDS).read_bytes().splitlines()
-    rows = [line.strip().split(b":")[1:] for line in lines if not line.startswith(b"#")]
-    numbers = [map(int, row) for row in rows if len(row) == 2 and all(map(bytes.isdigit, row))]
-    return [range(first, first + count) for first, count in numbers]
-
-
-_T = TypeVar("_T")
 
 # A spec file may need these, and that thread may be unable to load them.
 for _encoding in ("utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be"))):

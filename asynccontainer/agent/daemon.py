@@ -5,8 +5,9 @@ import logging
 import os
 import socket
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
 from enum import Enum
+from functools import partial
 
 import anyio
 import anyio.to_thread
@@ -19,13 +20,12 @@ from asynccontainer.agent.state_lock import StateLock, listening_on_port
 from asynccontainer.agent.watchdog_control import WatchdogControl
 from asynccontainer.auth.principal import ROOT
 from asynccontainer.client.locator import Locator, spawn
-from asynccontainer.client.state_directory import CLAIM_SUFFIX, StateDirectory
+from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.engine.engine import Engine, open_engine
 from asynccontainer.engine.prewarm import Prewarmed
 from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error, SettingsError
-from asynccontainer.linux.process import is_alive
-from asynccontainer.settings import Settings
+from asynccontainer.settings import Settings, batch
 
 _PROGRAM_CHECK_SECONDS = 0.25
 
@@ -84,8 +84,8 @@ class Daemon:
         self._work_waits = False
         # Whether the program whose settings are in force is leaving, or has gone.
         self._ends_program = role is Role.EMBEDDED
-        step = self._settings.batch_step
-        self._watchdog = WatchdogControl(self._state, restarts, step.keeper if step else None)
+        self._step = step = batch.current_step()
+        self._watchdog = WatchdogControl(self._state, restarts, step.process if step else None)
 
     @asynccontextmanager
     async def serving(
@@ -119,8 +119,10 @@ class Daemon:
         self, state_lock: StateLock, head_start: Prewarmed | None
     ) -> AsyncIterator[None]:
         take_over = self._role is not Role.BACKGROUND
-        await state_lock.begin(self._leaving, take_over=take_over, check=self._check_claim)
-        async with self._within_step(), open_engine(self._settings, head_start) as self.engine:
+        check_claim = partial(batch.check_claim, self._state.path, self._state.socket)
+        await state_lock.begin(self._leaving, take_over=take_over, check=check_claim)
+        within_step = self._step.cleaning_up(self._state.path) if self._step else nullcontext()
+        async with within_step, open_engine(self._settings, head_start) as self.engine:
             self.service = LocalService(self.engine, ROOT)
             self._database = upkeep.Anchor(os.path.join(self._state.path, "state.db"))
             if self._role is Role.BACKGROUND:
@@ -149,24 +151,6 @@ class Daemon:
     def _expects_successor(self) -> bool:
         return self._ends_program or self._makes_way or self._is_upgrading()
 
-    def _check_claim(self) -> None:
-        if self._settings.batch_step or os.path.exists(self._state.socket + CLAIM_SUFFIX):
-            from asynccontainer.integrations.slurm.claims import check_directory
-
-            check_directory(self._state, self._settings.batch_step)
-
-    @asynccontextmanager
-    async def _within_step(self) -> AsyncIterator[None]:
-        if (step := self._settings.batch_step) is None:
-            yield
-            return
-        from asynccontainer.integrations.slurm import leftovers
-
-        await leftovers.sweep(step)
-        yield
-        if step.keeper and not is_alive(step.keeper):
-            await leftovers.discard(step, self._state)
-
     async def _leave_with_step(self) -> None:
         await self.engine.end_with_step()
         self.leave()
@@ -191,10 +175,8 @@ class Daemon:
 
     @asynccontextmanager
     async def _answering(self) -> AsyncIterator[None]:
-        if step := self._settings.batch_step:
-            from asynccontainer.integrations.slurm.leftovers import register
-
-            register(step, self._sockets)
+        if step := self._step:
+            step.claim(self._sockets)
         with ExitStack() as stack:
             for_scrapers = self._listen_for_scrapers(stack)
             try:

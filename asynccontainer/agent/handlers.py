@@ -18,7 +18,7 @@ from asynccontainer.auth.principal import ROOT, Member, Principal, home_of
 from asynccontainer.engine.engine import Engine
 from asynccontainer.engine.logs import Reader
 from asynccontainer.engine.service import LocalService
-from asynccontainer.errors import Error, NotFoundError, SettingsError, SpecError
+from asynccontainer.errors import Error, GpuShareError, NotFoundError, SettingsError
 from asynccontainer.protocol import frames, schema
 from asynccontainer.protocol.connection import AsyncConnection
 from asynccontainer.protocol.methods import METHODS, Method
@@ -81,7 +81,7 @@ class Call:
         """Like `read`, for specs that are to run."""
         try:
             specs = await self.read(work)
-        except SpecError as error:
+        except GpuShareError as error:
             raise await with_pool(error, self.service) from None
         if self.gpu_refusal and any(spec.resources.gpus for spec in specs):
             raise SettingsError(self.gpu_refusal)

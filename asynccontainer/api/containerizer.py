@@ -18,7 +18,7 @@ from asynccontainer.api.pipes import as_bytes
 from asynccontainer.api.session import Session, not_open
 from asynccontainer.client.asynchronous import open_remote
 from asynccontainer.client.environment import pull_environment
-from asynccontainer.errors import Error, LaunchError, NotFoundError, SpecError
+from asynccontainer.errors import Error, GpuShareError, LaunchError, NotFoundError
 from asynccontainer.protocol.methods import Service
 from asynccontainer.protocol.refusals import with_pool
 from asynccontainer.settings import sources
@@ -165,7 +165,7 @@ class Containerizer:
     async def _read(self, spec: Spec | Mapping[str, Any]) -> Spec:
         try:
             return parse_spec(spec)
-        except SpecError as error:
+        except GpuShareError as error:
             with self._session.calling() as service:
                 raise await with_pool(error, service) from None
 

@@ -14,8 +14,8 @@ from asynccontainer.client import state_directory
 from asynccontainer.client.state_directory import POLL_SECONDS, START_SECONDS, StateDirectory
 from asynccontainer.errors import Error
 from asynccontainer.protocol import frames, sockets
-from asynccontainer.settings import sources
-from asynccontainer.settings.places import SHARED_SOCKET, in_slurm_job
+from asynccontainer.settings import batch, sources
+from asynccontainer.settings.places import SHARED_SOCKET
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,11 +35,7 @@ class Locator:
         self._explicit = explicit
         self._marks = {sources.BY_PROGRAM: str(os.getpid())} if by_program else {}
         self._directory = None
-        self.batch_step = None
-        if in_slurm_job():
-            from asynccontainer.integrations.slurm import step
-
-            self.batch_step = step.current()
+        self.batch_step = batch.current_step()
         has_place = explicit.get("socket") or explicit.get("state_dir") or self.batch_step
         self._is_shared = not has_place and _is_shared()
         if explicit.get("socket") or self._is_shared:
@@ -68,9 +64,11 @@ class Locator:
                 "tell root, and give a --state-dir of your own meanwhile"
             )
         if connection and self.batch_step:
-            from asynccontainer.integrations.slurm.claims import check_agent
-
-            check_agent(connection, self.path, self.batch_step)
+            try:
+                self.batch_step.check_agent(self.path, sockets.peer(connection)[0])
+            except Error:
+                connection.close()
+                raise
         return connection
 
     def settings_to_check(self, *, always: bool) -> dict[str, str]:

@@ -17,9 +17,6 @@ from asynccontainer.errors import Error, SettingsError
 POLL_SECONDS = 0.01
 START_SECONDS = 120
 
-# Added to a socket's path, it names the note that says which Slurm step listens there.
-CLAIM_SUFFIX = ".slurm"
-
 # The line that makes a watchdog exit.
 END = "end"
 

@@ -283,7 +283,10 @@ class Service(Protocol):
 
     @_method("members", "the image", streams=(PROGRESS,), always_checks_settings=True)
     def pull(
-        self, image: Text, *, environment: Environment = {}  # noqa: B006
+        self,
+        image: Text,
+        *,
+        environment: Environment = {},  # noqa: B006
     ) -> AsyncGenerator[list[LayerProgress] | Image, None]:
         """Snapshots of the progress, then the image. `image` is a canonical reference.
 

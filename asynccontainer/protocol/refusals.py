@@ -2,18 +2,16 @@
 
 from collections import Counter
 
-from asynccontainer.errors import SpecError
+from asynccontainer.errors import GpuShareError, SpecError
 from asynccontainer.protocol.methods import Service
-from asynccontainer.spec.gpus import SEE_POOL
 from asynccontainer.status import Gpu
 
 
-async def with_pool(error: SpecError, service: Service) -> SpecError:
-    if SEE_POOL not in str(error):
-        return error
+async def with_pool(error: GpuShareError, service: Service) -> SpecError:
+    """The error, with the pool's contents in place of the advice to list them."""
     kinds = Counter(_kind(gpu) for gpu in await service.gpus() if not gpu.partitioned)
     listed = ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "no GPU"
-    return SpecError(str(error).replace(SEE_POOL, f"the pool has {listed}"))
+    return SpecError(f"{error.problem}; the pool has {listed}")
 
 
 def _kind(gpu: Gpu) -> str:

@@ -7,8 +7,6 @@ from collections.abc import Callable
 
 from asynccontainer.errors import Error
 
-Connection = socket.socket
-
 LONGEST_ADDRESS = 107
 _CREDENTIALS = struct.Struct("iII")
 

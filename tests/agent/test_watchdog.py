@@ -69,8 +69,8 @@ def orphaned_watchdog(site, restarts, step=None):
     site.cli("ps", check=True)
     site.cli("agent", "stop", check=True)
     state = StateDirectory(str(site.state_dir))
-    os.mkfifo(watchdog.fifo_of(state))
-    fifo = os.open(watchdog.fifo_of(state), os.O_RDONLY | os.O_NONBLOCK)
+    os.mkfifo(state.watchdog)
+    fifo = os.open(state.watchdog, os.O_RDONLY | os.O_NONBLOCK)
     try:
         command = watchdog.command(state, restarts, time.monotonic(), step)
         process = site.own(subprocess.Popen(command, stdin=fifo, stderr=subprocess.PIPE))
