@@ -43,15 +43,15 @@ def expect(holds, promise):
         sys.exit(f"The demo failed. It expected that {promise}.")
 
 
-def choose_gpus(folder):
+def choose_gpus(directory):
     """Says whose GPUs the demo uses, and gives their number."""
     if gpus := ask("agent", "--check")["gpus"]:
         say(f"Using this host's GPUs, of which there are {len(gpus)}.")
         return len(gpus)
-    driver = make_driver(folder / "driver", gpus=2)
+    driver = make_driver(directory / "driver", gpus=2)
     os.environ["ASYNCCONTAINER_NVIDIA_DRIVER_ROOT"] = str(driver.root)
-    os.environ["ASYNCCONTAINER_LEASE_DIR"] = str(folder / "leases")
-    say("No NVIDIA GPU was found, so the two GPUs here are the tests' STAND-IN driver.")
+    os.environ["ASYNCCONTAINER_LEASE_DIR"] = str(directory / "leases")
+    say("No NVIDIA GPU was found, so the two GPUs here are the tests' MOCK driver.")
     if IS_ROOT:
         print("# They compute nothing. The containers and the kernel's device checks are real.")
     else:
@@ -81,9 +81,9 @@ def running_agent():
             agent.terminate()
 
 
-def launch_without_root(folder):
+def launch_without_root(directory):
     """examples/hello.json has limits, which not every user can set."""
-    shared = folder / "shared"
+    shared = directory / "shared"
     shared.mkdir()
     say("Without root: the container's root is you, and so what it writes to a volume is yours.")
     spec = {
@@ -93,7 +93,7 @@ def launch_without_root(folder):
     }
     show("launch", "--rm", "-", input=json.dumps(spec))
     print("$ ls -l shared/greeting", flush=True)
-    subprocess.run(["ls", "-l", "shared/greeting"], cwd=folder, check=True)
+    subprocess.run(["ls", "-l", "shared/greeting"], cwd=directory, check=True)
     expect((shared / "greeting").stat().st_uid == os.geteuid(), "the file would be this user's")
 
     say("Limits need a cgroup that is delegated to you. Without one they are refused, not ignored.")
@@ -135,18 +135,18 @@ def check_jobs(codes):
     show("ps", "-a")
 
 
-def tell_story(folder):
-    gate = folder / "gate"
+def tell_story(directory):
+    gate = directory / "gate"
     gate.mkdir()
-    choose_cgroup(folder.name)
-    gpus = choose_gpus(folder)
+    choose_cgroup(directory.name)
+    gpus = choose_gpus(directory)
 
     say("A first container.")
     with running_agent() as agent:
         if IS_ROOT:
             show("launch", "--rm", "examples/hello.json")
         else:
-            launch_without_root(folder)
+            launch_without_root(directory)
         codes = launch_jobs(gate, gpus)
         say("The agent is killed. The running jobs go on, and may end while it is away.")
         print(f"$ kill -9 {agent.pid}", flush=True)
@@ -170,10 +170,10 @@ def main():
     # Settings meant for the host's own agent must not lead the demo to that agent's containers.
     for name in ("ASYNCCONTAINER_SOCKET", "ASYNCCONTAINER_CONFIG"):
         os.environ.pop(name, None)
-    with tempfile.TemporaryDirectory(prefix="asynccontainer-demo-", dir="/var/tmp") as folder:
-        os.environ["ASYNCCONTAINER_STATE_DIR"] = f"{folder}/state"
+    with tempfile.TemporaryDirectory(prefix="asynccontainer-demo-", dir="/var/tmp") as directory:
+        os.environ["ASYNCCONTAINER_STATE_DIR"] = f"{directory}/state"
         try:
-            tell_story(Path(folder))
+            tell_story(Path(directory))
         except BaseException:
             remove_jobs()
             raise

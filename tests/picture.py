@@ -1,4 +1,4 @@
-"""Draws docs/gpus.svg from the real `gpus` command, against the stand-in driver.
+"""Draws docs/gpus.svg from the real `gpus` command, against the mock driver.
 
 Run `python -m tests.picture` as root.
 """
@@ -21,7 +21,7 @@ from tests.support.site import Site, sh
 
 TARGET = Path(__file__).parents[1] / "docs" / "gpus.svg"
 COLUMNS = 116
-# The name, the request, and the GiB and percent that the stand-in reports on each of its GPUs.
+# The name, the request, and the GiB and percent that the mock reports on each of its GPUs.
 JOBS = [
     ("train", {"devices": [0, 1]}, 74, 97),
     ("notebook", {"devices": [2], "share": 0.25}, 9, 6),
@@ -59,7 +59,7 @@ def draw(screen):
         console = Console(record=True, width=width, file=nowhere)
         console.print(text)
     svg = console.export_svg(
-        title="Against a stand-in for the NVIDIA driver", theme=DIMMED_MONOKAI, unique_id="gpus"
+        title="Against a mock of the NVIDIA driver", theme=DIMMED_MONOKAI, unique_id="gpus"
     )
     svg = svg.replace("font-family: arial", "font-family: monospace")
     return re.sub(r"@font-face \{.*?\}|<!--.*?-->", "", svg, flags=re.DOTALL)  # Fetch no fonts.

@@ -1,10 +1,6 @@
 """Exit codes."""
 
-from __future__ import annotations
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from typing import Any
 
 FAILED = 1
 BAD_USAGE = 2

@@ -44,12 +44,12 @@ def _unseen_by_a_user() -> Iterator[str]:
         yield f"root's leases in {ROOT_LEASE_DIR} cannot be read; have root give it mode 755"
 
 
-def _is_private(folder: str) -> bool:
-    """Whether another folder is bound over it here, but not for the host's first process."""
+def _is_private(directory: str) -> bool:
+    """Whether another directory is bound over it here, but not for the host's first process."""
 
     def mounts(pid: str) -> list[list[bytes]]:
         rows = map(bytes.split, Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines())
-        return [row[2:4] for row in rows if row[4] == os.fsencode(folder)]
+        return [row[2:4] for row in rows if row[4] == os.fsencode(directory)]
 
     try:
         return mounts("self") != mounts("1")

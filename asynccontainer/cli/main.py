@@ -1,7 +1,7 @@
 """The entry point: runs one command, and turns its errors into a message and an exit code."""
 
-import gc
 import sys
+from importlib import import_module
 
 from asynccontainer.cli import codes
 from asynccontainer.cli.args import parsing
@@ -13,6 +13,7 @@ from asynccontainer.settings import sources
 
 
 def main() -> int:
+    """Run the command in `sys.argv`, and return its exit code."""
     output.fill_closed_streams()
     wake_on_signals()
     failure = codes.FAILED
@@ -21,9 +22,8 @@ def main() -> int:
         command = COMMANDS[arguments.command]
         failure = command.failure
         module, _, function = command.handler.rpartition(".")
-        handler = getattr(__import__(f"asynccontainer.{module}", fromlist=[function]), function)
+        handler = getattr(import_module(f"asynccontainer.cli.commands.{module}"), function)
         code: int | None = handler(arguments, sources.gather(given))
-        gc.freeze()  # Or the interpreter would search all of it for garbage as it exits.
         return code or 0
     except KeyboardInterrupt:
         return codes.INTERRUPTED

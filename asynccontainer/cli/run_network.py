@@ -1,11 +1,9 @@
 """The fields of a spec that Docker's network flags stand for."""
 
-from __future__ import annotations
-
 import re
+from collections.abc import Callable
 from types import SimpleNamespace
 
-from asynccontainer.cli.display import output
 from asynccontainer.errors import SpecError
 
 _RANGES = re.compile(
@@ -14,11 +12,12 @@ _RANGES = re.compile(
 )
 
 
-def network_fields(flags: SimpleNamespace) -> dict[str, object]:
+def network_fields(flags: SimpleNamespace, warn: Callable[[str], None]) -> dict[str, object]:
+    """The fields for --network, -p, --dns, --add-host and --allow."""
     network = flags.network or "bridge"
     ports = [port for text in flags.publish for port in _ports(text)]
     if ports and network == "host":
-        output.note("-p is dropped: with --network host, the command listens on the host's ports")
+        warn("-p is dropped: with --network host, the command listens on the host's ports")
         ports = []
     hosts = dict(map(_host, flags.add_host))
     allow = [word for text in flags.allow for word in text.split(",")]

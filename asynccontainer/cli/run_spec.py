@@ -1,20 +1,15 @@
-"""The spec that means what Docker's flags mean."""
-
-from __future__ import annotations
+"""The spec that the flags of `docker run` stand for."""
 
 import os
 import re
 import stat
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
+from typing import Any
 
 from asynccontainer.cli.run_mounts import Mounts
 from asynccontainer.cli.run_network import network_fields
 from asynccontainer.errors import SpecError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
 
 _MOST_ENV_BYTES = 2**20
 _CDI_GPU = "nvidia.com/gpu="
@@ -36,8 +31,8 @@ _FLAGS = {
 }
 
 
-def build(flags: SimpleNamespace, mounts: Mounts) -> dict[str, Any]:
-    """Values are left as text, for the spec's own checks. Nothing is changed on the host."""
+def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -> dict[str, Any]:
+    """The spec that `docker run` flags stand for, unchecked. Nothing is changed on the host."""
     for text in flags.volume:
         mounts.add_volume(text)
     for text in flags.mount:
@@ -64,7 +59,7 @@ def build(flags: SimpleNamespace, mounts: Mounts) -> dict[str, Any]:
         "volumes": mounts.volumes,
         "tmpfs": mounts.tmpfs,
         "devices": [node for text in flags.device for node in _nodes(text)],
-        **network_fields(flags),
+        **network_fields(flags, warn),
         "ipc": flags.ipc,
         "restart": _restart(flags),
         "stdin": flags.interactive,
@@ -82,8 +77,9 @@ def build(flags: SimpleNamespace, mounts: Mounts) -> dict[str, Any]:
 
 
 def check(spec: dict[str, Any], mounts: Mounts) -> None:
-    """Raise what is wrong with the spec, in terms of flags. Sources may be still to be made."""
+    """Raise what is wrong with the spec, in terms of flags. `mounts.missing` need not exist."""
     from asynccontainer.spec import parse_spec
+    from asynccontainer.spec.problems import Invalid
 
     volumes = [
         volume | {"source": "/"} if volume["source"] in mounts.missing else volume
@@ -92,10 +88,11 @@ def check(spec: dict[str, Any], mounts: Mounts) -> None:
     try:
         parse_spec(spec | {"volumes": volumes})
     except SpecError as error:
-        found = re.match(r"((?:resources\.|capabilities\.)?(\w+))\S*: (.*)", str(error), re.DOTALL)
-        if not found:
+        if not isinstance(problem := error.__context__, Invalid) or not problem.place:
             raise
-        raise SpecError(f"{_FLAGS.get(found[1], f'--{found[2]}')}: {found[3]}") from None
+        depth = 2 if problem.place[0] in ("resources", "capabilities") else 1
+        steps, problem.place = [str(step) for step in problem.place[:depth]], ()
+        raise problem.as_error(f"{_FLAGS.get('.'.join(steps), f'--{steps[-1]}')}: ") from None
 
 
 def _stated(fields: dict[str, Any]) -> dict[str, Any]:
@@ -103,7 +100,7 @@ def _stated(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _image(name: str) -> str:
-    """With a file's path made absolute, so that the printed spec may be saved anywhere."""
+    """The image, with a file's path made absolute, so that the spec may be saved anywhere."""
     kind, _, path = name.partition(":")
     if kind in ("oci", "oci-archive", "docker-archive") and path and not path.startswith("~"):
         return f"{kind}:{os.path.join(os.getcwd(), path)}" if not path.startswith("/") else name
@@ -111,7 +108,7 @@ def _image(name: str) -> str:
 
 
 def _cap(text: str | None) -> str | None:
-    """To Docker, zero means that there is none."""
+    """A limit, or None for zero, which to Docker means no limit."""
     return None if text is None or re.fullmatch(r"0+(\.0*)?[a-zA-Z]{0,3}", text) else text
 
 
@@ -127,7 +124,7 @@ def _environment(flags: SimpleNamespace) -> dict[str, str]:
     for text in [*(line for path in flags.env_file for line in _env_lines(path)), *flags.env]:
         name, equals, value = text.partition("=")
         if not name:
-            raise SpecError("-e: a variable has no name; write NAME=VALUE, or NAME")
+            raise SpecError("-e: an environment variable has no name; write NAME=VALUE, or NAME")
         if equals or name in os.environ:
             env[name] = value if equals else os.environ[name]
         else:
@@ -136,7 +133,7 @@ def _environment(flags: SimpleNamespace) -> dict[str, str]:
 
 
 def _env_lines(path: str) -> Iterator[str]:
-    """Quotes and trailing spaces belong to the value. Errors quote nothing, as it may be secret."""
+    """The lines of an --env-file, taken literally. Errors quote none, as they may be secret."""
     place = f"--env-file {path[:200]!r}"
     try:
         with open(path, "rb") as file:
@@ -181,7 +178,7 @@ def _nodes(text: str) -> list[str]:
             f"--device {text[:200]!r}: another path inside, or less than read and write access, "
             "is not supported; give the host's path alone"
         )
-    # Another folder may be a whole disk, which would take hours to search.
+    # A directory outside /dev may be a whole disk, which would take hours to search.
     if not (os.path.isdir(path) and f"{os.path.realpath(path)}/".startswith("/dev/")):
         return [path]
     paths = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
@@ -199,7 +196,7 @@ def _seccomp(options: list[str]) -> str | None:
     profile = None
     for option in options:
         if re.fullmatch(r"no-new-privileges([=:]true)?", option):
-            continue  # It is always on.
+            continue  # no-new-privileges is always on.
         found = re.fullmatch(r"seccomp[=:](.+)", option)
         if not found:
             raise SpecError(f"--security-opt {option[:200]!r} is not supported; only seccomp= is")

@@ -1,22 +1,17 @@
 """Passing the signals that a client gets on to the commands that it is attached to."""
 
-from __future__ import annotations
-
 import signal
+import socket
 import time
-from _thread import allocate_lock, start_new_thread
 from contextlib import suppress
+from threading import Lock, Thread
 
 from asynccontainer.cli import codes
 from asynccontainer.cli.display import output
 from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error, NotFoundError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import socket
-
-# Not SIGHUP, which a lost terminal sends.
+# SIGHUP is not forwarded, so that a container outlives a lost terminal.
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 # `timeout` signals its child and then its process group, and the two must count as one.
@@ -36,7 +31,7 @@ class SignalProxy:
     def __init__(self) -> None:
         self.received: list[int] = []
         self._merging: set[int] = set()
-        self._turn = allocate_lock()
+        self._lock = Lock()
         for name in _FORWARDED:
             signal.signal(signal.Signals[name], self._handle)
 
@@ -56,14 +51,14 @@ class SignalProxy:
             raise KeyboardInterrupt
         self._begin()
         # Forwarding blocks, and the output must keep flowing meanwhile.
-        start_new_thread(self._forward, (number, presses))
+        Thread(target=self._forward, args=(number, presses), daemon=True).start()
 
     def _forward(self, number: int, presses: int) -> None:
         time.sleep(_MERGE_SECONDS)
         self._merging.remove(number)
         if presses:
             output.note("interrupted; press Ctrl-C again to kill" if presses == 1 else "killing")
-        with self._turn:
+        with self._lock:
             self._send(signal.SIGKILL if presses == 2 else number)
 
     def _begin(self) -> None:
@@ -87,14 +82,14 @@ class ContainerSignals(SignalProxy):
 
     def add(self, id: str) -> None:
         """Add a container, and act on the signals that came while it was being submitted."""
-        with self._turn:
+        with self._lock:
             self._ids.append(id)
             if self.received:
                 self._signal([id], self._sent)
 
     def _begin(self) -> None:
         # Other clients may have got the same signal, and their containers are about to make room.
-        start_new_thread(self._signal, (list(self._ids), []))
+        Thread(target=self._signal, args=(list(self._ids), []), daemon=True).start()
 
     def _send(self, number: int) -> None:
         self._sent.append(number)
@@ -105,7 +100,7 @@ class ContainerSignals(SignalProxy):
             return
         client, cancelled = Client(self._settings), set()
         ends = any(number in _ENDING for number in self.received)
-        with suppress(Error, OSError):  # `kill` then meets the same trouble.
+        with suppress(Error, OSError):  # `kill`, below, reports the same failure.
             refs = ids if ends else [id for id in ids if not _status(client, id).get("started")]
             cancelled = set(client.call("cancel", refs=refs))
         for number in numbers:
@@ -132,19 +127,19 @@ def _has_ended(client: Client, id: str) -> bool:
 
 
 class ExecSignals(SignalProxy):
-    """Signals for an exec's command, over its line to the supervisor."""
+    """Signals for an exec's command, over its channel to the supervisor."""
 
-    def __init__(self, line: socket.socket) -> None:
-        self._line = line
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
         super().__init__()
 
     def _send(self, number: int) -> None:
         from asynccontainer.runtime import protocol
 
-        with suppress(OSError):  # The command has ended, and the line is closed.
+        with suppress(OSError):  # The command has ended, and the channel is closed.
             if number == signal.SIGKILL:
-                protocol.send(self._line, "kill")
+                protocol.send(self._channel, "kill")
             else:
-                # As a terminal and `timeout` do. A shell's children would outlive it otherwise.
+                # These go to the process group, or a shell's children would outlive the shell.
                 to_group = number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-                protocol.send(self._line, "signal", number=int(number), group=to_group)
+                protocol.send(self._channel, "signal", number=int(number), group=to_group)

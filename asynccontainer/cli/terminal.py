@@ -1,7 +1,5 @@
 """Joining our standard input and terminal to a container's."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import select
@@ -10,8 +8,10 @@ import struct
 import termios
 import time
 import tty
-from _thread import start_new_thread
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from threading import Thread
+from typing import Any, Self
 
 from asynccontainer.cli.display import output
 from asynccontainer.cli.signals import Detached
@@ -19,11 +19,6 @@ from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error
 from asynccontainer.protocol import exec_channel
 from asynccontainer.protocol.exec_channel import EndOfInput
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, Self
 
 DETACH_KEYS = b"\x10\x11"  # Ctrl-P Ctrl-Q, as in Docker.
 
@@ -43,7 +38,7 @@ def window() -> tuple[int, int] | None:
 
 
 class Keyboard:
-    """Within the block, feeds `target`: a pipe, which it closes at our EOF, or a terminal.
+    """Forwards our input to `target` within the block: a terminal, or a pipe that our EOF closes.
 
     With a terminal at both ends every key is the container's, Ctrl-C and Ctrl-Z included.
     With `once`, the end of a file or pipe is typed into a terminal as Ctrl-D.
@@ -73,7 +68,7 @@ class Keyboard:
         self._active = True
         if self._interactive:
             # A thread, since our standard input is shared and must stay blocking.
-            start_new_thread(self._forward, ())
+            Thread(target=self._forward, daemon=True).start()
         return self
 
     def __exit__(self, *_exception: object) -> None:
@@ -166,11 +161,11 @@ def _read_input() -> bytes:
 def join(
     client: Client, id: str, *, interactive: bool, once: bool
 ) -> AbstractContextManager[object]:
-    """With `once`, the end of our input is the end of the container's."""
+    """Feed a container's input within the block. With `once`, our EOF is the container's too."""
     try:
-        with client.call("input", ref=id, once=once) as line:
-            line.setblocking(True)
-            answer = exec_channel.hear(line)
+        with client.call("input", ref=id, once=once) as channel:
+            channel.setblocking(True)
+            answer = exec_channel.hear(channel)
     except Error:
         if once and client.call("status", ref=id)["state"] == "running":
             raise

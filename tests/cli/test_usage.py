@@ -68,14 +68,14 @@ def test_every_command_has_help_with_an_example_that_parses(name, capfd):
 def test_help_and_the_manual_name_every_command_and_setting(cli):
     done = cli("--help")
     assert (done.returncode, done.stderr) == (0, "")
-    manual = (ROOT / "docs/cli.md").read_text() + (ROOT / "docs/settings.md").read_text()
+    manual = (ROOT / "docs/cli.md").read_text()
     for word in [*COMMANDS, *(flag(name) for name, _, _ in OPTIONS)]:
         assert f"  {word} " in done.stdout
         assert f"| `{word}" in manual
 
 
 def test_the_manual_names_every_field_and_every_flag_of_run():
-    spec, run = ((ROOT / f"docs/{page}.md").read_text() for page in ("spec", "run"))
+    spec, run = ((ROOT / f"docs/{page}.md").read_text() for page in ("spec", "cli"))
     assert [name for name in Spec.__struct_fields__ if f"`{name}" not in spec] == []
     flags = [each.names for each in COMMANDS["run"].arguments if each.is_flag]
     assert [names for names in flags if not any(f"`{name}" in run for name in names)] == []

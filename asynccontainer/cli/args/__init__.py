@@ -1,0 +1,1 @@
+"""The commands' flags and operands, and how a command line is parsed."""

@@ -1,18 +1,14 @@
 """What a command and its arguments are made of."""
 
-from __future__ import annotations
+from typing import Any
 
 from asynccontainer.cli import codes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _MOST_IN_A_SYNOPSIS = 8
 
 
 class Argument:
-    """What `ArgumentParser.add_argument` takes."""
+    """A flag or an operand, in the terms of `ArgumentParser.add_argument`."""
 
     def __init__(self, *names: str, **options: Any) -> None:
         self.names = names
@@ -20,25 +16,17 @@ class Argument:
 
     @property
     def is_flag(self) -> bool:
+        """Whether it is a flag rather than an operand."""
         return self.names[0].startswith("-")
 
     @property
-    def key(self) -> str:
-        """Its name among the parsed arguments."""
-        long = next((name for name in self.names if name.startswith("--")), self.names[0])
-        return long.lstrip("-").replace("-", "_")
-
-    @property
-    def default(self) -> Any:
-        is_switch = self.options.get("action") == "store_true"
-        return self.options.get("default", False if is_switch else None)
-
-    @property
     def takes_value(self) -> bool:
+        """Whether it is a flag that a value follows."""
         return self.is_flag and self.options.get("action") in (None, "append")
 
     @property
     def synopsis(self) -> str:
+        """Its form in a usage line."""
         first, metavar = self.names[0], self.options.get("metavar", "")
         if first.startswith("-"):
             return f"[{first} {metavar}]" if metavar else f"[{first}]"
@@ -46,17 +34,15 @@ class Argument:
         return forms.get(self.options.get("nargs", ""), "{}").format(metavar)
 
 
-class BadValue(Exception):
-    """Raised by an argument's `type`, with the whole message."""
-
-
 def switch(*names: str, help: str) -> Argument:
+    """A flag that takes no value."""
     return Argument(*names, action="store_true", help=help)
 
 
 class Command:
-    """`handler` names a function of this package, which is imported only if the command is run.
+    """A command: its handler, its help and its arguments.
 
+    `handler` names a function in `cli.commands`, which is imported only if the command is run.
     It gets the parsed arguments and the explicit settings, and returns an exit code or None.
     The `example` is shown in its help, after the program's name.
     `unsupported` has flags that people know from elsewhere, and what to do without them.
@@ -82,23 +68,27 @@ class Command:
 
     @property
     def flags(self) -> list[str]:
+        """Every spelling of its flags."""
         return [name for each in self.arguments for name in each.names if name.startswith("-")]
 
     def choices(self, flag: str) -> list[str]:
+        """The values that `flag` allows; empty if it allows any."""
         named = (each for each in self.arguments if each.is_flag and flag in each.names)
         return [choice for each in named for choice in each.options.get("choices", ())]
 
     @property
     def operands(self) -> list[Argument]:
+        """Its arguments that are not flags."""
         return [each for each in self.arguments if not each.is_flag]
 
     @property
     def takes_program(self) -> bool:
-        """With `nargs="..."`, every word after its first operand is another program's."""
+        """Whether every word after its first operand is another program's."""
         return any(each.options.get("nargs") == "..." for each in self.arguments)
 
     @property
     def synopsis(self) -> str:
+        """Its form in a usage line."""
         if len(self.arguments) > _MOST_IN_A_SYNOPSIS:
             return " ".join(["[FLAGS]", *(each.synopsis for each in self.operands)])
         return " ".join(argument.synopsis for argument in self.arguments)

@@ -1,14 +1,11 @@
-"""argparse's parsers: for help, for mistakes, and for the lines that `plain` does not read."""
+"""argparse's parsers for the commands, and their help."""
 
-from argparse import ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
-from collections.abc import Callable
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from contextlib import suppress
-from functools import partial
 from os import get_terminal_size
 from typing import Any, NoReturn
 
 from asynccontainer.cli.args.catalog import COMMANDS, UsageError
-from asynccontainer.cli.args.model import BadValue
 from asynccontainer.cli.display import output
 from asynccontainer.settings import sources
 
@@ -38,7 +35,7 @@ class _Parser(ArgumentParser):
     def add_settings(self) -> None:
         group = self.add_argument_group(
             "settings",
-            "Before or after the command, or as variables such as ASYNCCONTAINER_STATE_DIR.",
+            "Before or after the command, or in the environment, as in ASYNCCONTAINER_STATE_DIR.",
         )
         for name, metavar, help in sources.OPTIONS:
             group.add_argument(sources.flag(name), metavar=metavar, help=help)
@@ -59,8 +56,6 @@ def read(name: str, words: list[str]) -> dict[str, Any]:
     for argument in command.arguments:
         added = parser.add_argument(*argument.names, **argument.options)
         added.required &= added.nargs != "..."
-        if "type" in argument.options:
-            added.type = partial(_convert, argument.options["type"])
     parser.add_settings()
     arguments, rest = parser.parse_known_args(words)
     for word in rest:
@@ -76,14 +71,8 @@ def read(name: str, words: list[str]) -> dict[str, Any]:
     return vars(arguments)
 
 
-def _convert(convert: Callable[[str], object], text: str) -> object:
-    try:
-        return convert(text)
-    except BadValue as error:
-        raise ArgumentTypeError(str(error)) from None
-
-
 def show_help() -> NoReturn:
+    """Print the general help, and exit."""
     commands = "\n".join(f"  {name:<12}{each.summary}" for name, each in COMMANDS.items())
     parser = _Parser(None, f"Run containers on a GPU host.\n\ncommands:\n{commands}")
     parser.usage = "%(prog)s [SETTINGS] COMMAND [ARGUMENTS]"

@@ -1,19 +1,14 @@
 """From the words on the command line to a command, its arguments and the settings."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable
 from types import SimpleNamespace
 
 from asynccontainer import __version__
-from asynccontainer.cli.args import plain
+from asynccontainer.cli.args import parsers
 from asynccontainer.cli.args.catalog import COMMANDS, UNSUPPORTED, UsageError
 from asynccontainer.cli.display import output
+from asynccontainer.cli.args.model import Command
 from asynccontainer.settings import sources
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import NoReturn
 
 _SETTING_FLAGS = [sources.flag(name) for name, _metavar, _help in sources.OPTIONS]
 _HELP_FLAGS = ("-h", "--help")
@@ -39,11 +34,7 @@ def parse(words: list[str]) -> tuple[SimpleNamespace, dict[str, str | None]]:
         words, program = [*flags, "--", *operands[:1]], operands[1:]
     words = _with_hyphens(words)
     _check_flags(name, words)
-    values = plain.read(command, words)
-    if values is None:
-        from asynccontainer.cli.args import parsers
-
-        values = parsers.read(name, words)
+    values = parsers.read(name, words)
     if command.takes_program:
         values[command.operands[-1].key] = program
     settings = {key: values[key] for key, _metavar, _help in sources.OPTIONS}
@@ -65,7 +56,7 @@ def _take_command(words: list[str]) -> str:
     while at < len(words) and words[at].startswith("-"):
         flag, equals, _ = _with_hyphens([words[at]])[0].partition("=")
         if flag in _HELP_FLAGS:
-            _show_help()
+            parsers.show_help()
         if flag == "--version":
             output.write_line(f"asynccontainer {__version__}")
             raise SystemExit(0)
@@ -77,7 +68,7 @@ def _take_command(words: list[str]) -> str:
     name = words.pop(at)
     if name == "help":
         if not words[at:]:
-            _show_help()
+            parsers.show_help()
         words.insert(at + 1, "--help")
         return _take_command(words)
     if name not in COMMANDS:
@@ -125,15 +116,6 @@ def _suggest(word: str, known: Iterable[str]) -> str:
     near = get_close_matches(word[:80].lower(), list(known), n=1, cutoff=0.7)
     return f"; did you mean {near[0]!r}?" if near else ""
 
-
-def _show_help() -> NoReturn:
-    from asynccontainer.cli.args import parsers
-
-    parsers.show_help()
-
-
-if TYPE_CHECKING:
-    from asynccontainer.cli.args.model import Command
 
 _YES, _NO = ("1", "t", "true"), ("0", "f", "false")
 

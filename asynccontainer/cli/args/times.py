@@ -1,14 +1,13 @@
 """Points in time, as flags give them."""
 
 import time
+from datetime import datetime
 
 from asynccontainer.cli.args.catalog import UsageError
 
 
 def parse_time(text: str, command: str, flag: str) -> float:
-    """As in Docker, a bare number is Unix time, and a date without a zone is local."""
-    from datetime import datetime
-
+    """Unix time from a duration ago, a number or a date. As in Docker, a bare date is local."""
     from asynccontainer.spec.units import as_seconds
 
     try:

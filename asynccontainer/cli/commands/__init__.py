@@ -1,0 +1,1 @@
+"""The commands' handlers, a module for each group. `args.catalog` names them."""

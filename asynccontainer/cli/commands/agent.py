@@ -1,8 +1,7 @@
-"""`agent`, `agent --check`, `agent --print-unit` and `agent stop`."""
+"""`agent`: run it, check its settings, stop it, or print its systemd unit."""
 
 from __future__ import annotations
 
-import gc
 import os
 import re
 import sys
@@ -11,12 +10,14 @@ from types import SimpleNamespace
 
 import asynccontainer
 from asynccontainer.cli.args.catalog import UsageError
-from asynccontainer.cli.display import output
+from asynccontainer.cli.display import output, table, views
+from asynccontainer.client.blocking import Client
 from asynccontainer.settings import sources
 from asynccontainer.settings.places import SHARED_SOCKET
 
 
 def agent(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `agent` command."""
     if arguments.check and arguments.action:
         raise UsageError("agent", "give either --check or stop")
     if arguments.print_unit and (arguments.check or arguments.action):
@@ -30,7 +31,6 @@ def agent(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     elif arguments.action:
         _stop(settings)
     else:
-        gc.disable()  # Imports make no garbage. The agent turns it on again.
         from asynccontainer.agent.main import run_agent
 
         run_agent(settings, _say_ready)
@@ -42,8 +42,6 @@ def _say_ready() -> None:
 
 
 def _stop(settings: dict[str, str]) -> None:
-    from asynccontainer.client.blocking import Client
-
     if not Client(settings).stop_agent():
         output.note("no agent is running")
 
@@ -51,13 +49,13 @@ def _stop(settings: dict[str, str]) -> None:
 def _print_unit(settings: dict[str, str]) -> None:
     from asynccontainer.settings.saved import ResolvedSettings
 
-    added = sharing(ResolvedSettings(settings).values)
+    added = _sharing(ResolvedSettings(settings).values)
     resolved = ResolvedSettings(settings | added)
     with resolved.naming_saved():
         resolved.settings()
     saved = resolved.saved.updated(settings)
     stated = {name: text for name, text in saved.flags.items() if name in resolved.values}
-    if saved.configs:  # It is named rather than copied, so that a restart takes up changes to it.
+    if saved.configs:  # The file is named, not copied, so that a restart reads its changes.
         stated["config"] = saved.configs[-1]
     if "state_dir" in settings:
         stated = {"state_dir": resolved.state_dir} | stated
@@ -68,9 +66,7 @@ def _check(settings: dict[str, str], as_json: bool) -> None:
     import asyncio
 
     from asynccontainer.agent.daemon import sockets_of
-    from asynccontainer.cli.display import table, views
     from asynccontainer.engine.survey import survey
-    from asynccontainer.settings import sources
     from asynccontainer.settings.saved import ResolvedSettings
 
     resolved = ResolvedSettings(settings)
@@ -82,7 +78,7 @@ def _check(settings: dict[str, str], as_json: bool) -> None:
     uuids = [gpu.uuid for gpu in gpus if gpu.uuid]
     whole = {"cpus": found["cpus"], "memory": found["memory"], "gpus": uuids}
     offers = {"native": {**whole, "message": None}}
-    if "docker" in parsed.explicit:  # Asking may start a daemon that nobody wants.
+    if "docker" in parsed.explicit:  # Asking may start dockerd, which may be unwanted.
         from asynccontainer.backends.docker.readings import offer
 
         offers["docker"] = asyncio.run(offer(parsed, uuids))
@@ -103,7 +99,7 @@ def _check(settings: dict[str, str], as_json: bool) -> None:
 
 # No RuntimeDirectory: systemd would empty it at a stop, and the GPU leases are in there.
 _UNIT = """\
-# Save as {folder}/asynccontainer.service, then run:
+# Save as {directory}/asynccontainer.service, then run:
 #   {systemctl} daemon-reload && {systemctl} enable --now asynccontainer
 
 [Unit]
@@ -137,7 +133,7 @@ ExecStartPre=-/usr/sbin/groupadd --system --force {_GROUP}
 _NOT_IN_A_PROGRAM = frozenset("\"'\\$")
 
 
-def sharing(settings: dict[str, str]) -> dict[str, str]:
+def _sharing(settings: dict[str, str]) -> dict[str, str]:
     """What root's unit adds to the settings, unless they name a socket of their own."""
     if os.geteuid() != 0 or "socket" in settings:
         return {}
@@ -151,16 +147,16 @@ def _unit_text(stated: dict[str, str], added: dict[str, str], state_dir: str) ->
     program, variables = _installation()
     flags = [f"{sources.flag(name)}={text}" for name, text in (stated | added).items()]
     if os.geteuid() == 0:
-        folder, systemctl, target = "/etc/systemd/system", "systemctl", "multi-user.target"
+        directory, systemctl, target = "/etc/systemd/system", "systemctl", "multi-user.target"
         order = _SYSTEM_ORDER + _mount_requirement(state_dir)
     else:
-        folder, systemctl, target = "~/.config/systemd/user", "systemctl --user", "default.target"
+        directory, systemctl, target = "~/.config/systemd/user", "systemctl --user", "default.target"
         order = ""
         # The default state directory must be the one that the user's commands find.
         if home := os.environ.get("XDG_STATE_HOME"):
             variables.append(f"XDG_STATE_HOME={home}")
     return _UNIT.format(
-        folder=folder,
+        directory=directory,
         systemctl=systemctl,
         order=order,
         before=_MAKE_GROUP if "socket_group" in added else "",
@@ -171,7 +167,7 @@ def _unit_text(stated: dict[str, str], added: dict[str, str], state_dir: str) ->
 
 
 def _installation() -> tuple[list[str], list[str]]:
-    """The words that start this very program, and the variables that it needs for that."""
+    """The words that start this very program, and the environment that it needs."""
     if os.path.basename(sys.argv[0]) == "asynccontainer":
         return [os.path.abspath(sys.argv[0])], []
     home = os.path.abspath(os.path.join(asynccontainer.__file__, "../.."))
@@ -187,13 +183,13 @@ def _command_line(words: list[str]) -> str:
 
 
 def _mount_requirement(path: str) -> str:
-    """Or an agent could start, with no containers, on the folder that a late disk then hides."""
+    """The line that keeps the agent from starting on a directory that a late mount then hides."""
     # This directive has no escape for the unprintable.
     return f"RequiresMountsFor={_quote(path)}\n" if path.isprintable() else ""
 
 
 def _quote(word: str) -> str:
-    """As systemd.syntax(7) reads it, with no specifier left to expand."""
+    """The word, quoted as systemd.syntax(7) reads it, with no specifier left to expand."""
     if re.fullmatch(r"[\w/.,:=@+-]+", word, re.ASCII):
         return word
     return '"' + "".join(map(_escape, word)) + '"'

@@ -1,19 +1,15 @@
 """`completion`: a script for each shell, which asks this command what may come next."""
 
-from __future__ import annotations
-
 import shlex
 from types import SimpleNamespace
 
 from asynccontainer.cli.args.catalog import COMMANDS
+from asynccontainer.cli.args.model import Command
 from asynccontainer.cli.args.parsing import valued_flags
 from asynccontainer.cli.display import output
+from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error
 from asynccontainer.settings import sources
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from asynccontainer.cli.args.model import Command
 
 # Names are users' text, so no script may expand them. With no candidate, files are offered.
 _SCRIPTS = {
@@ -55,6 +51,7 @@ _LAST = "\0"
 
 
 def completion(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `completion` command."""
     if arguments.line is None:
         output.write_line(_SCRIPTS[arguments.shell])
         return
@@ -112,8 +109,6 @@ def _operands(command: Command, position: int, values: dict[str, str]) -> list[s
 
 
 def _names(kind: str, values: dict[str, str]) -> list[str]:
-    from asynccontainer.client.blocking import Client
-
     given = {name: values.get(sources.flag(name)) for name, _, _ in sources.OPTIONS}
     try:
         client = Client(sources.gather(given))

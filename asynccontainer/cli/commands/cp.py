@@ -1,4 +1,4 @@
-"""`cp`: files and folders between the host and a container."""
+"""`cp`: files and directories between the host and a container."""
 
 from types import SimpleNamespace
 
@@ -9,6 +9,7 @@ from asynccontainer.runtime.copy import client
 
 
 def copy(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `cp` command."""
     (from_ref, source), (to_ref, target) = _split(arguments.source), _split(arguments.target)
     if bool(from_ref) == bool(to_ref):
         raise Error(

@@ -1,4 +1,4 @@
-"""`doctor`: the report on what this host can do."""
+"""`doctor`: checks of what this host can do. The engine's own errors give causes and remedies."""
 
 import asyncio
 import grp
@@ -36,6 +36,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "dim"
 
 
 def doctor(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `doctor` command."""
     async def collect() -> list[Check]:
         return [check async for check in examine(settings)]
 
@@ -51,7 +52,7 @@ def doctor(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     return 0 if is_well else codes.FAILED
 
 
-# Each trial asks for one thing more than this, so that one fault fails one check.
+# Each probe asks for one thing more than this, so that one fault fails one check.
 _BARE = {"command": "true", "seccomp": "unconfined"}
 _FILTERED = {"command": "grep -q '^Seccomp:.2' /proc/self/status"}
 _PROBES: list[tuple[str, dict[str, Any], str]] = [
@@ -65,12 +66,14 @@ _PROBES: list[tuple[str, dict[str, Any], str]] = [
 
 @dataclass(frozen=True)
 class Check:
+    """One line of `doctor`'s report."""
     name: str
     result: Literal["ok", "warning", "failed", "skipped"]
     message: str
 
 
 async def examine(explicit: dict[str, str]) -> AsyncIterator[Check]:
+    """Run the checks, with real containers in a scratch state directory."""
     if shortcoming := kernel.shortcoming(kernel.ENGINE_CALLS + kernel.CONTAINER_CALLS):
         yield _failed("kernel", shortcoming)
         return
@@ -92,7 +95,7 @@ async def examine(explicit: dict[str, str]) -> AsyncIterator[Check]:
         yield check
     try:
         with _beside(settings.state_dir) as scratch:
-            # Variables are read again, and may name the real agent's socket and port.
+            # The environment is read again, and may name the real agent's socket and port.
             socket = StateDirectory(scratch).socket
             places = {"state_dir": scratch, "socket": socket, "metrics": "off"}
             async with Containerizer(**{**settings.explicit, **places}) as engine:
@@ -102,7 +105,7 @@ async def examine(explicit: dict[str, str]) -> AsyncIterator[Check]:
                 yield basic
                 for name, spec, success in _PROBES:
                     if basic.result == "ok":
-                        yield _tolerated(await _probe(engine, name, spec, success))
+                        yield await _probe(engine, name, spec, success)
                     else:
                         yield Check(name, "skipped", "no container runs")
                 yield gpus
@@ -120,8 +123,8 @@ async def examine(explicit: dict[str, str]) -> AsyncIterator[Check]:
 async def _check_docker(settings: Settings, has_gpus: bool) -> Check:
     from asynccontainer.backends.docker.readings import offer
 
-    cards = (await discover(settings)).pool.cards if has_gpus else ()
-    offered = await offer(settings, [card.uuid for card in cards if card.uuid])
+    devices = (await discover(settings)).pool.devices if has_gpus else ()
+    offered = await offer(settings, [device.uuid for device in devices if device.uuid])
     text = output.one_line(views.describe_offer(offered))
     if not offered["cpus"]:
         return Check("docker", "failed", text)
@@ -178,15 +181,9 @@ def _failed(name: str, cause: object) -> Check:
     return Check(name, "failed", output.one_line(str(cause)))
 
 
-def _tolerated(check: Check) -> Check:
-    """Many hosts delegate no cgroup, and their users can still run all that has no limit."""
-    is_refused = check.message.startswith("cannot enforce") and not can_filter_devices()
-    return replace(check, result="warning") if is_refused else check
-
-
 @contextmanager
 def _beside(state_dir: Path) -> Iterator[str]:
-    """A new folder on the state directory's file system, which decides whether overlays work."""
+    """A new directory on the state directory's file system, which decides whether overlays work."""
     if os.path.isdir(state_dir):
         is_own_volume = os.path.ismount(state_dir) or not os.access(state_dir.parent, os.W_OK)
         place = state_dir if is_own_volume else state_dir.parent
@@ -196,7 +193,7 @@ def _beside(state_dir: Path) -> Iterator[str]:
         scratch = tempfile.mkdtemp(prefix="asynccontainer-doctor-", dir=place)
     except OSError as error:
         raise Error(
-            f"cannot write in {place}: {error.strerror}\nGive --state-dir a new folder of your own"
+            f"cannot write in {place}: {error.strerror}\nGive --state-dir a new directory of your own"
         ) from None
     try:
         yield scratch
@@ -214,7 +211,7 @@ def _check_cgroups() -> Check:
 
 
 def _check_user(state_dir: Path) -> Iterator[Check]:
-    """What differs without root."""
+    """The checks of what differs without root."""
     if namespace := user_namespace():
         try:
             namespace.descriptor()
@@ -243,7 +240,7 @@ def _check_user(state_dir: Path) -> Iterator[Check]:
 
 
 def _check_bridge(settings: Settings) -> Iterator[Check]:
-    """It only looks, since a bridge would change the host. The other networks need none of this."""
+    """The bridge network's checks. They only read, since making a bridge would change the host."""
     name = "bridge"
     try:
         if user_namespace():
@@ -266,13 +263,16 @@ def _check_bridge(settings: Settings) -> Iterator[Check]:
 async def _probe(engine: Containerizer, name: str, spec: dict[str, Any], success: str) -> Check:
     try:
         result = await engine.run({**spec, "timeout": 60, "queue_timeout": 0})
-    except LaunchError as error:
-        if "gpus" in spec.get("resources", {}) and all(
-            gpu.containers or gpu.drained for gpu in await engine.gpus() if gpu.healthy
-        ):
-            return Check(name, "skipped", "every GPU is in use")
-        return _failed(name, error)
     except Error as error:
+        resources = spec.get("resources", {})
+        if "gpus" in resources:
+            if isinstance(error, LaunchError) and all(
+                gpu.containers or gpu.drained for gpu in await engine.gpus() if gpu.healthy
+            ):
+                return Check(name, "skipped", "every GPU is in use")
+        elif resources and not can_filter_devices():
+            # Many hosts delegate no cgroup, and their users can still run all that has no limit.
+            return replace(_failed(name, error), result="warning")
         return _failed(name, error)
     if result.exit_code == 0:
         return Check(name, "ok", success)
@@ -293,27 +293,27 @@ async def _check_gpus(settings: Settings) -> tuple[Check, bool]:
     if "gpu/nvidia" not in settings.isolation:
         return Check("gpus", "skipped", "--isolation leaves out gpu/nvidia"), False
     found = await discover(settings)
-    cards = found.pool.cards
+    devices = found.pool.devices
     try:
         found.pool.demand(GpuRequest())
     except Error as error:
         return Check("gpus", "warning", output.one_line(str(error))), False
     models = Counter(
-        f"{card.name} ({table.size(card.memory)})" for card in cards if not card.problem
+        f"{device.name} ({table.size(device.memory)})" for device in devices if not device.problem
     )
     facts = [f"driver {found.version}", *(f"{count} x {name}" for name, count in models.items())]
-    faults = [f"GPU {card.index} is unhealthy: {card.problem}" for card in cards if card.problem]
+    faults = [f"GPU {device.index} is unhealthy: {device.problem}" for device in devices if device.problem]
     return Check("gpus", "warning" if faults else "ok", "; ".join(facts + faults)), True
 
 
-def _check_leases(folder: Path) -> Check:
+def _check_leases(directory: Path) -> Check:
     try:
-        with LeaseDirectory(folder).open_own():
+        with LeaseDirectory(directory).open_own():
             pass
     except Error as error:
         return _failed("leases", error)
     except OSError as error:
-        return _failed("leases", f"{folder}: {error.strerror}; give another --lease-dir")
-    if warning := host.unshared_leases(folder):
+        return _failed("leases", f"{directory}: {error.strerror}; give another --lease-dir")
+    if warning := host.unshared_leases(directory):
         return Check("leases", "warning", warning)
-    return Check("leases", "ok", f"shared with every engine whose --lease-dir is {folder}")
+    return Check("leases", "ok", f"shared with every engine whose --lease-dir is {directory}")

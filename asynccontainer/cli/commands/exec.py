@@ -1,8 +1,7 @@
-"""`exec`: another command in a running container, over a line to its supervisor."""
-
-from __future__ import annotations
+"""`exec`: another command in a running container, over a channel to its supervisor."""
 
 import os
+import socket
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -15,22 +14,19 @@ from asynccontainer.client.waiting import readable
 from asynccontainer.protocol import exec_channel
 from asynccontainer.runtime import protocol
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import socket
-
 _SINKS = {**output.STREAMS, "terminal": output.STDOUT}
 
 
 def execute(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `exec` command."""
     request = _request(arguments)
-    with Client(settings).call("exec", ref=arguments.ref, request=request) as line:
-        line.setblocking(True)
-        readable(line.fileno())
-        last = exec_channel.hear(line)
+    with Client(settings).call("exec", ref=arguments.ref, request=request) as channel:
+        channel.setblocking(True)
+        readable(channel.fileno())
+        last = exec_channel.hear(channel)
         if last["kind"] == "started":
-            ExecSignals(line)
-            last = _relay(line, exec_channel.streams(last), arguments.interactive)
+            ExecSignals(channel)
+            last = _relay(channel, exec_channel.streams(last), arguments.interactive)
     outcome = exec_channel.outcome(last)
     if outcome["reason"] == "timeout":
         output.note(f"the command was killed at its timeout of {arguments.timeout}")
@@ -59,19 +55,19 @@ def _request(arguments: SimpleNamespace) -> dict[str, object]:
     }
 
 
-def _relay(line: socket.socket, streams: dict[str, int], interactive: bool) -> protocol.Message:
+def _relay(channel: socket.socket, streams: dict[str, int], interactive: bool) -> protocol.Message:
     sinks = {fd: _SINKS[name] for name, fd in streams.items() if name in _SINKS}
-    watched = {line.fileno(), *sinks}
+    watched = {channel.fileno(), *sinks}
     for fd in sinks:
         os.set_blocking(fd, False)
     with ExitStack() as stack:
         if (target := streams.get("terminal", streams.get("stdin"))) is not None:
             stack.enter_context(terminal.Keyboard(target, interactive=interactive))
-        while line.fileno() not in (ready := readable(*watched)):
+        while channel.fileno() not in (ready := readable(*watched)):
             for fd in ready:
                 if _copy(fd, sinks[fd], exec_channel.READ_SIZE) == 0:
                     watched.remove(fd)
-        last = exec_channel.hear(line)
+        last = exec_channel.hear(channel)
         for fd, left in [(fd, exec_channel.left_in(fd)) for fd in sinks]:
             while left and (count := _copy(fd, sinks[fd], left)):
                 left -= count

@@ -1,4 +1,4 @@
-"""The `gpus` command's reports."""
+"""`gpus`, `gpus drain` and `gpus resume`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from types import SimpleNamespace
 
 from asynccontainer.cli.args.catalog import UsageError
 from asynccontainer.cli.display import live, output
+from asynccontainer.cli.display.pool import overview, topology
 from asynccontainer.client.blocking import Client
 from asynccontainer.client.locator import Locator
 
 
 def show(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `gpus` command."""
     if arguments.action:
-        drain_or_resume(arguments, settings)
+        _drain_or_resume(arguments, settings)
         return
     if arguments.watch and (arguments.json or arguments.topology):
         raise UsageError("gpus", "--watch goes with neither --json nor --topology")
@@ -21,11 +23,9 @@ def show(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     if arguments.json:
         output.write_json(pool)
         return
-    from asynccontainer.cli.display.pool import overview, topology
-
     if arguments.topology:
         output.write_line(topology(pool))
-    elif arguments.watch and live.is_possible():
+    elif arguments.watch and output.can_redraw(output.STDOUT):
         unshown = [pool]
         live.show(
             lambda: overview(
@@ -44,7 +44,7 @@ def show(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
             output.note(warning)
 
 
-def drain_or_resume(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+def _drain_or_resume(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     action = arguments.action
     names = [name for word in arguments.refs for name in word.split(",")]
     if not names:

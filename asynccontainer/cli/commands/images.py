@@ -1,21 +1,17 @@
-"""Commands on the image store."""
-
-from __future__ import annotations
+"""`pull`, `images` and `rmi`."""
 
 from types import SimpleNamespace
+from typing import Any
 
 from asynccontainer.cli import codes
-from asynccontainer.cli.display import output, table
+from asynccontainer.cli.display import output, table, views
+from asynccontainer.cli.display.progress import Progress
 from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error, SettingsError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 
 def pull(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
-    from asynccontainer.cli.display.progress import Progress
+    """The `pull` command."""
     from asynccontainer.spec.images import to_pull
 
     name = to_pull(arguments.image)
@@ -35,19 +31,19 @@ def pull(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
 
 
 def images(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `images` command."""
     stored = Client(settings).call("images")
     ids = [image["id"] for image in stored]
     if arguments.json:
         output.write_json(ids if arguments.quiet else stored)
     elif not arguments.quiet:
-        from asynccontainer.cli.display import views
-
         views.images(stored)
     elif ids:
         output.write_line("\n".join(map(table.short_id, ids)))
 
 
 def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `rmi` command."""
     from asynccontainer.spec.images import to_remove
 
     client = Client(settings)

@@ -1,15 +1,14 @@
 """`launch`, `attach` and `wait`: following a container to its end, and exiting with its code."""
 
-from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asynccontainer.cli import codes
 from asynccontainer.cli.args.catalog import UsageError
@@ -18,20 +17,16 @@ from asynccontainer.cli.display import output
 from asynccontainer.cli.signals import ContainerSignals, Detached
 from asynccontainer.client.blocking import Client
 from asynccontainer.client.waiting import readable
-from asynccontainer.errors import Error, NotFoundError, SpecError
-from asynccontainer.linux.descriptors import open_files_limit
-from asynccontainer.linux.process import allow_most_open_files
+from asynccontainer.errors import Error, GpuShareError, NotFoundError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from contextlib import ExitStack
-    from typing import Any
+from asynccontainer.cli.display.progress import Progress
 
-    from asynccontainer.cli.display.progress import Progress
 
-    Status = dict[str, Any]
+Status = dict[str, Any]
 
-# In the others, a message is left over from the last state or is about to be final.
+# A longer line of an instance is written in parts.
+_LONGEST_HELD = 1 << 16
+# In other states, a message is left over from the last state or is about to be final.
 _TOLD_STATES = ("provisioning", "queued", "running", "terminated")
 
 
@@ -47,8 +42,6 @@ class Narrator:
         if self._signals and self._signals.received:
             return  # Bars would be drawn over what Ctrl-C has printed.
         if status["progress"]:
-            from asynccontainer.cli.display.progress import Progress
-
             self._progress = self._progress or Progress(status["image"])
             self._progress.update(status["progress"])
         elif self._progress and status["state"] != "provisioning":
@@ -57,6 +50,7 @@ class Narrator:
             self._progress = None
 
     def tell(self, status: Status) -> None:
+        """Say what is new in `status`."""
         self._follow_pull(status)
         if status["state"] not in _TOLD_STATES:
             return
@@ -73,6 +67,7 @@ class Narrator:
 
 
 def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `launch` command."""
     if arguments.json and not arguments.detach:
         raise UsageError("launch", "--json needs -d, since the output is otherwise the container's")
     if arguments.spec == "-" and arguments.interactive and not arguments.detach:
@@ -83,7 +78,7 @@ def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
         conversion, _ = source.convert()
         specs = [conversion.spec(number + 1) for number in range(conversion.job.instances)]
         if len(specs) != 1:
-            return launch_instances(specs, source, arguments, settings)
+            return _launch_instances(specs, source, arguments, settings)
         raw, origin = json.dumps(specs[0]).encode(), f"the spec made from {origin}"
     else:
         Client(settings).start_unless(lambda: _refuse_early(source))
@@ -102,14 +97,9 @@ def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
 
 
 def _refuse_early(source: SpecFile) -> None:
-    """A bad spec starts no agent, unless the error is to list the agent's pool."""
-    from asynccontainer.spec.gpus import SEE_POOL
-
-    try:
+    """Refuse a bad spec before an agent starts, unless the error needs the agent's GPU pool."""
+    with suppress(GpuShareError):
         source.decode()
-    except SpecError as error:
-        if SEE_POOL not in str(error):
-            raise
 
 
 def launch_spec(
@@ -141,7 +131,11 @@ def launch_spec(
         status = client.launched(id, narrator.tell)
         narrator.tell(status)
         if not signals.received and (status["state"] != "terminated" or status["started"]):
-            return _detach(status, as_json)
+            if as_json:
+                output.write_json(status)
+            else:
+                output.write_line(id)
+            return 0
     joins = not detach and (interactive or tty)
     final = _stream(client, id, narrator, joins=joins, interactive=interactive, once=interactive)
     if final is None:
@@ -152,6 +146,7 @@ def launch_spec(
 
 
 def attach(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `attach` command."""
     client, ref, signals = Client(settings), arguments.ref, None
     if arguments.sig_proxy:
         ref = client.call("status", ref=ref)["id"]
@@ -172,20 +167,13 @@ def attach(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
 
 
 def wait(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `wait` command."""
     narrator = Narrator()
     for status in Client(settings).changes(arguments.ref):
         narrator.tell(status)
     if arguments.json:
         output.write_json(status)
     return codes.of_container(status)
-
-
-def _detach(status: Status, as_json: bool) -> int:
-    if as_json:
-        output.write_json(status)
-    else:
-        output.write_line(status["id"])
-    return 0
 
 
 def _stream(
@@ -198,7 +186,7 @@ def _stream(
     once: bool,
     tail: int | None = None,
 ) -> Status | None:
-    """The final status, or None after the detach keys. It `joins` the input once that exists."""
+    """Relay output, and with `joins` input. Gives the final status, or None on detaching."""
     status: Status = {}
     keyboard: ExitStack | None = None
     try:
@@ -212,8 +200,6 @@ def _stream(
                     keyboard.close()
                 narrator.tell(status)
                 if joins and not keyboard and status["state"] == "running":
-                    from contextlib import ExitStack
-
                     from asynccontainer.cli.terminal import join
 
                     keyboard = ExitStack()
@@ -230,24 +216,17 @@ def _stream(
 
 
 def _remove(client: Client, id: str) -> None:
-    try:
+    with suppress(NotFoundError):  # Another client has removed it already.
         client.call("remove", ref=id)
-    except NotFoundError:
-        return  # Somebody else was quicker.
 
 
-Status = dict[str, Any]
-
-_LONGEST_HELD = 1 << 16
-
-
-def launch_instances(
+def _launch_instances(
     specs: list[dict[str, Any]],
     source: SpecFile,
     arguments: SimpleNamespace,
     settings: dict[str, str],
 ) -> int:
-    """Exits with the code of the first instance, by number, that fails."""
+    """Launch a Marathon app's instances. Gives the code of the first, by number, that fails."""
     if not specs:
         output.note('"instances" is 0, so there is nothing to launch')
         if arguments.json:
@@ -255,7 +234,9 @@ def launch_instances(
         return 0
     if not arguments.detach and (arguments.interactive or arguments.tty):
         raise UsageError("launch", f"-i and -t cannot join {len(specs)} instances; add -d")
-    allow_most_open_files()  # Each instance that is followed takes one.
+    from asynccontainer.linux.descriptors import allow_most_open_files, open_files_limit
+
+    allow_most_open_files()  # Following an instance takes one descriptor.
     signals = ContainerSignals(settings)
     clients = _submit(specs, source, arguments, settings, signals)
     if len(clients) < len(specs):
@@ -275,11 +256,11 @@ def launch_instances(
         else:
             output.write_line("\n".join(clients))
     else:
-        finals = _stream_all(clients)
+        # An agent that we started has our limit too, and needs the rest for the containers.
+        finals = _stream_all(clients, threads=open_files_limit() // 4)
     if arguments.rm:
         for final in finals:
-            with suppress(NotFoundError):
-                clients[final["id"]].call("remove", ref=final["id"])
+            _remove(clients[final["id"]], final["id"])
     unknown = signals.code_if_not_run
     return next(filter(None, (codes.of_container(final, unknown) for final in finals)), 0)
 
@@ -291,7 +272,7 @@ def _submit(
     settings: dict[str, str],
     signals: ContainerSignals,
 ) -> dict[str, Client]:
-    """All of them, or none. Each gets a client, which is for one thread."""
+    """Submit all instances, or none. Each gets its own client, since a client serves one thread."""
     clients: dict[str, Client] = {}
     try:
         for number, spec in enumerate(specs, 1):
@@ -318,7 +299,7 @@ def _submit(
 
 
 def _withdraw(clients: dict[str, Client]) -> None:
-    """Those that wait are cancelled first, or they would start as the others are removed."""
+    """Remove the instances. Queued ones are cancelled first, or they would start meanwhile."""
     if clients:
         with suppress(Error, OSError):
             next(iter(clients.values())).call("cancel", refs=list(clients))
@@ -327,7 +308,7 @@ def _withdraw(clients: dict[str, Client]) -> None:
             client.call("remove", ref=id, force=True)
 
 
-def _stream_all(clients: dict[str, Client]) -> list[Status]:
+def _stream_all(clients: dict[str, Client], threads: int) -> list[Status]:
     lock = Lock()
     outcomes: SimpleQueue[Status | Exception] = SimpleQueue()
     ended = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # Waiting for this misses no Ctrl-C.
@@ -342,8 +323,7 @@ def _stream_all(clients: dict[str, Client]) -> list[Status]:
                 outcomes.put(error)
             os.eventfd_write(ended, 1)
 
-    # An agent that we started has our limit too, and needs the rest for the containers.
-    for _ in range(min(len(clients), open_files_limit() // 4)):
+    for _ in range(min(len(clients), threads)):
         Thread(target=follow, daemon=True).start()
     finals = {}
     for _ in clients:
@@ -356,7 +336,7 @@ def _stream_all(clients: dict[str, Client]) -> list[Status]:
 
 
 def _stream_lines(client: Client, id: str, lock: Lock) -> Status:
-    """Whole lines, so that instances do not cut into each other's. A terminal is told whose."""
+    """Relay one instance's output in whole lines, which on a terminal begin with its name."""
     status: Status = {}
     said: set[str] = set()
     held = dict.fromkeys(output.STREAMS, b"")
@@ -392,7 +372,6 @@ def _note_instance(said: set[str], status: Status) -> None:
     if state == "terminated" and not message and status["exit_code"]:
         message = f"exit code {status['exit_code']}"
     line = f"{name} is queued: {message}" if state == "queued" else f"{name}: {message}"
-    is_lasting = state in ("provisioning", "queued", "running", "terminated")
-    if message and is_lasting and line not in said:
+    if message and state in _TOLD_STATES and line not in said:
         said.add(line)
         output.note(line)

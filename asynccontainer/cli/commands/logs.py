@@ -1,10 +1,9 @@
-"""`logs`: a container's output, from a point in time and with times if asked."""
-
-from __future__ import annotations
+"""`logs` and `events`: a container's output, and the changes of containers' states."""
 
 import json
 import time
 from types import SimpleNamespace
+from typing import Any
 
 from asynccontainer.cli.args.times import parse_time
 from asynccontainer.cli.display import output
@@ -12,6 +11,7 @@ from asynccontainer.client.blocking import Client
 
 
 def logs(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `logs` command."""
     since = None if arguments.since is None else parse_time(arguments.since, "logs", "--since")
     chunks = Client(settings).timed_logs(
         arguments.ref, follow=arguments.follow, tail=arguments.tail, since=since
@@ -34,12 +34,10 @@ def _stamped(data: bytes, moment: float, in_a_line: bool) -> bytes:
     return (b"" if in_a_line else stamp) + data[:-1].replace(b"\n", b"\n" + stamp) + data[-1:]
 
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 def events(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `events` command."""
     client, after, follow = Client(settings), arguments.after, not arguments.no_follow
     if after is None:
         after = client.call("last_event") if follow else 0

@@ -1,15 +1,15 @@
-"""Commands that report on containers."""
-
-from __future__ import annotations
+"""`ps` and `inspect`."""
 
 from types import SimpleNamespace
+from typing import Any
 
 from asynccontainer.cli.args.catalog import UsageError
-from asynccontainer.cli.display import output
+from asynccontainer.cli.display import output, views
 from asynccontainer.client.blocking import Client
 
 
 def ps(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `ps` command."""
     filters = Filters(arguments.filter)
     listed = Client(settings).call("containers", all=arguments.all or bool(filters.states))
     statuses = [status for status in listed if filters.admit(status)]
@@ -17,26 +17,23 @@ def ps(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     if arguments.json:
         output.write_json(ids if arguments.quiet else statuses)
     elif not arguments.quiet:
-        from asynccontainer.cli.display import views
-
         views.containers(statuses)
     elif ids:
         output.write_line("\n".join(ids))
 
 
 def inspect(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `inspect` command."""
     output.write_json(Client(settings).call("status", ref=arguments.ref))
 
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
-# Repeated here, since the status types are slow to import.
+# The states of `status.py`, repeated here since that module is slow to import.
 STATES = ("provisioning", "queued", "preparing", "isolating", "running", "destroying", "terminated")
 
 
 class Filters:
+    """The filters of `ps`. As in Docker, every label must match, and one state and one name."""
     def __init__(self, texts: list[str]) -> None:
         self.states: list[str] = []
         self._labels: list[tuple[str, str, str]] = []
@@ -54,6 +51,7 @@ class Filters:
                 raise UsageError("ps", f"unknown filter {text[:80]!r}; use {known}")
 
     def admit(self, status: dict[str, Any]) -> bool:
+        """Whether a container passes the filters."""
         labels = status["labels"]
         return (
             (not self.states or status["state"] in self.states)

@@ -14,6 +14,7 @@ from asynccontainer.settings.saved import ResolvedSettings, Saved, reset
 
 
 def settings(arguments: SimpleNamespace, given: dict[str, str]) -> None:
+    """The `settings` command."""
     locator = Locator(given)
     is_roots_own = os.geteuid() == 0 and "socket" not in given
     if not (locator.may_start_agent or is_roots_own or "state_dir" in given or "config" in given):

@@ -1,26 +1,23 @@
 """The `stats` command."""
 
-from __future__ import annotations
-
 import time
 from types import SimpleNamespace
+from typing import Any
 
 from asynccontainer.cli.display import live, output, table
 from asynccontainer.client.blocking import Client
 from asynccontainer.errors import NotFoundError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 # A rate takes two samples.
 _FIRST_SECONDS = 0.25
 _HEADERS = ["ID", "CPU", "CPU TIME", "MEMORY", "PEAK", "PIDS", "READ", "WRITTEN"]
 # Shown only if some row has the key.
 _FURTHER_HEADERS = {"net_sent": ["NET IN", "NET OUT"], "gpu_seconds": ["GPU", "GPU MEMORY"]}
+# The order in which a narrow terminal drops columns.
+_OPTIONAL = ("READ", "WRITTEN", "CPU TIME", "PEAK", "NET IN", "NET OUT")
 
 
-class _Sampler:
+class _UsageSampler:
     def __init__(self, client: Client, refs: list[str]) -> None:
         self._client = client
         self._named = [client.call("status", ref=ref) for ref in refs]
@@ -46,12 +43,13 @@ class _Sampler:
 
 
 def stats(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
-    sampler = _Sampler(Client(settings), arguments.refs)
+    """The `stats` command."""
+    sampler = _UsageSampler(Client(settings), arguments.refs)
     if any(row["pids"] for row in sampler.take()):
         time.sleep(_FIRST_SECONDS)
     if arguments.json:
         output.write_json(sampler.take())
-    elif arguments.no_stream or not live.is_possible():
+    elif arguments.no_stream or not output.can_redraw(output.STDOUT):
         output.write_line(_table(sampler.take()))
     else:
         live.show(lambda: _table(sampler.take()), "--no-stream lists all")
@@ -63,7 +61,8 @@ def _table(rows: list[dict[str, Any]]) -> str:
         if any(row[key] is not None for row in rows):
             headers += further
     headers.append("NAME")
-    return table.render(headers, [[cells[name] for name in headers] for cells in map(_cells, rows)])
+    picked = [[cells[name] for name in headers] for cells in map(_cells, rows)]
+    return table.render(headers, picked, _OPTIONAL)
 
 
 def _cells(row: dict[str, Any]) -> dict[str, table.Cell]:

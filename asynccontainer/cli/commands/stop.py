@@ -1,26 +1,26 @@
-"""Commands that end and remove containers."""
+"""`stop`, `kill`, `rm` and `prune`."""
 
 from __future__ import annotations
 
 import os
 import signal
 import sys
+from threading import Thread
 from types import SimpleNamespace
 
 from asynccontainer.cli import codes
 from asynccontainer.cli.args.catalog import UsageError
-from asynccontainer.cli.display import output
+from asynccontainer.cli.display import output, table
 from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error, NotFoundError, SettingsError
 
-# Each holds a connection, and a process may commonly have 1024 descriptors.
+# Each stop in progress holds a connection, and a process may commonly have 1024 descriptors.
 _MOST_AT_ONCE = 256
 _ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 
 
 def stop(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
-    from threading import Thread
-
+    """The `stop` command."""
     left = _cancel(settings, arguments.refs)
     refs = iter(left)
     done: list[bool] = []
@@ -39,12 +39,16 @@ def stop(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
 
 
 def kill(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `kill` command."""
     ends = arguments.signal in _ENDING_SIGNALS
     refs = _cancel(settings, arguments.refs) if ends else arguments.refs
-    return _each(settings, "kill", refs, signal=arguments.signal)
+    client = Client(settings)
+    done = [_attempt(client, "kill", ref=ref, signal=arguments.signal) for ref in refs]
+    return 0 if all(done) else codes.FAILED
 
 
 def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `rm` command."""
     refs, force, client = arguments.refs, arguments.force, Client(settings)
     left = set(_cancel(settings, refs) if force else refs)
     # A cancelled container that was launched with --rm removes itself.
@@ -56,6 +60,7 @@ def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
 
 
 def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `prune` command."""
     client = Client(settings)
     options = {
         "all_images": arguments.all,
@@ -71,8 +76,6 @@ def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     if arguments.json:
         output.write_json(pruned)
         return 0
-    from asynccontainer.cli.display import table
-
     if ids := [*pruned["containers"], *pruned["images"]]:
         output.write_line("\n".join(ids))
     removed, freed = ("would remove", "would free") if arguments.dry_run else ("removed", "freed")
@@ -92,22 +95,14 @@ def _age(text: str | None) -> float | None:
 
 
 def _counted(pruned: dict[str, list[str]]) -> str:
-    from asynccontainer.cli.display.table import counted
-
     containers, images = len(pruned["containers"]), len(pruned["images"])
-    return f"{counted(containers, 'container')} and {counted(images, 'image')}"
+    return f"{table.counted(containers, 'container')} and {table.counted(images, 'image')}"
 
 
 def _cancel(settings: dict[str, str], refs: list[str]) -> list[str]:
-    """End the queued ones first, or they would start as the others end. Gives the rest."""
+    """Cancel the queued containers, or they would start as the others end. Gives the rest."""
     cancelled = set(Client(settings).call("cancel", refs=refs))
     return [ref for ref in refs if ref not in cancelled]
-
-
-def _each(settings: dict[str, str], method: str, refs: list[str], **params: object) -> int:
-    client = Client(settings)
-    done = [_attempt(client, method, may_be_gone=False, ref=ref, **params) for ref in refs]
-    return 0 if all(done) else codes.FAILED
 
 
 def _attempt(client: Client, method: str, *, may_be_gone: bool = False, **params: object) -> bool:

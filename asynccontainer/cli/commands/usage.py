@@ -26,6 +26,7 @@ _Row = dict[str, Any]
 
 
 def usage(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `usage` command."""
     if arguments.json and arguments.csv:
         raise UsageError("usage", "choose either --json or --csv")
     rows = _rows(Client(settings), *_range(arguments), arguments.by, arguments.user)
@@ -42,7 +43,7 @@ def usage(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
 
 
 def _range(arguments: SimpleNamespace) -> tuple[int | None, int]:
-    """Widened to whole quarter hours."""
+    """The range of --since and --until, widened to whole quarter hours."""
     since, until = (
         None if text is None else parse_time(text, "usage", flag)
         for flag, text in (("--since", arguments.since), ("--until", arguments.until))

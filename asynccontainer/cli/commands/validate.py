@@ -1,4 +1,4 @@
-"""Reading a spec that the command line names, and the commands that need no agent."""
+"""`validate`, `convert` and `schema`, and the reading of a spec file, which needs no agent."""
 
 from __future__ import annotations
 
@@ -6,27 +6,28 @@ import json
 import os
 import select
 from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 from asynccontainer.cli.display import output
 from asynccontainer.errors import SpecError
 from asynccontainer.spec.formats.dialects import dialect_of
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asynccontainer.spec import Spec
     from asynccontainer.spec.formats.mesos import Conversion
+
 
 # One byte more than a spec may have: enough to refuse it, even if it never ends.
 _MOST_BYTES = 2**20 + 1
 
 
 class SpecFile:
-    """A spec's bytes, the folder where its relative paths start, and its name in messages."""
+    """A spec's bytes, the directory where its relative paths start, and its name in messages."""
 
     def __init__(self, path: str) -> None:
         self.origin = "standard input" if path == "-" else path
         try:
-            self.base = os.getcwd() if path == "-" else _folder_of(path)
+            self.base = os.getcwd() if path == "-" else _directory_of(path)
             self.raw = _read(path)
         except OSError as error:
             raise SpecError(
@@ -35,6 +36,7 @@ class SpecFile:
             ) from None
 
     def decode(self) -> Spec:
+        """The checked spec."""
         from pathlib import Path
 
         from asynccontainer.spec import decode_spec
@@ -42,7 +44,7 @@ class SpecFile:
         return decode_spec(self.raw, Path(self.base), self.origin)
 
     def is_job_file(self) -> bool:
-        """Whether it is Mesos' or Marathon's. Reading it in earnest describes bad JSON."""
+        """Whether it is a Mesos task or a Marathon app. Bad JSON is left for `decode`."""
         try:
             return dialect_of(json.loads(self.raw)) is not None
         except (ValueError, RecursionError):
@@ -61,11 +63,13 @@ class SpecFile:
 
 
 def validate(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `validate` command."""
     source = SpecFile(arguments.spec)
     output.write_json((source.convert()[1] if source.is_job_file() else source.decode()).to_dict())
 
 
 def convert(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `convert` command."""
     source = SpecFile(arguments.spec)
     if not source.is_job_file():
         output.write_json(source.decode().to_dict())
@@ -80,13 +84,14 @@ def convert(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
 
 
 def schema(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
+    """The `schema` command."""
     from asynccontainer.spec import json_schema
 
     output.write_json(json_schema())
 
 
-def _folder_of(path: str) -> str:
-    # A pipe, such as the shell's <(...), has no folder that its author could have meant.
+def _directory_of(path: str) -> str:
+    # A pipe, such as the shell's <(...), has no directory that its author could have meant.
     if path == "/dev/stdin" or not os.path.isfile(path):
         return os.getcwd()
     return os.path.realpath(os.path.dirname(path))

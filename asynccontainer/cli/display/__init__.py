@@ -1,0 +1,1 @@
+"""What the command line prints: messages, tables, progress bars and live reports."""

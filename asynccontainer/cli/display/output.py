@@ -1,8 +1,13 @@
 """Writing to the standard streams: whole, unbuffered, and with users' text made harmless."""
 
+import json
 import os
 import select
 import sys
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 STDOUT, STDERR = 1, 2
 STREAMS = {"stdout": STDOUT, "stderr": STDERR}
@@ -21,16 +26,17 @@ def write(fd: int, data: bytes) -> None:
 
 
 def encoding() -> str:
+    """The encoding of standard output."""
     return sys.stdout.encoding if sys.stdout else "utf-8"
 
 
 def write_line(text: str, fd: int = STDOUT) -> None:
+    """Write one line of text."""
     write(fd, f"{text}\n".encode(encoding(), "backslashreplace"))
 
 
 def write_json(value: object) -> None:
-    import json
-
+    """Write a value to standard output as indented JSON."""
     write_line(json.dumps(value, indent=2))
 
 
@@ -45,8 +51,21 @@ def one_line(message: str) -> str:
     return ". ".join([*(cause.rstrip(".") for cause in causes), remedy])
 
 
-def wants_colour(fd: int) -> bool:
-    return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+def _wants_colour(fd: int) -> bool:
+    return can_redraw(fd) and not os.environ.get("NO_COLOR")
+
+
+def can_redraw(fd: int) -> bool:
+    """Whether `fd` is a terminal whose cursor can be moved."""
+    return os.isatty(fd) and os.environ.get("TERM") != "dumb"
+
+
+def console(fd: int) -> "Console":
+    """A rich console for a terminal. rich is slow to import, so pipes do without it."""
+    from rich.console import Console
+
+    colours: Literal["standard"] | None = "standard" if _wants_colour(fd) else None
+    return Console(stderr=fd == STDERR, force_terminal=True, color_system=colours)
 
 
 def note(message: str) -> None:
@@ -61,7 +80,7 @@ def complain(message: str) -> None:
 
 def _say(text: str, colour: str) -> None:
     prefix = "asynccontainer:"
-    if wants_colour(STDERR):
+    if _wants_colour(STDERR):
         prefix = f"\x1b[1;{_COLOURS[colour]}m{prefix}\x1b[0m"
     try:
         write_line(f"{prefix} {text}", STDERR)
@@ -70,7 +89,7 @@ def _say(text: str, colour: str) -> None:
 
 
 def fill_closed_streams() -> None:
-    """Otherwise the agent's socket could get descriptor 1, and receive our output."""
+    """Open /dev/null on closed standard streams, or a socket could get one and our output."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= STDERR:
         os.set_inheritable(fd, True)
     os.close(fd)

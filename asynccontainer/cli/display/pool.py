@@ -1,4 +1,4 @@
-"""How the GPU pool looks: its cards, their holders, the queue, and the links between cards."""
+"""How the GPU pool looks: its devices, their holders, the queue, and the links between devices."""
 
 import os
 import pwd
@@ -13,8 +13,8 @@ from asynccontainer.cli.display.views import age
 _Json = dict[str, Any]
 
 _MOST_QUEUED = 20
-# From this many columns on, the bars are long.
-_WIDE = 110
+# How many GPUs of the link matrix fit side by side on a narrow terminal.
+_MATRIX_COLUMNS = 8
 _LINKS = {
     "NV": "NV#: that many NVLinks",
     "NVS": "NVS#: that many NVLinks, through NVSwitch",
@@ -29,8 +29,8 @@ _LINKS = {
 
 
 def overview(pool: list[_Json], queue: list[_Json]) -> str:
-    is_narrow = sys.stdout.isatty() and shutil.get_terminal_size((_WIDE, 0)).columns < _WIDE
-    length = 4 if is_narrow else 10
+    """The report of `gpus`: each GPU with its holders, and then the queue."""
+    length = 4 if table.is_narrow() else 10
     listed = [*queue, *(holder for gpu in pool for holder in gpu["holders"])]
     is_shared = not {each["owner"] for each in listed} <= {None, _own_name()}
     rows: list[list[table.Cell]] = []
@@ -47,18 +47,28 @@ def overview(pool: list[_Json], queue: list[_Json]) -> str:
 
 
 def topology(pool: list[_Json]) -> str:
-    cards = [gpu for gpu in pool if gpu["mig"] is None]
+    """The report of `gpus --topology`: the links between GPUs, and each one's CPUs."""
+    devices = [gpu for gpu in pool if gpu["mig"] is None]
     kinds = set()
-    rows: list[list[table.Cell]] = []
-    for gpu in cards:
-        row: list[table.Cell] = [(_label(gpu), "bold")]
-        for other in cards:
+    rows: list[dict[str, table.Cell]] = []
+    for gpu in devices:
+        row: dict[str, table.Cell] = {"GPU": (_label(gpu), "bold")}
+        for other in devices:
             link = "-" if other is gpu else gpu["links"].get(other["uuid"], "?")
             kinds.add(link.rstrip("0123456789"))
-            row.append((link, "green" if link.startswith("NV") else ""))
-        node = "-" if gpu["numa_node"] is None else str(gpu["numa_node"])
-        rows.append([*row, node, _ranges(gpu["cpus"]) or "-", (gpu["uuid"] or "unknown", "dim")])
-    text = table.render(["GPU", *map(_label, cards), "NUMA", "CPUS", "UUID"], rows)
+            row[_label(other)] = link, "green" if link.startswith("NV") else ""
+        row["NUMA"] = "-" if gpu["numa_node"] is None else str(gpu["numa_node"])
+        row["CPUS"] = (", " if table.is_narrow() else ",").join(_ranges(gpu["cpus"])) or "-"
+        rows.append(row | {"UUID": (gpu["uuid"] or "unknown", "dim")})
+    labels = list(map(_label, devices))
+    parts = [[*labels, "NUMA", "CPUS", "UUID"]]
+    if table.is_narrow():
+        starts = range(0, len(labels), _MATRIX_COLUMNS)
+        parts = [*(labels[at : at + _MATRIX_COLUMNS] for at in starts), ["UUID", "NUMA", "CPUS"]]
+    text = "\n\n".join(
+        table.render(["GPU", *part], [[row[name] for name in ("GPU", *part)] for row in rows])
+        for part in parts
+    )
     legend = "\n".join(meaning for kind, meaning in _LINKS.items() if kind in kinds)
     return f"{text}\n\n{legend}" if legend else text
 
@@ -151,7 +161,7 @@ def _gauge(part: float | None, length: int, figure: str) -> table.Cell:
     return f"{full * filled}{empty * (length - filled)} {figure}", style
 
 
-def _ranges(numbers: list[int]) -> str:
+def _ranges(numbers: list[int]) -> list[str]:
     runs = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
     spans = [[number for _, number in run] for _, run in runs]
-    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+    return [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]

@@ -1,33 +1,31 @@
 """How far a pull has come, on standard error: bars on a terminal, and plain lines elsewhere."""
 
-from __future__ import annotations
-
 import os
 import time
 from contextlib import suppress
+from typing import Any
 
 from asynccontainer.cli.display import output, table
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    Layer = dict[str, Any]
+Layer = dict[str, Any]
 
 _FINISHED = ("done", "stored")
 _REDRAW_SECONDS = 0.05
 _REPORT_SECONDS = 10
-_NARROWEST_BAR, _WIDEST_BAR = 10, 40
+_WIDEST_BAR = 40
+# The width of a layer's line without its bar.
+_TEXT_WIDTH = 41
 
 
 class Progress:
+    """The display of one image's pull."""
     def __init__(self, image: str) -> None:
-        can_redraw = os.isatty(output.STDERR) and os.environ.get("TERM") != "dumb"
         self._image = image
-        self._view = _Bars() if can_redraw else _Lines()
+        self._view = _Bars() if output.can_redraw(output.STDERR) else _Lines()
         self._layers: list[Layer] = []
 
     def update(self, layers: list[Layer]) -> None:
+        """Show a snapshot of the layers."""
         if not layers:
             return
         if not self._layers:
@@ -37,7 +35,7 @@ class Progress:
         self._view.show(layers)
 
     def complete(self) -> None:
-        """The pull has succeeded, though its last snapshot may have been skipped."""
+        """Show every layer as finished, since the last snapshot may have been skipped."""
         self.update(
             [
                 layer if layer["state"] in _FINISHED else layer | {"state": "done"}
@@ -65,10 +63,15 @@ class _Lines:
 
 
 class _Bars:
-    """Redrawn in place. No mode of the terminal is changed, so a kill leaves nothing to undo."""
+    """A bar for each layer, redrawn in place."""
 
     def __init__(self) -> None:
-        self._lines: list[str] = []
+        from rich.live import Live
+
+        console = output.console(output.STDERR)
+        self._live = Live(
+            console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+        )
         self._states: list[str] = []
         self._drawn = 0.0
 
@@ -81,19 +84,32 @@ class _Bars:
             self._draw(layers)
 
     def _draw(self, layers: list[Layer]) -> None:
-        columns, rows = os.get_terminal_size(output.STDERR)
-        # The cursor could not go back over a line that has wrapped or scrolled away.
-        width, room = (columns or 80) - 1, max((rows or 24) - 2, 2)
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Column, Table
+        from rich.text import Text
+
+        console = self._live.console
+        # The cursor could not go back to a line that has scrolled away.
+        room = max(console.height - 2, 2)
         shown = layers if len(layers) <= room else _busiest(layers, room - 1)
-        lines = [_bar(layer, width) for layer in shown]
-        if shown is not layers:
-            finished = sum(layer["state"] in _FINISHED for layer in layers)
-            lines.append(f"{finished} of {len(layers)} layers are finished"[:width])
-        if lines != self._lines:
-            back = f"\x1b[{len(self._lines)}A" if self._lines else ""
-            text = "".join(f"\r\x1b[K{line}\n" for line in lines)
-            self._lines = lines
-            output.write(output.STDERR, f"{back}{text}\x1b[J".encode("ascii", "replace"))
+        length = min(console.width - _TEXT_WIDTH - 1, _WIDEST_BAR)
+        grid = Table.grid(Column(no_wrap=True), padding=(0, 1))
+        for layer in shown:
+            share = _done(layer) / layer["size"] if layer["size"] else layer["state"] in _FINISHED
+            head = f"{_name(layer)}  {layer['state']:<7}"
+            tail = f"{int(share * 100):>3}% of {table.size(layer['size'])}"
+            if length > 0:
+                grid.add_row(Text(head), ProgressBar(1, share, width=length), tail)
+            else:
+                grid.add_row(Text(f"{head} {tail}"))
+        finished = sum(layer["state"] in _FINISHED for layer in layers)
+        summary = [] if shown is layers else [f"{finished} of {len(layers)} layers are finished"]
+        # The cursor stays visible on an empty last line, so a kill leaves nothing to undo.
+        with console:
+            self._live.start()
+            console.show_cursor()
+            self._live.update(Group(grid, *map(Text, summary), ""), refresh=True)
 
 
 def _busiest(layers: list[Layer], count: int) -> list[Layer]:

@@ -3,13 +3,13 @@
 import os
 import time
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asynccontainer.cli.display import output, table
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asynccontainer.status import Gpu
+
 
 _STATE_STYLES = {"running": "green", "queued": "yellow"}
 _MOST_PORTS_SHOWN = 3
@@ -17,36 +17,34 @@ _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
 def containers(statuses: list[dict[str, Any]]) -> None:
+    """Print the table of `ps`."""
     ports = [_ports(status) for status in statuses]
     has_ports = any(ports)
-    rows: list[list[table.Cell]] = [
-        [
-            (status["id"], "dim"),
-            status["name"],
-            _state(status),
-            str(len(status["gpus"]) or "-"),
-            age(status["created"]),
-            *([published or "-"] if has_ports else []),
-            output.one_line(status["message"] or ""),
-        ]
-        for status, published in zip(statuses, ports, strict=True)
-    ]
-    headers = ["ID", "NAME", "STATE", "GPUS", "AGE", *(["PORTS"] if has_ports else []), "MESSAGE"]
-    table.show(headers, rows)
+    rows: list[list[table.Cell]] = []
+    for status, published in zip(statuses, ports, strict=True):
+        first, *further = published or ["-"]
+        gpus, created = str(len(status["gpus"]) or "-"), age(status["created"])
+        cells: list[table.Cell] = [(status["id"], "dim"), status["name"], _state(status), gpus, created]
+        rows.append([*cells, *[first] * has_ports, output.one_line(status["message"] or "")])
+        rows.extend([*[""] * len(cells), port, ""] for port in further)
+    table.show(["ID", "NAME", "STATE", "GPUS", "AGE", *["PORTS"] * has_ports, "MESSAGE"], rows)
 
 
-def _ports(status: dict[str, Any]) -> str:
-    if status["state"] == "terminated":
-        return ""
+def _ports(status: dict[str, Any]) -> list[str]:
+    """The lines of a container's published ports: one in all, or on a terminal one for each."""
+    if status["state"] == "terminated" or not status["ports"]:
+        return []
     ports = [
         "{address}:{host}->{container}/{protocol}".format_map(port).removesuffix("/tcp")
         for port in status["ports"]
     ]
-    more = len(ports) - _MOST_PORTS_SHOWN
-    return ",".join(ports[:_MOST_PORTS_SHOWN]) + (f",+{more}" if more > 0 else "")
+    if (more := len(ports) - _MOST_PORTS_SHOWN) > 0:
+        ports[_MOST_PORTS_SHOWN:] = [f"+{more}"]
+    return ports if os.isatty(output.STDOUT) else [",".join(ports)]
 
 
 def images(stored: list[dict[str, Any]]) -> None:
+    """Print the table of `images`."""
     # Only root sees other users' images.
     is_shared = os.geteuid() == 0 and any(image["owner"] != "root" for image in stored)
     rows: list[list[table.Cell]] = [
@@ -64,6 +62,7 @@ def images(stored: list[dict[str, Any]]) -> None:
 
 
 def describe_gpu(gpu: "Gpu") -> str:
+    """One GPU in one line."""
     facts = (
         f"{gpu.index}: {gpu.name or 'unknown'}, {table.size(gpu.memory)}, {gpu.uuid or 'no UUID'}"
     )
@@ -79,6 +78,7 @@ def _state(status: dict[str, Any]) -> table.Cell:
 
 
 def age(created: str) -> str:
+    """The time since an ISO timestamp, such as "5m"."""
     seconds = max(0, int(time.time() - datetime.fromisoformat(created).timestamp()))
     for unit, length in _TIME_UNITS:
         if seconds >= 2 * length:
