@@ -1,14 +1,8 @@
 """The command line starts for every container, so a launch loads and starts little."""
 
-import random
-import shlex
 import subprocess
 import sys
 
-import pytest
-
-from asynccontainer.cli.args import parsers, plain
-from asynccontainer.cli.args.catalog import COMMANDS
 from tests.cli.helpers import assert_refused, spec
 from tests.support.agents import agent_pid
 

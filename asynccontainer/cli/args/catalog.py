@@ -127,7 +127,12 @@ COMMANDS = {
         switch("-i", "--interactive", help="pass on standard input"),
         switch("-t", "--tty", help="give the command a terminal"),
         Argument(
-            "-e", "--env", metavar="NAME[=VALUE]", action="append", default=[], help="an environment variable"
+            "-e",
+            "--env",
+            metavar="NAME[=VALUE]",
+            action="append",
+            default=[],
+            help="an environment variable",
         ),
         Argument("-u", "--user", metavar="USER", help="name, uid, name:group or uid:gid"),
         Argument("-w", "--workdir", metavar="DIR", help="where it starts"),

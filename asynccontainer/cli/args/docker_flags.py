@@ -31,7 +31,12 @@ ARGUMENTS = (
     _many("-v", "--volume", metavar="SOURCE:TARGET[:ro]", help="a host path or a named volume"),
     _many("--mount", metavar="FIELDS", help="such as type=bind,source=.,target=/work"),
     _many("--tmpfs", metavar="PATH[:OPTIONS]", help="a directory in memory"),
-    _many("-e", "--env", metavar="NAME[=VALUE]", help="an environment variable; without a value, this shell's"),
+    _many(
+        "-e",
+        "--env",
+        metavar="NAME[=VALUE]",
+        help="an environment variable; without a value, this shell's",
+    ),
     _many("--env-file", metavar="FILE", help="a file of such lines"),
     _one("-w", "--workdir", metavar="DIR", help="the working directory"),
     _one("-u", "--user", metavar="USER[:GROUP]", help="by name or number"),

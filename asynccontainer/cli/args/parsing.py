@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from asynccontainer import __version__
 from asynccontainer.cli.args import parsers
 from asynccontainer.cli.args.catalog import COMMANDS, UNSUPPORTED, UsageError
-from asynccontainer.cli.display import output
 from asynccontainer.cli.args.model import Command
+from asynccontainer.cli.display import output
 from asynccontainer.settings import sources
 
 _SETTING_FLAGS = [sources.flag(name) for name, _metavar, _help in sources.OPTIONS]
@@ -36,7 +36,7 @@ def parse(words: list[str]) -> tuple[SimpleNamespace, dict[str, str | None]]:
     _check_flags(name, words)
     values = parsers.read(name, words)
     if command.takes_program:
-        values[command.operands[-1].key] = program
+        values[command.operands[-1].names[0]] = program
     settings = {key: values[key] for key, _metavar, _help in sources.OPTIONS}
     return SimpleNamespace(command=name, **values), settings
 

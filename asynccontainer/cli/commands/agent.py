@@ -150,7 +150,11 @@ def _unit_text(stated: dict[str, str], added: dict[str, str], state_dir: str) ->
         directory, systemctl, target = "/etc/systemd/system", "systemctl", "multi-user.target"
         order = _SYSTEM_ORDER + _mount_requirement(state_dir)
     else:
-        directory, systemctl, target = "~/.config/systemd/user", "systemctl --user", "default.target"
+        directory, systemctl, target = (
+            "~/.config/systemd/user",
+            "systemctl --user",
+            "default.target",
+        )
         order = ""
         # The default state directory must be the one that the user's commands find.
         if home := os.environ.get("XDG_STATE_HOME"):

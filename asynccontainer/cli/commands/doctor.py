@@ -37,6 +37,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "dim"
 
 def doctor(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `doctor` command."""
+
     async def collect() -> list[Check]:
         return [check async for check in examine(settings)]
 
@@ -67,6 +68,7 @@ _PROBES: list[tuple[str, dict[str, Any], str]] = [
 @dataclass(frozen=True)
 class Check:
     """One line of `doctor`'s report."""
+
     name: str
     result: Literal["ok", "warning", "failed", "skipped"]
     message: str
@@ -193,7 +195,7 @@ def _beside(state_dir: Path) -> Iterator[str]:
         scratch = tempfile.mkdtemp(prefix="asynccontainer-doctor-", dir=place)
     except OSError as error:
         raise Error(
-            f"cannot write in {place}: {error.strerror}\nGive --state-dir a new directory of your own"
+            f"cannot write in {place}: {error.strerror}\nGive --state-dir a new one of your own"
         ) from None
     try:
         yield scratch
@@ -302,7 +304,9 @@ async def _check_gpus(settings: Settings) -> tuple[Check, bool]:
         f"{device.name} ({table.size(device.memory)})" for device in devices if not device.problem
     )
     facts = [f"driver {found.version}", *(f"{count} x {name}" for name, count in models.items())]
-    faults = [f"GPU {device.index} is unhealthy: {device.problem}" for device in devices if device.problem]
+    faults = [
+        f"GPU {device.index} is unhealthy: {device.problem}" for device in devices if device.problem
+    ]
     return Check("gpus", "warning" if faults else "ok", "; ".join(facts + faults)), True
 
 

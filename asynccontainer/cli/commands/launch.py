@@ -1,6 +1,5 @@
 """`launch`, `attach` and `wait`: following a container to its end, and exiting with its code."""
 
-
 import json
 import os
 from contextlib import ExitStack, suppress
@@ -8,19 +7,17 @@ from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asynccontainer.cli import codes
 from asynccontainer.cli.args.catalog import UsageError
 from asynccontainer.cli.commands.validate import SpecFile
 from asynccontainer.cli.display import output
+from asynccontainer.cli.display.progress import Progress
 from asynccontainer.cli.signals import ContainerSignals, Detached
 from asynccontainer.client.blocking import Client
 from asynccontainer.client.waiting import readable
 from asynccontainer.errors import Error, GpuShareError, NotFoundError
-
-from asynccontainer.cli.display.progress import Progress
-
 
 Status = dict[str, Any]
 

@@ -34,8 +34,6 @@ def _stamped(data: bytes, moment: float, in_a_line: bool) -> bytes:
     return (b"" if in_a_line else stamp) + data[:-1].replace(b"\n", b"\n" + stamp) + data[-1:]
 
 
-
-
 def events(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     """The `events` command."""
     client, after, follow = Client(settings), arguments.after, not arguments.no_follow

@@ -27,13 +27,13 @@ def inspect(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     output.write_json(Client(settings).call("status", ref=arguments.ref))
 
 
-
 # The states of `status.py`, repeated here since that module is slow to import.
 STATES = ("provisioning", "queued", "preparing", "isolating", "running", "destroying", "terminated")
 
 
 class Filters:
     """The filters of `ps`. As in Docker, every label must match, and one state and one name."""
+
     def __init__(self, texts: list[str]) -> None:
         self.states: list[str] = []
         self._labels: list[tuple[str, str, str]] = []

@@ -2,8 +2,6 @@
 
 import os
 import pwd
-import shutil
-import sys
 from itertools import groupby
 from typing import Any
 

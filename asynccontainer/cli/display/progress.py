@@ -1,6 +1,5 @@
 """How far a pull has come, on standard error: bars on a terminal, and plain lines elsewhere."""
 
-import os
 import time
 from contextlib import suppress
 from typing import Any
@@ -19,6 +18,7 @@ _TEXT_WIDTH = 41
 
 class Progress:
     """The display of one image's pull."""
+
     def __init__(self, image: str) -> None:
         self._image = image
         self._view = _Bars() if output.can_redraw(output.STDERR) else _Lines()
@@ -117,16 +117,6 @@ def _busiest(layers: list[Layer], count: int) -> list[Layer]:
     urgency = {"pulling": 0, "waiting": 1}
     ranked = sorted(range(len(layers)), key=lambda at: urgency.get(layers[at]["state"], 2))
     return [layers[at] for at in sorted(ranked[:count])]
-
-
-def _bar(layer: Layer, width: int) -> str:
-    done, size = _done(layer), layer["size"]
-    share = done / size if size else float(layer["state"] in _FINISHED)
-    head = f"{_name(layer):<12}  {layer['state']:<7}"
-    tail = f"{int(share * 100):>3}% of {table.size(size):<10}"
-    length = min(width - len(head) - len(tail) - 5, _WIDEST_BAR)
-    bar = f"[{'=' * int(share * length):<{length}}] " if length >= _NARROWEST_BAR else ""
-    return f"{head}  {bar}{tail}"[:width].rstrip()
 
 
 def _name(layer: Layer) -> str:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from typing import Literal
 import unicodedata
 from collections.abc import Sequence
 
@@ -128,10 +127,14 @@ def _fit(
     def room() -> int:
         return total - sum(width + _GAP for width in widths.values())
 
-    hidden = [name for name in optional if room() < wanted and widths.pop(name, None)]
+    hidden = [name for name in optional if room() < wanted and widths.pop(name, 0)]
     texts = [name for name in widths if name in _SHORTENED + _WRAPPED]
     # Long text gives way to the prose; short text only to the terminal's edge.
     for floor, least in ((_MIN_PROSE, wanted), (len("OWNER"), -_GAP)):
-        while texts and room() < least and widths[widest := max(texts, key=widths.__getitem__)] > floor:
+        while (
+            texts
+            and room() < least
+            and widths[widest := max(texts, key=widths.__getitem__)] > floor
+        ):
             widths[widest] -= 1
     return room(), hidden

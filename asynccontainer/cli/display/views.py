@@ -24,7 +24,13 @@ def containers(statuses: list[dict[str, Any]]) -> None:
     for status, published in zip(statuses, ports, strict=True):
         first, *further = published or ["-"]
         gpus, created = str(len(status["gpus"]) or "-"), age(status["created"])
-        cells: list[table.Cell] = [(status["id"], "dim"), status["name"], _state(status), gpus, created]
+        cells: list[table.Cell] = [
+            (status["id"], "dim"),
+            status["name"],
+            _state(status),
+            gpus,
+            created,
+        ]
         rows.append([*cells, *[first] * has_ports, output.one_line(status["message"] or "")])
         rows.extend([*[""] * len(cells), port, ""] for port in further)
     table.show(["ID", "NAME", "STATE", "GPUS", "AGE", *["PORTS"] * has_ports, "MESSAGE"], rows)
