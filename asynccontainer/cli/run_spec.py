@@ -13,22 +13,6 @@ from asynccontainer.errors import SpecError
 
 _MOST_ENV_BYTES = 2**20
 _CDI_GPU = "nvidia.com/gpu="
-# The fields whose flag has another name.
-_FLAGS = {
-    "image": "IMAGE",
-    "command": "COMMAND",
-    "volumes": "-v or --mount",
-    "devices": "--device",
-    "ports": "-p",
-    "hosts": "--add-host",
-    "rlimits": "--ulimit",
-    "labels": "--label",
-    "seccomp": "--security-opt",
-    "capabilities.add": "--cap-add",
-    "capabilities.drop": "--cap-drop",
-    "resources.shm": "--shm-size",
-    "resources.pids": "--pids-limit",
-}
 
 
 def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -> dict[str, Any]:
@@ -74,25 +58,6 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
     if flags.entrypoint is not None:
         spec["entrypoint"] = [flags.entrypoint] if flags.entrypoint else []
     return spec
-
-
-def check(spec: dict[str, Any], mounts: Mounts) -> None:
-    """Raise what is wrong with the spec, in terms of flags. `mounts.missing` need not exist."""
-    from asynccontainer.spec import parse_spec
-    from asynccontainer.spec.problems import Invalid
-
-    volumes = [
-        volume | {"source": "/"} if volume["source"] in mounts.missing else volume
-        for volume in mounts.volumes
-    ]
-    try:
-        parse_spec(spec | {"volumes": volumes})
-    except SpecError as error:
-        if not isinstance(problem := error.__context__, Invalid) or not problem.place:
-            raise
-        depth = 2 if problem.place[0] in ("resources", "capabilities") else 1
-        steps, problem.place = [str(step) for step in problem.place[:depth]], ()
-        raise problem.as_error(f"{_FLAGS.get('.'.join(steps), f'--{steps[-1]}')}: ") from None
 
 
 def _stated(fields: dict[str, Any]) -> dict[str, Any]:

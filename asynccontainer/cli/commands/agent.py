@@ -78,7 +78,7 @@ def _check(settings: dict[str, str], as_json: bool) -> None:
     uuids = [gpu.uuid for gpu in gpus if gpu.uuid]
     whole = {"cpus": found["cpus"], "memory": found["memory"], "gpus": uuids}
     offers = {"native": {**whole, "message": None}}
-    if "docker" in parsed.explicit:  # Asking may start dockerd, which may be unwanted.
+    if "docker" in parsed._explicit:  # Asking may start dockerd, which may be unwanted.
         from asynccontainer.backends.docker.readings import offer
 
         offers["docker"] = asyncio.run(offer(parsed, uuids))

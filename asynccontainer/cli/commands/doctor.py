@@ -100,7 +100,7 @@ async def examine(explicit: dict[str, str]) -> AsyncIterator[Check]:
             # The environment is read again, and may name the real agent's socket and port.
             socket = StateDirectory(scratch).socket
             places = {"state_dir": scratch, "socket": socket, "metrics": "off"}
-            async with Containerizer(**{**settings.explicit, **places}) as engine:
+            async with Containerizer(**{**settings._explicit, **places}) as engine:
                 basic = await _probe(
                     engine, "container", _BARE, "ran one, with its own root and namespaces"
                 )
@@ -118,7 +118,7 @@ async def examine(explicit: dict[str, str]) -> AsyncIterator[Check]:
         yield gpus
     if has_gpus:
         yield _check_leases(settings.lease_dir)
-    if "docker" in settings.explicit:
+    if "docker" in settings._explicit:
         yield await _check_docker(settings, has_gpus)
 
 

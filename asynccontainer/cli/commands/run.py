@@ -3,6 +3,7 @@
 import json
 import os
 from types import SimpleNamespace
+from typing import Any
 
 from asynccontainer.cli import run_spec
 from asynccontainer.cli.commands.launch import launch_spec
@@ -12,6 +13,23 @@ from asynccontainer.client.blocking import Client
 from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.errors import SpecError
 from asynccontainer.settings.places import lasting_dir, usual_state_dir
+
+# The fields whose flag has another name.
+_FLAGS = {
+    "image": "IMAGE",
+    "command": "COMMAND",
+    "volumes": "-v or --mount",
+    "devices": "--device",
+    "ports": "-p",
+    "hosts": "--add-host",
+    "rlimits": "--ulimit",
+    "labels": "--label",
+    "seccomp": "--security-opt",
+    "capabilities.add": "--cap-add",
+    "capabilities.drop": "--cap-drop",
+    "resources.shm": "--shm-size",
+    "resources.pids": "--pids-limit",
+}
 
 
 class HostMounts(Mounts):
@@ -55,9 +73,9 @@ def run(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     spec = run_spec.build(arguments, mounts, output.note)
     # The check is slow to import, so where a bad line can do no harm it is left to the agent.
     if arguments.print_spec or mounts.missing:
-        run_spec.check(spec, mounts)
+        check(spec, mounts)
     else:
-        Client(settings).start_unless(lambda: run_spec.check(spec, mounts))
+        Client(settings).start_unless(lambda: check(spec, mounts))
     if arguments.print_spec:
         output.write_json(spec)
         for path in mounts.missing:
@@ -76,8 +94,27 @@ def run(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
             tty=arguments.tty,
         )
     except SpecError:
-        run_spec.check(spec, mounts)
+        check(spec, mounts)
         raise
+
+
+def check(spec: dict[str, Any], mounts: Mounts) -> None:
+    """Raise what is wrong with the spec, in terms of flags. `mounts.missing` need not exist."""
+    from asynccontainer.spec import parse_spec
+    from asynccontainer.spec.problems import Invalid
+
+    volumes = [
+        volume | {"source": "/"} if volume["source"] in mounts.missing else volume
+        for volume in mounts.volumes
+    ]
+    try:
+        parse_spec(spec | {"volumes": volumes})
+    except SpecError as error:
+        if not isinstance(problem := error.__context__, Invalid) or not problem.place:
+            raise
+        depth = 2 if problem.place[0] in ("resources", "capabilities") else 1
+        steps, problem.place = [str(step) for step in problem.place[:depth]], ()
+        raise problem.as_error(f"{_FLAGS.get('.'.join(steps), f'--{steps[-1]}')}: ") from None
 
 
 def _volume_directory(name: str, state_dir: str | None) -> str:
