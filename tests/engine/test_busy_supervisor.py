@@ -16,7 +16,9 @@ from asynccontainer.runtime import protocol
 @pytest.mark.anyio
 async def test_watches_and_holds_arrive_once_a_full_connection_has_room():
     ours, theirs = protocol.pair()
-    supervisor = Supervisor.greet({"pid": os.getpid(), "version": protocol.VERSION}, ours, lambda: None)
+    supervisor = Supervisor.greet(
+        {"pid": os.getpid(), "version": protocol.VERSION}, ours, lambda: None
+    )
     try:
         while supervisor.tell("filler"):
             pass

@@ -14,11 +14,9 @@ from pathlib import Path
 from unittest import mock
 
 from asynccontainer.agent import handlers
-from asynccontainer.cli import run_spec
 from asynccontainer.cli.args import parsing as usage
 from asynccontainer.cli.args.times import parse_time
 from asynccontainer.cli.display import output
-from asynccontainer.cli.run_mounts import Mounts
 from asynccontainer.errors import Error
 from asynccontainer.images.layers import unpack
 from asynccontainer.images.layers.compression import decompressed
@@ -29,6 +27,8 @@ from asynccontainer.protocol import frames
 from asynccontainer.settings import Settings, sources
 from asynccontainer.spec import decode_spec, parse_spec, restore_spec, units
 from asynccontainer.spec.execs import parse_exec
+from asynccontainer.spec.formats.docker import flags as run_spec
+from asynccontainer.spec.formats.docker.mounts import Mounts
 from asynccontainer.spec.images import parse_reference
 from asynccontainer.spec.model import decode_job
 from tests.fuzz import encoding, mutation, seeds

@@ -5,14 +5,14 @@ import os
 from types import SimpleNamespace
 from typing import Any
 
-from asynccontainer.cli import run_spec
 from asynccontainer.cli.commands.launch import launch_spec
 from asynccontainer.cli.display import output
-from asynccontainer.cli.run_mounts import Mounts
 from asynccontainer.client.blocking import Client
 from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.errors import SpecError
 from asynccontainer.settings.places import lasting_dir, usual_state_dir
+from asynccontainer.spec.formats.docker import flags
+from asynccontainer.spec.formats.docker.mounts import Mounts
 
 # The fields whose flag has another name.
 _FLAGS = {
@@ -70,7 +70,7 @@ class HostMounts(Mounts):
 def run(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `run` command."""
     mounts = HostMounts(settings.get("state_dir"))
-    spec = run_spec.build(arguments, mounts, output.note)
+    spec = flags.build(arguments, mounts, output.note)
     # The check is slow to import, so where a bad line can do no harm it is left to the agent.
     if arguments.print_spec or mounts.missing:
         check(spec, mounts)

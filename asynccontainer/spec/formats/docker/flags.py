@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from asynccontainer.cli.run_mounts import Mounts
-from asynccontainer.cli.run_network import network_fields
 from asynccontainer.errors import SpecError
+from asynccontainer.spec.formats.docker.mounts import Mounts
+from asynccontainer.spec.formats.docker.network import network_fields
 
 _MOST_ENV_BYTES = 2**20
 _CDI_GPU = "nvidia.com/gpu="
