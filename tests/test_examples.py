@@ -137,5 +137,6 @@ def test_the_tutorial_runs_and_prints_what_it_shows(site, shell):
             elif not is_set_up(line[2:]):
                 script.append(line[2:])
     printed = shell("\n".join(script))
-    assert [line for line in printed.splitlines() if line in shown] == shown, printed
+    # `wait` repeats the reason for queueing if the job has not started by then.
+    assert [line for line in dict.fromkeys(printed.splitlines()) if line in shown] == shown, printed
     assert printed.count("UUID: GPU-") == 1, printed
