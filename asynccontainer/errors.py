@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from asynccontainer.status import Result, Status
 
 
-# The host has run out of something, or its storage is out of reach.
+# Failures that may pass: the host has run out of something, or its storage is out of reach.
 PASSING_ERRNOS = frozenset(
     (
         *(errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN, errno.EMFILE),
@@ -57,7 +57,7 @@ class NoSpaceError(HostError):
 
 
 class LaunchError(Error):
-    """The command never ran. `status` says why."""
+    """A container's command never ran. `status` says why."""
 
     def __init__(self, status: Status) -> None:
         super().__init__(status)
@@ -80,7 +80,7 @@ class OutputLimitError(Error):
 
 
 def write_failure(action: str, error: OSError) -> Error:
-    """For a write to the state directory, with the remedy if that is full."""
+    """The error for a failed write to the state directory, with the remedy if that is full."""
     text = f"cannot {action}: {error.strerror or error}"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         text += "\nFree space there, for example with `asynccontainer prune`."

@@ -1,4 +1,4 @@
-"""What a member may ask for. A field that is in no class here is refused whenever it is set."""
+"""What a member may ask for. A field that has no rule here is refused whenever it is set."""
 
 from collections.abc import Callable, Iterator, Mapping
 from ipaddress import ip_address
@@ -20,7 +20,7 @@ from asynccontainer.spec.problems import show
 from asynccontainer.spec.sandbox import Fetch, SandboxVolume
 from asynccontainer.spec.tmpfs import Tmpfs
 
-# Gives what is too much in a value, each with the quota's key that would allow it, if one does.
+# A rule yields each excess in a value, with the quota's key that would allow it, if one does.
 _Excesses = Iterator[tuple[str, str | None]]
 _Rule = Callable[[Any, Quota], _Excesses]
 
@@ -81,7 +81,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         **_all_safe("image", "rootfs", "fetch"),
         # The queue holds these to the quota.
         **_all_safe("timeout", "queue_timeout", "priority", "restart", "stop_grace"),
-        # Each of their own fields is classed below.
+        # Each of their own fields has a rule below.
         **_all_safe("resources", "volumes", "tmpfs", "ports", "capabilities"),
         "devices": _listed_in("devices"),
         "isolators": _listed_in("isolators"),

@@ -40,7 +40,7 @@ class Member(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_single(self) -> bool:
-        """Whether it has no subordinate ids."""
+        """Whether the member has no subordinate ids."""
         return len(self.uids) == 1
 
 
@@ -58,7 +58,7 @@ def name_of(principal: Principal) -> str:
 
 
 def find_member(uid: int, gid: int, groups: Iterable[int]) -> Member:
-    """It blocks, since the host may have to ask a directory server."""
+    """The member with these credentials. Blocks, since a directory server may be asked."""
     uids, gids = ranges_of("uid", uid, uid), ranges_of("gid", uid, gid)
     if len(uids) == 1 or len(gids) == 1:
         uids, gids = uids[:1], gids[:1]
@@ -68,6 +68,7 @@ def find_member(uid: int, gid: int, groups: Iterable[int]) -> Member:
 
 
 def user_name(uid: int) -> str:
+    """A user's name, or the id as text if it has no account."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -78,7 +79,7 @@ _own_name = cache(user_name)  # The host may have to ask a directory server.
 
 
 def start_as(principal: Principal, work: Callable[[], _T]) -> Future[_T]:
-    """Run it in a thread of its own, which has the member's rights to files and no others.
+    """Run `work` in a thread of its own, which has only the principal's rights to files.
 
     The thread may be unable to read our code, so `work` must import nothing. It can still follow
     /proc/self/fd, so it opens files with `open_plainly`.
@@ -104,6 +105,7 @@ async def run_as(principal: Principal, work: Callable[[], _T]) -> _T:
 
 
 def home_of(member: Member) -> str | None:
+    """The member's home directory, if it has an account."""
     try:
         return os.path.normpath(pwd.getpwuid(member.uid).pw_dir)
     except KeyError:

@@ -68,19 +68,20 @@ _TABLE = forms.record(Quota, build=dict, hints={"timeout": "longest_run", "mem":
 
 @dataclass(frozen=True)
 class Quotas:
-    """The keys that each table states. Groups and users are by id."""
+    """The `[quotas]` table: the keys that each part states. Groups and users are by id."""
 
     default: _Table = field(default_factory=dict)
     groups: Mapping[int, _Table] = field(default_factory=dict)
     users: Mapping[int, _Table] = field(default_factory=dict)
 
     def of(self, member: Member) -> Quota:
+        """A member's quota: the default, then the most generous of its groups, then its own."""
         tables = [table for gid, table in self.groups.items() if _is_in(member, gid)]
         return Quota(**{**self.default, **_merged(tables), **self.users.get(member.uid, {})})
 
 
 def read_quotas(value: object) -> Quotas:
-    """Raises Invalid, with the table and the key as its place."""
+    """The checked `[quotas]` table. Raises Invalid, with the table and the key as its place."""
     try:
         sections = _table(value)
         for key in sections:

@@ -1,4 +1,4 @@
-"""The settings that say where to listen, and which addresses containers get."""
+"""The settings that hold addresses: the metrics listener, the bridge and the registries."""
 
 import ipaddress
 import re
@@ -8,10 +8,15 @@ from asynccontainer.spec.problems import Invalid, expected
 
 _LOOPBACK = "127.0.0.1"
 _SPECIAL = ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")
+_HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(?::(?P<port>[0-9]{1,5}))?"
+_URL = rf"(?:https?://)?{_HOST}(?:/[A-Za-z0-9._-]+)*"
 
 
 def read_listener(text: str) -> tuple[str, int] | None:
-    """`[ADDRESS:]PORT`, or `off`. A name is not looked up, since that could hang or change."""
+    """The address and port in `[ADDRESS:]PORT`, or None for `off`.
+
+    A name is not looked up, since that could hang or change.
+    """
     if text.strip() == "off":
         return None
     match = re.fullmatch(r"(?:\[(.+)\]:|([^:]+):)?([0-9]{1,5})", text.strip())
@@ -26,6 +31,7 @@ def read_listener(text: str) -> tuple[str, int] | None:
 
 
 def read_subnet(text: str) -> ipaddress.IPv4Network:
+    """The bridge's subnet."""
     try:
         subnet = ipaddress.IPv4Network(text.strip())
     except ValueError:
@@ -37,11 +43,8 @@ def read_subnet(text: str) -> ipaddress.IPv4Network:
     return subnet
 
 
-_HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(?::(?P<port>[0-9]{1,5}))?"
-_URL = rf"(?:https?://)?{_HOST}(?:/[A-Za-z0-9._-]+)*"
-
-
 def read_mirrors(text: str) -> tuple[tuple[str, str], ...]:
+    """Pairs of a registry and its mirror's URL, in order."""
     pairs = []
     for item in _items(text):
         registry, equals, url = (part.strip() for part in item.rpartition("="))
@@ -53,6 +56,7 @@ def read_mirrors(text: str) -> tuple[tuple[str, str], ...]:
 
 
 def read_hosts(text: str) -> tuple[str, ...]:
+    """The hosts and address ranges of insecure registries."""
     items = [item.removeprefix("http://") for item in _items(text)]
     return tuple(dict.fromkeys(_read_range(each) or _read_host(each) for each in items))
 
@@ -66,7 +70,7 @@ def _read_range(text: str) -> str | None:
 
 def _items(text: str) -> list[str]:
     if "@" in text:  # It may hold a password, so it is not repeated.
-        raise Invalid("it cannot hold a login; use `docker login` or `podman login`")
+        raise Invalid("it cannot hold credentials; use `docker login` or `podman login`")
     return [item.strip().rstrip("/") for item in text.split(",") if item.strip()]
 
 

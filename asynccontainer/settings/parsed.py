@@ -184,6 +184,7 @@ def meaning(name: str, text: str) -> dict[str, Any]:
 
 
 def has_gpu_isolator(values: Mapping[str, str]) -> bool:
+    """Whether these settings leave the GPU isolator on."""
     return GPU_ISOLATOR in _read_isolation(values.get("isolation", GPU_ISOLATOR))
 
 

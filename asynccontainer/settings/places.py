@@ -10,7 +10,7 @@ ROOT_STATE_DIR = "/var/lib/asynccontainer"
 SHARED_SOCKET = "/run/asynccontainer/agent.sock"
 LOCAL_STORAGE = ("/var/tmp", "/tmp")
 
-# Clusters have too many kinds of network file system to list, so these are the other ones.
+# Clusters have too many kinds of network file system to list, so these are the local ones.
 _LOCAL = frozenset(
     ("bcachefs", "btrfs", "ecryptfs", "ext2", "ext3", "ext4", "f2fs", "tmpfs", "xfs", "zfs")
 )
@@ -37,12 +37,15 @@ def lasting_dir() -> str:
 
 
 def usual_state_dir() -> str:
-    """One on local storage is made at once, so that nobody else can take its name."""
+    """The default state directory outside a batch job, which is on a local file system.
+
+    One in /var/tmp or /tmp is made at once, so that nobody else can take its name.
+    """
     path = lasting_dir()
     if os.geteuid() == 0 or (os.path.isabs(path) and file_system(path) in _LOCAL):
         return path
     for storage in LOCAL_STORAGE:
-        if file_system(storage) in _LOCAL and (own := _own_folder(storage)):
+        if file_system(storage) in _LOCAL and (own := _own_directory(storage)):
             return own
     if not os.path.isabs(path):
         raise SettingsError("this user has no home directory; give --state-dir")
@@ -66,8 +69,8 @@ def file_system(path: str) -> str:
     return os.fsdecode(kind)
 
 
-def _own_folder(storage: str) -> str | None:
-    """The same folder at every login, whichever names other users take or give up meanwhile."""
+def _own_directory(storage: str) -> str | None:
+    """This user's directory in `storage`: always the same, whichever names others take."""
     name = f"asynccontainer-{os.geteuid()}"
     first = os.path.join(storage, name)
     try:

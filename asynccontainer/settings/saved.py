@@ -42,6 +42,7 @@ class Saved:
 
     @classmethod
     def load(cls, state_dir: str) -> "Saved":
+        """A state directory's saved settings. Raises SettingsError if they are damaged."""
         path = os.path.join(state_dir, OPERATORS_FILE)
         try:
             match _read(path):
@@ -61,7 +62,7 @@ class Saved:
 
     @classmethod
     def _from_flat(cls, flat: dict[str, str], path: str) -> "Saved":
-        """Release 0.1 saved a config file's values among the flags."""
+        """The settings in release 0.1's file, which has a config file's values among the flags."""
         config = flat.pop("config", None)
         if config is None or not os.path.exists(config):
             return cls(flat)
@@ -72,12 +73,14 @@ class Saved:
         return cls(_without(flat, copies), (config,))
 
     def store(self, state_dir: str) -> None:
+        """Save these settings durably, if they have changed."""
         content = {"flags": dict(self.flags), "configs": list(self.configs)}
         path = os.path.join(state_dir, OPERATORS_FILE)
         if content != (_read(path) or {"flags": {}, "configs": []}):
             _write(path, content, durable=True)
 
     def layers(self) -> list[SettingsLayer]:
+        """Each config file's values as they are now, and then the flags."""
         try:
             files = [
                 SettingsLayer("saved", sources.read_config(path)[0], path) for path in self.configs
@@ -115,6 +118,7 @@ class Saved:
         return Saved(_overlaid(flags, stated), configs)
 
     def without(self, names: Iterable[str]) -> "Saved":
+        """These settings without the named ones, and without those that depend on them."""
         names = set(names)
         if "socket" in names:
             names.add("socket_group")
@@ -138,10 +142,12 @@ class Leftover(NamedTuple):
 
     @property
     def in_force(self) -> bool:
+        """Whether the program still runs, so that its settings win over the operator's."""
         return self.program is not None
 
     @classmethod
     def load(cls, state_dir: str) -> "Leftover | None":
+        """The program's settings that a state directory has, if any can be read."""
         with suppress(OSError, ValueError, TypeError):
             match _read(os.path.join(state_dir, PROGRAMS_FILE)):
                 case {"given": given, "has_queue": bool(has_queue), **rest} if _is_texts(given):
@@ -151,15 +157,18 @@ class Leftover(NamedTuple):
         return None
 
     def store(self, state_dir: str) -> None:
+        """Save these settings for the next agent."""
         # Not synced, since it is rewritten each time that the program's first container starts.
         _write(os.path.join(state_dir, PROGRAMS_FILE), self._asdict(), durable=False)
 
     @staticmethod
     def remove(state_dir: str) -> None:
+        """Forget the program's settings."""
         with suppress(FileNotFoundError):
             os.unlink(os.path.join(state_dir, PROGRAMS_FILE))
 
     def layers(self) -> list[SettingsLayer]:
+        """The values that still apply: all while the program runs, then those its work needs."""
         # A program may well have written its config file into a temporary directory.
         has_file = os.path.exists(self.given.get("config", ""))
         layers = _layers("program", self.given if has_file else _without(self.given, ["config"]))
@@ -183,7 +192,7 @@ class ResolvedSettings:
     """The settings that an engine gets: what is given, over what is saved, key by key."""
 
     def __init__(self, given: Mapping[str, str], leftover: Leftover | None = None) -> None:
-        """`leftover` stands in for the stored one."""
+        """`leftover` takes the place of the stored one."""
         self.state_dir = sources.state_dir(given)
         self.saved = Saved.load(self.state_dir)
         self.leftover = leftover or Leftover.load(self.state_dir)
@@ -203,6 +212,7 @@ class ResolvedSettings:
         self._choose_config([layer for layer in layers if layer.file])
 
     def settings(self, without: Iterable[str] = ()) -> Settings:
+        """What the values mean, leaving out those named in `without`."""
         return Settings.of(_without(self.values, without))
 
     def explained(self, error: SettingsError) -> SettingsError:
@@ -306,7 +316,7 @@ def _is_texts(value: object) -> bool:
 
 
 def _read(path: str) -> Any:
-    """None if there is no such file. Whoever opens the directory says what is wrong with that."""
+    """A JSON file's content, or None if it is missing. A bad directory is reported elsewhere."""
     if not os.path.exists(path):
         return None
     with open(path, "rb") as file:

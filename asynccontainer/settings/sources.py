@@ -1,4 +1,4 @@
-"""Where settings come from: keywords or flags, then variables, then the `--config` file.
+"""Where settings come from: flags or keywords, then the environment, then the `--config` file.
 
 The command line imports this on every call, so it imports next to nothing.
 """
@@ -51,6 +51,7 @@ _PATH_MAX = 4096
 
 
 def flag(name: str) -> str:
+    """A setting's name as a command-line flag."""
     return "--" + name.replace("_", "-")
 
 
@@ -82,10 +83,12 @@ def to_match(explicit: Mapping[str, str]) -> dict[str, str]:
 
 
 def state_dir(explicit: Mapping[str, str]) -> str:
+    """The state directory that is stated, or else the default one."""
     return explicit.get("state_dir") or default_state_dir()
 
 
 def check_name(name: str) -> None:
+    """Refuse an unknown setting, and suggest the nearest one."""
     if name not in _NAMES:
         near = _nearest(name, cutoff=0.6)
         remedy = f"did you mean {near}?" if near else f"use one of {', '.join(_NAMES)}"
@@ -107,7 +110,7 @@ def _variables() -> dict[str, str]:
         if name in _NAMES:
             if text or name in _LISTS:
                 found[name] = text
-        # Others use the prefix too (Kubernetes, for a service of this name): refuse only slips.
+        # Others use the prefix too (Kubernetes, for a service of this name): refuse only typos.
         elif near := _nearest(name, cutoff=0.9):
             raise SettingsError(
                 f"unknown variable {variable!r}; did you mean {_PREFIX}{near.upper()}?"
@@ -116,7 +119,7 @@ def _variables() -> dict[str, str]:
 
 
 def read_config(path: str) -> tuple[dict[str, str], object]:
-    """Its settings, and its `[quotas]` table, which is not checked yet."""
+    """A config file's settings, and its `[quotas]` table, which is not checked yet."""
     try:
         table = _read_toml(path)
         if "config" in table:
@@ -141,12 +144,11 @@ def _read_toml(path: str) -> dict[str, object]:
             raw = file.read(_MAX_CONFIG_BYTES + 1)
         if len(raw) > _MAX_CONFIG_BYTES:
             raise SettingsError("it is over 1 MiB; give the path of a TOML file of settings")
-        is_utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        return tomllib.loads(raw.decode("utf-8-sig"))
     except OSError as error:
         raise SettingsError(f"cannot read it: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise SettingsError("it is not UTF-8 or UTF-16; save it as UTF-8") from None
+        raise SettingsError("it is not UTF-8, which TOML requires; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise SettingsError(f'not valid TOML: {error}; write name = "value"') from None
 
@@ -205,7 +207,7 @@ def _absolute(name: str, path: str, base: str) -> str:
     # The shell does not expand the "~" of --state-dir=~/state.
     path = os.path.join(base, os.path.expanduser(path))
     try:
-        # After a symbolic link, ".." is not the folder that the text suggests.
+        # After a symbolic link, ".." is not the directory that the text suggests.
         path = os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
     except OSError:
         raise SettingsError(

@@ -16,14 +16,15 @@ MAX_BYTES = 1 << 20
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{},:]', re.DOTALL)
 
 # What stands where the JSON parser stopped, and what to say about it.
-_SLIPS = (
+_MISTAKES = (
     (r"//|/\*|#", "JSON has no comments; remove this one"),
     ("['\u2018\u2019\u201c\u201d\u201e]", 'JSON needs straight double quotes (") here'),
     ("```", "this is a Markdown fence, not JSON; remove the lines with ```"),
     (r"(?:True|False|None)\b", "JSON spells these true, false and null"),
     (r"\Z", "the text ends too early; a closing bracket or the rest of the file is missing"),
 )
-# How the JSON parser's own messages begin, and plainer ones.
+# Plainer words for the JSON parser's messages, by how those begin. It reports a cause only as text,
+# so `_syntax_fault` picks the wording from that; an unknown message is passed on as it is.
 _MESSAGES = {
     "Invalid control character": "a string cannot hold a line break or tab; close it, or use \\n",
     "Invalid \\": "a backslash in a string must be doubled",
@@ -54,6 +55,13 @@ def read_file(path: str) -> bytes:
         raise SpecError(f"{show(path)} is not a valid path") from None
 
 
+class _Unparsed(json.JSONDecoder):
+    """Gives the text that `json.loads` makes of bytes, since messages point into it."""
+
+    def decode(self, s: str, *_: object) -> str:  # type: ignore[override]
+        return s.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
 class Document:
     """The text of a spec. `origin` names it in messages."""
 
@@ -61,14 +69,14 @@ class Document:
         self._origin = origin if origin.isprintable() else show(origin)
         if len(raw) > MAX_BYTES:
             raise SpecError(f"{self._origin}: a spec is at most 1 MiB; put data in a volume")
-        encoding = json.detect_encoding(raw)
         try:
-            self._text = _tidy(raw.decode(encoding))
+            self._text: str = json.loads(raw, cls=_Unparsed)
         except UnicodeDecodeError as error:
-            self._text = _tidy(error.object[: error.start].decode(encoding, "replace"))
+            self._text = error.object[: error.start].decode(error.encoding, "replace")
             raise self._fault(len(self._text), "not UTF-8 or UTF-16; save it as UTF-8") from None
 
     def decode(self) -> object:
+        """The JSON value. Raises SpecError for bad syntax, a repeated key or deep nesting."""
         if not self._text.strip():
             raise SpecError(f'{self._origin}: the spec is empty; try {{"command": "echo hello"}}')
         data = None
@@ -118,7 +126,7 @@ class Document:
         if re.match(r",\s*[]}]", rest) or (rest.startswith(("]", "}")) and before.endswith(",")):
             offset = error.pos if rest.startswith(",") else len(before) - 1
             return self._fault(offset, "JSON allows no trailing comma; remove it")
-        causes = [cause for pattern, cause in _SLIPS if re.match(pattern, rest)]
+        causes = [cause for pattern, cause in _MISTAKES if re.match(pattern, rest)]
         if not rest[:1].isprintable() and not rest.startswith(("\n", "\t")):
             causes.append(f"remove the invisible character U+{ord(rest[0]):04X}")
         causes += [cause for start, cause in _MESSAGES.items() if error.msg.startswith(start)]
@@ -129,10 +137,6 @@ class Document:
         column = offset - self._text.rfind("\n", 0, offset)
         problem = Invalid(cause) if isinstance(cause, str) else cause
         return problem.as_error(f"{self._origin}, line {line}, column {column}: ")
-
-
-def _tidy(text: str) -> str:
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parse_int(digits: str) -> int | float:

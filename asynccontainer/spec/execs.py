@@ -20,7 +20,7 @@ _WINDOW = forms.list_of(units.integer(0, 0xFFFF)).then(_check_window)
 
 
 class ExecRequest(msgspec.Struct, frozen=True, kw_only=True):
-    """What it leaves out is as for the container's own command."""
+    """A command to run in a live container. What it leaves out is as for the container's own."""
 
     command: Annotated[tuple[str, ...], fields.COMMAND] = ()
     env: Annotated[dict[str, str], fields.ENV] = {}
@@ -36,6 +36,7 @@ _REQUEST = forms.record(ExecRequest)
 
 
 def parse_exec(data: Mapping[str, Any]) -> ExecRequest:
+    """Check an exec's request. Raises SpecError."""
     try:
         request: ExecRequest = _REQUEST.read(data, None)
     except Invalid as problem:

@@ -1,4 +1,4 @@
-"""The forms of the spec's names, command line, environment and free-form options."""
+"""The forms of the spec's names, command line, environment, restart policy and options."""
 
 import math
 import os
@@ -22,6 +22,7 @@ _MAX_NAME = 128
 _HOST_NAME_MAX = 64
 _MAX_ID = (1 << 32) - 2  # To the kernel, the next one means "leave it unchanged".
 _USER = re.compile(r"[^\s:-][^\s:]{0,255}(:[^\s:-][^\s:]{0,255})?")
+_POLICY = "no|always|unless-stopped|on-failure(:[1-9][0-9]{0,8})?"
 
 
 def _read_word(value: object) -> str:
@@ -105,6 +106,13 @@ def _read_json(value: object, depth: int = 2) -> object:
     return [_read_json(item, depth + 1) for item in value]
 
 
+def _read_policy(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(_POLICY, value):
+        raise expected('"no", "always", "on-failure" or "on-failure:N" with N from 1', value)
+    # Docker tells the two apart only because its "always" revives what was stopped.
+    return "always" if value == "unless-stopped" else str(value)
+
+
 _WORD = plain(_read_word, type=["string", "integer"])
 
 NAME = _WORD.then(_check_name)
@@ -117,16 +125,4 @@ LABELS = mapping_of(plain(_read_setting, type=["string", "integer", "boolean"]))
 ENV = LABELS.then(_check_variable_names)
 VARIABLE_NAME = plain(_read_variable_name, type="string", minLength=1)
 ISOLATOR_OPTIONS = mapping_of(plain(_read_json))
-
-
-_POLICY = "no|always|unless-stopped|on-failure(:[1-9][0-9]{0,8})?"
-
-
-def _read_policy(value: object) -> str:
-    if not isinstance(value, str) or not re.fullmatch(_POLICY, value):
-        raise expected('"no", "always", "on-failure" or "on-failure:N" with N from 1', value)
-    # Docker tells the two apart only because its "always" revives what was stopped.
-    return "always" if value == "unless-stopped" else str(value)
-
-
 RESTART = plain(_read_policy, type="string", pattern=f"^({_POLICY})$")

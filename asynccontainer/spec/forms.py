@@ -13,13 +13,15 @@ import msgspec
 from asynccontainer.spec.problems import Invalid, advice, expected, show
 
 Schema = dict[str, Any]
-# The path is the folder at which relative paths start; None is the working directory.
+# The path is the directory at which relative paths start; None is the working directory.
 Reader = Callable[[Any, Path | None], Any]
 
 MAX_DEPTH = 32
 
 
 class Form(NamedTuple):
+    """How one kind of value may be written: its reader, and its JSON Schema."""
+
     read: Reader
     schema: Schema
 
@@ -34,6 +36,7 @@ def plain(read: Callable[[Any], Any], **schema: Any) -> Form:
 
 
 def read_at(step: str | int, form: Form, value: object, base: Path | None) -> Any:
+    """Read the value at a key or index, and add that step to the place of any error."""
     try:
         return form.read(value, base)
     except Invalid as problem:
@@ -42,6 +45,7 @@ def read_at(step: str | int, form: Form, value: object, base: Path | None) -> An
 
 
 def read_text(value: object) -> str:
+    """A string that is valid Unicode and has no NUL."""
     if not isinstance(value, str):
         raise expected("a string", value)
     if "\0" in value:
@@ -54,6 +58,7 @@ def read_text(value: object) -> str:
 
 
 def read_key(key: object) -> str:
+    """An object's key, which is text and not empty."""
     if not isinstance(key, str) or not key:
         raise expected("each key to be a name", key)
     return read_text(key)
@@ -84,6 +89,8 @@ def choice(*words: str) -> Form:
 
 
 def list_of(form: Form) -> Form:
+    """The form of a list, which is read as a tuple."""
+
     def read(value: object, base: Path | None) -> tuple[Any, ...]:
         if not isinstance(value, list | tuple):
             raise expected("a list in [ ]", value)
@@ -98,6 +105,8 @@ def set_of(form: Form) -> Form:
 
 
 def mapping_of(form: Form) -> Form:
+    """The form of an object with any keys. Those whose value is null are left out."""
+
     def read(value: object, base: Path | None) -> dict[str, Any]:
         return {
             read_key(key): read_at(key, form, item, base)
@@ -109,12 +118,14 @@ def mapping_of(form: Form) -> Form:
 
 
 def entries(value: object) -> Mapping[Any, Any]:
+    """The value, which must be an object."""
     if not isinstance(value, Mapping):
         raise expected("an object in { }", value)
     return value
 
 
 def nullable(schema: Schema) -> Schema:
+    """A schema that also allows null."""
     return {"anyOf": [schema, {"type": "null"}]}
 
 

@@ -18,7 +18,7 @@ _INDEX = re.compile(r"[0-9]{1,5}")
 _UUID = re.compile(r"(GPU|MIG)-([0-9a-f][0-9a-f-]{0,35})", re.IGNORECASE | re.ASCII)
 _SLICE = re.compile(r"([0-9]{1,5}):([0-9]{1,5})")
 _RATIO = re.compile(r"([0-9]{1,24})\s*/\s*([1-9][0-9]{0,23})")
-# A smaller share is surely a slip, and each holder costs a lease that every engine reads.
+# A smaller share is surely a typo, and each holder costs a lease that every engine reads.
 _LEAST_SHARE = Fraction(1, 1000)
 SEE_POOL = "`asynccontainer gpus` lists what the pool has"
 _DOCKER_KEYS = ("count", "device", "capabilities", "driver")
@@ -97,9 +97,10 @@ _DRIVER_CAPABILITIES = set_of(
 
 
 class GpuRequest(msgspec.Struct, frozen=True, kw_only=True):
-    """At least one GPU. With `devices`, `count` is their number. Sizes are in bytes.
+    """A request for at least one GPU. With `devices`, `count` is their number.
 
-    `share` is an exact fraction in text, such as "1/10"; `fraction` gives it as a number.
+    Sizes are in bytes. `share` is an exact fraction in text, such as "1/10"; `fraction`
+    gives it as a number.
     """
 
     count: Annotated[int | Literal["all"], _COUNT] = 1

@@ -40,6 +40,7 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_local(self) -> bool:
+        """Whether it names a layout or an archive on this host."""
         return self.transport != "registry"
 
     def __str__(self) -> str:
@@ -50,7 +51,7 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def parse_reference(text: str, base: Path | None = None) -> Reference:
-    """Raises SpecError. A local path starts at `base`, and need not exist."""
+    """The reference in `text`, or SpecError. A local path starts at `base`, and need not exist."""
     try:
         return _parse(text, base)
     except Invalid as problem:
@@ -58,7 +59,7 @@ def parse_reference(text: str, base: Path | None = None) -> Reference:
 
 
 def names_a_path(text: str) -> bool:
-    """Whether parsing it looks at files."""
+    """Whether a reference names a local path, so that parsing it looks at files."""
     return text.strip().partition(":")[0] in _LOCAL_PATHS
 
 
@@ -100,7 +101,7 @@ def _parse_remote(text: str) -> Reference:
     name, at, digest = text.partition("@")
     if "/" in digest:
         raise Invalid(
-            "an image reference cannot hold a login; use `docker login` or `podman login`"
+            "an image reference cannot hold credentials; use `docker login` or `podman login`"
         )
     if at and not re.fullmatch(DIGEST, digest):
         raise Invalid(
@@ -142,7 +143,7 @@ def _parse_remote(text: str) -> Reference:
 
 
 def check_source(image: str) -> None:
-    """Raises Invalid if it names a layout or archive that is not there."""
+    """Raise Invalid if the image names a layout or archive that is not there."""
     reference = _parse(image, None)
     if reference.is_local:
         _LOCAL_PATHS[reference.transport].read(reference.path, None)
@@ -152,11 +153,12 @@ IMAGE = Form(lambda value, base: str(_parse(value, base)), {"type": "string", "m
 
 
 def to_pull(image: str) -> str:
+    """An image's full reference, for a pull."""
     return str(parse_reference(image))
 
 
 def to_remove(ref: str) -> str:
-    """Only a path is spelled out, since what looks like a short name may be an id."""
+    """An image's reference for removal. Only a path is spelled out: a short name may be an id."""
     try:
         reference = parse_reference(ref)
     except SpecError:

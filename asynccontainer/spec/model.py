@@ -30,7 +30,7 @@ _PID_MAX_LIMIT = 1 << 22
 
 
 class Resources(msgspec.Struct, frozen=True, kw_only=True):
-    """Caps and GPUs. Sizes are in bytes, and `pids` counts the container's init."""
+    """A container's limits and GPUs. Sizes are in bytes, and `pids` counts the container's init."""
 
     cpus: Annotated[float | None, CPUS] = None
     memory: Annotated[int | None, units.size(least=6 * units.MIB)] = None
@@ -92,7 +92,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Spec":
-        """Read and check a JSON file. Relative paths in it start at its folder."""
+        """Read and check a JSON file. Relative paths in it start at its directory."""
         origin = os.fspath(path)
         return decode_spec(read_file(origin), Path(origin).parent, origin)
 
@@ -110,11 +110,11 @@ def _check_has_one_root(spec: Spec) -> Spec:
 
 def _check_mounts(spec: Spec) -> Spec:
     targets = {volume.target for volume in spec.volumes}
-    for index, folder in enumerate(spec.tmpfs):
-        if folder.target in targets:
-            cause = f"the target {show(folder.target)} is used twice; keep one"
+    for index, tmpfs in enumerate(spec.tmpfs):
+        if tmpfs.target in targets:
+            cause = f"the target {show(tmpfs.target)} is used twice; keep one"
             raise Invalid(cause, "tmpfs", index)
-        targets.add(folder.target)
+        targets.add(tmpfs.target)
     if not spec.sandbox and (spec.fetch or spec.sandbox_volumes):
         cause = 'this needs a sandbox; add one, such as "sandbox": "/sandbox"'
         raise Invalid(cause, "fetch" if spec.fetch else "sandbox_volumes")

@@ -22,12 +22,15 @@ class View:
     is_here = True
 
     def expand(self, path: str) -> str:
+        """The path with `~` replaced by the user's home directory."""
         return os.path.expanduser(path)
 
     def resolve(self, path: str) -> str:
+        """The path without symbolic links."""
         return os.path.realpath(path)
 
     def mode(self, path: str) -> int:
+        """The file's type and permissions. Raises OSError."""
         return os.stat(path).st_mode
 
 
@@ -36,6 +39,7 @@ VIEW = ContextVar("view", default=_OWN_VIEW)
 
 
 def exists(path: str) -> bool:
+    """Whether the path exists in the current view."""
     try:
         VIEW.get().mode(path)
     except (OSError, ValueError):
@@ -67,7 +71,7 @@ def absolute(path: str, base: Path | None) -> str:
             path = os.path.join(os.getcwd(), path)
         except OSError:
             raise Invalid("the working directory is gone; use an absolute path") from None
-    # After a symbolic link, ".." is not the folder that the text suggests.
+    # After a symbolic link, ".." is not the directory that the text suggests.
     return VIEW.get().resolve(path) if ".." in path.split("/") else _normalise(path)
 
 

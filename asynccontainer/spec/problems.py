@@ -43,13 +43,14 @@ class InvalidShare(Invalid):
 
 
 def expected(what: str, value: object) -> Invalid:
+    """The error for a value that is not `what` it should be."""
     if isinstance(value, str) and "://" in value:
         value = _without_secrets(value)
     return Invalid(f"expected {what}, not {show(value)}")
 
 
 def _without_secrets(address: str) -> str:
-    """An address in the wrong place may still have a login, or a signature in its query."""
+    """An address without its credentials and its query, which may hold a signature."""
     scheme, _, rest = address.partition("://")
     rest, mark, _ = rest.partition("?")
     host, slash, path = rest.partition("/")

@@ -16,11 +16,12 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://|(file):/", re.IGNORECASE)
 
 
 def is_remote(uri: str) -> bool:
+    """Whether a checked `uri` is a URL rather than a path."""
     return not uri.startswith("/")
 
 
 def without_credentials(uri: str) -> str:
-    """A signed address has its secret in the query."""
+    """The address without its credentials and its query, which may hold a signature."""
     if not is_remote(uri):
         return uri
     return re.split("[?#]", re.sub("://[^/]*@", "://", uri), maxsplit=1)[0]
@@ -67,7 +68,7 @@ class Fetch(msgspec.Struct, frozen=True):
 
 
 class SandboxVolume(msgspec.Struct, frozen=True):
-    """A file or folder of the sandbox, seen at another place too."""
+    """A file or directory of the sandbox, seen at another place too."""
 
     source: Annotated[str, _INNER_PATH]
     target: Annotated[str, paths.TARGET]
@@ -75,7 +76,7 @@ class SandboxVolume(msgspec.Struct, frozen=True):
 
 
 def file_name(fetch: Fetch) -> str:
-    """Where in the sandbox it is saved."""
+    """The path in the sandbox at which a fetched file is saved."""
     path = urlsplit(fetch.uri).path if is_remote(fetch.uri) else fetch.uri
     return fetch.output_file or os.path.basename(path)
 

@@ -1,4 +1,4 @@
-"""Folders of the container that live in memory."""
+"""Directories of the container that live in memory."""
 
 import re
 from pathlib import Path
@@ -23,7 +23,7 @@ def _read_mode(value: object) -> str:
 
 
 class Tmpfs(msgspec.Struct, frozen=True):
-    """An empty folder in memory. `size` is in bytes."""
+    """An empty directory in memory. `size` is in bytes."""
 
     target: Annotated[str, TARGET]
     size: Annotated[int | None, units.size(least=4 * units.KIB)] = None

@@ -57,6 +57,7 @@ def as_size(value: object) -> int | None:
 
 
 def as_seconds(value: object) -> int | float | None:
+    """The seconds that `value` is or spells."""
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, str) and _DURATION.fullmatch(value.strip()):
@@ -71,6 +72,8 @@ def _pattern(*alternatives: re.Pattern[str]) -> str:
 
 
 def integer(least: int, most: int) -> Form:
+    """The form of a whole number in a range."""
+
     def read(value: object) -> int:
         found = as_number(value)
         if not isinstance(found, int) or not least <= found <= most:
@@ -83,6 +86,8 @@ def integer(least: int, most: int) -> Form:
 
 
 def number(least: float, most: float) -> Form:
+    """The form of any number in a range."""
+
     def read(value: object) -> float:
         found = as_number(value)
         if found is None or not least <= found <= most:
@@ -95,6 +100,8 @@ def number(least: float, most: float) -> Form:
 
 
 def size(least: int = 0) -> Form:
+    """The form of a size of at least `least` bytes."""
+
     def read(value: object) -> int:
         found = as_size(value)
         if found is None:
@@ -113,6 +120,8 @@ def size(least: int = 0) -> Form:
 
 
 def duration(*, may_be_zero: bool) -> Form:
+    """The form of a duration, which is read as seconds."""
+
     def read(value: object) -> float:
         seconds = as_seconds(value)
         if seconds is None or seconds < 0:

@@ -28,7 +28,7 @@ def test_registries_are_named_as_references_name_them():
 
 @pytest.mark.parametrize("name", ["registry_mirrors", "insecure_registries"])
 @pytest.mark.parametrize("text", ["ftp://a", "a:99999", "a b", "=", "https://me:hunter2@a"])
-def test_a_bad_registry_is_refused_without_repeating_a_login(name, text):
+def test_a_bad_registry_is_refused_without_repeating_credentials(name, text):
     with pytest.raises(SettingsError, match=name.replace("_", "-")) as refusal:
         parse(**{name: text})
     assert "hunter2" not in str(refusal.value)

@@ -36,7 +36,7 @@ def test_an_empty_variable_is_unset_unless_it_is_a_list(monkeypatch):
     assert gather({}) == {"nvidia_gpu_devices": ""}
 
 
-def test_a_misspelt_variable_is_refused_but_a_stranger_is_not(monkeypatch):
+def test_a_misspelt_variable_is_refused_but_an_unrelated_one_is_not(monkeypatch):
     monkeypatch.setenv("ASYNCCONTAINER_SERVICE_HOST", "10.0.0.1")
     assert gather({}) == {}
     monkeypatch.setenv("ASYNCCONTAINER_STATEDIR", "/a")
@@ -62,7 +62,7 @@ def test_keywords_may_be_python_values(tmp_path, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_config_file_is_read_as_saved_and_its_paths_start_beside_it(tmp_path, encoding):
     Path("etc").mkdir()
     text = '# Ours\r\nstate_dir = "état"\r\n[resources]\r\nmem = "32G"\r\n'
@@ -81,6 +81,7 @@ def test_a_config_file_is_read_as_saved_and_its_paths_start_beside_it(tmp_path, 
         (b'config = "b.toml"', "cannot name another"),
         (b"state_dir = true", "takes text"),
         (b'state_dir = "\xe9"', "save it as UTF-8"),
+        ('state_dir = "/a"'.encode("utf-16"), "save it as UTF-8"),
         pytest.param(b"#" * (2**20 + 1), "over 1 MiB", id="large"),
         pytest.param(b"a = " + b"[" * 5000, "not valid TOML", id="deep"),
     ],

@@ -3,11 +3,13 @@
 import codecs
 import json
 import os
+import pickle
 from pathlib import Path
 
 import pytest
 
 from asynccontainer import Spec, SpecError
+from asynccontainer.errors import GpuShareError
 from asynccontainer.spec import decode_spec
 
 WORDS = "héllo мир 世界 مرحبا 🙂"
@@ -73,7 +75,7 @@ def test_every_way_of_saving_gives_the_same_spec(way):
         pytest.param('"priority": ' + "9" * 5000, 1, "a whole number", id="huge number"),
     ],
 )
-def test_a_slip_is_named_with_its_line_and_column(line, column, cause, line_end):
+def test_a_mistake_is_named_with_its_line_and_column(line, column, cause, line_end):
     message = refusal(line_end.join(["{", '"command": "a",', line, "}"]))
     assert message.startswith(f"job.json, line 3, column {column}: ")
     assert cause in message
@@ -97,7 +99,7 @@ def test_a_file_that_is_no_spec_says_what_it_is(raw, cause):
     assert cause in refusal(raw)
 
 
-def test_text_that_looks_like_a_slip_stays_text():
+def test_text_that_looks_like_a_mistake_stays_text():
     script = 'curl http://a/ # [1,] {"a": 1, "a": 2} \\'
     assert read(json.dumps({"command": script})).command[-1] == script
 
@@ -120,7 +122,7 @@ def test_the_depth_limit_is_32_levels():
     assert "over 32 levels" in refusal("[" * 1_000_000)
 
 
-def test_relative_paths_start_at_the_folder_of_the_file(folder):
+def test_relative_paths_start_at_the_directory_of_the_file(folder):
     (folder / "data/job.json").write_text('{"command": "ls", "volumes": [".:/work"]}')
     assert Spec.load("data/job.json").volumes[0].source == str(folder / "data")
 
@@ -133,3 +135,11 @@ def test_load_refuses_what_is_not_a_file(folder, path, cause):
     os.mkfifo("pipe")
     with pytest.raises(SpecError, match=cause):
         Spec.load(path)
+
+
+def test_a_bad_share_has_an_error_of_its_own_to_which_the_pool_can_be_added():
+    with pytest.raises(GpuShareError) as caught:
+        read('{"command": "a", "resources": {"gpus": {"share": 2}}}')
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert error.problem.startswith("job.json, line 1, column 41: resources.gpus.share: expected")
+    assert str(error) == f"{error.problem}; `asynccontainer gpus` lists what the pool has"

@@ -1,4 +1,4 @@
-"""Work on files that only the namespace's root may touch. All of it blocks."""
+"""Helper processes that run in the engine's user namespace. Every call blocks."""
 
 import errno
 import os
@@ -10,13 +10,15 @@ from asynccontainer.linux.paths import remove_tree
 from asynccontainer.runtime.interpreter import python_command, python_environment
 
 
-def run_inside(errand: str, *paths: str) -> None:
-    """Run one of `runtime.helpers.userns` as the namespace's root. Its failure is an OSError."""
+def run_inside(operation: str, *paths: str) -> None:
+    """Run an operation of `runtime.helpers.userns` as the namespace's root, or raise OSError."""
     namespace = user_namespace()
     assert namespace
     descriptor = namespace.descriptor()
     done = subprocess.run(
-        python_command("runtime.helpers.userns:run_in_namespace", str(descriptor), errand, *paths),
+        python_command(
+            "runtime.helpers.userns:run_in_namespace", str(descriptor), operation, *paths
+        ),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -43,7 +45,10 @@ def remove_any_tree(path: str | os.PathLike[str]) -> None:
 
 
 def start_probe() -> subprocess.Popen[bytes] | None:
-    """It waits for a folder's path on its standard input. None if no process can be had."""
+    """Start the process that probes the host, or return None if no process can be had.
+
+    It waits for a directory's path on its standard input.
+    """
     namespace = user_namespace()
     descriptors = [namespace.descriptor()] if namespace else []
     try:

@@ -1,4 +1,4 @@
-"""Making the namespace, once for each process. A descriptor keeps it."""
+"""The engine's user namespace, which is made once for each process and held by a descriptor."""
 
 import errno
 import hashlib
@@ -22,23 +22,26 @@ _MAPPING_SECONDS = 30
 
 
 class UserNamespace:
+    """A user namespace that maps this user to root, and its subordinate ids if they work."""
+
     def __init__(self) -> None:
         self.uids, self.gids = find_ranges("uid"), find_ranges("gid")
         # Why the user's subordinate ids go unused, if it has any.
         self.fallback_cause: str | None = None
         if len(self.uids) == 1 or len(self.gids) == 1:
-            self._do_with_one_id()
+            self._use_single_id()
         self._descriptor: int | None = None
         self._making = threading.Lock()
-        with suppress(Error):  # Only a trial shows whether the ranges can be used.
+        with suppress(Error):  # Only an attempt shows whether the ranges can be used.
             self.descriptor()
 
     @property
     def is_single(self) -> bool:
+        """Whether only the user's own id is mapped."""
         return len(self.uids) == 1
 
     def descriptor(self) -> int:
-        """For a single-threaded process to join. A failure is tried again at the next call."""
+        """The namespace's file, for a single-threaded process to join. A failure is not cached."""
         with self._making:
             if self._descriptor is None:
                 try:
@@ -47,7 +50,7 @@ class UserNamespace:
                     raise refusal(error.errno or 0) from None
             return self._descriptor
 
-    def _do_with_one_id(self) -> None:
+    def _use_single_id(self) -> None:
         self.uids, self.gids = self.uids[:1], self.gids[:1]
 
     def _make(self) -> int:
@@ -58,40 +61,40 @@ class UserNamespace:
             stderr=subprocess.DEVNULL,
             cwd="/",
             env=python_environment(),
-        ) as founder:
+        ) as helper:
             try:
-                assert founder.stdout
-                answer = founder.stdout.readline().strip()
+                assert helper.stdout
+                answer = helper.stdout.readline().strip()
                 if not answer.isdigit():
                     raise Error(f"cannot start a helper with {sys.executable}")
                 if code := int(answer):
                     raise refusal(code)
                 if self.is_single:
-                    self._map_own_ids(founder.pid)
-                elif fallback_cause := self._map_ranges(founder.pid):
+                    self._map_own_ids(helper.pid)
+                elif fallback_cause := self._map_ranges(helper.pid):
                     logging.getLogger("asynccontainer").warning(
                         "using a single id: %s", fallback_cause
                     )
                     self.fallback_cause = fallback_cause
-                    self._do_with_one_id()
+                    self._use_single_id()
                     return self._make()
-                return os.open(f"/proc/{founder.pid}/ns/user", os.O_RDONLY)
+                return os.open(f"/proc/{helper.pid}/ns/user", os.O_RDONLY)
             finally:
-                founder.kill()
+                helper.kill()
 
     def _map_own_ids(self, pid: int) -> None:
-        folder = os.open(f"/proc/{pid}", os.O_PATH)
+        directory = os.open(f"/proc/{pid}", os.O_PATH)
         try:
-            namespaces.map_ids(folder, self.uids, self.gids)
+            namespaces.map_ids(directory, self.uids, self.gids)
         finally:
-            os.close(folder)
+            os.close(directory)
 
     def _map_ranges(self, pid: int) -> str | None:
         return _run_mapper("newuidmap", pid, self.uids) or _run_mapper("newgidmap", pid, self.gids)
 
 
 def _run_mapper(name: str, pid: int, ranges: Ranges) -> str | None:
-    """Gives the cause, if it fails."""
+    """Run newuidmap or newgidmap, and return the cause if it fails."""
     program = shutil.which(name) or shutil.which(name, path=os.defpath)
     if program is None:
         return f"{name} is missing; have root install uidmap (shadow-utils on RHEL)"
@@ -105,12 +108,12 @@ def _run_mapper(name: str, pid: int, ranges: Ranges) -> str | None:
 
 @cache
 def user_namespace() -> UserNamespace | None:
-    """None for root, who needs none. The first call blocks for the start of an interpreter."""
+    """This process's namespace, or None for root. The first call starts a helper, and blocks."""
     return UserNamespace() if os.geteuid() else None
 
 
 def id_map_key() -> str:
-    """Names how owners inside relate to owners on disk. Unpacked layers depend on it."""
+    """A short name for the id map. Unpacked layers depend on it."""
     namespace = user_namespace()
     if namespace is None and own_ids().are_the_hosts:
         return "identity"
@@ -119,7 +122,10 @@ def id_map_key() -> str:
 
 
 def refusal(code: int) -> Error:
-    """`code` is the errno of making the namespace, or of the first use of its capabilities."""
+    """The error for a host that forbids user namespaces, with the remedy for this host.
+
+    `code` is the errno of making the namespace, or of the first use of its capabilities.
+    """
     cause = os.strerror(code)
     remedy = "Run as root, or outside the container or seccomp filter that forbids it."
     if code == errno.ENOSPC:

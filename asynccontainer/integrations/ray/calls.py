@@ -10,7 +10,6 @@ import anyio.to_thread
 import ray
 
 from asynccontainer.api.collecting import check_max_output
-from asynccontainer.api.session import outwait
 from asynccontainer.errors import Error, SpecError
 from asynccontainer.integrations.ray.demands import (
     RayResources,
@@ -21,6 +20,7 @@ from asynccontainer.integrations.ray.demands import (
 from asynccontainer.integrations.ray.node import run_container
 from asynccontainer.spec import Spec
 from asynccontainer.status import Result
+from asynccontainer.tasks import Task, open_tasks
 
 # After this a cancelled task's worker is killed, which leaves the removal to its node's agent.
 _CANCEL_SECONDS = 10
@@ -40,7 +40,7 @@ class _RayTask(NamedTuple):
 
 _numbers = itertools.count()
 # For each event loop: the tasks that are about to be cancelled together, and what does that.
-_batches: dict[asyncio.AbstractEventLoop, tuple[dict[_Outcome, _RayTask], asyncio.Task[None]]] = {}
+_batches: dict[asyncio.AbstractEventLoop, tuple[dict[_Outcome, _RayTask], Task[None]]] = {}
 
 
 async def run(
@@ -73,8 +73,9 @@ def run_many(
     wait_for_nodes: bool = False,
     max_output: int | None = None,
 ) -> AsyncGenerator[tuple[int, Result | Error], None]:
-    """As each container ends: its place in `specs`, and its result or what `run` would raise.
+    """Run many containers, and yield each one's index in `specs` and its outcome as it ends.
 
+    An outcome is a result, or the error that `run` would raise.
     Every spec is checked before any starts. Closing the iterator ends those that are left.
     """
     if isinstance(specs, Mapping | str | bytes) or not isinstance(specs, Iterable):
@@ -117,7 +118,7 @@ async def _outcomes(
             yield pending.pop(future)[0], _outcome(future)
     finally:
         if left := {future: task for future, (_, task) in pending.items()}:
-            await outwait(_end_with_others(left))
+            await _end_with_others(left)
 
 
 async def _tasks_for(
@@ -171,18 +172,22 @@ def _outcome(future: _Outcome) -> Result | Error:
     return error
 
 
-def _end_with_others(tasks: dict[_Outcome, _RayTask]) -> asyncio.Task[None]:
-    """Calls that are cancelled together end their tasks together, so that no other starts."""
+async def _end_with_others(tasks: dict[_Outcome, _RayTask]) -> None:
+    """End the tasks, with those of calls that are cancelled together, so that no other starts.
+
+    A further cancellation takes effect only once that is done.
+    """
     loop = asyncio.get_running_loop()
-    if loop not in _batches or _batches[loop][1].done():
-        _batches[loop] = {}, asyncio.create_task(_end_batch())
-    batch, ending = _batches[loop]
-    batch.update(tasks)
-    return ending
+    async with open_tasks() as group:
+        if loop not in _batches or _batches[loop][1].done():
+            _batches[loop] = {}, group.start(_end_batch())
+        batch, ending = _batches[loop]
+        batch.update(tasks)
+        await ending.finish()
 
 
 async def _end_batch() -> None:
-    """Returns once the nodes have removed the containers."""
+    """Cancel this loop's batch, and return once the nodes have removed the containers."""
     await asyncio.sleep(0)  # The other cancelled calls get their turn first.
     running = _ask_to_end(_batches.pop(asyncio.get_running_loop())[0], force=False)
     # Ray can miss a cancellation that comes just as the task starts, so it is repeated.
@@ -196,7 +201,7 @@ async def _end_batch() -> None:
 
 
 def _ask_to_end(tasks: dict[_Outcome, _RayTask], *, force: bool) -> dict[_Outcome, _RayTask]:
-    """Gives those that have not ended yet."""
+    """Cancel the tasks that have not ended yet, and return them."""
     if not ray.is_initialized():
         return {}  # Ray ends the workers of a program that has left.
     running = {future: task for future, task in tasks.items() if not future.done()}

@@ -21,15 +21,18 @@ _UNPLACEABLE = {
 
 
 class RayResources(NamedTuple):
+    """What a task asks of Ray, or what a node has. `memory` is in bytes."""
+
     cpus: float
     gpus: float
     memory: int
 
     def options(self) -> dict[str, object]:
+        """The same amounts as options of a Ray task."""
         return {"num_cpus": self.cpus, "num_gpus": self.gpus, "memory": self.memory or None}
 
     def check_fits(self, nodes: Sequence[Mapping[str, float]]) -> None:
-        """Ray would wait for ever for a node that is large enough."""
+        """Refuse a request that no node is large enough for, since Ray would wait for ever."""
         sizes = [
             RayResources(node.get("CPU", 0), node.get("GPU", 0), int(node.get("memory", 0)))
             for node in nodes
@@ -50,7 +53,7 @@ class _NodeView(paths.View):
 
 
 def read_spec(data: Spec | Mapping[str, Any]) -> Spec:
-    """Paths become absolute here, but only the node can tell whether they exist."""
+    """Check a spec for another host. Paths become absolute, and the node checks that they exist."""
     token = paths.VIEW.set(_NodeView())
     try:
         return parse_spec(data)
@@ -59,6 +62,7 @@ def read_spec(data: Spec | Mapping[str, Any]) -> Spec:
 
 
 def demand_of(spec: Spec) -> RayResources:
+    """The Ray resources that a spec needs. Refuses what Ray cannot place."""
     if spec.queue_timeout is not None:
         raise SpecError(
             "queue_timeout: it cannot limit the wait in Ray's queue; "
@@ -82,7 +86,7 @@ def _gpus(request: GpuRequest) -> float:
 
 
 def read_placement(placement: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Ray's other options would undo what the spec and `retries` promise."""
+    """The checked `placement`. Ray's other options would undo what the spec and `retries` say."""
     if placement is None:
         return {}
     if not isinstance(placement, Mapping) or not set(placement) <= set(_PLACEMENT):

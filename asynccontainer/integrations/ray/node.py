@@ -21,9 +21,9 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def run_container(spec: dict[str, Any], max_output: int | None) -> Result | Error:
-    """An error is returned, since Ray would wrap a raised one in a class of its own.
+    """Run one container on this node. It is tied to this worker, and ends when that does.
 
-    The agent ties the container to this process, so it ends however the worker does.
+    An error is returned, since Ray would wrap a raised one in a class of its own.
     """
     context = ray.get_runtime_context()
     try:
@@ -42,7 +42,7 @@ def run_container(spec: dict[str, Any], max_output: int | None) -> Result | Erro
 
 
 def _with_gpus(spec: dict[str, Any], assigned: list[str]) -> dict[str, Any]:
-    """Ray's ids have been through the node's CUDA_VISIBLE_DEVICES already."""
+    """The spec with the GPUs that Ray assigned, whose ids are already the node's own."""
     request = spec["resources"]["gpus"]
     if len(assigned) != request["count"]:
         raise Error(
@@ -100,7 +100,7 @@ def _signals() -> Iterator[socket.socket]:
 
 
 class _WorkerClient:
-    """A worker keeps one: a new loop and session would cost about as much as Ray's task."""
+    """A worker's loop and session. It keeps them, since new ones cost as much as Ray's task."""
 
     def __init__(self) -> None:
         # With a factory it leaves the thread's own loop to the worker's other tasks.

@@ -8,7 +8,7 @@ _SPEC_KEYS = ("command", "entrypoint", "image", "rootfs")
 
 
 def dialect_of(data: object) -> str | None:
-    """None for a spec. No valid spec has what gives the others away."""
+    """MESOS or MARATHON for a job file, or None for a spec, which never has their keys."""
     if not isinstance(data, dict):
         return None
     command = data.get("command")

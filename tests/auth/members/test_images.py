@@ -44,7 +44,7 @@ def listed(person):
     return sorted((each["owner"], each["id"], *each["names"]) for each in images)
 
 
-def test_a_private_image_needs_ones_own_login_and_is_stored_once(team, tmp_path):
+def test_a_private_image_needs_ones_own_credentials_and_is_stored_once(team, tmp_path):
     alice, bob = team.alice, team.bob
     image = busybox_image(tmp_path / "oci", SECRET)
     with Registry(tmp_path / "registry", password=True) as registry:

@@ -31,7 +31,7 @@ def test_owners_are_kept_where_there_are_ids_for_them_and_modes_always(site):
     assert seen == [f"{owner} 600", "0:0 0", "data", "shadow"]
 
 
-def test_whiteouts_hide_and_a_container_can_replace_the_images_folders(site):
+def test_whiteouts_hide_and_a_container_can_replace_the_images_directories(site):
     first = layer(*(file(name) for name in ("d/gone", "d/kept", "e/old", "f/old", "g/old")))
     second = layer(whiteout("d/gone"), opaque("e"), file("e/new"), whiteout("f"))
     image = busybox_image(site.path / "layout", first, second)

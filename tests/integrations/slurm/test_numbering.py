@@ -42,11 +42,11 @@ def choose(tmp_path, monkeypatch):
         ("Name=gpu File=/dev/nvidia[1-2]", (0, 2), [0], []),
     ],
 )
-def test_a_number_finds_its_card(choose, conf, minors, numbers, wanted):
+def test_a_number_finds_its_gpu(choose, conf, minors, numbers, wanted):
     assert choose(conf, minors, numbers) == wanted
 
 
-def test_under_a_device_cgroup_the_cards_that_open_are_the_jobs(choose):
+def test_under_a_device_cgroup_the_gpus_that_open_are_the_jobs(choose):
     assert choose("AutoDetect=nvml", (1,), [2], denied=(0, 2)) == [1]
     assert choose("Name=gpu File=/dev/nvidia[1-2]", (0, 2), [0], denied=(1,)) == [2]
 

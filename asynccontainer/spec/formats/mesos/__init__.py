@@ -19,6 +19,8 @@ _log = logging.getLogger(__name__)
 
 
 class Conversion(NamedTuple):
+    """A converted job file, and the warning about its fields that have no effect."""
+
     job: Job
     warning: str | None
 
@@ -27,13 +29,14 @@ class Conversion(NamedTuple):
         return self.job.instance(number)
 
     def warn(self) -> None:
+        """Log the warning, if there is one."""
         # A member's file must not fill the agent's log.
         if self.warning and type(VIEW.get()) is View:
             _log.warning("%s", self.warning)
 
 
 def convert(data: object, base: Path | None) -> Conversion:
-    """Raises Invalid, with the place in `data`."""
+    """Convert a task or an app. Raises Invalid, with the place in `data`."""
     dialect = dialect_of(data)
     root = Message(entries(data), base)
     job = read_task(root) if dialect == MESOS else read_app(root)

@@ -29,6 +29,7 @@ _REPORTED = """
 
 
 def read_app(app: Message) -> Job:
+    """The job that a Marathon app describes."""
     if app.has("app"):
         app = app.child("app")
     for key in ("apps", "groups"):
@@ -53,7 +54,7 @@ def read_app(app: Message) -> Job:
     _read_container(container, job)
     _read_command(app, job, has_container=bool(container))
     _read_labels(app, job)
-    read_network(app, container, job)
+    _read_network(app, container, job)
     job.override_env(_read_env(app))
     job.read_user(app)
     if job.is_docker:
@@ -160,7 +161,7 @@ def _read_env(app: Message) -> dict[str, str]:
     return env
 
 
-def read_network(app: Message, container: Message, job: Job) -> None:
+def _read_network(app: Message, container: Message, job: Job) -> None:
     mode = _read_mode(app, job.docker)
     job.set("network", mode if mode in ("host", "none") else "bridge")
     holder = container if container.has("portMappings") else job.docker

@@ -15,7 +15,7 @@ from asynccontainer.spec.sandbox import FETCHES, SANDBOX_VOLUMES
 SANDBOX = "/mnt/mesos/sandbox"
 
 NOT_PRIVILEGED = "name what it needs with the parameters cap-add and device"
-ONLY_HOST_PATHS = "use a folder of the host or of the sandbox"
+ONLY_HOST_PATHS = "use a directory of the host or of the sandbox"
 LOG_IN = "leave it out, and use `docker login` or `podman login`"
 
 AMOUNT = units.number(0, 10**9)
@@ -30,10 +30,13 @@ _VOLUME_SOURCE = paths.host_path("a file or directory on the host")
 
 
 def check_grace(seconds: float) -> object:
+    """A grace period in seconds, checked as the spec's `stop_grace` is."""
     return units.duration(may_be_zero=True).read(seconds, None)
 
 
 def limit_above(request: float) -> Form:
+    """The form of a resource limit, which is unlimited or at least the request."""
+
     def read(value: object) -> object:
         if value == math.inf or value in ("unlimited", "Infinity", "inf"):
             return math.inf
@@ -46,7 +49,7 @@ def limit_above(request: float) -> Form:
 
 
 class Job:
-    """`fields` are the spec's, as people write them."""
+    """The spec that is being built from a job file. `fields` are as people write them."""
 
     def __init__(self, *, is_docker: bool) -> None:
         self.is_docker = is_docker
@@ -69,9 +72,11 @@ class Job:
 
     @property
     def has_image(self) -> bool:
+        """Whether the job runs in an image."""
         return "image" in self.fields
 
     def set(self, key: str, value: object) -> None:
+        """Set a field of the spec, unless the value is None."""
         if value is not None:
             self.fields[key] = value
 
@@ -87,9 +92,11 @@ class Job:
         return spec
 
     def pull_always(self, always: bool | None) -> None:
+        """Pull the image at every launch, if `always`."""
         self.set("pull", "always" if always else None)
 
     def cap(self, cpus: float, mem: float, gpus: int) -> None:
+        """Set the resources. `mem` is in MiB, and 0 or infinity means no limit."""
         if 0 < cpus < math.inf:
             self.resources["cpus"] = max(round(cpus, 3), _LEAST_CPUS)
         if 0 < mem < math.inf:
@@ -98,11 +105,12 @@ class Job:
             self.resources["gpus"] = gpus
 
     def run_shell(self, script: str) -> None:
+        """Set a command with `shell` true."""
         self.uses_shell = True
         self._run_alone("/bin/sh", "-c", script)
 
     def run(self, value: str | None, arguments: tuple[str, ...]) -> None:
-        """A command with `shell` false."""
+        """Set a command with `shell` false."""
         if self.is_docker:
             self.set("command", [*([value] if value else []), *arguments] or None)
         elif value:
@@ -117,13 +125,14 @@ class Job:
         self.set("command", list(command))
 
     def read_user(self, holder: Message) -> None:
-        """Mesos never gives Docker the user, and never heeds an image's in its own containers."""
+        """Read `user`. Mesos never gives it to Docker, and otherwise ignores an image's user."""
         if self.is_docker:
             holder.ignore("user")
         else:
             self.set("user", holder.get("user", fields.USER, "0" if self.has_image else None))
 
     def override_env(self, env: dict[str, str]) -> None:
+        """Set environment variables, in place of any that would name a port."""
         self.env.update(env)
         for port in self.ports:
             port["env"] = [name for name in port["env"] if name not in env]
@@ -132,11 +141,13 @@ class Job:
         self.ports[:] = [port for port in self.ports if port["env"] or port["container"]]
 
     def publish(self, host: int, container: int, protocol: str, env: tuple[str, ...] = ()) -> None:
+        """Publish a port. `env` names the environment variables that get the host's port."""
         port = {"host": host, "container": container, "protocol": protocol, "env": list(env)}
         # Mesos publishes on every address.
         self.ports.append({"address": "0.0.0.0", **port})
 
     def read_ipc(self, holder: Message, mode_key: str, size_key: str) -> None:
+        """Read the IPC mode and the size of /dev/shm."""
         if holder.get(mode_key, enum("PRIVATE", "SHARE_PARENT")) == "SHARE_PARENT":
             holder.refuse(size_key, "the host's /dev/shm has its own size, so leave it out")
             self.set("ipc", "host")
@@ -144,11 +155,12 @@ class Job:
             self.resources["shm"] = f"{size}M"
 
     def read_seccomp(self, seccomp: Message, name_key: str) -> None:
+        """Read the seccomp settings, of which only `unconfined` is supported."""
         seccomp.refuse(name_key, 'convert the file without it, and give the spec "seccomp": PATH')
         self.set("seccomp", "unconfined" if seccomp.get("unconfined", BOOLEAN) else None)
 
     def read_volume(self, volume: Message, target_key: str, holder: Message, key: str) -> None:
-        """The source is `key` of `holder`. Relative paths, on either side, are in the sandbox."""
+        """Read a volume whose source is `key` of `holder`. Relative paths are in the sandbox."""
         in_sandbox = TEXT.then(lambda path: posixpath.join(SANDBOX, path))
         target = volume.check(volume.need(target_key, in_sandbox), paths.TARGET, target_key)
         entry = {"target": target, "read_only": volume.need("mode", enum("RW", "RO")) == "RO"}
@@ -160,6 +172,7 @@ class Job:
         self.fields.setdefault(kind, []).append({"source": source, **entry})
 
     def read_fetch(self, item: Message, uri_key: str, file_key: str) -> None:
+        """Read a file to fetch, with its options."""
         if item.get("cache", BOOLEAN):
             item.ignore("cache")
         fetch = {key: item.get(key, BOOLEAN) for key in ("extract", "executable")}
@@ -167,6 +180,7 @@ class Job:
         self.add_fetch(item, fetch)
 
     def add_fetch(self, holder: Message, fetch: dict[str, object], *steps: str | int) -> None:
+        """Add a file to fetch, which stands at `steps` from `holder`."""
         first = Form(lambda value, base: _first(FETCHES, value, base), {})
         checked = msgspec.structs.asdict(holder.check(fetch, first, *steps))
         self.fields.setdefault("fetch", []).append(checked)

@@ -62,6 +62,7 @@ _IDLE = ("init", "log-driver", "log-opt", "rm")
 
 
 def read_parameters(docker: Message, job: Job) -> None:
+    """Apply `docker.parameters` to the job."""
     parameters = docker.children("parameters")
     has_gpus = job.resources.get("gpus") or any(each.get("key") == "gpus" for each in parameters)
     ipc = [each.get("value") for each in parameters if each.get("key") == "ipc"]

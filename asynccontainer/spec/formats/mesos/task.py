@@ -16,10 +16,11 @@ _NANOSECONDS = units.integer(0, units.MAX_INT64).then(lambda count: count / 1e9)
 _RLIMIT = units.integer(0, (1 << 64) - 1).then(lambda n: "unlimited" if n > units.MAX_INT64 else n)
 # The names that agents usually give their bridge. Any other is a network that we do not have.
 _BRIDGES = ("mesos-bridge", "bridge")
-_SLIPS = {"cpu": "cpus", "gpu": "gpus", "memory": "mem"}
+_MISSPELLINGS = {"cpu": "cpus", "gpu": "gpus", "memory": "mem"}
 
 
 def read_task(task: Message) -> Job:
+    """The job that a Mesos task describes."""
     task.refuse("executor", 'a custom executor needs a Mesos agent, so give a "command"')
     task.ignore("data", "discovery", "health_check", "check")
     for key in ("agent_id", "slave_id"):
@@ -58,9 +59,11 @@ def _read_resources(task: Message, job: Job) -> None:
     for resource in task.children("resources"):
         name = resource.need("name")
         if name == "disk":
-            resource.refuse("disk", "give the folder as a volume's host_path")
-        if name in _SLIPS:
-            raise resource.fault(f"unknown resource; did you mean {show(_SLIPS[name])}?", "name")
+            resource.refuse("disk", "give the directory as a volume's host_path")
+        if name in _MISSPELLINGS:
+            raise resource.fault(
+                f"unknown resource; did you mean {show(_MISSPELLINGS[name])}?", "name"
+            )
         if name not in amounts:
             resource.ignore_whole(name)
             continue

@@ -1,0 +1,45 @@
+"""What the import contracts in pyproject.toml cannot say, since they only list what is forbidden."""
+
+import ast
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+# `compression` joined the standard library in Python 3.14.
+STANDARD = sys.stdlib_module_names | {"compression"}
+PURE = {
+    *("__future__", "abc", "bisect", "collections", "contextlib", "dataclasses", "enum"),
+    *("fractions", "functools", "heapq", "itertools", "math", "msgspec", "operator", "typing"),
+}
+
+
+def imported_by(directory):
+    """The top-level names of all other packages that the directory's modules import."""
+    names = set()
+    for path in (ROOT / directory).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                names.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                names.add(node.module)
+    return {name.partition(".")[0] for name in names} - {"asynccontainer"}
+
+
+def test_the_contract_of_the_runtime_names_every_third_party_package():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    [listed] = [
+        each["forbidden_modules"]
+        for each in contracts["contracts"]
+        if "asynccontainer.runtime" in each.get("source_modules", ())
+    ]
+    assert imported_by("asynccontainer") - STANDARD == set(listed)
+
+
+def test_the_scheduler_imports_only_modules_without_io_or_a_clock():
+    assert imported_by("asynccontainer/scheduler") - PURE == set()
+
+
+def test_no_private_module_of_python_is_imported():
+    private = {name for name in imported_by("asynccontainer") if name.startswith("_")}
+    assert private <= {"__future__"}
