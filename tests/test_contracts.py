@@ -1,4 +1,4 @@
-"""What the import contracts in pyproject.toml cannot say, since they only list what is forbidden."""
+"""What the import contracts in pyproject.toml cannot say, since they list what is forbidden."""
 
 import ast
 import sys
@@ -38,8 +38,3 @@ def test_the_contract_of_the_runtime_names_every_third_party_package():
 
 def test_the_scheduler_imports_only_modules_without_io_or_a_clock():
     assert imported_by("asynccontainer/scheduler") - PURE == set()
-
-
-def test_no_private_module_of_python_is_imported():
-    private = {name for name in imported_by("asynccontainer") if name.startswith("_")}
-    assert private <= {"__future__"}

@@ -58,7 +58,7 @@ def read_file(path: str) -> bytes:
 class _Unparsed(json.JSONDecoder):
     """Gives the text that `json.loads` makes of bytes, since messages point into it."""
 
-    def decode(self, s: str, *_: object) -> str:  # type: ignore[override]
+    def decode(self, s: str, *_: object) -> str:
         return s.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

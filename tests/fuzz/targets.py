@@ -148,12 +148,13 @@ def request(data):
             break
     else:
         raise Unfit
-    method, expected = handlers.read_request(*frame)
+    method, params, expected = handlers.read_request(*frame)
     Settings(state_dir=Path("/"), lease_dir=Path("/")).differences(expected)
-    if isinstance(method, handlers.Submit):
-        _survives_storage(method._read())
-    elif isinstance(method, handlers.Exec):
-        parse_exec(method.request)
+    if method.name in ("submit", "resubmit"):
+        source = (params[key] for key in ("spec", "file", "name", "stdin", "tty"))
+        _survives_storage(handlers.read_submission(*source))
+    elif method.name == "exec":
+        parse_exec(params["request"])
 
 
 def seccomp(data):
