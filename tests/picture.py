@@ -15,7 +15,7 @@ from rich.terminal_theme import DIMMED_MONOKAI
 from rich.text import Text
 
 from tests.cli.terminal import on_terminal
-from tests.support.activity import StandInProcess
+from tests.support.activity import MockProcess
 from tests.support.driver import GIB, MockGpu, MockSlice, make_driver
 from tests.support.site import Site, sh
 
@@ -44,7 +44,7 @@ def stage(site):
         site.cli("launch", "-d", site.spec_file(spec), check=True)
         status = json.loads(site.cli("inspect", name).stdout)
         for uuid in status["gpus"]:
-            process = StandInProcess(status["pid"], memory=memory * GIB, utilization=load)
+            process = MockProcess(status["pid"], memory=memory * GIB, utilization=load)
             processes.setdefault(uuid, []).append(process)
             driver.occupy(uuid, processes[uuid])
     driver.occupy(4, processes[slices[0].uuid])

@@ -6,14 +6,14 @@ from statistics import median
 
 from asynccontainer.gpu.placement import best_set
 from tests.benchmarks.harness.report import Report, Target
-from tests.support.topologies import random_cards, switched
+from tests.support.topologies import random_devices, switched
 
 GPUS = 16
 
 
 async def measure(bench):
     rounds = 11 if bench.quick else 101
-    machines = {"NVSwitch": switched(GPUS), "Random links": random_cards(random.Random(0), GPUS)}
+    machines = {"NVSwitch": switched(GPUS), "Random links": random_devices(random.Random(0), GPUS)}
     rows, slowest = [], 0
     for name, cards in machines.items():
         times = {count: _milliseconds(cards, count, rounds) for count in range(1, GPUS + 1)}

@@ -11,7 +11,7 @@ from asynccontainer.gpu.nvml.client import Nvml, NvmlError
 from asynccontainer.gpu.nvml.sampler import GpuProcess, Sample, sample
 from asynccontainer.settings import Settings, sources
 from tests.gpu.harness import nvml_helpers
-from tests.support.driver import GIB, MockGpu, MockSlice, StandInProcess
+from tests.support.driver import GIB, MockGpu, MockProcess, MockSlice
 
 
 @pytest.fixture
@@ -67,8 +67,8 @@ async def test_a_sample_follows_memory_load_and_processes(driver, nvml):
     driver.configure([MockGpu(), MockGpu(), MockGpu(slices=[part])])
     busy, lost, _ = driver.uuids
     assert await sample(nvml, [busy]) == {busy: Sample(memory_used=0, utilization=0, processes=())}
-    both = [StandInProcess(7, kind, GIB, 30) for kind in ("compute", "graphics")]
-    driver.occupy(busy, [*both, StandInProcess(8, "mps", None)], 3 * GIB, 40)
+    both = [MockProcess(7, kind, GIB, 30) for kind in ("compute", "graphics")]
+    driver.occupy(busy, [*both, MockProcess(8, "mps", None)], 3 * GIB, 40)
     driver.occupy(part.uuid, [9])
     driver.lose(lost)
     now = await sample(nvml, [busy, lost, part.uuid])

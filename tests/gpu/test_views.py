@@ -10,7 +10,7 @@ from asynccontainer.gpu.nvml.sampler import Sampler
 from asynccontainer.settings import Settings, sources
 from tests.cli.terminal import CTRL_C, on_terminal
 from tests.gpu.harness import start_soon
-from tests.support.activity import StandInProcess
+from tests.support.activity import MockProcess
 from tests.support.driver import GIB, MockGpu, MockSlice, make_driver
 from tests.support.site import launch, run, sh
 
@@ -43,7 +43,7 @@ def test_gpus_shows_use_holders_and_the_queue_in_its_order(site, driver):
     detach(site, job("late", 2))
     detach(site, job("urgent", 2, priority=5))
     pid = json.loads(site.cli("inspect", "third").stdout)["pid"]
-    driver.occupy(0, [StandInProcess(pid, memory=24 * GIB, utilization=70)])
+    driver.occupy(0, [MockProcess(pid, memory=24 * GIB, utilization=70)])
 
     _, shared, free, _, _, first, second = words(site, "gpus")
     assert shared.startswith("0 Mock H100 ███░░░░░░░ 24/80 GiB ███████░░░ 70% ok third 33.3% for")
@@ -57,7 +57,7 @@ def test_gpus_shows_use_holders_and_the_queue_in_its_order(site, driver):
 
     with on_terminal(site, "gpus", "--watch") as terminal:
         terminal.expect("70%")
-        driver.occupy(0, [StandInProcess(pid, utilization=15)])
+        driver.occupy(0, [MockProcess(pid, utilization=15)])
         terminal.expect("15%")
         terminal.press(CTRL_C)
         assert terminal.finish() == 130
@@ -86,7 +86,7 @@ async def test_sharers_are_told_their_own_use(site, driver):
     async with site.engine() as engine:
         a, b = [await launch(engine, job(name, {"share": 0.5})) for name in "ab"]
         uses = [(a.pid, GIB, 10), (b.pid, 3 * GIB, 40), (1, 5 * GIB, 5)]
-        processes = [StandInProcess(pid, "compute", memory, load) for pid, memory, load in uses]
+        processes = [MockProcess(pid, "compute", memory, load) for pid, memory, load in uses]
         driver.occupy(a.gpus[0], processes)
         usages = [await engine.stats(each.id) for each in (a, b)]
     assert [(each.gpu_memory, each.gpu_percent) for each in usages] == [(GIB, 10), (3 * GIB, 40)]

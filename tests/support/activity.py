@@ -30,7 +30,7 @@ NO_MEMORY = 2**64 - 1
 
 
 @dataclass(frozen=True)
-class StandInProcess:
+class MockProcess:
     pid: int
     kind: str = "compute"
     memory: int | None = 1024**3
@@ -54,7 +54,7 @@ class Activity:
 
     def occupy(self, gpu, processes=(), memory_used=None, utilization=None):
         """Replace what runs on it: pids or StandInProcesses. The totals default to their sums."""
-        processes = [StandInProcess(each) if isinstance(each, int) else each for each in processes]
+        processes = [MockProcess(each) if isinstance(each, int) else each for each in processes]
         if memory_used is None:
             memory_used = sum(each.memory or 0 for each in processes)
         if utilization is None:

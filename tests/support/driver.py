@@ -22,7 +22,7 @@ from pathlib import Path
 import pynvml
 
 from tests.support.activity import FAULTS, Activity, fault_codes
-from tests.support.activity import StandInProcess as StandInProcess
+from tests.support.activity import MockProcess as MockProcess
 
 SOURCES = Path(__file__).parent / "mock_driver"
 VERSION = "570.86.15"

@@ -13,7 +13,7 @@ from asynccontainer.gpu.health.external_processes import name_if_external
 from asynccontainer.isolators.gpu import health
 from asynccontainer.linux.descriptors import pidfd_open
 from tests.gpu.harness import admitted, ask, hold, pool
-from tests.support.driver import MockGpu, MockSlice, StandInProcess
+from tests.support.driver import MockGpu, MockProcess, MockSlice
 
 
 async def verdict(isolator, holder):
@@ -133,7 +133,7 @@ async def test_an_external_process_that_ends_wakes_the_queue(
 ):
     monkeypatch.setattr(health, "_RECHECK_SECONDS", 600)
     monkeypatch.setattr(health, "_LINGER_SECONDS", 600)
-    driver.occupy(0, [StandInProcess(process.pid, kind)])
+    driver.occupy(0, [MockProcess(process.pid, kind)])
     isolator = start()
     assert (await hold(isolator)).gpus == driver.uuids[1:]
     waiter, waiting = await ask(isolator)
@@ -157,7 +157,7 @@ async def test_an_external_process_out_of_sight_counts_until_it_leaves_the_devic
 
 
 async def test_graphics_do_not_count_and_the_check_can_be_turned_off(start, driver, process):
-    driver.occupy(0, [StandInProcess(process.pid, "graphics")])
+    driver.occupy(0, [MockProcess(process.pid, "graphics")])
     driver.occupy(1, [process.pid])
     await hold(start(), "device=0")
     await hold(start(nvidia_strangers="ignore"), "device=1")
