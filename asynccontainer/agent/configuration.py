@@ -75,7 +75,7 @@ class Configuration:
         left = self._leftover.layers() if self._leftover else []
         own = {name for layer in left for name in layer.values}
         own.update(sources.with_config(self._given))
-        ours = {name: text for name, text in self.settings.explicit.items() if name in own}
+        ours = {name: text for name, text in self.settings._explicit.items() if name in own}
         differing = {name for name, text in ours.items() if theirs.differences({name: text})}
         self._overriding = differing.difference(sources.PER_PULL)
         return theirs if self._overriding else None
@@ -169,7 +169,7 @@ class Configuration:
 
     async def reload_when(self, asked: asyncio.Event, use: Callable[[Quotas], None]) -> None:
         """Take up the config file's quotas anew, each time that `asked` is set."""
-        running = self.settings.explicit
+        running = self.settings._explicit
         while True:
             await asked.wait()
             asked.clear()
@@ -184,9 +184,9 @@ class Configuration:
                 _log.warning("not reloaded, and nothing has changed: %s", cause)
                 continue
             use(fresh._quotas)
-            changed = sorted({name for name, _ in fresh.explicit.items() ^ running.items()})
+            changed = sorted({name for name, _ in fresh._explicit.items() ^ running.items()})
             note = f"; restart the agent for the change to {', '.join(changed)}" if changed else ""
-            path = fresh.explicit.get("config", running["config"])
+            path = fresh._explicit.get("config", running["config"])
             _log.warning("reloaded the quotas of %s%s", path, note)
 
 

@@ -22,7 +22,6 @@ from asynccontainer.auth.principal import ROOT
 from asynccontainer.client.locator import Locator, spawn
 from asynccontainer.client.state_directory import StateDirectory
 from asynccontainer.engine.engine import Engine, open_engine
-from asynccontainer.engine.prewarm import Prewarmed
 from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.settings import Settings, batch
@@ -88,9 +87,7 @@ class Daemon:
         self._watchdog = WatchdogControl(self._state, restarts, step.process if step else None)
 
     @asynccontextmanager
-    async def serving(
-        self, gate: int | None = None, head_start: Prewarmed | None = None
-    ) -> AsyncIterator[LocalService]:
+    async def serving(self, gate: int | None = None) -> AsyncIterator[LocalService]:
         """Take the directory, recover, and answer clients until the block ends."""
         state_lock = StateLock(self._state, gate)
         has_begun = False
@@ -98,7 +95,7 @@ class Daemon:
         with closing(self._watchdog):
             try:
                 with closing(state_lock):
-                    async with self._running(state_lock, head_start):
+                    async with self._running(state_lock):
                         has_begun = True
                         yield self.service
             except SettingsError as error:
@@ -115,14 +112,12 @@ class Daemon:
                 self._watchdog.dismiss()
 
     @asynccontextmanager
-    async def _running(
-        self, state_lock: StateLock, head_start: Prewarmed | None
-    ) -> AsyncIterator[None]:
+    async def _running(self, state_lock: StateLock) -> AsyncIterator[None]:
         take_over = self._role is not Role.BACKGROUND
         check_claim = partial(batch.check_claim, self._state.path, self._state.socket)
         await state_lock.begin(self._leaving, take_over=take_over, check=check_claim)
         within_step = self._step.cleaning_up(self._state.path) if self._step else nullcontext()
-        async with within_step, open_engine(self._settings, head_start) as self.engine:
+        async with within_step, open_engine(self._settings) as self.engine:
             self.service = LocalService(self.engine, ROOT)
             self._database = upkeep.Anchor(os.path.join(self._state.path, "state.db"))
             if self._role is Role.BACKGROUND:

@@ -41,17 +41,6 @@ def _run(
 ) -> None:
     """Only a background agent has a `linger`."""
     _prepare_process()
-    launcher = None
-    if linger is not None:  # A client is waiting, most likely with a launch.
-        with suppress(Error):  # Said at the first launch.
-            launcher = start_launcher()
-    # These load the engine, and meanwhile the launcher gets ready on another core.
-    from asynccontainer.agent.daemon import Daemon, Role
-    from asynccontainer.agent.state_lock import Withdrawn
-    from asynccontainer.agent.watchdog import RESTARTS_VARIABLE
-
-    # No sooner: on two cores, a third busy process would slow this one.
-    head_start = Prewarmed(launcher, start_probe()) if launcher else None
     role = Role.FOREGROUND if linger is None else Role.BACKGROUND
     gc.freeze()  # Modules stay for good, so no collection need look at them.
     gc.enable()
@@ -66,7 +55,7 @@ def _run(
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, leaving.set)
         host = Daemon(explicit, role, leaving, restarts=restarts, has_manager=has_manager)
-        async with host.serving(gate, head_start):
+        async with host.serving(gate):
             if systemd and has_manager:
                 announce(systemd)
             on_ready()

@@ -142,7 +142,9 @@ class Server:
 
     def _check_settings(self, expected: dict[str, str]) -> None:
         # The same text needs no reading, and is the common case.
-        others = {k: text for k, text in expected.items() if text != self._settings.explicit.get(k)}
+        others = {
+            k: text for k, text in expected.items() if text != self._settings._explicit.get(k)
+        }
         differences = self._settings.differences(others)
         ours = self._settings.state_dir
         if "state_dir" in others and os.path.realpath(others["state_dir"]) != str(ours.resolve()):
