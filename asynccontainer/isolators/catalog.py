@@ -9,18 +9,19 @@ from asynccontainer.errors import Error, SettingsError
 from asynccontainer.isolators.base import Host, Isolator
 from asynccontainer.isolators.host import HostIsolator
 
+# Each is "module:class", within this package.
 ALWAYS_ON = {
-    "host": "asynccontainer.isolators.host:HostIsolator",
-    "filesystem": "asynccontainer.isolators.filesystem:FilesystemIsolator",
-    "namespaces": "asynccontainer.isolators.namespaces:NamespaceIsolator",
-    "cgroups": "asynccontainer.isolators.cgroups:CgroupIsolator",
-    "privileges": "asynccontainer.isolators.privileges:PrivilegeIsolator",
-    "network": "asynccontainer.isolators.network:NetworkIsolator",
-    "network/ports": "asynccontainer.isolators.network.ports:PortIsolator",
-    "open-files": "asynccontainer.isolators.open_files:OpenFiles",
-    "process": "asynccontainer.isolators.process:ProcessIsolator",
+    "host": ".host:HostIsolator",
+    "filesystem": ".filesystem:FilesystemIsolator",
+    "namespaces": ".namespaces:NamespaceIsolator",
+    "cgroups": ".cgroups.isolator:CgroupIsolator",
+    "privileges": ".privileges.isolator:PrivilegeIsolator",
+    "network": ".network.isolator:NetworkIsolator",
+    "network/ports": ".network.ports:PortIsolator",
+    "open-files": ".open_files:OpenFilesIsolator",
+    "process": ".process:ProcessIsolator",
 }
-OPTIONAL = {"gpu/nvidia": "asynccontainer.isolators.gpu:GpuIsolator"}
+OPTIONAL = {"gpu/nvidia": ".gpu.isolator:GpuIsolator"}
 BUILT_IN = frozenset({*ALWAYS_ON, *OPTIONAL})
 HostFactory = Callable[[str], Host]
 
@@ -32,7 +33,7 @@ def load_isolators(
 ) -> list[Isolator]:
     """Our own isolators and those named, in the order of their dependencies.
 
-    `probe` is a process that has been started to try the host. It works while the others load.
+    `probe` is a process that is already probing the host, while the isolators load.
     """
     first = HostIsolator(make_host(HostIsolator.name))
     if probe:
@@ -50,8 +51,8 @@ def load_isolators(
         graph = TopologicalSorter({name: kind.requires for name, kind in kinds.items()})
         order = list(graph.static_order())
     except CycleError as error:
-        circle = " -> ".join(error.args[1])
-        raise SettingsError(f"isolators require each other in a circle: {circle}") from None
+        cycle = " -> ".join(error.args[1])
+        raise SettingsError(f"isolators require each other in a circle: {cycle}") from None
     return [
         first if name == first.name else _create(kinds[name], make_host(name)) for name in order
     ]
@@ -74,7 +75,7 @@ def _find(name: str) -> str:
 def _load(name: str, place: str) -> type[Isolator]:
     module, _, attributes = place.partition(":")
     try:
-        found: object = import_module(module)
+        found: object = import_module(module, __package__)
         for attribute in attributes.split("."):
             found = getattr(found, attribute)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Refuses a container that this host cannot run, before it pulls or queues."""
+"""The isolator that refuses a container that this host cannot run, before it pulls or queues."""
 
 import asyncio
 import errno
@@ -14,34 +14,34 @@ from asynccontainer.isolators.base import Host, Isolator, Workload
 from asynccontainer.linux import kernel
 from asynccontainer.settings.places import file_system
 
-_TRIAL_SECONDS = 20
+_PROBE_SECONDS = 20
 # About what a container's directories, exit record and generated files take.
 _LAUNCH_BYTES, _LAUNCH_INODES = 256 << 10, 32
-# These may pass, and the launch itself then says what ran out.
+# These errors are transient, and the launch itself then says what ran out.
 _SHORTAGES = (errno.ENOMEM, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.EFBIG)
 
 
 class HostIsolator(Isolator):
-    """The host is tried once for each engine, and again only while it refuses what is asked."""
+    """Probes the host once for each engine, and again only while it refuses what is asked."""
 
     name = "host"
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._refused: dict[str, int] | None = None
-        self._trial: asyncio.Future[dict[str, int]] | None = None
+        self._probe: asyncio.Future[dict[str, int]] | None = None
         self._early: asyncio.Future[dict[str, int]] | None = None
 
     def probe_early(self, process: subprocess.Popen[bytes] | None) -> None:
-        """Begin before any container asks. What is refused now is tried again for that one."""
-        self._early = self._begin_trial(process)
+        """Probe before any container asks. What is refused now is probed again for the first."""
+        self._early = self._begin_probe(process)
 
-    def _begin_trial(
+    def _begin_probe(
         self, process: subprocess.Popen[bytes] | None = None
     ) -> asyncio.Future[dict[str, int]]:
         loop = asyncio.get_running_loop()
-        self._trial = loop.run_in_executor(None, _run_trial, self.host.folder, process)
-        return self._trial
+        self._probe = loop.run_in_executor(None, _run_probe, self.host.folder, process)
+        return self._probe
 
     async def check(self, workload: Workload) -> None:
         _check_room(self.host.settings.state_dir)
@@ -51,14 +51,14 @@ class HostIsolator(Isolator):
             self._early = None
         if self._refused is not None and not self._obstacle(workload):
             return
-        trial = self._trial if self._trial and not self._trial.done() else self._begin_trial()
-        self._refused = await asyncio.shield(trial)
+        probe = self._probe if self._probe and not self._probe.done() else self._begin_probe()
+        self._refused = await asyncio.shield(probe)
         if obstacle := self._obstacle(workload):
             raise Error(obstacle)
 
     async def close(self) -> None:
-        if self._trial:  # Its caller may have been cancelled, and it writes in the state directory.
-            await asyncio.gather(self._trial, return_exceptions=True)
+        if self._probe:  # Its caller may have been cancelled, and it writes in the state directory.
+            await asyncio.gather(self._probe, return_exceptions=True)
 
     def _obstacle(self, workload: Workload) -> str | None:
         for step, code in (self._refused or {}).items():
@@ -75,7 +75,7 @@ class HostIsolator(Isolator):
 
 
 def _check_room(state_dir: Path) -> None:
-    """Only a write tells whether reserved blocks are ours to use, so a low count leads to one."""
+    """Refuse a full disk. Only a write tells whether reserved blocks are ours to use."""
     space = os.statvfs(state_dir)
     has_inodes = space.f_favail > _LAUNCH_INODES or not space.f_files
     if space.f_bavail * space.f_frsize < _LAUNCH_BYTES or not has_inodes:
@@ -86,7 +86,7 @@ def _check_room(state_dir: Path) -> None:
             raise write_failure(f"write to {state_dir}", error) from None
 
 
-def _run_trial(folder: Path, process: subprocess.Popen[bytes] | None) -> dict[str, int]:
+def _run_probe(directory: Path, process: subprocess.Popen[bytes] | None) -> dict[str, int]:
     """The errno of each step that the host refuses."""
     if shortcoming := kernel.shortcoming(kernel.CONTAINER_CALLS):
         raise Error(shortcoming)
@@ -94,11 +94,11 @@ def _run_trial(folder: Path, process: subprocess.Popen[bytes] | None) -> dict[st
         return {}
     with process:
         try:
-            said = process.communicate(os.fsencode(folder), _TRIAL_SECONDS)[0].decode()
+            output = process.communicate(os.fsencode(directory), _PROBE_SECONDS)[0].decode()
         except (OSError, subprocess.TimeoutExpired):
             process.kill()
             return {}
-    refused = {step: int(code) for step, code in map(str.split, said.splitlines())}
+    refused = {step: int(code) for step, code in map(str.split, output.splitlines())}
     if refused.get("overlay") == errno.ENOSPC:
         del refused["overlay"]
     return {step: code for step, code in refused.items() if code not in _SHORTAGES}

@@ -7,6 +7,8 @@ from asynccontainer.runtime.plan import LaunchPlan
 
 
 class NamespaceIsolator(Isolator):
+    """Gives a container its namespaces, other than the network's, and its host name."""
+
     name = "namespaces"
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
@@ -17,5 +19,6 @@ class NamespaceIsolator(Isolator):
 
 
 def hostname(workload: Workload) -> str:
+    """The container's host name."""
     spec = workload.spec
     return spec.hostname or (os.uname().nodename if spec.network == "host" else workload.id)

@@ -1,4 +1,4 @@
-"""Keeping clear of the limit on open files, at which no container could be ended or removed."""
+"""Staying below the limit on open files, at which no container could be ended or removed."""
 
 import asyncio
 from collections.abc import Set
@@ -7,7 +7,7 @@ from asynccontainer.errors import HostError
 from asynccontainer.isolators.base import Host, Isolator, Need, Waiting, Workload
 from asynccontainer.linux.descriptors import make_room, open_files_limit
 
-# Recovery asks for less, so that whatever one engine could launch, the next can take up.
+# Recovery asks for less, so that whatever one engine could launch, the next can adopt.
 FOR_A_LAUNCH, FOR_RECOVERY = 64, 16
 # The most that one container takes while it is built.
 _WHILE_BUILDING = 12
@@ -16,7 +16,7 @@ _MOST_RESERVED = 256
 _RECHECK_SECONDS = 1
 
 
-class OpenFiles(Isolator):
+class OpenFilesIsolator(Isolator):
     """Keeps a container in the queue until the engine has descriptors for it."""
 
     name = "open-files"

@@ -23,7 +23,7 @@ _FIRST_MOUNTS = ("/proc", "/dev", "/sys")
 
 
 def merge(parts: Mapping[str, Plan | None]) -> LaunchPlan:
-    """`parts` is by isolator, in a fixed order. Two different claims to one thing are an error."""
+    """One plan from the isolators' parts. Two different claims to one thing are an error."""
     claims: dict[tuple[str, object], tuple[str, Any]] = {}
     merged: dict[str, Any] = {}
 
@@ -57,8 +57,8 @@ def merge(parts: Mapping[str, Plan | None]) -> LaunchPlan:
             elif name in _JOINED:
                 merged[name] = list(dict.fromkeys([*merged.get(name, ()), *value]))
             elif name == "search_paths":
-                for key, folders in value.items():
-                    merged.setdefault(name, {}).setdefault(key, []).extend(folders)
+                for key, directories in value.items():
+                    merged.setdefault(name, {}).setdefault(key, []).extend(directories)
             else:
                 claim(author, name, None, value)
                 merged[name] = value

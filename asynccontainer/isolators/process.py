@@ -1,4 +1,4 @@
-"""The command, and the environment, folder and user that it starts with."""
+"""The command, and the environment, directory and user that it starts with."""
 
 from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.images.chown_layers import has_single_id
@@ -10,6 +10,8 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class ProcessIsolator(Isolator):
+    """Puts the command, its environment, its user and its terminal into the plan."""
+
     name = "process"
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
@@ -30,8 +32,7 @@ class ProcessIsolator(Isolator):
 
 
 def id_map_of(principal: Principal) -> IdMap | None:
-    return (
-        IdMap(uids=principal.uids, gids=principal.gids, groups=principal.groups)
-        if isinstance(principal, Member)
-        else None
-    )
+    """The id mapping of a member's containers. Root's have none."""
+    if not isinstance(principal, Member):
+        return None
+    return IdMap(uids=principal.uids, gids=principal.gids, groups=principal.groups)

@@ -21,7 +21,7 @@ _RETURNS: dict[str, type] = {
     "resources": Mapping,
 }
 _STORED: dict[str, Any] = {"gpus": list[str], "ports": list[dict[str, Any]], "address": str | None}
-_UNFIT = (TypeError, ValueError, RecursionError, OverflowError, msgspec.MsgspecError)
+_INVALID = (TypeError, ValueError, RecursionError, OverflowError, msgspec.MsgspecError)
 
 
 def checked(isolator: Isolator, hook: str, answer: Any) -> Any:
@@ -39,7 +39,7 @@ def checked(isolator: Isolator, hook: str, answer: Any) -> Any:
             return replace(_as_stored(replace(answer, need=None), Waiting), need=answer.need)
         elif kind is not Mapping:
             return _as_stored(answer, kind)
-    except _UNFIT as error:
+    except _INVALID as error:
         raise Error(f"{subject} returned a {kind.__name__} that is not valid: {error}") from None
     return answer
 
@@ -69,6 +69,6 @@ def _as_stored(value: object, kind: Any) -> Any:
 def _fits(value: object, kind: Any) -> bool:
     try:
         _as_stored(value, kind)
-    except _UNFIT:
+    except _INVALID:
         return False
     return True

@@ -1,5 +1,1 @@
 """Caps on CPU, memory and processes, and the device filter, on cgroup v1, v2 or both."""
-
-from asynccontainer.isolators.cgroups.isolator import CgroupIsolator
-
-__all__ = ["CgroupIsolator"]

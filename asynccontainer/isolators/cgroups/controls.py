@@ -11,8 +11,9 @@ from asynccontainer.isolators.cgroups import events
 from asynccontainer.linux import bpf
 from asynccontainer.linux.cgroups import counters, members, read, write
 
+HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _PERIOD = 100_000  # Microseconds; the kernel's default.
-# By version.
+# The file that holds the memory cap, by cgroup version.
 MEMORY_LIMIT = {1: "memory.limit_in_bytes", 2: "memory.max"}
 _NO_MEMORY_LIMIT = {1: "-1", 2: "max"}
 # The most by which the use of memory stays under a limit at which an allocation has failed.
@@ -20,11 +21,14 @@ _LIMIT_SLACK = 1 << 20
 
 
 class Cgroup(NamedTuple):
+    """A cgroup's directory, and the version of its hierarchy."""
+
     version: int
     directory: str
 
     @property
     def parent(self) -> "Cgroup":
+        """The cgroup above it."""
         return self._replace(directory=os.path.dirname(self.directory))
 
 
@@ -33,11 +37,12 @@ def _cpu_quota(cpus: float | None) -> int:
 
 
 def has_cpu_cap_v1(cgroup: Cgroup, cpus: float | None) -> bool:
+    """Whether a v1 cgroup has exactly that CPU cap."""
     return int(read(cgroup.directory, "cpu.cfs_quota_us")) == _cpu_quota(cpus)
 
 
 def cap_cpus(cgroup: Cgroup, cpus: float | None) -> None:
-    """None lifts the cap."""
+    """Set the CPU cap, or lift it with None."""
     quota = _cpu_quota(cpus)
     if cgroup.version == 2:
         write(cgroup.directory, "cpu.max", f"{quota if cpus else 'max'} {_PERIOD}")
@@ -61,6 +66,7 @@ def _outer_quotas(directory: str) -> list[int]:
 
 
 def cap_memory(cgroup: Cgroup, size: int) -> None:
+    """Cap a new cgroup's memory, and allow it no swap."""
     if cgroup.version == 2:
         write(cgroup.directory, "memory.max", size)
         swap_file, swap_cap = "memory.swap.max", 0
@@ -70,13 +76,13 @@ def cap_memory(cgroup: Cgroup, size: int) -> None:
     try:
         write(cgroup.directory, swap_file, swap_cap)
     except FileNotFoundError:
-        refuse_uncounted_swap()
+        _refuse_uncounted_swap()
 
 
 def end_when_out_of_memory(cgroup: Cgroup) -> None:
-    """For a container's cgroup."""
+    """Have the kernel kill in a container's cgroup when that runs out of memory."""
     if cgroup.version == 2:
-        # So that the whole container ends even while no engine watches.
+        # The kernel then ends the whole container, even while no engine watches.
         write(cgroup.directory, "memory.oom.group", 1)
     else:
         # A parent's oom_kill_disable is inherited, and would freeze the container at its cap.
@@ -84,6 +90,7 @@ def end_when_out_of_memory(cgroup: Cgroup) -> None:
 
 
 def memory_cap(cgroup: Cgroup) -> int | None:
+    """Its memory cap in bytes, if it has one."""
     text = read(cgroup.directory, MEMORY_LIMIT[cgroup.version]).strip()
     return None if text == "max" or int(text) >= 1 << 62 else int(text)
 
@@ -114,12 +121,12 @@ def resize_memory(cgroup: Cgroup, size: int | None) -> bool:
 
 
 def slow_down_near(cgroup: Cgroup, size: int) -> None:
-    """Only with `memory.high` does v2 report that a cgroup nears its cap before it kills."""
+    """Set `memory.high`, without which v2 does not report that a cgroup nears its cap."""
     if cgroup.version == 2:
         write(cgroup.directory, "memory.high", size - size // 100)
 
 
-def refuse_uncounted_swap() -> None:
+def _refuse_uncounted_swap() -> None:
     """On a kernel that does not count swap, a memory cap holds only if there is none."""
     with suppress(FileNotFoundError):
         if read("/proc", "swaps").splitlines()[1:]:
@@ -130,11 +137,12 @@ def refuse_uncounted_swap() -> None:
 
 
 def cap_pids(cgroup: Cgroup, count: int) -> None:
+    """Cap its number of processes and threads."""
     write(cgroup.directory, "pids.max", count)
 
 
 def allow_only(cgroup: Cgroup, devices: Sequence[bpf.DeviceNumber], *, any_mknod: bool) -> None:
-    """With `any_mknod`, other nodes can be made, though still not opened."""
+    """Deny every device but these. With `any_mknod`, other nodes can be made but not opened."""
     if cgroup.version == 2:
         try:
             bpf.filter_devices(cgroup.directory, devices, any_mknod=any_mknod)
@@ -160,6 +168,7 @@ def allow_only(cgroup: Cgroup, devices: Sequence[bpf.DeviceNumber], *, any_mknod
 
 
 def oom_kills(cgroup: Cgroup) -> int:
+    """How many of its processes the OOM killer has ended."""
     if cgroup.version == 1:
         return events.oom_kills_v1(cgroup.directory)
     return counters(read(cgroup.directory, "memory.events"))["oom_kill"]
@@ -176,6 +185,7 @@ def has_reached(cgroup: Cgroup, cap: int) -> bool:
 
 
 async def until_oom_kill(cgroup: Cgroup) -> None:
+    """Wait until the OOM killer has ended one of its processes."""
     if cgroup.version == 1:
         await events.until_oom_kill_v1(cgroup.directory)
     else:
@@ -183,41 +193,43 @@ async def until_oom_kill(cgroup: Cgroup) -> None:
 
 
 def cpu_seconds(cgroup: Cgroup) -> float:
+    """The CPU time that it has used."""
     if cgroup.version == 1:
         return int(read(cgroup.directory, "cpuacct.usage")) / 1e9
     return counters(read(cgroup.directory, "cpu.stat"))["usage_usec"] / 1e6
 
 
 def memory_in_use(cgroup: Cgroup) -> int:
-    """Without the idle file cache, which the kernel would drop before it killed anything."""
-    total, idle = ("memory.current", "inactive_file")
-    if cgroup.version == 1:
-        total, idle = ("memory.usage_in_bytes", "total_inactive_file")
-    cache = counters(read(cgroup.directory, "memory.stat"))[idle]
-    return max(0, int(read(cgroup.directory, total)) - cache)
+    """Its memory without the idle file cache, which the kernel would drop before it killed."""
+    return _memory_without(cgroup, "inactive_file")
 
 
 def memory_held(cgroup: Cgroup) -> int:
     """The memory that only the end of a process or a file would free: all but the file cache."""
+    return _memory_without(cgroup, "active_file", "inactive_file")
+
+
+def _memory_without(cgroup: Cgroup, *caches: str) -> int:
     total, prefix = ("memory.current", "")
     if cgroup.version == 1:
         total, prefix = ("memory.usage_in_bytes", "total_")
     stat = counters(read(cgroup.directory, "memory.stat"))
-    cache = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
-    return max(0, int(read(cgroup.directory, total)) - cache)
+    return max(0, int(read(cgroup.directory, total)) - sum(stat[prefix + each] for each in caches))
 
 
 def memory_peak(cgroup: Cgroup) -> int:
+    """The most memory that it has used, in bytes."""
     name = "memory.max_usage_in_bytes" if cgroup.version == 1 else "memory.peak"
     return int(read(cgroup.directory, name))
 
 
 def task_count(cgroup: Cgroup) -> int:
+    """Its number of processes and threads."""
     return len(read(cgroup.directory, "tasks" if cgroup.version == 1 else "cgroup.threads").split())
 
 
 def io_bytes(cgroup: Cgroup) -> dict[str, int]:
-    """Only on v2, and beneath a parent that passes on the io controller."""
+    """The bytes that a v2 cgroup has read and written, if it has the io controller."""
     pairs = [word.partition("=") for word in read(cgroup.directory, "io.stat").split()]
     return {
         name: sum(int(value) for key, _, value in pairs if key == counter)
@@ -226,7 +238,7 @@ def io_bytes(cgroup: Cgroup) -> dict[str, int]:
 
 
 def io_bytes_of_processes(cgroup: Cgroup) -> dict[str, int]:
-    """A process's counters include those of the children that it has waited for.
+    """The bytes that its processes, and the children that they have reaped, have read and written.
 
     v1's blkio would cost each launch another cgroup, and sees no buffered write.
     """

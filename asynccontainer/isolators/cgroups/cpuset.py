@@ -11,7 +11,7 @@ _NOUNS = {"cpus": "CPUs", "mems": "NUMA nodes"}
 
 
 def parse_list(text: str) -> set[int]:
-    """The kernel's form, such as "0-3,8"."""
+    """The numbers in a list of the kernel's form, such as "0-3,8"."""
     spans = [part.split("-") for part in text.strip().split(",") if part]
     return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}
 
@@ -24,7 +24,7 @@ def _show(numbers: Set[int]) -> str:
 
 
 def inherit_v1(top: str, directory: str) -> None:
-    """A new cpuset of v1 has no CPU and no node, and takes no process until it does."""
+    """Give new v1 cpusets their parents' CPUs and nodes, without which they take no process."""
     path = lineage(top, directory)
     for above, each in zip(path, path[1:], strict=False):  # noqa: RUF007
         for name in ("cpuset.cpus", "cpuset.mems"):
@@ -33,7 +33,7 @@ def inherit_v1(top: str, directory: str) -> None:
 
 
 def confine(cgroup: Cgroup, cpus: Set[int], nodes: Set[int]) -> None:
-    """To those of them that the parent allows. If that is none, v2 would quietly give all."""
+    """Keep it to those CPUs and nodes that its parent allows. With none, v2 would give all."""
     for kind, wanted in (("cpus", cpus), ("mems", nodes)):
         name = f"cpuset.effective_{kind}" if cgroup.version == 1 else f"cpuset.{kind}.effective"
         allowed = parse_list(read(cgroup.directory, name))

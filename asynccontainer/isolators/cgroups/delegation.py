@@ -13,16 +13,16 @@ from asynccontainer.errors import HostError
 from asynccontainer.isolators.cgroups.removal import remove_if_empty
 from asynccontainer.linux import cgroups
 from asynccontainer.linux.process import stat_fields
-from asynccontainer.settings.places import in_slurm_job
+from asynccontainer.settings import batch
 
-# Where engines wait while their own cgroup passes controllers on.
+# The child cgroup into which engines move while their own cgroup passes controllers on.
 LEAF = "asynccontainer-engine"
 
 _SUBTREE = "cgroup.subtree_control"
 # Our helpers may fork while they are being moved.
 _MOVE_ROUNDS = 20
-# A helper looks like a stranger until its exec, and a program such as nft until it ends.
-_SETTLE_SECONDS, _LOOK_SECONDS = 1, 0.01
+# A helper looks like an external process until its exec, and a program such as nft until it ends.
+_SETTLE_SECONDS, _POLL_SECONDS = 1, 0.01
 # What a helper's command line has once it has named itself, and before.
 _HELPER_TITLE, _HELPER_IMPORT = "asynccontainer: ", "; from asynccontainer."
 # An MPS daemon and its servers are NVIDIA's programs. The kernel cuts both names to this.
@@ -30,7 +30,7 @@ _MPS_NAME = "nvidia-cuda-mps\n"
 
 
 def lineage(top: str, directory: str) -> list[str]:
-    """The folders from `top` down to `folder`, both included."""
+    """The directories from `top` down to `directory`, both included."""
     parts = directory.removeprefix(top).split("/")[1:]
     return ["/".join([top, *parts[:depth]]) for depth in range(len(parts) + 1)]
 
@@ -59,7 +59,7 @@ async def enable(top: str, parent: str, controllers: Set[str]) -> None:
 
 
 def enable_if_unoccupied(top: str, parent: str, controllers: Set[str]) -> None:
-    """For controllers that only count, which are not worth moving anything."""
+    """Like `enable`, but it moves no process. It suits controllers that only count."""
     gaps = _gaps(top, parent, controllers)
     if not any(_occupants(directory) for directory, _ in gaps):
         with suppress(OSError):
@@ -68,7 +68,7 @@ def enable_if_unoccupied(top: str, parent: str, controllers: Set[str]) -> None:
 
 
 def step_back(directory: str) -> None:
-    """Undo stepping aside, once nothing else beneath `folder` needs its controllers."""
+    """Undo stepping aside, once nothing else beneath `directory` needs its controllers."""
     leaf = f"{directory}/{LEAF}"
     if cgroups.children(directory) == [leaf] and all(map(_is_ours, cgroups.members(leaf))):
         if enabled := cgroups.read(directory, _SUBTREE).split():
@@ -100,14 +100,14 @@ def _pass_on(directory: str, controllers: list[str]) -> None:
 
 async def _require_only_ours(top: str, directory: str) -> None:
     deadline = anyio.current_time() + _SETTLE_SECONDS
-    while strangers := [pid for pid in _occupants(directory) if not _is_ours(pid)]:
-        if anyio.current_time() > deadline or not all(map(_descends_from_us, strangers)):
+    while external := [pid for pid in _occupants(directory) if not _is_ours(pid)]:
+        if anyio.current_time() > deadline or not all(map(_descends_from_us, external)):
             raise _shared(top, directory)
-        await anyio.sleep(_LOOK_SECONDS)  # An exec gives no event.
+        await anyio.sleep(_POLL_SECONDS)  # An exec gives no event.
 
 
 def _is_ours(pid: int) -> bool:
-    """This process or a helper that it started, and not an embedding program's other children."""
+    """Whether it is this process or one of its helpers, and not an embedding program's child."""
     if pid in (0, os.getpid()):
         return pid != 0
     with suppress(FileNotFoundError, ProcessLookupError):
@@ -119,7 +119,7 @@ def _is_ours(pid: int) -> bool:
 
 
 def _descends_from_us(pid: int) -> bool:
-    """A process that has ended counts too, since it is in nobody's way."""
+    """Whether it is our descendant, or has ended and so is in nobody's way."""
     try:
         while pid > 1 and pid != os.getpid():
             pid = int(stat_fields(pid)[1])
@@ -146,13 +146,14 @@ def _move_ours(source: str, target: str) -> None:
 
 def _shared(top: str, directory: str) -> HostError:
     remedy = "Give --cgroup-parent a cgroup without processes, such as /asynccontainer."
-    if in_slurm_job():
-        remedy = "Leave the limit out, and ask Slurm for it with `srun --mem` or `--cpus-per-task`."
+    if step := batch.current_step():
+        remedy = step.limit_remedy
     elif _occupants(top):  # The top of a container's own tree, with nothing beside it to use.
         remedy = (
             f"Move them aside with `mkdir -p {top}/init && xargs -n1 <{top}/cgroup.procs "
             f">{top}/init/cgroup.procs`, then give --cgroup-parent /asynccontainer."
         )
     return HostError(
-        f"cannot enforce limits beneath the cgroup {directory}, which holds other processes\n{remedy}"
+        f"cannot enforce limits beneath the cgroup {directory}, which holds other processes\n"
+        + remedy
     )

@@ -16,7 +16,7 @@ def regions(listing: str) -> dict[str, str]:
 
 
 def check_driver() -> None:
-    """Only the host's root cgroup has the list, so beneath another `cap` has the last word."""
+    """Refuse a driver that has registered no GPU. Only the host's root cgroup can tell."""
     for each in find_hierarchies():
         with suppress(FileNotFoundError):
             if not regions(read(each.top, "dmem.capacity")):
@@ -24,6 +24,7 @@ def check_driver() -> None:
 
 
 def cap(directory: str, bus_id: str | None, size: int) -> None:
+    """Cap the cgroup's memory on the GPU with that bus id."""
     region = regions(read(directory, "dmem.max")).get(bus_id or "")
     if region is None:
         raise _unknown(f"the GPU at {bus_id or 'an unknown address'}")

@@ -9,8 +9,8 @@ import anyio
 
 from asynccontainer.linux import cgroups
 
-# Seconds. v1 rings before it has chosen a victim, and says nothing once it has.
-_PAUSES_AFTER_RING = (0.002, 0.01, 0.05, 0.25, 1, 5)
+# Seconds. v1 reports an OOM before it has chosen a victim, and reports nothing once it has.
+_PAUSES_AFTER_EVENT = (0.002, 0.01, 0.05, 0.25, 1, 5)
 # The parts of its limit at which a v1 cgroup reports that its use of memory has changed.
 _THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
 
@@ -28,20 +28,22 @@ async def until_counter(directory: str, name: str, counter: str, *, is_zero: boo
 
 
 def oom_kills_v1(directory: str) -> int:
+    """How many processes of a v1 cgroup the OOM killer has ended."""
     return cgroups.counters(cgroups.read(directory, "memory.oom_control"))["oom_kill"]
 
 
 async def until_oom_kill_v1(directory: str) -> None:
+    """Wait until the OOM killer has ended a process of a v1 cgroup."""
     with ExitStack() as stack:
-        bell = _new_eventfd(stack)
-        _subscribe_v1(bell, directory, "memory.oom_control", "")
+        eventfd = _new_eventfd(stack)
+        _subscribe_v1(eventfd, directory, "memory.oom_control", "")
         pauses: list[float] = []
-        # A ring alone proves nothing: it also comes when a cgroup above runs out.
+        # An event alone proves nothing: it also comes when a cgroup above runs out.
         while not oom_kills_v1(directory):
             with anyio.move_on_after(pauses.pop(0) if pauses else None):
-                await anyio.wait_readable(bell)
-                os.eventfd_read(bell)
-                pauses = list(_PAUSES_AFTER_RING)
+                await anyio.wait_readable(eventfd)
+                os.eventfd_read(eventfd)
+                pauses = list(_PAUSES_AFTER_EVENT)
 
 
 @contextmanager

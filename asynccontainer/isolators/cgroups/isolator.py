@@ -1,4 +1,4 @@
-"""The isolator's hooks."""
+"""The cgroups isolator."""
 
 import errno
 import logging
@@ -16,7 +16,7 @@ from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workloa
 from asynccontainer.isolators.cgroups import controls, cpuset, delegation, members, victims, view
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import BUILT_INTO_V2, Parent, Parents
-from asynccontainer.isolators.cgroups.removal import destroy
+from asynccontainer.isolators.cgroups.removal import destroy, unless_gone
 from asynccontainer.isolators.cgroups.scope import Scope
 from asynccontainer.linux import capabilities
 from asynccontainer.linux.bpf import DeviceNumber
@@ -30,15 +30,15 @@ _log = logging.getLogger(__name__)
 
 # The field of `resources` that each controller enforces.
 _FIELDS = {"cpu": "cpus", "memory": "memory", "pids": "pids"}
-# These are only made ready here. The GPU isolator knows the values, and writes them.
+# These two controllers are only enabled here. The GPU isolator knows the values, and writes them.
 _FIELDS |= {"cpuset": "gpus.cpu_affinity", "dmem": "gpus.memory"}
 _OUTER_OOM = "killed when the host or an outer cgroup ran out of memory"
 _MKNOD = 1 << capabilities.NAMES.index("MKNOD")
 # Seconds for which an orphan that will not die may delay the engine's start.
-_ORPHAN_PATIENCE = 5
-# A command that ends this soon is spared the cost of a watch. The kernel's count is kept for it.
+_ORPHAN_SECONDS = 5
+# A command that ends this soon is never watched. `explain` still reads its count of OOM kills.
 _UNWATCHED_SECONDS = 0.01
-# Besides a shortage: the cgroup is in use, or somebody has removed it under us.
+# The host's faults: a shortage, a cgroup that is in use, or one that somebody has removed.
 _HOSTS_ERRNOS = PASSING_ERRNOS | {errno.EBUSY, errno.ENODEV}
 
 _TOTALS = {
@@ -52,10 +52,10 @@ _STATISTICS = _TOTALS | {
 
 
 class CgroupIsolator(Isolator):
-    """A container's state is {"cgroups": {controller: [version, folder]}}."""
+    """Gives a container its cgroups. Its state is {"cgroups": {controller: [version, path]}}."""
 
     name = "cgroups"
-    # Until its exec, the process of the host's trial would look like a stranger in our cgroup.
+    # Until its exec, the host isolator's probe would look like an external process in our cgroup.
     requires = ("host",)
     explains_success = True  # The kernel may have killed a child, and the command gone on.
 
@@ -77,11 +77,11 @@ class CgroupIsolator(Isolator):
         settings = self.host.settings
         return {
             "cpus": settings.cpus or float(len(os.sched_getaffinity(0))),
-            "memory": settings.memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+            "memory": settings.memory or controls.HOST_MEMORY,
         }
 
     async def detach(self, pid: int) -> None:
-        if await self._scope.take_in(pid) or self._scope.is_used:
+        if await self._scope.move_in(pid) or self._scope.is_used:
             self._parents.follow(pid)
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
@@ -96,7 +96,7 @@ class CgroupIsolator(Isolator):
                 self._found[owner].add(directory)
             else:
                 orphans.append(directory)
-        with anyio.move_on_after(_ORPHAN_PATIENCE):
+        with anyio.move_on_after(_ORPHAN_SECONDS):
             await destroy(orphans)
         for directory in filter(os.path.exists, orphans):
             self.host.start_soon(partial(destroy, [directory]))
@@ -122,16 +122,16 @@ class CgroupIsolator(Isolator):
                 name: members.parent_for(member, parent, self.host.engine_id)
                 for name, parent in chosen.items()
             }
-        folders = {
+        directories = {
             each: self._parents.child(each.directory, workload.id) for each in chosen.values()
         }
         cgroups = {
-            name: Cgroup(each.hierarchy.version, folders[each]) for name, each in chosen.items()
+            name: Cgroup(each.hierarchy.version, directories[each]) for name, each in chosen.items()
         }
         self.state(workload)["cgroups"] = {name: list(each) for name, each in cgroups.items()}
         with explained("create the container's cgroups"):
-            await self._parents.make(folders)
-            for parent, directory in folders.items():
+            await self._parents.make(directories)
+            for parent, directory in directories.items():
                 if parent.hierarchy.version == 2:
                     await _pass_controllers(parent, _served(chosen, parent), limited)
                 await _create(directory)
@@ -151,13 +151,13 @@ class CgroupIsolator(Isolator):
                 controls.cap_memory(cgroups["memory"], caps.memory)
             if caps.pids:
                 controls.cap_pids(cgroups["pids"], caps.pids)
-        by_hierarchy = {each.hierarchy: folders[each] for each in folders}
+        by_hierarchy = {each.hierarchy: directories[each] for each in directories}
         return self._plan(workload.spec, by_hierarchy, is_limited=bool(limited))
 
     async def isolate(self, workload: Workload, pid: int) -> None:
         if not self._is_root:
             return
-        # Only now, since the merged plan names the devices, and init has made their nodes.
+        # The device filter is set this late because it needs the merged plan, and init's nodes.
         plan = workload._plan
         devices: list[DeviceNumber] = [(each.kind, each.major, each.minor) for each in plan.nodes]
         devices += [(each.kind, each.major, each.minor) for each in plan.device_rules]
@@ -171,14 +171,14 @@ class CgroupIsolator(Isolator):
     async def watch(self, workload: Workload) -> Verdict | None:
         if memory := recorded_cgroups(workload).get("memory"):
             await anyio.sleep(_UNWATCHED_SECONDS)
-            with _unless_gone():
+            with unless_gone():
                 await controls.until_oom_kill(memory)
                 return self._out_of_memory(workload, memory)
         return None
 
     async def explain(self, workload: Workload, exit: Exit) -> Verdict | None:
         if memory := recorded_cgroups(workload).get("memory"):
-            with _unless_gone():
+            with unless_gone():
                 if controls.oom_kills(memory):
                     return self._out_of_memory(workload, memory)
         return None
@@ -187,21 +187,21 @@ class CgroupIsolator(Isolator):
         cgroups, usage = recorded_cgroups(workload), {}
         for key, (controller, measure) in (_STATISTICS if workload.pid else _TOTALS).items():
             if controller in cgroups:
-                with _unless_gone():
+                with unless_gone():
                     usage[key] = measure(cgroups[controller])
         if whole := cgroups.get("devices") or cgroups.get("cpuacct"):
             if whole.version == 2:
-                with _unless_gone():
+                with unless_gone():
                     return usage | controls.io_bytes(whole)
             if workload.pid:
-                with _unless_gone():
+                with unless_gone():
                     return usage | controls.io_bytes_of_processes(whole)
         return usage
 
     async def cleanup(self, workload: Workload) -> None:
-        folders = {each.directory for each in recorded_cgroups(workload).values()}
+        directories = {each.directory for each in recorded_cgroups(workload).values()}
         with explained("remove the container's cgroups"):
-            await destroy(folders | self._found.get(workload.id, set()))
+            await destroy(directories | self._found.get(workload.id, set()))
         self._found.pop(workload.id, None)
         if member := workload.member:
             self._of_members.get(member.uid, {}).pop(workload.id, None)
@@ -222,7 +222,7 @@ class CgroupIsolator(Isolator):
                 await delegation.check(parent.hierarchy.top, parent.directory, names)
 
     async def _can_bound(self, member: Member, chosen: Mapping[str, Parent]) -> bool:
-        """Where the engine may set no limit at all, a member that has no quota still runs."""
+        """Whether the member's cgroups can have limits. If not, only a quota is an error."""
         required = members.required_by(self.host.quota(member))
         try:
             if lacking := required - chosen.keys():
@@ -244,7 +244,7 @@ class CgroupIsolator(Isolator):
             self._of_members.setdefault(workload.member.uid, {})[workload.id] = workload
 
     def _bound(self, uid: int) -> None:
-        """The newest container decides, since a member's groups may differ between its logins."""
+        """Apply the quota of the member's newest container, since its groups may have changed."""
         running = [(each, recorded_cgroups(each)) for each in self._of_members[uid].values()]
         newest, cgroups = running[-1]
         assert newest.member
@@ -258,7 +258,7 @@ class CgroupIsolator(Isolator):
     def _try_to_bound(self, uid: int) -> None:
         try:
             if self._of_members.get(uid):
-                with _unless_gone():
+                with unless_gone():
                     self._bound(uid)
         except (HostError, OSError) as error:
             if uid not in self._over_quota:
@@ -268,7 +268,7 @@ class CgroupIsolator(Isolator):
     async def _steer(self, pool: Cgroup) -> None:
         try:
             await anyio.lowlevel.checkpoint()  # The pool gets its limit first.
-            with _unless_gone():
+            with unless_gone():
                 await victims.steer(pool)
         finally:
             self._steered.discard(pool)
@@ -317,19 +317,21 @@ class CgroupIsolator(Isolator):
             raise _not_delegated(min(lacking), available[min(lacking)], has_others=bool(offered))
         return offered
 
-    def _plan(self, spec: Spec, folders: dict[Hierarchy, str], *, is_limited: bool) -> LaunchPlan:
-        shown = dict(folders)
+    def _plan(
+        self, spec: Spec, directories: dict[Hierarchy, str], *, is_limited: bool
+    ) -> LaunchPlan:
+        shown = dict(directories)
         # On v1 the JVM ignores every limit unless it also finds its cpuset, which is the engine's.
         cpusets = self._parents.hierarchies.get("cpuset")
         if is_limited and cpusets and cpusets.version == 1 and cpusets.own:
             shown.setdefault(cpusets, cpusets.own)
         targets = [each.target for each in spec.volumes] + [each.target for each in spec.tmpfs]
-        covered = any(f"{view.PLACE}/".startswith(f"{target}/") for target in targets)
+        covered = any(f"{view.MOUNT_POINT}/".startswith(f"{target}/") for target in targets)
         mounts, links = ([], {}) if covered else view.build_view(shown)
         return LaunchPlan(
-            cgroups_v1=[directory for each, directory in folders.items() if each.version == 1],
+            cgroups_v1=[directory for each, directory in directories.items() if each.version == 1],
             cgroup_v2=next(
-                (directory for each, directory in folders.items() if each.version == 2), None
+                (directory for each, directory in directories.items() if each.version == 2), None
             ),
             mounts=mounts,
             links=links,
@@ -337,7 +339,7 @@ class CgroupIsolator(Isolator):
 
 
 def recorded_cgroups(workload: Workload) -> dict[str, Cgroup]:
-    """By controller."""
+    """The container's cgroups, by controller."""
     recorded = workload.state_of(CgroupIsolator.name).get("cgroups", {})
     return {name: Cgroup(*each) for name, each in recorded.items()}
 
@@ -385,12 +387,13 @@ def _not_delegated(controller: str, hierarchy: Hierarchy, *, has_others: bool) -
 async def _create(directory: str) -> None:
     try:
         os.mkdir(directory, 0o755)
-    except FileExistsError:  # An earlier attempt's, with its counters and rules.
+    except FileExistsError:  # An earlier attempt's cgroup would keep its counters and rules.
         await destroy([directory])
         os.mkdir(directory, 0o755)
 
 
 def out_of_memory(spec: Spec) -> Verdict:
+    """The verdict on a container that the OOM killer has ended."""
     message = _OUTER_OOM
     if cap := spec.resources.memory:
         message = f"ran out of memory under its cap of {show_size(cap)}; raise resources.memory"
@@ -412,7 +415,7 @@ def _out_of_members_memory(member: Member, own: Cgroup) -> Verdict:
 
 @contextmanager
 def explained(action: str) -> Iterator[None]:
-    """Turn a failed system call on a cgroup into an error: the host's, if it may pass."""
+    """Turn a failed system call on a cgroup into an error: a `HostError` if it is transient."""
     try:
         yield
     except OSError as error:
@@ -424,13 +427,3 @@ def explained(action: str) -> Iterator[None]:
             f"cannot {action}: {error.filename}: {error.strerror}\n"
             "Check what this host's cgroups allow, or choose another --cgroup-parent."
         ) from None
-
-
-@contextmanager
-def _unless_gone() -> Iterator[None]:
-    """The cgroup may have been removed, or lack the file on this kernel or under this parent."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENODEV):
-            raise

@@ -4,7 +4,6 @@ A member's container is at PARENT/asynccontainer-ENGINE.members/UID/CONTAINER. T
 sibling cgroups equal CPU time, so a member gains nothing by running more containers.
 """
 
-import errno
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ from asynccontainer.isolators.base import Workload
 from asynccontainer.isolators.cgroups import controls
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import Parent
+from asynccontainer.isolators.cgroups.removal import unless_gone
 from asynccontainer.linux.cgroups import read
 from asynccontainer.spec.units import show_size
 
@@ -114,18 +114,12 @@ def _bound_cpus(own: Cgroup, most: float | None, capped: list[tuple[Cgroup, floa
     elif not controls.has_cpu_cap_v1(own, most):
         # v1 refuses a cap below that of a child, so the containers' caps go down first.
         for cgroup, cpus in capped:
-            _cap_cpus_unless_gone(cgroup, min(cpus, most or cpus))
+            with unless_gone():
+                controls.cap_cpus(cgroup, min(cpus, most or cpus))
         controls.cap_cpus(own, most)
         for cgroup, cpus in capped:
-            _cap_cpus_unless_gone(cgroup, cpus)
-
-
-def _cap_cpus_unless_gone(cgroup: Cgroup, cpus: float) -> None:
-    try:
-        controls.cap_cpus(cgroup, cpus)
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENODEV):
-            raise
+            with unless_gone():
+                controls.cap_cpus(cgroup, cpus)
 
 
 def _host_pids(parent: Cgroup) -> int:
@@ -134,8 +128,7 @@ def _host_pids(parent: Cgroup) -> int:
 
 
 def _host_memory(parent: Cgroup) -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *_limits_from(parent, controls.MEMORY_LIMIT[parent.version])])
+    return min([controls.HOST_MEMORY, *_limits_from(parent, controls.MEMORY_LIMIT[parent.version])])
 
 
 def _limits_from(cgroup: Cgroup, name: str) -> list[int]:

@@ -18,6 +18,8 @@ BUILT_INTO_V2 = frozenset({"devices", "cpuacct"})
 
 
 class Parent(NamedTuple):
+    """A cgroup beneath which containers' cgroups go."""
+
     hierarchy: Hierarchy
     directory: str
 
@@ -38,7 +40,7 @@ def _mounted(pid: int) -> dict[str, Hierarchy]:
 
 
 def _nearest(parent: Parent) -> str:
-    """The parent's folder, or the one in which its making would begin."""
+    """The parent's directory, or else its nearest ancestor that exists."""
     path = delegation.lineage(parent.hierarchy.top, parent.directory)
     return next(filter(os.path.exists, reversed(path)), path[0])
 
@@ -53,15 +55,17 @@ def _grants(parent: Parent, controller: str) -> bool:
         return False
     if hierarchy.version == 1:
         return controller != "devices"
-    # v2 moves a process only for one who may write to the cgroup above both of its places.
-    fork = os.path.commonpath([nearest, hierarchy.own or hierarchy.top])
-    if not os.access(f"{fork}/cgroup.procs", os.W_OK):
+    # v2 moves a process only for a user who may write to the common ancestor of both cgroups.
+    ancestor = os.path.commonpath([nearest, hierarchy.own or hierarchy.top])
+    if not os.access(f"{ancestor}/cgroup.procs", os.W_OK):
         return False
     outermost = next(filter(_is_writable, delegation.lineage(hierarchy.top, nearest)))
     return controller in BUILT_INTO_V2.union(cgroups.read(outermost, "cgroup.controllers").split())
 
 
 class Parents:
+    """An engine's parent cgroups, in every hierarchy."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._prefix = f"asynccontainer-{host.engine_id}-"
@@ -76,6 +80,7 @@ class Parents:
         self._ready.clear()
 
     def choose(self, controller: str) -> Parent:
+        """The parent for that controller, according to --cgroup-parent."""
         hierarchy, stated = self.hierarchies[controller], self._host.settings.cgroup_parent or "."
         base = hierarchy.top if stated.startswith("/") else hierarchy.own
         if base is None:
@@ -95,20 +100,22 @@ class Parents:
         return self._offers[controller]
 
     def check_writable(self, parent: Parent) -> None:
+        """Raise `HostError` if no cgroup can be created beneath the parent."""
         if parent not in self._ready and not _is_writable(nearest := _nearest(parent)):
             raise HostError(
                 f"cannot create cgroups in {nearest}\n"
                 "Run as root with a writable /sys/fs/cgroup, or choose another --cgroup-parent."
             )
 
-    def child(self, parent_folder: str, container_id: str) -> str:
-        return f"{parent_folder}/{self._prefix}{container_id}"
+    def child(self, parent_directory: str, container_id: str) -> str:
+        """The directory of a container's cgroup."""
+        return f"{parent_directory}/{self._prefix}{container_id}"
 
     def existing_children(self) -> dict[str, str]:
         """The container id of each cgroup that an engine of this state directory has left."""
         return {
             child: name.removeprefix(self._prefix)
-            for directory in self._noted("parents")
+            for directory in self._recorded("parents")
             for child in cgroups.children(directory)
             if (name := os.path.basename(child)).startswith(self._prefix)
         }
@@ -126,8 +133,8 @@ class Parents:
             directory for path in paths for directory in path if not os.path.exists(directory)
         ]
         self._host.state.update(
-            parents=sorted({*self._noted("parents"), *(each.directory for each in new)}),
-            made=sorted({*self._noted("made"), *missing}),
+            parents=sorted({*self._recorded("parents"), *(each.directory for each in new)}),
+            made=sorted({*self._recorded("made"), *missing}),
             boot=boot_id(),
         )
         await self._host.checkpoint()
@@ -137,7 +144,7 @@ class Parents:
 
     def tidy(self) -> bool:
         """Remove the empty parents that we made, and forget unused ones. True if any changed."""
-        before = self._noted("parents"), self._noted("made")
+        before = self._recorded("parents"), self._recorded("made")
         self._ready.clear()
         made = [directory for directory in reversed(before[1]) if not remove_if_empty(directory)][
             ::-1
@@ -147,11 +154,12 @@ class Parents:
         return (parents, made) != before
 
     def step_back(self) -> None:
+        """Move the engine back into its own v2 cgroup, if it had stepped aside."""
         for each in set(self.hierarchies.values()):
             if each.version == 2 and each.own:
                 delegation.step_back(each.own)
 
-    def _noted(self, key: str) -> list[str]:
-        """No cgroup survives a reboot, and one of the same name may be somebody else's."""
+    def _recorded(self, key: str) -> list[str]:
+        """The paths recorded in this boot. After a reboot, such a path may be somebody else's."""
         state = self._host.state
         return list(state.get(key, ())) if state.get("boot") == boot_id() else []

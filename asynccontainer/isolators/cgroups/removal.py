@@ -3,8 +3,8 @@
 import errno
 import os
 import signal
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 
 import anyio
@@ -18,8 +18,18 @@ _PIDFDS_AT_ONCE = 128
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.5
 
 
+@contextmanager
+def unless_gone() -> Iterator[None]:
+    """Ignore that a cgroup has been removed, or lacks a file on this kernel or under its parent."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise
+
+
 def remove_if_empty(directory: str) -> bool:
-    """Whether it is gone."""
+    """Remove the cgroup unless it is in use, and say whether it is gone."""
     try:
         os.rmdir(directory)
     except OSError as error:
@@ -30,19 +40,16 @@ def remove_if_empty(directory: str) -> bool:
     return True
 
 
-async def destroy(folders: Iterable[str]) -> None:
+async def destroy(directories: Iterable[str]) -> None:
     """Kill all that is in and beneath these cgroups, wait until it has gone, and remove them."""
-    for directory in folders:
+    for directory in directories:
         pause = 0.0
         while not remove_if_empty(directory):
             # No event tells when the kernel lets go of a process that has already left the list.
             await anyio.sleep(pause)
             pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)
-            try:
+            with unless_gone():
                 await _empty(directory)
-            except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.ENODEV):  # Removed meanwhile.
-                    raise
 
 
 async def _empty(directory: str) -> None:
@@ -80,5 +87,5 @@ def _open_members(directory: str, pids: list[int], stack: ExitStack) -> list[int
         with suppress(ProcessLookupError):
             pidfds[pid] = pidfd_open(pid)
             stack.callback(os.close, pidfds[pid])
-    # Listed again after the open, so that a reused pid cannot bring in a stranger.
+    # Listed again after the open, so that a reused pid cannot bring in an external process.
     return [pidfds[pid] for pid in cgroups.members(directory) & pidfds.keys()]

@@ -19,21 +19,26 @@ _PAUSE = 0.02
 
 
 @contextmanager
-def connect(bus: str, deadline: float) -> Iterator["Manager"]:
+def connect(bus: str, deadline: float) -> Iterator["SystemdManager"]:
+    """Connect to the manager on that bus. Any failure becomes an `Error`."""
     try:
-        with prep_socket(bus, timeout=max(deadline - time.monotonic(), _PAUSE)) as link:
-            peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+        with prep_socket(bus, timeout=max(deadline - time.monotonic(), _PAUSE)) as bus_socket:
+            peer = bus_socket.getsockopt(
+                socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i")
+            )
             if struct.unpack("3i", peer)[0] == 0:  # Our pids would name other processes there.
                 raise Error(f"{bus} leads out of this pid namespace")
-            with DBusConnection(link) as connection:
-                yield Manager(connection, deadline)
+            with DBusConnection(bus_socket) as connection:
+                yield SystemdManager(connection, deadline)
     except TimeoutError:
         raise Error(f"systemd does not answer at {bus}") from None
     except (OSError, ValueError, DBusErrorResponse) as error:
         raise Error(f"{bus}: {error}") from None
 
 
-class Manager:
+class SystemdManager:
+    """A connection to the system's or a user's systemd, with a deadline for all calls."""
+
     def __init__(self, connection: Any, deadline: float) -> None:
         self._connection = connection
         self._deadline = deadline
@@ -44,6 +49,7 @@ class Manager:
         return [self._property(path, unit.rpartition(".")[2].title(), name) for name in names]
 
     def default_tasks_max(self) -> int:
+        """The TasksMax of units that state none."""
         return int(self._property(_PATH, "Manager", "DefaultTasksMax"))
 
     def open_scope(self, name: str, pid: int, properties: Sequence[object]) -> None:
@@ -58,7 +64,7 @@ class Manager:
             try:
                 if self._call("GetUnitProcesses", "s", name)[0]:
                     return None
-                # It is on its way out, and would take a newcomer along.
+                # An empty scope is about to stop, and would kill a process that joined it.
                 self._job("StopUnit", "ss", name)
             except DBusErrorResponse as error:
                 if error.name != f"{_NAME}.NoSuchUnit":
@@ -66,7 +72,7 @@ class Manager:
             time.sleep(_PAUSE)
 
     def attach(self, unit: str, subgroup: str, pid: int) -> None:
-        """A user cannot do this alone, from a login: its cgroup is root's."""
+        """Move a process into the unit. A user cannot, since a login's cgroup is root's."""
         self._call("AttachProcessesToUnit", "ssau", unit, subgroup, [pid])
 
     def _job(self, method: str, signature: str, unit: str, *arguments: object) -> None:
@@ -77,7 +83,7 @@ class Manager:
             (ours,) = self._call(method, signature, unit, "replace", *arguments)
             job = result = None
             while job != ours:
-                signal = self._connection.recv_until_filtered(ended, timeout=self._patience())
+                signal = self._connection.recv_until_filtered(ended, timeout=self._seconds_left())
                 _, job, _, result = signal.body
         if result != "done":
             raise Error(f"systemd's job for {unit} ended as {result!r}")
@@ -90,9 +96,11 @@ class Manager:
         return self._send(new_method_call(_MANAGER, method, signature, arguments))
 
     def _send(self, message: object) -> Any:
-        return unwrap_msg(self._connection.send_and_get_reply(message, timeout=self._patience()))
+        return unwrap_msg(
+            self._connection.send_and_get_reply(message, timeout=self._seconds_left())
+        )
 
-    def _patience(self) -> float:
+    def _seconds_left(self) -> float:
         if (seconds := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError
         return seconds

@@ -22,6 +22,8 @@ _EMPTY_IF_UNLIMITED = ("cpuset.cpus", "cpuset.mems", "io.max")
 
 
 class UnitPlacement(NamedTuple):
+    """The systemd unit that holds this process, and where our scope would go."""
+
     unit: str
     # The user manager's unit, if `unit` is one of that manager's.
     manager: str | None
@@ -32,7 +34,7 @@ class UnitPlacement(NamedTuple):
 
 
 def find_placement(hierarchies: Sequence[Hierarchy], uid: int) -> UnitPlacement | None:
-    """None where somebody other than systemd has had a hand in the placement."""
+    """This process's unit, or None if systemd alone has not chosen its cgroups."""
     if any(each.own is None for each in hierarchies):
         return None
     paths = {each: (each.own or "").removeprefix(each.top).split("/")[1:] for each in hierarchies}
@@ -69,9 +71,9 @@ def _slices(path: list[str]) -> list[str]:
     return list(takewhile(lambda name: name.endswith(".slice"), path))
 
 
-def first_limit(folders: Sequence[str]) -> str | None:
+def first_limit(directories: Sequence[str]) -> str | None:
     """The path of a control file that limits one of these cgroups."""
-    for directory in folders:
+    for directory in directories:
         for name in sorted({*_UNLIMITED, *_EMPTY_IF_UNLIMITED}.intersection(os.listdir(directory))):
             with suppress(FileNotFoundError):
                 value = cgroups.read(directory, name).strip()

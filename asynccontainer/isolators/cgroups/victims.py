@@ -14,9 +14,9 @@ from asynccontainer.isolators.cgroups import controls, events
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.linux import cgroups
 
-# It outweighs any size. Unlike 1000, which programs give themselves, it shows that it is ours.
+# An oom_score_adj that outweighs any size. Programs give themselves 1000, so 999 is ours.
 _MARK = 999
-# Bytes a second. A pool full of file cache reports pressure all the time, so each look is followed
+# Bytes a second. A pool full of file cache reports pressure all the time, so each check is followed
 # by a pause that is too short for anyone to fill what is left.
 _FASTEST_GROWTH = 16 << 30
 _SHORTEST_PAUSE = 0.01
@@ -30,12 +30,12 @@ async def steer(pool: Cgroup) -> None:
     marked: Cgroup | None = None
     with events.memory_pressure(pool.version, pool.directory, size) as pressure:
         while True:
-            marked, room = await anyio.to_thread.run_sync(_look, pool, size, marked)
+            marked, room = await anyio.to_thread.run_sync(_mark_largest, pool, size, marked)
             await anyio.sleep(max(room / _FASTEST_GROWTH, _SHORTEST_PAUSE))
             await pressure()
 
 
-def _look(pool: Cgroup, size: int, marked: Cgroup | None) -> tuple[Cgroup | None, int]:
+def _mark_largest(pool: Cgroup, size: int, marked: Cgroup | None) -> tuple[Cgroup | None, int]:
     """Give the member that has the mark now, and the bytes that are left."""
     room = size - controls.memory_held(pool)
     if room > size // 2:

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from asynccontainer.linux.cgroups import Hierarchy
 from asynccontainer.runtime.plan import Mount
 
-PLACE = "/sys/fs/cgroup"
+MOUNT_POINT = "/sys/fs/cgroup"
 
 
-def build_view(folders: Mapping[Hierarchy, str]) -> tuple[list[Mount], dict[str, str]]:
+def build_view(directories: Mapping[Hierarchy, str]) -> tuple[list[Mount], dict[str, str]]:
     """The mounts and links that show these cgroups in the layout of a host of their kind."""
-    if all(hierarchy.version == 2 for hierarchy in folders):
-        return [_bind(directory, PLACE) for directory in folders.values()], {}
+    if all(hierarchy.version == 2 for hierarchy in directories):
+        return [_bind(directory, MOUNT_POINT) for directory in directories.values()], {}
     mounts = [
         Mount(
-            target=PLACE,
+            target=MOUNT_POINT,
             type="tmpfs",
             options={"mode": "755"},
             read_only=True,
@@ -22,11 +22,11 @@ def build_view(folders: Mapping[Hierarchy, str]) -> tuple[list[Mount], dict[str,
         )
     ]
     links: dict[str, str] = {}
-    for hierarchy, directory in folders.items():
+    for hierarchy, directory in directories.items():
         names = sorted(hierarchy.controllers) if hierarchy.version == 1 else ["unified"]
         joined = ",".join(names)
-        mounts.append(_bind(directory, f"{PLACE}/{joined}"))
-        links |= {f"{PLACE}/{name}": joined for name in names if name != joined}
+        mounts.append(_bind(directory, f"{MOUNT_POINT}/{joined}"))
+        links |= {f"{MOUNT_POINT}/{name}": joined for name in names if name != joined}
     return mounts, links
 
 

@@ -19,11 +19,13 @@ from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
 from asynccontainer.runtime.plan import LaunchPlan, Mount
 from asynccontainer.spec import Spec
 
-# Its name in the container's folder.
+# The sandbox's name in the container's directory.
 SANDBOX = "sandbox"
 
 
 class FilesystemIsolator(Isolator):
+    """Gives a container its root, its mounts and its device nodes."""
+
     name = "filesystem"
 
     def __init__(self, host: Host) -> None:
@@ -47,21 +49,13 @@ class FilesystemIsolator(Isolator):
             state["sources"] = await run_as(workload.principal, resolve)
         root = await self._root(workload)
         volumes = [
-            Mount(
-                target=volume.target,
-                source=state["sources"][volume.source],
-                read_only=volume.read_only,
-                is_members=bool(workload.member),
-            )
-            for volume in spec.volumes
-        ] + kernel.tmpfs_mounts(spec)
-        volumes += _sandbox_mounts(workload)
-        covered = tuple(f"{volume.target}/" for volume in volumes)
-        standard = [*kernel.mounts(spec), *root.mounts]
+            *_volume_mounts(spec, state.get("sources", {}), is_members=bool(workload.member)),
+            *kernel.tmpfs_mounts(spec),
+            *_sandbox_mounts(workload),
+        ]
         return replace(
             root,
-            mounts=[each for each in standard if not f"{each.target}/".startswith(covered)]
-            + volumes,
+            mounts=_overlaid([*kernel.mounts(spec), *root.mounts], volumes),
             nodes=await devices.nodes(spec),
             volume_targets=[each.target for each in spec.volumes]
             + [each.target for each in spec.tmpfs],
@@ -74,7 +68,7 @@ class FilesystemIsolator(Isolator):
         )
 
     def _ours_in_shm(self, workload: Workload) -> list[str]:
-        """The host's /dev/shm must not bring the engine's own folders along."""
+        """The host's /dev/shm must not bring the engine's own directories along."""
         if workload.spec.ipc != "host":
             return []
         settings, shm = self.host.settings, os.path.realpath("/dev/shm")
@@ -90,20 +84,14 @@ class FilesystemIsolator(Isolator):
         Sources are as they resolved at its start, since it may have put links in their way.
         """
         spec, sources = workload.spec, self.state(workload).get("sources", {})
-        # After a restart of the engine, the layers are without their patches.
+        # After a restart of the engine, the layers are without their chown layers.
         layers = [each for each in workload.layers if not each.endswith(CHOWN_LAYER_SUFFIX)]
         layers = list(await with_chown_layers(spec, layers, workload.principal))
         root = await self._root(
             replace(workload, layers=layers, _stored=deepcopy(workload._stored))
         )
-        volumes = [
-            Mount(target=each.target, source=sources[each.source], read_only=each.read_only)
-            for each in spec.volumes
-            if each.source in sources
-        ] + _sandbox_mounts(workload)
-        covered = tuple(f"{each.target}/" for each in volumes)
-        shown = [each for each in root.mounts if not f"{each.target}/".startswith(covered)]
-        mounts = sorted(shown + volumes, key=lambda each: each.target.count("/"))
+        volumes = _volume_mounts(spec, sources, is_members=False) + _sandbox_mounts(workload)
+        mounts = sorted(_overlaid(root.mounts, volumes), key=lambda each: each.target.count("/"))
         root = replace(root, sandbox=_sandbox(workload))
         return replace(root, mounts=mounts, files=(), read_only_root=spec.read_only)
 
@@ -126,6 +114,20 @@ class FilesystemIsolator(Isolator):
         )
 
 
+def _volume_mounts(spec: Spec, sources: dict[str, str], *, is_members: bool) -> list[Mount]:
+    return [
+        Mount(target=each.target, source=source, read_only=each.read_only, is_members=is_members)
+        for each in spec.volumes
+        if (source := sources.get(each.source))
+    ]
+
+
+def _overlaid(mounts: Sequence[Mount], volumes: list[Mount]) -> list[Mount]:
+    """The mounts that no volume covers, and then the volumes."""
+    covered = tuple(f"{each.target}/" for each in volumes)
+    return [each for each in mounts if not f"{each.target}/".startswith(covered)] + volumes
+
+
 def _sandbox(workload: Workload) -> str | None:
     return str(workload.folder / SANDBOX) if workload.spec.sandbox else None
 
@@ -146,7 +148,7 @@ def _host_paths(spec: Spec) -> list[str]:
 
 
 def check_present(spec: Spec) -> None:
-    """Raise `HostError` if a volume's source or the `rootfs` is away. It blocks."""
+    """Raise `HostError` if a volume's source or the `rootfs` is missing. It blocks."""
     for path in _host_paths(spec):
         try:
             os.stat(path)
@@ -159,9 +161,9 @@ def check_present(spec: Spec) -> None:
 
 
 def _resolve(spec: Spec, earlier: dict[str, str] | None) -> dict[str, str]:
-    """A later try gets what the first had, which may have put links in the way through a volume."""
+    """The real path of each source. Later attempts keep the first's, which may have made links."""
     if earlier is None:
-        check_present(spec)  # A link that is away would resolve to itself.
+        check_present(spec)  # A link that is missing would resolve to itself.
         return {path: os.path.realpath(path) for path in _host_paths(spec)}
     for path, resolved in earlier.items():
         if os.path.realpath(resolved) != resolved:

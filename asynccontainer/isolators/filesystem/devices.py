@@ -31,7 +31,7 @@ LINKS = {
 
 
 def check_gpus_can_be_given(spec: Spec, settings: Settings) -> None:
-    """Nobody else would notice that the request goes unanswered."""
+    """Refuse a request for GPUs while their isolator is off, since no other would notice it."""
     if spec.resources.gpus and "gpu/nvidia" not in settings.isolation:
         raise SpecError(
             "the spec asks for GPUs, but the gpu/nvidia isolator is off; add it to --isolation"
@@ -39,6 +39,7 @@ def check_gpus_can_be_given(spec: Spec, settings: Settings) -> None:
 
 
 async def nodes(spec: Spec) -> list[Node]:
+    """The standard device nodes, and those that the spec names."""
     found = {node.path: node for node in _STANDARD}
     for path in spec.devices:  # It may lie on a file server that hangs.
         node = await anyio.to_thread.run_sync(_host_node, path, abandon_on_cancel=True)

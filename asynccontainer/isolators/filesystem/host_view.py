@@ -14,14 +14,14 @@ from asynccontainer.linux.paths import remove_tree
 from asynccontainer.linux.process import boot_id
 from asynccontainer.runtime.plan import File, Mount
 
-PASSWD = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
-GROUP = "root:x:0:\ntty:x:5:\nnogroup:x:65534:\n"
+_PASSWD = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
+_GROUP = "root:x:0:\ntty:x:5:\nnogroup:x:65534:\n"
 
 
 def account_files(user: str) -> list[File]:
-    """The standard entries, and the host's for `name`, `uid`, `name:group` or `uid:gid`."""
+    """/etc/passwd and /etc/group: the standard entries, and the host's for the spec's `user`."""
     user_part, _, group_part = user.partition(":")
-    passwd, group = PASSWD, GROUP
+    passwd, group = _PASSWD, _GROUP
     with suppress(KeyError, OverflowError):
         entry = pwd.getpwuid(int(user_part)) if user_part.isdecimal() else pwd.getpwnam(user_part)
         if entry.pw_uid not in (0, 65534):
@@ -46,7 +46,7 @@ def _group_line(group: str, member: str) -> str:
     return f"{entry.gr_name}:x:{entry.gr_gid}:{member}\n"
 
 
-# Folders that are mounted read-only. One that is a link on the host is the same link inside.
+# Directories that are mounted read-only. One that is a link on the host is the same link inside.
 _SHOWN = (
     "/usr",
     "/bin",
@@ -78,42 +78,46 @@ _COPIED = (
     "/etc/services",
     "/etc/timezone",
 )
-_FOLDERS = {
+_DIRECTORIES = {
     **dict.fromkeys(("dev", "etc", "home", "mnt", "proc", "run", "sys", "var"), 0o755),
     "root": 0o700,
     "tmp": 0o1777,
     "var/tmp": 0o1777,
 }
 _GENERATED = {
-    "etc/passwd": PASSWD,
-    "etc/group": GROUP,
+    "etc/passwd": _PASSWD,
+    "etc/group": _GROUP,
     "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
 }
 _PREFIX = "view-"
 
 
 class HostView:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """The root of containers that have no image, kept in step with the host's files."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
         self._shown = [path for pattern in _SHOWN for path in sorted(glob.glob(pattern))]
         self._copied = [path for pattern in _COPIED for path in sorted(glob.glob(pattern))]
         self._known: tuple[str, list[Mount]] | None = None
 
     def current(self) -> tuple[Path, list[Mount]]:
         """The skeleton and the mounts over it. A new one is made when the host's files change."""
-        layer = self._folder / self._name()
+        layer = self._directory / self._name()
         if self._known is None or self._known[0] != layer.name:
-            folders = [path for path in self._shown if _is_real_folder(path)]
+            directories = [path for path in self._shown if _is_real_directory(path)]
             if not layer.exists():
-                self._build(layer, folders)
+                self._build(layer, directories)
             mounts = [
-                Mount(target=path, source=path, read_only=True, flags=["nodev"]) for path in folders
+                Mount(target=path, source=path, read_only=True, flags=["nodev"])
+                for path in directories
             ]
             self._known = layer.name, mounts
         return layer, self._known[1]
 
     def keep_only(self, names: Collection[str | None]) -> None:
-        for path in self._folder.glob(f"{_PREFIX}*"):
+        """Remove the skeletons other than these and the current one."""
+        for path in self._directory.glob(f"{_PREFIX}*"):
             if path.name not in names and path.name != self._name():
                 remove_tree(path)
 
@@ -122,40 +126,40 @@ class HostView:
         signs = [
             boot_id(),
             *self._shown,
-            *_FOLDERS,
+            *_DIRECTORIES,
             *_GENERATED.values(),
             *map(_signature, self._copied),
         ]
         return _PREFIX + hashlib.sha256(repr(signs).encode()).hexdigest()[:16]
 
-    def _build(self, layer: Path, folders: list[str]) -> None:
+    def _build(self, layer: Path, directories: list[str]) -> None:
         draft = layer.with_suffix(".new")
         remove_tree(draft)
-        _make_folder(draft)
-        for name, mode in _FOLDERS.items():
-            _make_folder(draft / name, mode)
+        _make_directory(draft)
+        for name, mode in _DIRECTORIES.items():
+            _make_directory(draft / name, mode)
         for path in self._shown:
             inside = draft / path[1:]
-            _make_folder(inside if path in folders else inside.parent)
+            _make_directory(inside if path in directories else inside.parent)
             if os.path.islink(path):
                 inside.symlink_to(os.readlink(path))
         for name, text in _GENERATED.items():
             _write(draft / name, text.encode())
         for path in self._copied:
             if _signature(path):
-                _make_folder((draft / path[1:]).parent)
+                _make_directory((draft / path[1:]).parent)
                 _write(draft / path[1:], Path(path).read_bytes())
         (draft / "etc/mtab").symlink_to("../proc/self/mounts")
         (draft / "var/run").symlink_to("../run")
         draft.rename(layer)
 
 
-def _is_real_folder(path: str) -> bool:
+def _is_real_directory(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
 def _signature(path: str) -> tuple[str, int, int, int] | None:
-    """None unless it is a file that everybody on the host may read."""
+    """What identifies the file's contents, or None unless everybody on the host may read it."""
     try:
         found = os.stat(path)
     except OSError:
@@ -165,9 +169,9 @@ def _signature(path: str) -> tuple[str, int, int, int] | None:
     return path, found.st_ino, found.st_size, found.st_mtime_ns
 
 
-def _make_folder(path: Path, mode: int = 0o755) -> None:
+def _make_directory(path: Path, mode: int = 0o755) -> None:
     if not path.exists():
-        _make_folder(path.parent)
+        _make_directory(path.parent)
         path.mkdir()
         path.chmod(mode)
 

@@ -6,7 +6,7 @@ from typing import Final
 from asynccontainer.runtime.plan import Mount
 from asynccontainer.spec import Spec
 
-# These tell of the host, or of other containers.
+# Paths that would reveal the host or other containers.
 MASKED = (
     "/proc/acpi",
     "/proc/asound",
@@ -21,7 +21,7 @@ MASKED = (
     "/sys/devices/virtual/powercap",
     "/sys/firmware",
 )
-# Writing to these would change the host.
+# Paths through which a write would change the host.
 READ_ONLY = (
     "/proc/bus",
     "/proc/driver",
@@ -43,11 +43,12 @@ _ALWAYS = (
         flags=["nosuid", "noexec"],
     ),
 )
-_IPC_FOLDERS = ("/dev/mqueue", "/dev/shm")
+_IPC_DIRECTORIES = ("/dev/mqueue", "/dev/shm")
 _HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def mounts(spec: Spec) -> list[Mount]:
+    """The mounts that every container has."""
     found = [*_ALWAYS, *_ipc_mounts(spec)]
     if spec.read_only:
         tmp = {"mode": "1777", "size": str(default_size(spec))}
@@ -56,31 +57,33 @@ def mounts(spec: Spec) -> list[Mount]:
 
 
 def tmpfs_mounts(spec: Spec) -> list[Mount]:
+    """The mounts for the spec's `tmpfs`."""
     return [
         Mount(
-            target=folder.target,
+            target=tmpfs.target,
             type="tmpfs",
             options={
-                "size": str(folder.size or default_size(spec)),
-                "mode": folder.mode,
-                **{key: str(id) for key, id in (("uid", folder.uid), ("gid", folder.gid)) if id},
+                "size": str(tmpfs.size or default_size(spec)),
+                "mode": tmpfs.mode,
+                **{key: str(id) for key, id in (("uid", tmpfs.uid), ("gid", tmpfs.gid)) if id},
             },
-            flags=("nosuid", "nodev") if folder.exec else _INERT,
+            flags=("nosuid", "nodev") if tmpfs.exec else _INERT,
         )
-        for folder in spec.tmpfs
+        for tmpfs in spec.tmpfs
     ]
 
 
 def _ipc_mounts(spec: Spec) -> list[Mount]:
     if spec.ipc == "host":
-        shared = filter(os.path.isdir, _IPC_FOLDERS)
+        shared = filter(os.path.isdir, _IPC_DIRECTORIES)
         return [Mount(target=path, source=path, flags=("nosuid", "nodev")) for path in shared]
     queues = Mount(target="/dev/mqueue", type="mqueue", flags=_INERT)
-    if spec.resources.gpus and spec.resources.gpus.mps:  # It gets its daemon's /dev/shm.
+    if spec.resources.gpus and spec.resources.gpus.mps:  # An MPS client gets its daemon's /dev/shm.
         return [queues]
     shm = {"mode": "1777", "size": str(spec.resources.shm or default_size(spec))}
     return [queues, Mount(target="/dev/shm", type="tmpfs", options=shm, flags=_INERT)]
 
 
 def default_size(spec: Spec) -> int:
+    """The size of a tmpfs that states none."""
     return spec.resources.memory or _HOST_MEMORY // 2

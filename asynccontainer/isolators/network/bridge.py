@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from ipaddress import IPv4Address, ip_address
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 import msgspec
@@ -28,25 +27,25 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("asynccontainer")
-# Each is a descriptor in the supervisor's order.
+# Each published port is a descriptor in the supervisor's create request.
 _MOST_PORTS = 200
-# With these, the kernel says that it will never make the link.
+# The errors with which the kernel says that it will never create the link.
 _LASTING_ERRNOS = (errno.EOPNOTSUPP, errno.EPERM)
 # How long a launch waits for the host's firewall rules, and how long a reading of them is used.
-_FIREWALL_PATIENCE_SECONDS, _FIREWALL_FRESH_SECONDS = 2, 5
+_FIREWALL_WAIT_SECONDS, _FIREWALL_FRESH_SECONDS = 2, 5
 _RESOLVED_STUBS = ("127.0.0.53", "127.0.0.54")
-_RESOLVED_UPSTREAMS = Path("/run/systemd/resolve/resolv.conf")
+_RESOLVED_UPSTREAMS = "/run/systemd/resolve/resolv.conf"
 
 
 class BridgeNetwork:
-    """The network isolator's hooks, for bridged containers only."""
+    """Root's bridge. Its methods are the network isolator's hooks, for bridged containers only."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
         # One thread, so a clean-up always follows the step that was cancelled before it.
         self._thread = ThreadPoolExecutor(1, "bridge")
         self._wiring: Wiring | None = None
-        self._marking = asyncio.Lock()
+        self._saving = asyncio.Lock()
         self._saved: object = None
         self._is_guarded = False
         # The latest reading of the host's firewall rules, and when it began.
@@ -54,17 +53,17 @@ class BridgeNetwork:
         self._firewalls_read = 0.0
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
-        if not (mark := self._host.state.get("bridge")):
+        if not (record := self._host.state.get("bridge")):
             return
         live = {
             each.id: (each.name, _stored_endpoint(each))
             for each in workloads
-            if each.pid and "endpoint" in _state(each)
+            if each.pid and "endpoint" in each.state_of("network")
         }
         # After a reboot, whoever forwards on those interfaces is not us.
-        opened = mark["opened"] if mark.get("boot") == boot_id() else []
+        opened = record["opened"] if record.get("boot") == boot_id() else []
         try:
-            await self._do(lambda wiring: wiring.recover(mark["subnet"], opened, live))
+            await self._do(lambda wiring: wiring.recover(record["subnet"], opened, live))
         except Error as error:  # Other containers need an engine all the same.
             _log.warning("%s", error)
         if live:
@@ -83,13 +82,13 @@ class BridgeNetwork:
                     f"the bridge has IPv4 only, and cannot reach the name server {server}\n"
                     "Give an IPv4 address in dns."
                 )
-        # A host that can have no bridge is found out now, so that any later failure may pass.
+        # A host that can have no bridge is found out now, so later failures count as transient.
         if not (self._wiring and self._wiring.subnet):
             with suppress(HostError):
-                await self._mark()  # First, so that the next engine looks for what a crash leaves.
+                await self._save()  # Saved first, so the next engine looks for a crash's remains.
                 await self._do(lambda wiring: wiring.set_up())
                 self._guard()
-                await self._mark()
+                await self._save()
 
     def obstacle(self, admitted: int) -> Waiting | None:
         """Why one more container must wait, when so many have been promised an address."""
@@ -103,10 +102,10 @@ class BridgeNetwork:
         )
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
-        state, wanted = _state(workload), _wanted(workload)
+        state, wanted = workload.state_of("network"), _wanted(workload)
         self._read_firewalls()
         if self._saved is None:
-            await self._mark()
+            await self._save()
         try:
             endpoint, descriptors = await self._do(
                 lambda wiring: wiring.add(
@@ -116,14 +115,15 @@ class BridgeNetwork:
         except Error as error:
             raise HostError(str(error)) from None
         self._guard()
-        await self._mark()
+        await self._save()
         state["endpoint"] = msgspec.to_builtins(endpoint)
         state["picked"] = [each.host for each in endpoint.forwards]
         workload.address, workload.ports = endpoint.address, msgspec.to_builtins(endpoint.forwards)
         assert self._wiring
         assert self._wiring.subnet
         files = names.name_files(workload, str(self._wiring.subnet[1]))
-        return LaunchPlan(namespaces=["net"], files=files, held_descriptors=descriptors)
+        env = ports.port_variables(workload)
+        return LaunchPlan(namespaces=["net"], files=files, env=env, held_descriptors=descriptors)
 
     async def isolate(self, workload: Workload, pid: int) -> None:
         await self._do(
@@ -144,7 +144,7 @@ class BridgeNetwork:
         assert self._wiring.subnet
         bridge, subnet = bridge_name(self._host.engine_id), self._wiring.subnet
         needs = _needs(_stored_endpoint(workload))
-        with anyio.move_on_after(_FIREWALL_PATIENCE_SECONDS):
+        with anyio.move_on_after(_FIREWALL_WAIT_SECONDS):
             read = await asyncio.shield(self._read_firewalls())
             found = await anyio.to_thread.run_sync(
                 firewalls.obstacles, read, bridge, subnet, needs, abandon_on_cancel=True
@@ -156,7 +156,7 @@ class BridgeNetwork:
     async def cleanup(self, workload: Workload) -> None:
         if "bridge" in self._host.state:
             await self._do(lambda wiring: wiring.remove(workload.id))
-        _state(workload).pop("endpoint", None)
+        workload.state_of("network").pop("endpoint", None)
         workload.address, workload.ports = None, []
 
     async def close(self) -> None:
@@ -175,26 +175,26 @@ class BridgeNetwork:
 
         async def follow_routes() -> None:
             await self._do(lambda wiring: wiring.follow_routes())
-            await self._mark()
+            await self._save()
 
         if not self._is_guarded:
             self._is_guarded = True
             self._host.start_soon(lambda: changes.follow_rules(repair))
             self._host.start_soon(lambda: changes.follow_routes(follow_routes))
 
-    async def _mark(self) -> None:
-        async with self._marking:
-            mark = self._host.state.get("bridge") or {"subnet": None, "opened": []}
+    async def _save(self) -> None:
+        async with self._saving:
+            record = self._host.state.get("bridge") or {"subnet": None, "opened": []}
             if (wiring := self._wiring) and wiring.subnet:
-                mark = {
+                record = {
                     "subnet": str(wiring.subnet),
                     "opened": sorted(wiring.opened),
                     "boot": boot_id(),
                 }
-            if mark != self._saved:
-                self._host.state["bridge"] = mark
+            if record != self._saved:
+                self._host.state["bridge"] = record
                 await self._host.checkpoint()
-                self._saved = mark
+                self._saved = record
 
     async def _do(
         self,
@@ -221,14 +221,9 @@ class BridgeNetwork:
             ) from None
 
 
-def _state(workload: Workload) -> dict[str, Any]:
-    state: dict[str, Any] = workload.state_of("network")
-    return state
-
-
 def _stored_endpoint(workload: Workload) -> BridgeEndpoint:
-    """The container's record says whose it is, also where the stored endpoint does not."""
-    stored = msgspec.convert(_state(workload)["endpoint"], BridgeEndpoint)
+    """The recorded endpoint, with the owner that older records lack."""
+    stored = msgspec.convert(workload.state_of("network")["endpoint"], BridgeEndpoint)
     return replace(stored, owner=_owner(workload.principal))
 
 
@@ -273,13 +268,8 @@ def _wanted(workload: Workload) -> BridgeEndpoint:
 
 
 def _relay() -> str | None:
-    """systemd-resolved hears only what comes by the loopback interface, so ask whom it asks."""
+    """The name server behind the gateway. systemd-resolved hears only `lo`, so use its upstream."""
     resolver = names.loopback_resolver()
     if resolver in _RESOLVED_STUBS:
-        with suppress(OSError):
-            for line in _RESOLVED_UPSTREAMS.read_text(errors="replace").splitlines():
-                with suppress(ValueError):
-                    keyword, address = line.split()
-                    if keyword == "nameserver":
-                        return str(IPv4Address(address))
+        return next(map(str, names.name_servers(_RESOLVED_UPSTREAMS)), resolver)
     return resolver

@@ -13,7 +13,7 @@ _log = logging.getLogger("asynccontainer")
 _NETLINK_NETFILTER = 12
 _NFTABLES_GROUP = 1 << 6
 _IPV4_ROUTE_GROUP, _IPV4_NETCONF_GROUP = 1 << 6, 1 << 23
-# Of a table, a chain and a rule.
+# The message types for the deletion of a table, a chain and a rule.
 _DELETIONS = {10 << 8 | number for number in (2, 5, 8)}
 _HEADER = struct.Struct("IH")
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 10
@@ -39,16 +39,16 @@ async def follow_routes(react: _Reaction) -> None:
 async def _follow(
     protocol: int, groups: int, matters: Callable[[int, bytes], bool], react: _Reaction
 ) -> None:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as news:
-        news.bind((0, groups))
-        news.setblocking(False)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as netlink:
+        netlink.bind((0, groups))
+        netlink.setblocking(False)
         while True:
-            await _persist(react)
-            while not _drain(news, matters):
-                await anyio.wait_readable(news)
+            await _retry(react)
+            while not _drain(netlink, matters):
+                await anyio.wait_readable(netlink)
 
 
-async def _persist(react: _Reaction) -> None:
+async def _retry(react: _Reaction) -> None:
     delay = _FIRST_RETRY_SECONDS
     while True:
         try:
@@ -60,14 +60,14 @@ async def _persist(react: _Reaction) -> None:
         delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
 
 
-def _drain(news: socket.socket, matters: Callable[[int, bytes], bool]) -> bool:
+def _drain(netlink: socket.socket, matters: Callable[[int, bytes], bool]) -> bool:
     found = False
     while True:
         try:
-            packet = memoryview(news.recv(65536))
+            packet = memoryview(netlink.recv(65536))
         except BlockingIOError:
             return found
-        except OSError:  # There was more news than room for it.
+        except OSError:  # The socket overflowed, so a change may have been missed.
             return True
         while len(packet) >= _HEADER.size:
             length, kind = _HEADER.unpack_from(packet)

@@ -5,23 +5,26 @@ from pathlib import Path
 
 import msgspec
 
-# Every engine's bridge starts with the first, and every veth with the second.
+# The prefixes of the names of every engine's bridge, and of its veths.
 BRIDGES, VETHS = "acb-", "acv"
 
 
 class Forward(msgspec.Struct, frozen=True):
+    """A published port: the host's address and port, and the container's port."""
+
     address: str
     host: int
     container: int
     protocol: str
 
     def meets(self, address: str, host: int, protocol: str) -> bool:
+        """Whether binding that port of the host would conflict with this one."""
         overlap = address == self.address or "0.0.0.0" in (address, self.address)
         return overlap and (host, protocol) == (self.host, self.protocol)
 
 
 class Owner(msgspec.Struct, frozen=True):
-    """The member whose container it is."""
+    """The member who owns a container."""
 
     uid: int
     # The first and last of each range of host uids that are the member's, its own included.
@@ -29,6 +32,8 @@ class Owner(msgspec.Struct, frozen=True):
 
 
 class BridgeEndpoint(msgspec.Struct, frozen=True, kw_only=True):
+    """A container's address on the bridge, its published ports, and what it may reach."""
+
     address: str
     forwards: list[Forward]
     allow: list[str]
@@ -46,17 +51,20 @@ def uplinks() -> list[str]:
 
 
 def bridge_name(engine_id: str) -> str:
+    """The name of an engine's bridge."""
     return BRIDGES + engine_id[:8]
 
 
 def veth_prefix(engine_id: str) -> str:
+    """What the names of an engine's veths start with."""
     return VETHS + engine_id[:8]
 
 
 def veth_name(engine_id: str, address: str) -> str:
+    """The name of the host's end of a container's veth."""
     return veth_prefix(engine_id) + IPv4Address(address).packed[2:].hex()
 
 
 def mac_of(address: str) -> str:
-    """It follows from the address, so no neighbour's cache is wrong when that is used again."""
+    """The MAC address for an IP address. It is fixed, so reuse leaves no neighbour cache wrong."""
     return "02:ac:" + IPv4Address(address).packed.hex(":")

@@ -4,9 +4,7 @@ An accept in our table cannot overrule a drop in theirs, so the remedy has to go
 """
 
 import json
-import os
 import re
-import shutil
 import subprocess
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -168,8 +166,7 @@ def _to_run(cause: str, commands: list[str], *, lasts: bool) -> str:
 
 
 def _save(program: str) -> str:
-    path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
-    if not (save := shutil.which(f"{program}-save", path=path)):
+    if not (save := nft.which(f"{program}-save")):
         return ""
     try:
         return subprocess.run(

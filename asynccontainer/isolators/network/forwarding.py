@@ -30,6 +30,7 @@ add rule {TABLE} forward iifname @opened drop
 
 
 def set_option(interface: str, name: str, value: int) -> None:
+    """Set one of an interface's IPv4 sysctls."""
     (_SETTINGS / interface / name).write_text(str(value))
 
 
@@ -51,10 +52,12 @@ def is_router() -> bool:
 
 
 def opened() -> set[str]:
+    """The interfaces on which some engine has turned forwarding on."""
     return {name for item in _listing() for name in item.get("set", {}).get("elem", ())}
 
 
 def is_guarded() -> bool:
+    """Whether the shared table has its rules."""
     return any("rule" in item for item in _listing())
 
 
@@ -68,14 +71,15 @@ def _listing() -> list[dict[str, Any]]:
 
 
 def turn_on(interfaces: Collection[str]) -> None:
+    """Guard these interfaces, and then turn their forwarding on."""
     if interfaces:
         names = ", ".join(f'"{name}"' for name in interfaces)
         nft.run(f"{_GUARD}add element {TABLE} opened {{ {names} }}\n")
     _set_all(interfaces, 1)
 
 
-def put_back(known: Collection[str]) -> None:
-    """Unless another engine's bridge needs it, or the whole host has been made a router since."""
+def restore(known: Collection[str]) -> None:
+    """Turn forwarding off again, unless another bridge needs it or the host is now a router."""
     if any(name.startswith(BRIDGES) for name in os.listdir(_SETTINGS)):
         return
     if not is_router():
@@ -84,6 +88,7 @@ def put_back(known: Collection[str]) -> None:
 
 
 def drop_guard() -> None:
+    """Delete the shared table."""
     nft.run(f"add table {TABLE}\ndelete table {TABLE}\n")
 
 
@@ -94,6 +99,7 @@ def _set_all(interfaces: Collection[str], value: int) -> None:
 
 
 def forwards(interface: str) -> bool | None:
+    """Whether the interface forwards, or None if it has gone."""
     with suppress(FileNotFoundError):
         return (_SETTINGS / interface / "forwarding").read_text().strip() != "0"
     return None

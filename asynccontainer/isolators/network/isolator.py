@@ -1,4 +1,4 @@
-"""The container's network."""
+"""The network isolator."""
 
 import os
 from collections.abc import Sequence, Set
@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from asynccontainer.isolators.base import Exit, Host, Isolator, Need, Verdict, Waiting, Workload
-from asynccontainer.isolators.network import ports
 from asynccontainer.isolators.network.bridge import BridgeNetwork
 from asynccontainer.isolators.network.names import name_files
 from asynccontainer.isolators.network.usermode import UserModeNetwork
@@ -54,11 +53,6 @@ class NetworkIsolator(Isolator):
         self._bridged.discard(workload.id)
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
-        plan = await self._prepare(workload)
-        is_bridged = workload.spec.network == "bridge"
-        return replace(plan, env=ports.port_variables(workload)) if is_bridged else plan
-
-    async def _prepare(self, workload: Workload) -> LaunchPlan:
         if workload.spec.network == "bridge":
             return replace(await self._bridge.prepare(workload), snapshots=[netns.COUNTERS])
         files = name_files(workload)
@@ -78,7 +72,7 @@ class NetworkIsolator(Isolator):
         return None
 
     async def usage(self, workload: Workload) -> dict[str, int]:
-        """The last figures are the supervisor's, since the link goes with the container."""
+        """The live traffic counters. The supervisor records the last ones, as the link goes."""
         if workload.spec.network == "bridge" and workload.pid:
             with suppress(OSError):
                 counters = Path(f"/proc/{workload.pid}", netns.COUNTERS).read_bytes()

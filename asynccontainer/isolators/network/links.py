@@ -35,28 +35,29 @@ def taken_networks(ignored: str) -> list[IPv4Network]:
             if route["dst_len"] > 1 and (own is None or route.get("oif") != own)
         ]
 
-    return _talk(read)
+    return _with_netlink(read)
 
 
 def uplink_mtu() -> int:
-    """The least among the interfaces that have a default route."""
+    """The least MTU among the interfaces that have a default route."""
     indexes = set(map(index_of, uplinks()))
 
     async def read(netlink: Any) -> int:
         links = [await netlink.link("get", index=index) for index in indexes if index]
         return min((int(link.get("mtu")) for (link,) in links), default=_USUAL_MTU)
 
-    return min(_talk(read), 65535)
+    return min(_with_netlink(read), 65535)
 
 
 def index_of(name: str) -> int | None:
+    """The interface's index, if it exists."""
     with suppress(OSError):
         return socket.if_nametoindex(name)
     return None
 
 
 def make_bridge(name: str, subnet: IPv4Network) -> None:
-    """Also finishes one that is half made. Its MTU follows that of its ports."""
+    """Make the bridge, or finish one that is half made. Its MTU follows that of its ports."""
     gateway = str(subnet[1])
 
     async def make(netlink: Any) -> None:
@@ -67,10 +68,11 @@ def make_bridge(name: str, subnet: IPv4Network) -> None:
         await netlink.addr("replace", index=index, address=gateway, prefixlen=subnet.prefixlen)
         await netlink.link("set", index=index, state="up")
 
-    _talk(make)
+    _with_netlink(make)
 
 
 def connect(bridge: str, veth: str, pid: int, address: str, gateway: str) -> None:
+    """Join that process's network namespace to the bridge by a veth."""
     mtu = uplink_mtu()
     remove(veth)
     namespace = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
@@ -87,35 +89,36 @@ def connect(bridge: str, veth: str, pid: int, address: str, gateway: str) -> Non
         _turn_off_ipv6(_INSIDE)
         index = index_of(_INSIDE)
         await netlink.link("set", index=index, state="up")
-        # It has no neighbours: even other containers are reached through the gateway.
+        # The container has no neighbours: even other containers are reached through the gateway.
         await netlink.addr("add", index=index, address=address, prefixlen=32)
         await netlink.route("add", dst=f"{gateway}/32", oif=index, scope="link")
         await netlink.route("add", dst="0.0.0.0/0", gateway=gateway, oif=index)
 
     def enter() -> None:
         namespaces.join(namespace, ["net"])
-        _talk(inside)
+        _with_netlink(inside)
 
     try:
-        _talk(outside)
-        # A thread that ends here: pyroute2's own way into a namespace forks.
-        with ThreadPoolExecutor(1) as visitor:
-            visitor.submit(enter).result()
+        _with_netlink(outside)
+        # A short-lived thread enters the namespace, since pyroute2 would fork to do so.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(enter).result()
     finally:
         os.close(namespace)
 
 
 def remove(name: str) -> None:
+    """Delete the link, if it exists."""
     if index := index_of(name):
         try:
-            _talk(lambda netlink: netlink.link("del", index=index))
+            _with_netlink(lambda netlink: netlink.link("del", index=index))
         except OSError as error:
             if error.errno != errno.ENODEV:  # A veth goes by itself, with its namespace.
                 raise
 
 
 def forget_udp_flows(port: int) -> None:
-    """Those to that port of the host. Their next datagram meets the rules anew."""
+    """Forget the UDP flows to that host port, so that their next datagram meets the rules anew."""
 
     async def forget(conntrack: Any) -> None:
         wanted = NFCTAttrTuple(proto=socket.IPPROTO_UDP, dport=port)
@@ -124,7 +127,7 @@ def forget_udp_flows(port: int) -> None:
             with suppress(NetlinkError):
                 await conntrack.entry("del", tuple_orig=flow.tuple_orig)
 
-    _talk(forget, AsyncConntrack)
+    _with_netlink(forget, AsyncConntrack)
 
 
 def _turn_off_ipv6(name: str) -> None:
@@ -132,12 +135,14 @@ def _turn_off_ipv6(name: str) -> None:
         Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6").write_text("1")
 
 
-def _talk(conversation: Callable[[Any], Awaitable[_Result]], kind: Any = AsyncIPRoute) -> _Result:
-    async def talk() -> _Result:
+def _with_netlink(
+    requests: Callable[[Any], Awaitable[_Result]], kind: Any = AsyncIPRoute
+) -> _Result:
+    async def run() -> _Result:
         async with kind() as netlink:
-            return await conversation(netlink)
+            return await requests(netlink)
 
     try:
-        return asyncio.run(talk())
+        return asyncio.run(run())
     except NetlinkError as error:
         raise OSError(error.code, os.strerror(error.code)) from None

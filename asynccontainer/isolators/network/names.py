@@ -1,5 +1,6 @@
 """The files that tell a container about names."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -12,19 +13,20 @@ from asynccontainer.spec.network import HOST_GATEWAY
 
 _LOOPBACK_NAMES = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 # An address reserved for documentation. With no route to it a look-up fails at once, and is
-# counted as a try at reaching the outside.
+# counted as an attempt to reach the outside.
 _NO_RESOLVER = "192.0.2.53"
 _RESOLV_CONF = "/etc/resolv.conf"
 _KEPT_KEYWORDS = (b"search", b"domain", b"options")
-# Whom the C library asks when the file names nobody.
+# The name server that the C library asks when resolv.conf names none.
 _DEFAULT_RESOLVER = IPv4Address("127.0.0.1")
 
 
 def name_files(
     workload: Workload, gateway: str | None = None, resolver: str | None = None
 ) -> list[File]:
-    """On a bridge, `gateway` is the host's address as the container sees it.
+    """The container's /etc/hostname, /etc/hosts and /etc/resolv.conf.
 
+    On a bridge, `gateway` is the host's address as the container sees it.
     `resolver`, or else `gateway`, passes name service on to the host's `loopback_resolver`.
     """
     name = hostname(workload)
@@ -35,15 +37,18 @@ def name_files(
     ]
 
 
-def host_resolvers() -> list[IPv4Address]:
-    """The host's name servers, less those that only IPv6 reaches."""
-    servers = []
-    for words in map(bytes.split, _host_file(_RESOLV_CONF).splitlines()):
+def name_servers(path: str) -> Iterator[IPv4Address]:
+    """The IPv4 name servers in a file of resolv.conf's format."""
+    for words in map(bytes.split, _host_file(path).splitlines()):
         if len(words) > 1 and words[0] == b"nameserver":
             with suppress(ValueError):
                 server = IPv4Address(words[1].decode())
-                servers.append(_DEFAULT_RESOLVER if server.is_unspecified else server)
-    return servers or [_DEFAULT_RESOLVER]
+                yield _DEFAULT_RESOLVER if server.is_unspecified else server
+
+
+def host_resolvers() -> list[IPv4Address]:
+    """The host's name servers, less those that only IPv6 reaches."""
+    return list(name_servers(_RESOLV_CONF)) or [_DEFAULT_RESOLVER]
 
 
 def loopback_resolver() -> str | None:

@@ -11,9 +11,14 @@ OTHER_NETWORKS = 'use the network "host" or "none"'
 _SECONDS = 20
 
 
+def which(name: str) -> str | None:
+    """The path of an administrator's program, which a service's PATH may leave out."""
+    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
+
+
 def program() -> str:
-    path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
-    if found := shutil.which("nft", path=path):
+    """The path of `nft`, or an error that says how to install it."""
+    if found := which("nft"):
         return found
     raise Error(
         "a bridge needs the program nft, which is missing\n"
@@ -22,15 +27,11 @@ def program() -> str:
 
 
 def run(script: str, *options: str) -> str:
-    """The kernel takes all of the script or none of it."""
+    """Run `nft`, and give its output. The kernel takes all of the script or none of it."""
     command = [program(), *options, *(["-f", "-"] if script else [])]
     try:
         done = subprocess.run(
-            command,
-            input=script,
-            capture_output=True,
-            errors="replace",
-            timeout=_SECONDS,
+            command, input=script, capture_output=True, errors="replace", timeout=_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise OSError(errno.ETIMEDOUT, f"nft did not answer in {_SECONDS} s") from None

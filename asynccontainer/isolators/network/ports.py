@@ -1,4 +1,4 @@
-"""Reserving the host's ports with bound sockets, which carry no traffic."""
+"""The host's ports: who has each, who must wait, and reserving them with bound sockets."""
 
 import errno
 import os
@@ -31,9 +31,10 @@ def reserve_all(
     sockets: ExitStack,
     is_members: bool,
 ) -> list[tuple[Forward, int]]:
-    """Each with its descriptor. A host port of 0 is picked, and is its `earlier` if that is free.
+    """Bind each port, and give it with its descriptor.
 
-    `published` has the engine's own, with the containers' names: their rules outlast their sockets.
+    A host port of 0 is picked, and is its `earlier` one if that is free.
+    `published` has the engine's, with the containers' names: their rules outlast their sockets.
     A member is not told which process has a port.
     """
     before = dict(enumerate(earlier))
@@ -100,7 +101,7 @@ def _bind(address: str, port: int, protocol: str) -> socket.socket:
     return holder
 
 
-def bound_to(port: Forward) -> list[int]:
+def _bound_to(port: Forward) -> list[int]:
     """The pids of the visible processes that have a socket on the port, listeners first."""
     import psutil  # Slow to load, and seldom needed.
 
@@ -118,7 +119,7 @@ def bound_to(port: Forward) -> list[int]:
 def _process_on(port: Forward) -> str:
     import psutil
 
-    for pid in bound_to(port):
+    for pid in _bound_to(port):
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
             match " ".join(process.cmdline()).split():
@@ -137,28 +138,29 @@ class PortIsolator(Isolator):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         # By id, the admitted containers that publish ports, or may bind any on the host's network.
-        self.holders: dict[str, Workload] = {}
+        self._holders: dict[str, Workload] = {}
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
-        self.holders = {each.id: each for each in workloads if each.pid and self.needs(each)}
+        self._holders = {each.id: each for each in workloads if each.pid and self.needs(each)}
 
     def needs(self, workload: Workload) -> Need | None:
         if workload.spec.ports or workload.spec.network == "host":
-            return Need(key=tuple(fixed(workload.spec)), is_precondition=True)
+            return Need(key=tuple(_fixed(workload.spec)), is_precondition=True)
         return None
 
     async def prepare(self, workload: Workload) -> Plan | None:
-        """Pick the ports that another will bind. Our bridge picks and binds its own."""
+        """Pick the ports that another program will bind. Root's bridge picks and binds its own."""
         spec = workload.spec
-        if not spec.ports or (spec.network == "bridge" and spec.containerizer == "native"):
+        is_on_our_bridge = spec.network == "bridge" and spec.containerizer == "native"
+        if not spec.ports or (is_on_our_bridge and os.geteuid() == 0):
             return None
-        pick(workload, self.holders.values())
+        _pick(workload, self._holders.values())
         return Plan(env=port_variables(workload))
 
     async def check(self, workload: Workload) -> None:
         """Refuse a port that cannot be bound, unless one of the engine's containers has it."""
         for port in requested(workload.spec):
-            # Of a port that is ours, only the address is in doubt.
+            # If one of our containers has the port, only the address is checked.
             probed = replace(port, host=0) if self._holder(port) else port
             try:
                 _bind_briefly(probed, workload)
@@ -167,35 +169,35 @@ class PortIsolator(Isolator):
                     raise Error(str(error)) from None
 
     async def admit(self, workload: Workload, spoken_for: Set[str]) -> Waiting | None:
-        """It names no resources, so that the request keeps none from others while it waits."""
-        if workload.id in self.holders:
+        """Wait for a fixed port's holder. A request that waits for one reserves nothing."""
+        if workload.id in self._holders:
             return None
-        for port in fixed(workload.spec):
+        for port in _fixed(workload.spec):
             if holder := self._holder(port):
                 return Waiting(
                     message=f"waiting for port {port.host}/{port.protocol}, "
                     f"which the container {_shown(holder, workload)} has"
                 )
-        self.holders[workload.id] = workload
+        self._holders[workload.id] = workload
         return None
 
     async def release(self, workload: Workload) -> None:
-        self.holders.pop(workload.id, None)
+        self._holders.pop(workload.id, None)
 
     def _holder(self, port: Forward) -> Workload | None:
-        for holder in self.holders.values():
-            held = [*fixed(holder.spec), *msgspec.convert(holder.ports, list[Forward])]
+        for holder in self._holders.values():
+            held = [*_fixed(holder.spec), *msgspec.convert(holder.ports, list[Forward])]
             if any(each.meets(port.address, port.host, port.protocol) for each in held):
                 return holder
         return None
 
     async def _is_external(self, port: Forward) -> bool:
         """A container on the host's network may have bound a port that its spec does not name."""
-        inits = [each.pid for each in self.holders.values() if each.spec.network == "host"]
+        inits = [each.pid for each in self._holders.values() if each.spec.network == "host"]
         if not inits:
             return True
         ours = _pid_namespaces(filter(None, inits))
-        pids = await anyio.to_thread.run_sync(bound_to, port)
+        pids = await anyio.to_thread.run_sync(_bound_to, port)
         return ours.isdisjoint(_pid_namespaces(pids))
 
 
@@ -218,15 +220,15 @@ def requested(spec: Spec) -> list[Forward]:
     ]
 
 
-def fixed(spec: Spec) -> list[Forward]:
+def _fixed(spec: Spec) -> list[Forward]:
     """The ports for which the spec names the host's number."""
     return [port for port in requested(spec) if port.host]
 
 
-def pick(workload: Workload, others: Iterable[Workload]) -> None:
-    """Fill in ports that another then binds: a command on the host's network, Docker, or pasta.
+def _pick(workload: Workload, others: Iterable[Workload]) -> None:
+    """Fill in the ports that the command, Docker or pasta will bind.
 
-    A restart gets the same ones again, if they are free.
+    A restart gets the same ones again if they are free.
     """
     state, is_members = workload.state_of("network"), workload.member is not None
     taken = {
@@ -243,7 +245,7 @@ def pick(workload: Workload, others: Iterable[Workload]) -> None:
 
 
 def check_still_free(workload: Workload) -> None:
-    """Raise `HostError` if one of the ports that `pick` gave it has been taken since."""
+    """Raise `HostError` if one of the ports that `_pick` gave it has been taken since."""
     for port in msgspec.convert(workload.ports, list[Forward]):
         _bind_briefly(port, workload)
 

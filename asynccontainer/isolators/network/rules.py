@@ -142,7 +142,7 @@ def load(
     owners: Collection[Owner],
     endpoints: Collection[BridgeEndpoint],
 ) -> str:
-    """Replaces whatever the tables held. Open connections are the kernel's, and go on."""
+    """The script that replaces the engine's tables. Open connections go on."""
     tables = _TABLES.format(
         table=_table(engine_id),
         bridge=bridge_name(engine_id),
@@ -166,6 +166,7 @@ def _owner_rules(engine_id: str, owner: Owner) -> str:
 
 
 def unload(engine_id: str) -> str:
+    """The script that deletes the engine's tables."""
     # Adding first makes it no error that they are not there.
     return "".join(
         f"{verb} table {table}\n" for table in tables(engine_id) for verb in ("add", "delete")
@@ -173,10 +174,12 @@ def unload(engine_id: str) -> str:
 
 
 def tables(engine_id: str) -> list[str]:
+    """The family and name of each of the engine's tables."""
     return [f"{family} {_table(engine_id)}" for family in ("bridge", "ip")]
 
 
 def add(engine_id: str, endpoint: BridgeEndpoint) -> str:
+    """The script that enters a container in the tables."""
     return "".join(
         f"add element {family} {_table(engine_id)} {name} {{ {element} }}\n"
         for family, name, element in _elements(engine_id, endpoint)
@@ -184,6 +187,7 @@ def add(engine_id: str, endpoint: BridgeEndpoint) -> str:
 
 
 def remove(engine_id: str, endpoint: BridgeEndpoint) -> str:
+    """The script that takes a container out of the tables."""
     return "".join(
         f"delete element {family} {_table(engine_id)} {name} {{ {element.partition(' : ')[0]} }}\n"
         for family, name, element in _elements(engine_id, endpoint)

@@ -12,6 +12,7 @@ FIRST_CHOICE = next(IPv4Network(_RANGES[0]).subnets(new_prefix=_PREFIX))
 
 
 def choose(stated: IPv4Network | None, taken: Sequence[IPv4Network]) -> IPv4Network:
+    """The stated subnet, or else the first of ours that overlaps none of the host's routes."""
     if stated:
         # A wider route, such as one to all of 10.0.0.0/8, is the administrator's to carve from.
         if clash := next((each for each in taken if each.subnet_of(stated)), None):
@@ -36,7 +37,7 @@ def capacity(subnet: IPv4Network) -> int:
 
 
 def next_address(subnet: IPv4Network, used: Collection[str], turn: int) -> str:
-    """In rotation, so that what the kernel remembers of a holder has time to expire."""
+    """A free address, in rotation, so that the kernel has time to forget its last holder."""
     count = subnet.num_addresses - 3  # Less the network's, the gateway's and the broadcast address.
     for step in range(count):
         if (address := str(subnet[2 + (turn + step) % count])) not in used:

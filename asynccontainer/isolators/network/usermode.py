@@ -1,4 +1,4 @@
-"""The two programs that carry an ordinary user's traffic, and how each is told what to do."""
+"""The bridge of an ordinary user: a pasta or a slirp4netns for each container."""
 
 import json
 import os
@@ -35,6 +35,7 @@ OTHER_NETWORKS = 'or set "network" to "host" or "none"'
 
 
 def find_program(ports: Sequence[Port] = ()) -> str:
+    """The path of the pasta or slirp4netns that can publish these ports."""
     pasta, slirp4netns = shutil.which("pasta"), shutil.which("slirp4netns")
     if pasta and (port := next(filter(_troubles_old_pasta, ports), None)) and _is_old(pasta):
         if not slirp4netns:
@@ -59,23 +60,25 @@ def find_program(ports: Sequence[Port] = ()) -> str:
 
 
 def _troubles_old_pasta(port: Port) -> bool:
-    """It loses the replies to clients on loopback."""
+    """Whether an old pasta would lose this port's replies to clients on loopback."""
     may_be_higher = port.container > 0 and (port.host is None or port.host > port.container)
     return port.protocol == "udp" and may_be_higher
 
 
 def _is_old(pasta: str) -> bool:
-    """Some builds tell no version. This option came after its UDP was rewritten."""
+    """Some builds of pasta have no version, so look for an option that came with its new UDP."""
     return b"map-host-loopback" not in Path(pasta).read_bytes()
 
 
-def instructions(program: str, folder: Path, ports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Its command line, and the ports that it is to be told of once it runs."""
-    namespace = str(folder / NAMESPACE)
+def _instructions(
+    program: str, directory: Path, ports: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """The program's command line, and the ports that it is told of once it runs."""
+    namespace = str(directory / NAMESPACE)
     if os.path.basename(program) == "pasta":
-        # Its AppArmor profile lets it read a namespace's file in /run/user/UID/netns alone.
+        # pasta's AppArmor profile lets it read a namespace's file in /run/user/UID/netns alone.
         if os.path.isdir(RUNTIME_DIRECTORIES):
-            namespace = f"{RUNTIME_DIRECTORIES}/{os.geteuid()}/netns/{folder.name}"
+            namespace = f"{RUNTIME_DIRECTORIES}/{os.geteuid()}/netns/{directory.name}"
         command = [program, *_pasta(namespace, ports)]
         return {"command": command, "namespace": namespace, "forwards": []}
     forwards = [
@@ -109,9 +112,9 @@ def _pasta(namespace: str, ports: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _slirp4netns(namespace: str, ports: Sequence[Mapping[str, Any]]) -> list[str]:
-    # Closing loopback would also drop replies to UDP clients there. The fence closes it anyway.
+    # Closing loopback would also drop replies to UDP clients there. The firewall closes it anyway.
     closes_loopback = all(port["protocol"] == "tcp" for port in ports)
-    # Its sandbox shows only these two folders.
+    # slirp4netns' sandbox shows only these two directories.
     sees_resolver = os.path.realpath("/etc/resolv.conf").startswith(("/etc/", "/run/"))
     return [
         *("--configure", f"--mtu={_MTU}", "--ready-fd=1"),
@@ -129,15 +132,14 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 10
 
 
 class UserModeNetwork:
-    """The network isolator's hooks, for bridged containers only."""
+    """A user's bridge. Its methods are the network isolator's hooks, for bridged containers."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._publishers: dict[str, Workload] = {}
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
-        self._publishers = {each.id: each for each in workloads if each.pid}
+        """Nothing is to be rebuilt: `watch` finds each container's helper by its state."""
 
     async def check(self, workload: Workload) -> None:
         _refuse_the_impossible(workload.spec)
@@ -145,12 +147,10 @@ class UserModeNetwork:
         workload.state_of("network").setdefault("had_uplink", bool(uplinks()))
 
     def obstacle(self, admitted: int) -> None:
-        """None ever waits for an address, since each has a network to itself."""
+        """No container waits for an address, since each has a network to itself."""
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
-        workload.address, workload.ports = ADDRESS, []
-        self._publishers[workload.id] = workload
-        host_ports.pick(workload, self._publishers.values())
+        workload.address = ADDRESS
         return LaunchPlan(namespaces=["net"], files=name_files(workload, resolver=FORWARDER))
 
     async def isolate(self, workload: Workload, pid: int) -> None:
@@ -165,14 +165,14 @@ class UserModeNetwork:
         spec, state = workload.spec, _state(workload)
         try:
             program = find_program(spec.ports)
-        except Error as error:  # `check` found it.
+        except Error as error:  # The program was there at `check`, so it may come back.
             raise HostError(str(error)) from None
-        order = instructions(program, workload.folder, workload.ports) | {
+        request = _instructions(program, workload.folder, workload.ports) | {
             "closed": _closed_networks(spec),
             "closes_host": "host" not in spec.allow,
             "name_servers": _name_servers(spec),
         }
-        child = self._children[workload.id] = _start_uplink(workload.folder, pid)
+        child = self._children[workload.id] = _start_helper(workload.folder, pid)
         assert child.stdin
         assert child.stdout
         with child.stdout, suppress(BrokenPipeError), child.stdin:
@@ -182,7 +182,7 @@ class UserModeNetwork:
                 await workload.checkpoint()
             except Error as error:
                 raise HostError(str(error)) from None
-            child.stdin.write(json.dumps(order).encode() + b"\n")
+            child.stdin.write(json.dumps(request).encode() + b"\n")
             child.stdin.close()
             await anyio.wait_readable(child.stdout.fileno())
             answer = json.loads(child.stdout.readline() or "{}")
@@ -233,7 +233,6 @@ class UserModeNetwork:
     async def cleanup(self, workload: Workload) -> None:
         await self._disconnect(workload)
         _state(workload).clear()
-        self._publishers.pop(workload.id, None)
         workload.address, workload.ports = None, []
 
     async def close(self) -> None:
@@ -241,7 +240,7 @@ class UserModeNetwork:
 
 
 def _failure(workload: Workload, program: str, answer: Mapping[str, Any]) -> Error:
-    """The program gives its reason only in words, so the causes that pass are looked for here."""
+    """The error for a failed connection. The program gives only text, so causes are checked for."""
     text = f"{program} cannot connect the container: {answer['failure']}"
     if answer["is_hosts"] or answer["errno"] in PASSING_ERRNOS:
         return HostError(text)
@@ -293,7 +292,7 @@ def _closed_networks(spec: Spec) -> list[str]:
     return [*_ALWAYS_CLOSED, *([] if "link-local" in spec.allow else [_LINK_LOCAL])]
 
 
-def _start_uplink(folder: Path, pid: int) -> subprocess.Popen[bytes]:
+def _start_helper(directory: Path, pid: int) -> subprocess.Popen[bytes]:
     namespace = user_namespace()
     assert namespace
     descriptors = [namespace.descriptor(), init := pidfd_open(pid)]
@@ -304,7 +303,7 @@ def _start_uplink(folder: Path, pid: int) -> subprocess.Popen[bytes]:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             pass_fds=descriptors,
-            cwd=folder,
+            cwd=directory,
             env=python_environment(),
             start_new_session=True,
         )

@@ -19,10 +19,12 @@ from asynccontainer.isolators.network.endpoint import (
     veth_prefix,
 )
 
-_LOCK_TRIES, _LOCK_PAUSE_SECONDS = 500, 0.01
+_LOCK_ATTEMPTS, _LOCK_PAUSE_SECONDS = 500, 0.01
 
 
 class Wiring:
+    """The kernel's side of an engine's bridge: its links, tables and reserved ports."""
+
     def __init__(self, engine_id: str, stated: IPv4Network | None) -> None:
         self._id, self._stated = engine_id, stated
         self._bridge = bridge_name(engine_id)
@@ -47,7 +49,7 @@ class Wiring:
         opened: Sequence[str],
         live: Mapping[str, tuple[str, BridgeEndpoint]],
     ) -> None:
-        """`live` has each container's name and endpoint. Whatever else is ours goes."""
+        """Rebuild for the `live` containers, each a name and an endpoint, and remove the rest."""
         self.opened = frozenset(opened)
         for id, (name, endpoint) in live.items():
             self._names[id], self._endpoints[id] = name, endpoint
@@ -95,12 +97,14 @@ class Wiring:
         return endpoint, [descriptor for _, descriptor in reserved]
 
     def connect(self, id: str, pid: int) -> None:
+        """Connect a container that `add` has entered."""
         assert self.subnet
         self._sockets.pop(id).close()  # The supervisor has them now.
         address = self._endpoints[id].address
         links.connect(self._bridge, veth_name(self._id, address), pid, address, str(self.subnet[1]))
 
     def remove(self, id: str) -> None:
+        """Undo `add` and `connect`."""
         self._sockets.pop(id, ExitStack()).close()
         if not (endpoint := self._endpoints.pop(id, None)):
             return
@@ -137,7 +141,7 @@ class Wiring:
                 self._open_interfaces()
 
     def take_down(self) -> bool:
-        """False if containers still use it."""
+        """Remove the bridge and the tables. False if containers still use them."""
         for sockets in self._sockets.values():
             sockets.close()
         if self._endpoints:
@@ -147,12 +151,12 @@ class Wiring:
             links.remove(self._bridge)
             self.subnet = self._built = None
             nft.run(rules.unload(self._id))
-            forwarding.put_back(self.opened)
+            forwarding.restore(self.opened)
         self.opened = frozenset()
         return True
 
     def _build(self) -> None:
-        """Each guard is in place before what it guards."""
+        """Load the rules and then make the bridge, so that no traffic passes unfiltered."""
         with _host_lock():
             subnet = self.subnet or subnets.choose(self._stated, links.taken_networks(self._bridge))
             self._built = None
@@ -199,7 +203,7 @@ class Wiring:
 
 
 def _forget_datagrams(endpoint: BridgeEndpoint) -> None:
-    """A steady sender would keep the old translation of its port for ever."""
+    """Drop UDP flows, or a steady sender would keep its port's old translation for ever."""
     for port in {each.host for each in endpoint.forwards if each.protocol == "udp"}:
         with suppress(OSError):
             links.forget_udp_flows(port)
@@ -207,9 +211,9 @@ def _forget_datagrams(endpoint: BridgeEndpoint) -> None:
 
 @contextmanager
 def _host_lock() -> Iterator[None]:
-    """Among the engines of this network namespace. Any user can hold it, so the wait is bounded."""
+    """A lock among this network namespace's engines. Any user can hold it, so the wait ends."""
     with open("/proc/thread-self/ns/net", "rb") as namespace:
-        for _ in range(_LOCK_TRIES):
+        for _ in range(_LOCK_ATTEMPTS):
             with suppress(BlockingIOError):
                 fcntl.flock(namespace, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break

@@ -7,7 +7,7 @@ from asynccontainer.spec.privileges import DEFAULT_CAPABILITIES
 
 
 def choose(changes: Capabilities, available: int) -> int:
-    """The mask. As in Docker, a name wins over ALL, and otherwise adding wins over dropping."""
+    """The capability mask. As in Docker, a name wins over ALL, and adding wins over dropping."""
     added = [name for name in changes.add if name != "ALL"]
     dropped = mask_of(name for name in changes.drop if name != "ALL")
     if lacking := [name for name in added if not mask_of([name]) & available]:

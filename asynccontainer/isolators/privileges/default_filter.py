@@ -109,6 +109,7 @@ _PERSONALITIES = (0, 0x8, 0x2_0000, 0x2_0008, 0x4_0000, 0x4_0008, 0xFFFF_FFFF)
 
 
 def default_filter(capabilities: Set[str]) -> Filter:
+    """The default filter for a container with these capabilities."""
     groups = [*_ALLOWED.values(), *(_WITH_CAPABILITY[name] for name in sorted(capabilities))]
     rules = [Rule(" ".join(groups).split(), ALLOW)]
     rules += [Rule(["socket"], ALLOW, [family]) for family in _SOCKET_FAMILIES]

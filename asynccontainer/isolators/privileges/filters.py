@@ -36,7 +36,7 @@ _FIRST_SHARED_CALL, _END_OF_CALLS = 424, 1024
 
 
 class Condition(NamedTuple):
-    """For MASKED_EQ, `value` is the mask and `masked` what must remain."""
+    """A test of one argument. For MASKED_EQ, `value` is the mask and `masked` what must remain."""
 
     argument: int
     comparison: str
@@ -45,12 +45,16 @@ class Condition(NamedTuple):
 
 
 class Rule(NamedTuple):
+    """The action for some system calls, if all the conditions hold."""
+
     names: Sequence[str]
     action: int
     conditions: Sequence[Condition] = ()
 
 
 class Filter(NamedTuple):
+    """A seccomp filter's rules, and its action for all other calls."""
+
     default: int
     rules: Sequence[Rule]
     other_architectures: Sequence[str]
@@ -80,12 +84,13 @@ def _library() -> ctypes.CDLL:
 
 
 def architecture_token(name: str = MACHINE) -> int:
+    """libseccomp's number for an architecture."""
     token: int = _library().seccomp_arch_resolve_name(name.encode())
     return token
 
 
 def call_number(name: str, token: int = 0) -> int:
-    """Negative for a call that this architecture lacks. Token 0 is the native one."""
+    """A system call's number, negative if the architecture lacks it. Token 0 is the native one."""
     number: int = _library().seccomp_syscall_resolve_name_arch(token, name.encode())
     return number
 
@@ -120,11 +125,13 @@ def compile_filter(source: Filter) -> bytes:
 
 
 def check_length(program: bytes) -> None:
+    """Raise ValueError if the program is too long for the kernel."""
     if len(program) > _MAX_INSTRUCTIONS * INSTRUCTION_SIZE:
         raise ValueError(f"it needs more than the kernel's {_MAX_INSTRUCTIONS} instructions")
 
 
 def compile_by_libseccomp(source: Filter) -> bytes:
+    """The program as libseccomp alone compiles it."""
     library = _library()
     context = library.seccomp_init(source.default)
     if not context:

@@ -1,4 +1,4 @@
-"""The isolator's hooks."""
+"""The privileges isolator."""
 
 import signal
 from functools import lru_cache
@@ -17,6 +17,8 @@ from asynccontainer.runtime.plan import LaunchPlan
 
 
 class PrivilegeIsolator(Isolator):
+    """Gives a container its capabilities, resource limits and seccomp filter."""
+
     name = "privileges"
 
     def __init__(self, host: Host) -> None:

@@ -1,6 +1,7 @@
 """Seccomp profiles in Docker's format."""
 
 import errno
+import json
 import os
 import re
 import signal
@@ -66,7 +67,7 @@ class _Argument(_Strict):
     value_two: _Unsigned = 0
 
 
-class _Circumstances(_Strict):
+class _Selector(_Strict):
     arches: list[str] | None = None
     caps: list[str] | None = None
     min_kernel: Annotated[str, msgspec.Meta(pattern=r"^(\d{1,4}\.\d{1,4})?$")] | None = None
@@ -79,8 +80,8 @@ class _SyscallEntry(_Strict):
     args: list[_Argument] | None = None
     errno_ret: _Errno | None = None
     errno: str | None = None
-    includes: _Circumstances | None = None
-    excludes: _Circumstances | None = None
+    includes: _Selector | None = None
+    excludes: _Selector | None = None
     comment: str | None = None
 
 
@@ -96,7 +97,7 @@ class _Profile(_Strict):
     architectures: list[str] | None = None
     arch_map: list[_Architecture] | None = None
     syscalls: list[_SyscallEntry] | None = None
-    # These two ask for what is done anyway.
+    # These two flags ask for what is done anyway.
     flags: list[Literal["SECCOMP_FILTER_FLAG_TSYNC", "SECCOMP_FILTER_FLAG_SPEC_ALLOW"]] | None = (
         None
     )
@@ -111,7 +112,7 @@ def load_profile(path: str, capabilities: frozenset[str]) -> bytes:
 async def load_members_profile(
     path: str, capabilities: frozenset[str], member: Member, bound: bytes | None
 ) -> bytes:
-    """Read with the member's rights. The filter lets no call pass that `bound` would not."""
+    """The compiled filter, read with the member's rights. It allows no more than `bound`."""
     with _explained(path):
         raw = await run_as(member, lambda: _read(path, open_plainly))
         program = await anyio.to_thread.run_sync(_compile, raw, capabilities)
@@ -126,7 +127,7 @@ def _within(program: bytes, bound: bytes) -> bytes:
             "Forbid them, or ask root to allow it with `unconfined` under [quotas] "
             "in the agent's config file."
         )
-    # That tried no arguments and no other architecture, so the kernel asks both filters.
+    # That check covered no arguments and no other architecture, so the kernel asks both filters.
     both = programs.chain(program, bound)
     filters.check_length(both)
     return both
@@ -157,8 +158,7 @@ def _read(path: str, opener: Callable[[str, int], int] = os.open) -> bytes:
 
 @lru_cache(maxsize=16)
 def _compile(raw: bytes, capabilities: frozenset[str]) -> bytes:
-    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    profile = gojson.decode(text, _Profile)
+    profile = gojson.decode(raw.decode(json.detect_encoding(raw)), _Profile)
     default = _action(profile.default_action, profile.default_errno, profile.default_errno_ret)
     rules = [rule for entry in profile.syscalls or () for rule in _rules(entry, capabilities)]
     if default not in (programs.ALLOW, programs.LOG) and not any(
@@ -207,16 +207,16 @@ def _condition(argument: _Argument) -> Condition:
     return Condition(argument.index, _COMPARISONS[argument.op], argument.value, argument.value_two)
 
 
-def _facts(circumstances: _Circumstances | None, capabilities: Set[str]) -> Iterator[bool]:
-    """Whether each of the circumstances holds."""
-    if circumstances is None:
+def _facts(selector: _Selector | None, capabilities: Set[str]) -> Iterator[bool]:
+    """Whether each condition of an `includes` or `excludes` holds."""
+    if selector is None:
         return
-    if circumstances.arches:
-        yield _ARCH in circumstances.arches
-    for name in circumstances.caps or ():
+    if selector.arches:
+        yield _ARCH in selector.arches
+    for name in selector.caps or ():
         yield name.upper().removeprefix("CAP_") in capabilities
-    if circumstances.min_kernel:
-        yield _version(os.uname().release) >= _version(circumstances.min_kernel)
+    if selector.min_kernel:
+        yield _version(os.uname().release) >= _version(selector.min_kernel)
 
 
 def _version(text: str) -> list[int]:

@@ -8,9 +8,6 @@ from pathlib import Path
 from asynccontainer.errors import Error
 from asynccontainer.spec.privileges import DEFAULT_RLIMITS, Limit
 
-_MIB = 1 << 20
-_UNLIMITED = (inf, inf)
-
 
 def _number(name: str) -> int:
     number: int = getattr(resource, f"RLIMIT_{name.upper()}")
@@ -22,6 +19,8 @@ def _to_kernel(limit: float) -> int:
 
 
 class Rlimits:
+    """The default resource limits, and the highest that this engine can grant."""
+
     def __init__(self, *, may_raise: bool) -> None:
         self._may_raise = may_raise
         self._ceilings = {_number(name): self._ceiling(_number(name)) for name in DEFAULT_RLIMITS}
@@ -31,6 +30,7 @@ class Rlimits:
             self._defaults[_number(name)] = soft, hard
 
     def choose(self, asked: Mapping[str, tuple[Limit, Limit]]) -> dict[int, tuple[int, int]]:
+        """The soft and hard limit of each resource: those asked for, and else the defaults."""
         limits = dict(self._defaults)
         for name, pair in asked.items():
             soft, hard = (inf if each == "unlimited" else each for each in pair)

@@ -31,12 +31,12 @@ def cgroup_of(pid, controller):
     hierarchies = parse_hierarchies(
         Path("/proc/self/mountinfo").read_text(), Path(f"/proc/{pid}/cgroup").read_text()
     )
-    (folder,) = (
+    (directory,) = (
         each.own
         for each in hierarchies
         if (each.version == 2 if IS_V2 else controller in each.controllers)
     )
-    return Path(folder)
+    return Path(directory)
 
 
 def cgroups_of(pid):

@@ -63,3 +63,13 @@ async def test_reservations_survive_a_restart(site):
         await launch(engine, holder(cpus=1))
     async with site.engine(resources="cpus:1") as engine:
         assert (await launch(engine, holder(cpus=1))).state == "queued"
+
+
+async def test_a_queued_request_fails_once_the_budget_has_shrunk_below_it(site):
+    async with site.engine(resources="cpus:2") as engine:
+        first, large = [await launch(engine, holder(cpus=cpus)) for cpus in (1, 2)]
+    async with site.engine(resources="cpus:1") as engine:
+        end = await engine.wait(large.id)
+        assert end.reason == "launch_failed"
+        assert "asks for 2 CPUs, but the engine has 1 CPU" in end.message
+        assert (await engine.status(first.id)).state == "running"

@@ -138,8 +138,8 @@ async def test_forks_beyond_the_pids_cap_fail(site):
 
 
 async def test_a_volume_may_take_the_place_of_the_cgroup_view(site):
-    (folder := site.path / "mine").mkdir()
-    (folder / "marker").touch()
+    (directory := site.path / "mine").mkdir()
+    (directory / "marker").touch()
     async with site.engine() as engine:
-        result = await run(engine, sh("ls /sys/fs/cgroup", volumes=[f"{folder}:/sys/fs/cgroup"]))
+        result = await run(engine, sh("ls /sys/fs/cgroup", volumes=[f"{directory}:/sys/fs/cgroup"]))
     assert result.stdout == b"marker\n"

@@ -38,16 +38,16 @@ async def homes(site):
     """A fresh cgroup in each hierarchy."""
     async with site.engine() as engine:
         status = await launch(engine, sh("exec sleep 600", resources={"pids": 9}))
-    folders = [folder.with_name("home") for folder in cgroups_of(status.pid)]
-    for folder in folders:
-        folder.mkdir()
-    yield folders
-    for folder in folders:
-        folder.rmdir()  # Fails if anything was left in or beneath it.
+    directories = [directory.with_name("home") for directory in cgroups_of(status.pid)]
+    for directory in directories:
+        directory.mkdir()
+    yield directories
+    for directory in directories:
+        directory.rmdir()  # Fails if anything was left in or beneath it.
 
 
 def launch_from(homes, site, *resources, shell="exec", first=":"):
-    join = "".join(f"echo $$ > {folder}/cgroup.procs; " for folder in homes)
+    join = "".join(f"echo $$ > {directory}/cgroup.procs; " for directory in homes)
     program = [sys.executable, "-c", PROGRAM, site.path / "embedded", json.dumps(resources)]
     script = f'{join}{first}; {shell} "$@"; exit'
     output = subprocess.check_output(["unshare", "--mount", "sh", "-ec", script, "sh", *program])

@@ -1,4 +1,4 @@
-"""Who counts as a stranger in a v2 cgroup whose controllers the engine would pass on."""
+"""Who counts as an external process in a v2 cgroup whose controllers the engine would pass on."""
 
 import os
 import subprocess
@@ -25,43 +25,43 @@ AS_A_HELPER = f"exec {sys.executable} -c 'input();'' from asynccontainer.linux i
 
 
 @pytest.fixture
-def folder():
-    folder = Path(V2.own, f"test-{uuid4().hex}")
-    folder.mkdir()
-    yield folder
-    folder.rmdir()
+def directory():
+    directory = Path(V2.own, f"test-{uuid4().hex}")
+    directory.mkdir()
+    yield directory
+    directory.rmdir()
 
 
 @contextmanager
-def child_in(folder, then):
+def child_in(directory, then):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["sh", "-c", f"echo; read _; {then}"], **pipes) as child:
         try:
             child.stdout.readline()  # Until then its command line may be empty.
-            (folder / "cgroup.procs").write_text(f"{child.pid}")
+            (directory / "cgroup.procs").write_text(f"{child.pid}")
             yield child
         finally:
             child.kill()
 
 
-async def check(folder):
-    await delegation.check(str(folder), str(folder), {"pids"})
+async def check(directory):
+    await delegation.check(str(directory), str(directory), {"pids"})
 
 
 @pytest.mark.parametrize("then", ["exit", AS_A_HELPER], ids=["ends", "becomes a helper"])
-async def test_a_child_that_is_only_passing_is_waited_for(folder, then, monkeypatch):
+async def test_a_child_that_is_only_passing_is_waited_for(directory, then, monkeypatch):
     monkeypatch.setattr(delegation, "_SETTLE_SECONDS", 600)
-    with child_in(folder, then) as child:
+    with child_in(directory, then) as child:
         async with anyio.create_task_group() as checking:
-            checking.start_soon(check, folder)
+            checking.start_soon(check, directory)
             await anyio.wait_all_tasks_blocked()
             assert not delegation._is_ours(child.pid)
             os.write(child.stdin.fileno(), b"\n")
         assert delegation._is_ours(child.pid)
 
 
-async def test_a_child_that_stays_is_a_stranger_and_is_not_moved(folder):
-    with child_in(folder, "exit") as child:
+async def test_a_child_that_stays_is_external_and_is_not_moved(directory):
+    with child_in(directory, "exit") as child:
         with pytest.raises(Error, match="holds other processes"):
-            await delegation.enable(str(folder), str(folder), {"pids"})
-        assert (folder / "cgroup.procs").read_text() == f"{child.pid}\n"
+            await delegation.enable(str(directory), str(directory), {"pids"})
+        assert (directory / "cgroup.procs").read_text() == f"{child.pid}\n"

@@ -20,11 +20,11 @@ PROBE = "cd /nodes; for node in *; do cat $node && echo $node: opened; done 2>&1
 
 @pytest.fixture
 def nodes(site):
-    folder = site.path / "nodes"
-    folder.mkdir()
+    directory = site.path / "nodes"
+    directory.mkdir()
     for name, (kind, major, minor) in NODES.items():
-        os.mknod(folder / name, kind | 0o666, os.makedev(major, minor))
-    return folder
+        os.mknod(directory / name, kind | 0o666, os.makedev(major, minor))
+    return directory
 
 
 def answers(printed):
@@ -56,9 +56,9 @@ async def test_exactly_the_granted_device_is_allowed_even_with_no_engine(site, n
 
 @pytest.mark.needs_root("only root has the device filter")
 async def test_a_node_made_inside_cannot_be_opened(site):
-    (folder := site.path / "nodes").mkdir()
+    (directory := site.path / "nodes").mkdir()
     script = f"mknod /nodes/made c 60 2 && {PROBE}"
-    spec = sh(script, volumes=[f"{folder}:/nodes"], capabilities={"add": ["MKNOD"]})
+    spec = sh(script, volumes=[f"{directory}:/nodes"], capabilities={"add": ["MKNOD"]})
     async with site.engine() as engine:
         assert answers((await run(engine, spec)).stdout) == {"made": DENIED}
 

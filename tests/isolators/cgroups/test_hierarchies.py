@@ -22,6 +22,6 @@ def test_a_mount_of_a_subtree_is_understood():
     assert parse_hierarchies(mounts, "0::/outer/a bc\n")[0].own is None
 
 
-def test_a_cgroup_outside_the_namespace_has_no_folder():
+def test_a_cgroup_outside_the_namespace_has_no_directory():
     mounts = mount("/", "/cg", "cgroup2", "nsdelegate")
     assert parse_hierarchies(mounts, "0::/../other\n")[0].own is None

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from asynccontainer.isolators import Host
-from asynccontainer.isolators.cgroups import CgroupIsolator
+from asynccontainer.isolators.cgroups.isolator import CgroupIsolator
 from asynccontainer.settings import Settings
 from asynccontainer.spec import parse_spec
 from tests.isolators.cgroups.inspection import MIB, cgroups_of, touch
@@ -25,10 +25,10 @@ def sleep_in():
     """Starts a process of the test in the given cgroups."""
     processes = []
 
-    def start(*folders):
+    def start(*directories):
         processes.append(process := subprocess.Popen(["sleep", "600"]))
-        for folder in folders:
-            (folder / "cgroup.procs").write_text(str(process.pid))
+        for directory in directories:
+            (directory / "cgroup.procs").write_text(str(process.pid))
         return process
 
     yield start
@@ -41,12 +41,14 @@ async def test_parents_that_were_made_go_with_the_last_container(site):
     parent = site.settings["cgroup_parent"] + "/a b/c"
     async with site.engine(cgroup_parent=parent) as engine:
         status = await launch(engine, SLEEPER)
-        folders = cgroups_of(status.pid)
-    assert all(str(folder.parent).endswith(parent) and folder.exists() for folder in folders)
+        directories = cgroups_of(status.pid)
+    assert all(
+        str(directory.parent).endswith(parent) and directory.exists() for directory in directories
+    )
     async with site.engine() as engine:  # With another parent.
         await engine.stop(status.id)
-        assert not any(folder.exists() for folder in folders)
-    assert not any(folder.parent.parent.exists() for folder in folders)
+        assert not any(directory.exists() for directory in directories)
+    assert not any(directory.parent.parent.exists() for directory in directories)
 
 
 async def test_a_parent_that_another_engine_removes_is_made_again(site):
@@ -61,31 +63,31 @@ async def test_a_parent_that_another_engine_removes_is_made_again(site):
 async def test_recovery_destroys_its_own_orphans_and_nobody_elses(site, sleep_in):
     async with site.engine() as engine:
         status = await launch(engine, SLEEPER)
-    folders = cgroups_of(status.pid)
-    orphans = [each.with_name(each.name.replace(status.id, "0" * 12)) for each in folders]
-    strangers = [each.with_name(f"asynccontainer-{'f' * 12}-{'0' * 12}") for each in folders]
-    for folder in (*orphans, *strangers, *(each / "inner" for each in orphans)):
-        folder.mkdir()
-    orphan, stranger = sleep_in(*(each / "inner" for each in orphans)), sleep_in(*strangers)
+    directories = cgroups_of(status.pid)
+    orphans = [each.with_name(each.name.replace(status.id, "0" * 12)) for each in directories]
+    externals = [each.with_name(f"asynccontainer-{'f' * 12}-{'0' * 12}") for each in directories]
+    for directory in (*orphans, *externals, *(each / "inner" for each in orphans)):
+        directory.mkdir()
+    orphan, external = sleep_in(*(each / "inner" for each in orphans)), sleep_in(*externals)
 
     async with site.engine(cgroup_parent=site.settings["cgroup_parent"] + "/new") as engine:
-        assert not any(folder.exists() for folder in orphans)
+        assert not any(directory.exists() for directory in orphans)
         assert orphan.wait() == -signal.SIGKILL
-        assert stranger.poll() is None
+        assert external.poll() is None
         assert (await engine.status(status.id)).state == "running"
-        stranger.kill()
-        stranger.wait()
-        for folder in strangers:
-            folder.rmdir()
+        external.kill()
+        external.wait()
+        for directory in externals:
+            directory.rmdir()
 
 
 async def test_cleanup_kills_whatever_else_is_in_the_cgroups(site, sleep_in):
     async with site.engine() as engine:
         status = await launch(engine, SLEEPER)
-        folders = cgroups_of(status.pid)
-        guests = [sleep_in(*folders) for _ in range(3)]
+        directories = cgroups_of(status.pid)
+        guests = [sleep_in(*directories) for _ in range(3)]
         await engine.stop(status.id)
-        assert not any(folder.exists() for folder in folders)
+        assert not any(directory.exists() for directory in directories)
     assert [guest.wait() for guest in guests] == [-signal.SIGKILL] * 3
 
 
@@ -113,26 +115,26 @@ def sleeper(site):
     return bare_workload("1" * 12, spec, site.path)
 
 
-def folders_in(plan):
+def directories_in(plan):
     return [Path(each) for each in (*plan.cgroups_v1, plan.cgroup_v2) if each]
 
 
 async def test_cleanup_finds_the_cgroups_of_a_prepare_that_was_never_recorded(site):
     state = {}
-    folders = folders_in(await bare_isolator(site, state).prepare(sleeper(site)))
-    assert folders
+    directories = directories_in(await bare_isolator(site, state).prepare(sleeper(site)))
+    assert directories
     successor, workload = bare_isolator(site, state), sleeper(site)
     await successor.recover([workload])
     for _ in range(2):
         await successor.cleanup(workload)
-        assert not any(folder.exists() for folder in folders)
+        assert not any(directory.exists() for directory in directories)
     await successor.close()
 
 
 async def test_usage_counts_cpu_memory_and_processes(site):
     isolator, workload = bare_isolator(site, {}), sleeper(site)
-    folders = folders_in(await isolator.prepare(workload))
-    join = "".join(f"echo $$ > {folder}/cgroup.procs; " for folder in folders)
+    directories = directories_in(await isolator.prepare(workload))
+    join = "".join(f"echo $$ > {directory}/cgroup.procs; " for directory in directories)
     command = ["sh", "-c", f"{join}{touch(32)}; sleep 600 & echo; wait"]
     async with await anyio.open_process(command) as process:
         await process.stdout.receive()

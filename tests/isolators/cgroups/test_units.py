@@ -32,7 +32,7 @@ def test_a_scope_stays_in_as_many_slices_as_it_can(uid, path, slice, left):
     found = origin(uid, path)
     assert found.unit == path.rpartition("/")[2]
     assert found.slice == slice
-    assert [folder.rpartition("/")[2] for folder in found.left] == left
+    assert [directory.rpartition("/")[2] for directory in found.left] == left
 
 
 @pytest.mark.parametrize(
