@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from asynccontainer.auth.userns.helpers import start_probe
-from asynccontainer.engine.prewarm import Prewarmed, start_launcher
-from asynccontainer.errors import Error
+from asynccontainer.agent.daemon import Daemon, Role
+from asynccontainer.agent.state_lock import Withdrawn
+from asynccontainer.agent.watchdog import RESTARTS_VARIABLE
 from asynccontainer.linux.inheritance import raise_soft_limits
 
 _LINGER_SECONDS = 60
