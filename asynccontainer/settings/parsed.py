@@ -86,10 +86,6 @@ class Settings:
     # While a program's own settings are in force, those of the agent that will follow.
     _operators: "Settings | None" = field(default=None, compare=False)
 
-    @property
-    def explicit(self) -> Mapping[str, str]:
-        return self._explicit
-
     @classmethod
     def parse(cls, explicit: Mapping[str, str]) -> "Settings":
         """The settings for what `sources.gather` gave, without any that are saved."""

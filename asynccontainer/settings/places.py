@@ -4,7 +4,7 @@ import os
 import stat
 
 from asynccontainer.errors import SettingsError
-from asynccontainer.settings.batch import current_step, in_batch_job
+from asynccontainer.settings.batch import current_step
 
 ROOT_STATE_DIR = "/var/lib/asynccontainer"
 SHARED_SOCKET = "/run/asynccontainer/agent.sock"
@@ -14,9 +14,6 @@ LOCAL_STORAGE = ("/var/tmp", "/tmp")
 _LOCAL = frozenset(
     ("bcachefs", "btrfs", "ecryptfs", "ext2", "ext3", "ext4", "f2fs", "tmpfs", "xfs", "zfs")
 )
-
-
-in_slurm_job = in_batch_job
 
 
 def default_state_dir() -> str:

@@ -20,7 +20,6 @@ _SLICE = re.compile(r"([0-9]{1,5}):([0-9]{1,5})")
 _RATIO = re.compile(r"([0-9]{1,24})\s*/\s*([1-9][0-9]{0,23})")
 # A smaller share is surely a typo, and each holder costs a lease that every engine reads.
 _LEAST_SHARE = Fraction(1, 1000)
-SEE_POOL = "`asynccontainer gpus` lists what the pool has"
 _DOCKER_KEYS = ("count", "device", "capabilities", "driver")
 
 

@@ -16,6 +16,7 @@ from unittest import mock
 from asynccontainer.agent import handlers
 from asynccontainer.cli.args import parsing as usage
 from asynccontainer.cli.args.times import parse_time
+from asynccontainer.cli.commands.run import HostMounts, check
 from asynccontainer.cli.display import output
 from asynccontainer.errors import Error
 from asynccontainer.images.layers import unpack
@@ -28,7 +29,6 @@ from asynccontainer.settings import Settings, sources
 from asynccontainer.spec import decode_spec, parse_spec, restore_spec, units
 from asynccontainer.spec.execs import parse_exec
 from asynccontainer.spec.formats.docker import flags as run_spec
-from asynccontainer.spec.formats.docker.mounts import Mounts
 from asynccontainer.spec.images import parse_reference
 from asynccontainer.spec.model import decode_job
 from tests.fuzz import encoding, mutation, seeds
@@ -132,10 +132,10 @@ def run_flags(data):
     with silence, suppress(SystemExit):  # After the help.
         flags, _ = usage.parse(["run", *words])
         flags.env_file = ["env" for _ in flags.env_file]
-        mounts = Mounts(os.path.abspath("state"))
-        built = run_spec.build(flags, mounts)
+        mounts = HostMounts(os.path.abspath("state"))
+        built = run_spec.build(flags, mounts, output.note)
         json.dumps(built)
-        run_spec.check(built, mounts)
+        check(built, mounts)
 
 
 def request(data):

@@ -75,8 +75,8 @@ def test_a_named_volume_lies_in_the_home_even_if_the_state_cannot(account):
     in_state, in_home = f"{default(account)}/volumes", f"{remote}/state/asynccontainer"
     account.run("mkdir", "-p", f"{in_state}/old", check=True)
     program = """if True:
-        from asynccontainer.spec.formats.docker.mounts import Mounts
-        mounts = Mounts(None)
+        from asynccontainer.cli.commands.run import HostMounts
+        mounts = HostMounts(None)
         mounts.add_volume("new:/a")
         mounts.add_volume("old:/b")
         mounts.make_missing()

@@ -61,7 +61,7 @@ def test_a_private_image_needs_ones_own_credentials_and_is_stored_once(team, tmp
 
         assert listed(bob) == []
         for reference in (name, f"{registry.address}/lab/private@{image.digest}"):
-            fails(run(bob, reference), "needs a login")
+            fails(run(bob, reference), "needs credentials")
         fails(run(bob, name, "--pull", "never"), "is not in the store")
         fails(pull(bob, name, HOME=str(alice.path)), "Permission denied")
         fails(pull(bob, name, REGISTRY_AUTH_FILE=str(roots_login)), "Permission denied")

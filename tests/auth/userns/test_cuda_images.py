@@ -29,4 +29,4 @@ def test_a_program_with_no_environment_finds_the_driver(site, root):
                 subprocess.run(["tar", "-xf", blob, "-C", rootfs], check=True)
         fields["rootfs"] = str(rootfs)
     said = lines(site, sh("env -i /usr/local/nvidia/bin/nvidia-smi -L", **fields))
-    assert said == [f"GPU 0: Stand-in H100 (UUID: {driver.uuids[0]})"]
+    assert said == [f"GPU 0: Mock H100 (UUID: {driver.uuids[0]})"]

@@ -27,7 +27,7 @@ def test_a_container_has_its_own_gpu_and_the_others_are_absent(site, driver):
     for user in ("0", "1000"):
         assert lines(site, sh(script, user=user, **fields)) == [
             "/dev/nvidia1 c3:1",
-            f"GPU 0: Stand-in H100 (UUID: {driver.uuids[1]})",
+            f"GPU 0: Mock H100 (UUID: {driver.uuids[1]})",
         ]
     assert lines(site, sh("echo /dev/nvidia*")) == ["/dev/nvidia*"]
 

@@ -16,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from asynccontainer import Containerizer, Error, SpecError
+from asynccontainer.auth.principal import ROOT
 from asynccontainer.errors import HostError
 from asynccontainer.images.sources.model import Access
 from asynccontainer.images.workers.archives import SandboxTree, extract
@@ -203,7 +204,7 @@ def test_a_sparse_file_is_unpacked_whole(tmp_path):
 
 async def test_a_server_that_breaks_off_is_a_passing_fault(site, web):
     with pytest.raises(HostError, match="cut short") as failure:
-        await fetch_into(site.path, [Fetch(f"{web.url}/short?secret")], Access())
+        await fetch_into(site.path, [Fetch(f"{web.url}/short?secret")], Access(principal=ROOT))
     assert "secret" not in str(failure.value)
 
 
@@ -217,7 +218,9 @@ async def test_a_failure_names_the_address_without_its_secrets(site, web):
             assert cause in status.message
             assert "secret" not in status.message
     with pytest.raises(Error, match="said nothing"):
-        await fetch_into(site.path, [Fetch(f"{web.url}/stalls")], Access(silence=0.1))
+        await fetch_into(
+            site.path, [Fetch(f"{web.url}/stalls")], Access(principal=ROOT, silence=0.1)
+        )
 
 
 def test_a_stop_ends_a_fetch_and_a_crash_starts_it_again(site, web):

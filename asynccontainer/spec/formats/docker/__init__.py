@@ -1,0 +1,1 @@
+"""The flags of `docker run`, as a spec."""
