@@ -92,7 +92,7 @@ class Engine:
         self.journal = Journal(settings.state_dir / "events")
         self.images = ImageStore(settings)
         self.ledger = Ledger(store, stored)
-        self.owners = OwnerWatch(settings.batch_step, self._outlived_caller)
+        self.owners = OwnerWatch(settings._batch_step, self._outlived_caller)
         self.owners.check_may_take_over(settings.state_dir, stored.records)
         budget = Caps.of(settings.cpus, settings.memory)
         self.scheduler = Scheduler(budget, settings._quotas, self.ledger.recent)

@@ -32,15 +32,15 @@ class OwnerWatch:
 
     def open(self) -> None:
         """Begin to watch the step."""
-        if self._step and self._step.keeper:
-            self._step_pidfd = open_process(self._step.keeper)
+        if self._step and self._step.process:
+            self._step_pidfd = open_process(self._step.process)
 
     def bind(self, record: Record) -> None:
         """Bind a new container to the step, or refuse it."""
         if step := self._step:
-            is_over = step.keeper and (self._step_pidfd is None or has_ended(self._step_pidfd))
+            is_over = step.process and (self._step_pidfd is None or has_ended(self._step_pidfd))
             step.check(record.spec, is_over=bool(is_over))
-            record.in_batch_job, record.step_keeper = True, step.keeper
+            record.in_batch_job, record.step_keeper = True, step.process
 
     def is_outlived(self, record: Record) -> bool:
         """Whether its step has ended, so that no later engine may run it."""
@@ -50,7 +50,7 @@ class OwnerWatch:
         """Wait until the step has ended."""
         if self._step_pidfd is not None:
             await anyio.wait_readable(self._step_pidfd)
-        elif not (self._step and self._step.keeper):
+        elif not (self._step and self._step.process):
             await anyio.sleep_forever()
 
     def add(self, container: ManagedContainer) -> None:

@@ -82,7 +82,7 @@ class Settings:
     # The rest is for this package alone. `_explicit` is the text of each setting that was stated.
     _explicit: Mapping[str, str] = field(default_factory=dict, compare=False)
     _quotas: Quotas = field(default_factory=Quotas, compare=False)
-    batch_step: BatchStep | None = field(default=None, compare=False)
+    _batch_step: BatchStep | None = field(default=None, compare=False)
     # While a program's own settings are in force, those of the agent that will follow.
     _operators: "Settings | None" = field(default=None, compare=False)
 
