@@ -1,12 +1,11 @@
 """The GPUs that an engine may hand out, and which of them a request can use. No I/O."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from asynccontainer.errors import Error, HostError
-from asynccontainer.gpu.devices import Device as Device
+from asynccontainer.gpu.devices import Device
 from asynccontainer.gpu.placement import best_set
 from asynccontainer.gpu.shares import Portion
 from asynccontainer.spec import GpuRequest
@@ -136,11 +135,10 @@ def find_devices(devices: Sequence[Device], names: Iterable[int | str], where: s
 
 def summarize(devices: Sequence[Device]) -> str:
     """The devices in words, such as "2 x H100 with 80 GiB (index 0, 1)"."""
-    kinds = [_kind(device) for device in devices]
-    parts = []
-    for kind, count in Counter(kinds).items():
-        indexes = (device.label for device, its in zip(devices, kinds, strict=True) if its == kind)
-        parts.append(f"{count} x {kind} (index {', '.join(indexes)})")
+    labels: dict[str, list[str]] = {}
+    for device in devices:
+        labels.setdefault(_kind(device), []).append(device.label)
+    parts = (f"{len(its)} x {kind} (index {', '.join(its)})" for kind, its in labels.items())
     return "; ".join(parts) or "no GPU"
 
 

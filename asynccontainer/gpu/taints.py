@@ -78,7 +78,7 @@ class Taints:
         """Whether root has tainted one of these, and this engine is not root's."""
         return any(_cause(self._of_root, kind, uuids) for kind in self._own)
 
-    def covers(self, uuid: str) -> bool:
+    def is_tainted(self, uuid: str) -> bool:
         """Whether the device is faulty or drained."""
         return bool(self.fault(uuid)) or self.is_drained(uuid)
 

@@ -1,4 +1,4 @@
-"""What the helper learns from NVML, and how it bears concurrent callers."""
+"""What the helper learns from NVML, and how it is replaced."""
 
 import asyncio
 
@@ -80,27 +80,21 @@ async def test_a_sample_follows_memory_load_and_processes(driver, nvml):
     assert now[part.uuid] == Sample(memory_used=GIB, processes=(inside,))
 
 
-async def test_concurrent_callers_get_their_own_answers_also_after_a_crash(driver, nvml):
+async def test_a_call_after_a_crash_gets_a_new_helper(driver, nvml):
     driver.fail(1, processes="crash")
     driver.occupy(0, range(1, 2001))  # More than a stream's usual line.
     good, bad = driver.uuids
-    calls = [sample(nvml, [uuid]) for uuid in (good, bad, good)]
-    *answers, described = await asyncio.gather(
-        *calls, nvml.call("describe", 1), return_exceptions=True
-    )
-    assert [len(each[good].processes) for each in answers[::2]] == [2000, 2000]
-    assert (str(answers[1]), described["uuid"]) == ("NVML crashed", bad)
+    with pytest.raises(NvmlError, match="NVML crashed"):
+        await sample(nvml, [bad])
+    assert len((await sample(nvml, [good]))[good].processes) == 2000
     assert len(nvml_helpers()) == 1
 
 
 @pytest.mark.parametrize("started", [False, True])
-async def test_closing_fails_the_waiting_calls_and_leaves_no_helper(driver, nvml, started):
+async def test_a_cancelled_call_leaves_no_helper(driver, nvml, started):
     if started:
         await nvml.start()
     driver.fail(0, memory="hang")
-    calls = [asyncio.create_task(sample(nvml, driver.uuids)) for _ in range(3)]
-    await asyncio.sleep(0)
-    await nvml.close()
-    results = await asyncio.gather(*calls, return_exceptions=True)
-    assert [type(each) for each in results] == [NvmlError] * 3
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(sample(nvml, driver.uuids), 0.2)
     assert nvml_helpers() == []

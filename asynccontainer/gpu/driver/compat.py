@@ -28,11 +28,6 @@ class Compat(NamedTuple):
     names: tuple[str, ...]
 
 
-def supports(brand: str) -> bool:
-    """Whether this brand can use the libraries. Consumer GPUs fail with CUDA's error 804."""
-    return not brand.lower().startswith(("geforce", "titan"))
-
-
 def find_compat(root: LayeredRoot, driver_version: str) -> Compat | None:
     """The root's libraries, if they are newer than the driver and made for its branch."""
     return next(filter(None, (_find_in(root, each, driver_version) for each in DIRECTORIES)), None)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from asynccontainer.linux.libc import MACHINE
@@ -56,11 +55,7 @@ class Driver:
     @property
     def dev(self) -> Path:
         """The directory of the driver's device nodes."""
-        return self._own_dev if os.path.isdir(self._own_dev) else Path("/dev")
-
-    @cached_property
-    def _own_dev(self) -> Path:
-        return self.root / "dev"
+        return Path(own if os.path.isdir(own := self.root / "dev") else "/dev")
 
     def libraries(self, version: str) -> list[Path]:
         """The real path of every library of that version, 32-bit ones included."""

@@ -211,15 +211,9 @@ async def ensure_uvm(driver: Driver) -> None:
 
     A failure is no error: root's containers get nodes of their own, and NVML needs none.
     """
-    if not _has_uvm(driver):
+    major, nodes = _uvm_major(dev := driver.dev), _UVM_NODES.items()
+    if major is None or not all(_is_current(dev / name, major, minor) for name, minor in nodes):
         await anyio.to_thread.run_sync(_make_uvm, driver, abandon_on_cancel=True)
-
-
-def _has_uvm(driver: Driver) -> bool:
-    major = _uvm_major(dev := driver.dev)
-    return major is not None and all(
-        _is_current(f"{dev}/{name}", major, minor) for name, minor in _UVM_NODES.items()
-    )
 
 
 def _make_uvm(driver: Driver) -> None:

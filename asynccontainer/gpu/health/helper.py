@@ -59,7 +59,7 @@ class _Watcher:
                 if not self._registered.is_set():
                     self._tell(unwatched=str(error))
                 self._registered.set()
-                if _code(error) in (pynvml.NVML_ERROR_NOT_SUPPORTED, _NO_FUNCTION):
+                if error.value in (pynvml.NVML_ERROR_NOT_SUPPORTED, _NO_FUNCTION):
                     return
             time.sleep(_RETRY_SECONDS)
 
@@ -74,7 +74,7 @@ class _Watcher:
             try:
                 event = pynvml.nvmlEventSetWait_v2(events, _WAIT_MILLISECONDS)
             except pynvml.NVMLError as error:
-                if _code(error) != pynvml.NVML_ERROR_TIMEOUT:
+                if error.value != pynvml.NVML_ERROR_TIMEOUT:
                     raise
                 continue
             if event.eventType == _DOUBLE_BIT:
@@ -89,7 +89,7 @@ class _Watcher:
             try:
                 query(self._handle(self._uuid))
             except _FAILURES as error:
-                if _code(error) == pynvml.NVML_ERROR_GPU_IS_LOST:
+                if getattr(error, "value", None) == pynvml.NVML_ERROR_GPU_IS_LOST:
                     return True
         return False
 
@@ -106,7 +106,7 @@ class _Watcher:
         try:
             return query(self._handle(member))
         except _FAILURES as error:
-            if _code(error) == pynvml.NVML_ERROR_GPU_IS_LOST:
+            if getattr(error, "value", None) == pynvml.NVML_ERROR_GPU_IS_LOST:
                 self._tell(lost=True)
             return None
 
@@ -118,10 +118,6 @@ class _Watcher:
     def _tell(self, **facts: object) -> None:
         with _WRITING:
             print(json.dumps({"gpu": self._uuid, **facts}), file=self._output, flush=True)
-
-
-def _code(error: Exception) -> int | None:
-    return getattr(error, "value", None)
 
 
 def main(engine_pid: str) -> None:

@@ -86,14 +86,10 @@ class HealthMonitor:
         self._news = Notifier()
         # When each open question was asked.
         self.unanswered = dict.fromkeys(gpus, self._now())
-        self._overdue: set[str] = set()
+        # The GPUs whose answers `ask` has stopped waiting for.
+        self.overdue: set[str] = set()
         self._answered_late: dict[str, float] = {}
         self.task = Task(self._keep_alive())  # For its owner to start and cancel.
-
-    @property
-    def is_awaited(self) -> bool:
-        """Whether a request waits for an overdue answer."""
-        return bool(self._overdue)
 
     async def ask(self, gpus: Collection[str], patience: float) -> None:
         """Have these reported on. No question is waited for beyond the age of `patience`."""
@@ -106,7 +102,7 @@ class HealthMonitor:
                 self.unanswered[gpu] = self._now()
                 self._send(gpu)
         await self.wait(gpus, patience)
-        self._overdue.update(self.unanswered.keys() & gpus)
+        self.overdue.update(self.unanswered.keys() & gpus)
 
     async def wait(self, gpus: Collection[str], patience: float) -> None:
         """Wait until these have answered, or their questions are `patience` seconds old."""
@@ -163,8 +159,8 @@ class HealthMonitor:
     def _settle(self, gpus: list[str]) -> None:
         for gpu in gpus:
             self.unanswered.pop(gpu, None)
-            if gpu in self._overdue:
-                self._overdue.remove(gpu)
+            if gpu in self.overdue:
+                self.overdue.remove(gpu)
                 self._answered_late[gpu] = self._now()
                 self._on_late()
         self._news.fire()

@@ -123,7 +123,7 @@ def _open_trusted(parent: int, path: Path) -> int:
         directory = _open_directory(parent, path)
     found = os.fstat(directory)
     is_open = found.st_mode & (0o002 if found.st_gid == os.getegid() else 0o022)
-    if not _is_trusted(found):
+    if found.st_uid not in trusted_uids():
         cause = f"it belongs to uid {found.st_uid}, who could remove them"
     elif is_open and not found.st_mode & stat.S_ISVTX:
         cause = "other users could remove them"
@@ -190,7 +190,7 @@ def _trusted_link(parent: int, name: str, goal: Path) -> Path:
         found = os.fstat(entry)
         if not stat.S_ISLNK(found.st_mode):
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), name)
-        if not _is_trusted(found):
+        if found.st_uid not in trusted_uids():
             raise HostError(
                 f"the way to {goal} leads through {name!r}, a link that uid "
                 f"{found.st_uid} made\nRemove it, or give another --lease-dir."
@@ -201,10 +201,6 @@ def _trusted_link(parent: int, name: str, goal: Path) -> Path:
 def trusted_uids() -> set[int]:
     """This user's uid and root's. In a user namespace, the host's root is the owner of /."""
     return {0, os.geteuid(), os.stat("/").st_uid}
-
-
-def _is_trusted(found: os.stat_result) -> bool:
-    return found.st_uid in trusted_uids()
 
 
 def _is_common(directory: int) -> bool:

@@ -90,10 +90,6 @@ class Leases:
             uuid: (load if load.group == group else WHOLE).share for uuid, load in loads.items()
         }
 
-    def holders(self, uuid: str) -> list[str]:
-        """The ids of the containers that hold a device."""
-        return sorted({holding.container for holding in self.holdings(uuid)})
-
     def other_users(self) -> dict[str, set[int]]:
         """By UUID, the uids of the other users whose engines this one waits for."""
         users: dict[str, set[int]] = {}
@@ -109,7 +105,7 @@ class Leases:
 
     def watch(self) -> None:
         """From now on, follow the other engines' leases."""
-        if not self._reader.is_watching:
+        if self._reader.watcher is None:
             self.refresh()
 
     def refresh(self) -> None:
@@ -122,7 +118,8 @@ class Leases:
         self._poll_soon()
         with self._opened() as directory:
             self._read(directory)
-            self._restore(directory)
+            self._restore_leases(directory)
+            self._restore_taints(directory)
 
     async def claim(
         self,
@@ -332,13 +329,10 @@ class Leases:
         if self._taints.of_user:
             self._in_backups(self._restore_taints)
         try:
-            self._restore(directory)
+            self._restore_leases(directory)
+            self._restore_taints(directory)
         except OSError as error:
             self._warn_and_retry(self._failure(error))
-
-    def _restore(self, directory: int) -> None:
-        self._restore_leases(directory)
-        self._restore_taints(directory)
 
     def _restore_leases(self, directory: int) -> None:
         for key, record in self._ours.items():

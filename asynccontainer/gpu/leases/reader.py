@@ -71,12 +71,8 @@ class LeaseReader:
         # Whether a change may come with no event.
         self.is_deaf = False
         self._pidfds: dict[Identity, int] = {}
-        self._watcher: int | None = None
-
-    @property
-    def is_watching(self) -> bool:
-        """Whether changes to the directory are being followed."""
-        return self._watcher is not None
+        # The inotify descriptor, from the first reading on.
+        self.watcher: int | None = None
 
     def read(self, directories: Iterable[tuple[Path, int]], ours: Container[LeaseKey]) -> None:
         """Read the directories, the engine's own first. Its leases, `ours`, are left out."""
@@ -135,15 +131,15 @@ class LeaseReader:
 
     def take_changes(self) -> set[str]:
         """The files that changed since the last call. An empty name may stand for any."""
-        names = () if self._watcher is None else inotify.read_changes(self._watcher)
+        names = () if self.watcher is None else inotify.read_changes(self.watcher)
         return {name for name in names if not name or LeaseKey.parse(name) or TaintKey.parse(name)}
 
     def close(self) -> None:
         """Stop following files and processes."""
         self._keep_pidfds(set())
-        if self._watcher is not None:
-            _stop_reading(self._watcher)
-            self._watcher = None
+        if self.watcher is not None:
+            _stop_reading(self.watcher)
+            self.watcher = None
 
     def _read_lease(
         self,
@@ -195,11 +191,11 @@ class LeaseReader:
             _stop_reading(self._pidfds.pop(process))
 
     def _watch_and_list(self, directory: int) -> list[str]:
-        if self._watcher is None:
-            self._watcher = inotify.open_watcher()
-            asyncio.get_running_loop().add_reader(self._watcher, self._on_files)
+        if self.watcher is None:
+            self.watcher = inotify.open_watcher()
+            asyncio.get_running_loop().add_reader(self.watcher, self._on_files)
         try:
-            inotify.watch_directory(self._watcher, f"/proc/self/fd/{directory}")
+            inotify.watch_directory(self.watcher, f"/proc/self/fd/{directory}")
         except OSError:  # Its owner has just closed it, or this user's watches have run out.
             self.is_deaf = True
         return records.list_names(directory)

@@ -210,11 +210,10 @@ def write_file(directory: int, name: str, content: LeaseRecord | Taint, engine: 
 
 def remove_drafts(directory: int, engine: str) -> None:
     """Remove the half-written files that the engine's last run left."""
-    with os.scandir(directory) as entries:
-        for entry in islice(entries, MOST_ENTRIES):
-            if entry.name.startswith(f".{engine}."):
-                with suppress(OSError):
-                    os.unlink(entry.name, dir_fd=directory)
+    for name in list_names(directory):
+        if name.startswith(f".{engine}."):
+            with suppress(OSError):
+                os.unlink(name, dir_fd=directory)
 
 
 def remove_file(directory: int, name: str) -> None:

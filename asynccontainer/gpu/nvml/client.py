@@ -42,7 +42,7 @@ class _CrashError(NvmlError):
 
 
 class Nvml:
-    """A client of one NVML helper. Concurrent calls take turns.
+    """A client of one NVML helper, for one caller at a time.
 
     A helper that hangs, crashes or has its call cancelled is replaced at the next call.
     """
@@ -50,71 +50,46 @@ class Nvml:
     def __init__(self, library: Path) -> None:
         self._library = library
         self._helper: asyncio.subprocess.Process | None = None
-        self._turn = asyncio.Lock()
-        self._closes = 0
 
     async def start(self) -> dict[str, Any]:
         """Start a helper, and give the driver's `version`, `cuda_version` and `count` of GPUs."""
-        closes = self._closes
-        async with self._turn:
-            return await self._despite_kills(closes, lambda: self._start(closes))
+        return await _despite_kills(self._start)
 
     async def call(self, name: str, *arguments: object) -> dict[str, Any]:
         """Call one of the helper's functions. Raises NvmlError."""
-        closes = self._closes
 
         async def ask() -> dict[str, Any]:
-            self._check_open(closes)
             if self._helper is None or self._helper.returncode is not None:
-                await self._start(closes)
+                await self._start()
             return await self._call(name, *arguments)
 
-        async with self._turn:
-            return await self._despite_kills(closes, ask)
+        return await _despite_kills(ask)
 
     async def close(self) -> None:
-        """End the helper, and fail the calls made so far. A later call starts another."""
-        self._closes += 1
-        await self._stop()
+        """End the helper. A later call starts another."""
+        helper, self._helper = self._helper, None
+        if helper is not None:
+            await kill(helper)
 
-    async def _despite_kills(
-        self, closes: int, ask: Callable[[], Awaitable[dict[str, Any]]]
-    ) -> dict[str, Any]:
-        for _ in range(_ATTEMPTS - 1):
-            with suppress(_CrashError):
-                return await ask()
-            self._check_open(closes)
-        return await ask()
-
-    def _check_open(self, closes: int) -> None:
-        if closes != self._closes:
-            raise NvmlError("NVML was closed")
-
-    async def _start(self, closes: int) -> dict[str, Any]:
-        await self._stop()
+    async def _start(self) -> dict[str, Any]:
+        await self.close()
         self._helper = await spawn("nvml.helper")
         try:
-            self._check_open(closes)
             return await self._call("start", str(self._library))
-        except BaseException:
-            await self._stop()
+        except NvmlError:
+            await self.close()
             raise
 
     async def _call(self, name: str, *arguments: object) -> dict[str, Any]:
         try:
             answer = await self._exchange([name, *arguments])
         except BaseException:
-            await self._stop()
+            await self.close()
             raise
         if "error" in answer:
             kind = UnloadableError if answer["code"] is None else NvmlError
             raise kind(answer["error"], answer["code"])
         return dict(answer["value"])
-
-    async def _stop(self) -> None:
-        helper, self._helper = self._helper, None
-        if helper is not None:
-            await kill(helper)
 
     async def _exchange(self, call: list[object]) -> Any:
         helper = self._helper
@@ -127,6 +102,13 @@ class Nvml:
             if line.endswith(b"\n"):
                 return json.loads(line)
         raise _CrashError("NVML crashed")
+
+
+async def _despite_kills(ask: Callable[[], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(_CrashError):
+            return await ask()
+    return await ask()
 
 
 async def kill(helper: asyncio.subprocess.Process) -> None:

@@ -25,6 +25,7 @@ _BRANDS = (
 _MASK_WORDS = 128  # Linux has at most 8192 CPUs.
 _NVLINK_TO_SWITCH = 2
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_EXCLUSIVE = pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
 _LOAD_WINDOW = 2.0  # The driver takes a sample at least once a second.
 
 
@@ -58,13 +59,14 @@ class _Facts(dict[str, Any]):
 def describe(index: int) -> dict[str, Any]:
     """The fields of a Device, and its `slices` if it is in MIG mode."""
     facts = _identify(pynvml.nvmlDeviceGetHandleByIndex(index))
+    brands = dict(enumerate(_BRANDS))
     facts.ask("minor", pynvml.nvmlDeviceGetMinorNumber, needed=True)
     facts.ask("bus_id", lambda gpu: _bus_id(pynvml.nvmlDeviceGetPciInfo(gpu)))
     facts.ask("numa_node", _numa_node)
     facts.ask("cpus", lambda gpu: _bits(pynvml.nvmlDeviceGetCpuAffinity(gpu, _MASK_WORDS)))
-    facts.ask("brand", _brand)
+    facts.ask("brand", lambda gpu: brands.get(pynvml.nvmlDeviceGetBrand(gpu), "unknown"))
     facts.ask("compute_capability", pynvml.nvmlDeviceGetCudaComputeCapability)
-    facts.ask("exclusive", _is_exclusive)
+    facts.ask("exclusive", lambda gpu: pynvml.nvmlDeviceGetComputeMode(gpu) == _EXCLUSIVE)
     facts.ask("partitioned", _is_partitioned, needed=True)
     if facts.get("partitioned"):
         facts.ask("slices", _slices, needed=True)
@@ -127,10 +129,6 @@ def _identify(handle: Any) -> _Facts:
     return facts
 
 
-def _is_exclusive(gpu: Any) -> bool:
-    return bool(pynvml.nvmlDeviceGetComputeMode(gpu) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
-
-
 def _bus_id(pci: Any) -> str:
     return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
 
@@ -144,10 +142,6 @@ def _numa_node(gpu: Any) -> int | None:
     scope = pynvml.NVML_AFFINITY_SCOPE_NODE
     nodes = _bits(pynvml.nvmlDeviceGetMemoryAffinity(gpu, _MASK_WORDS, scope))
     return nodes[0] if len(nodes) == 1 else None
-
-
-def _brand(gpu: Any) -> str:
-    return dict(enumerate(_BRANDS)).get(pynvml.nvmlDeviceGetBrand(gpu), "unknown")
 
 
 def _is_partitioned(gpu: Any) -> bool:
@@ -232,12 +226,7 @@ def _process_loads(gpu: Any) -> dict[int, int] | None:
     return {row.pid: row.smUtil for row in sorted(rows, key=lambda row: row.timeStamp)}
 
 
-_CALLS: dict[str, Callable[..., object]] = {
-    "start": start,
-    "describe": describe,
-    "links": links,
-    "sample": sample,
-}
+_CALLS: dict[str, Any] = {each.__name__: each for each in (start, describe, links, sample)}
 
 
 def set_up(engine_pid: str) -> TextIO:

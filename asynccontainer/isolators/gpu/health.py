@@ -98,7 +98,7 @@ class Health:
             healthy=problem is None,
             message=problem,
             drained=self._taints.is_drained(device.uuid, device.gpu_uuid),
-            containers=self._leases.holders(device.uuid),
+            containers=sorted({each.container for each in self._leases.holdings(device.uuid)}),
             mig=Mig(parent=mig.parent, number=mig.number, profile=mig.profile) if mig else None,
             partitioned=device.partitioned,
         )
@@ -150,7 +150,7 @@ class Health:
             parent = device.gpu_uuid
             if chosen & {device.uuid, parent} and self._taints.is_roots(device.uuid, parent):
                 raise Error(f"root has taken GPU {device.label} out of use; ask root to resume it")
-            if device.uuid in chosen and parent not in chosen and self._taints.covers(parent):
+            if device.uuid in chosen and parent not in chosen and self._taints.is_tainted(parent):
                 raise Error(f"all of GPU {device.index} is out of the pool; resume {device.index}")
         if not drained:
             chosen |= {device.uuid for device in devices if device.gpu_uuid in chosen}
@@ -216,7 +216,7 @@ class Health:
 
     def _rest(self) -> None:
         if self._monitor and not self._held():
-            was_awaited = self._monitor.is_awaited
+            was_awaited = bool(self._monitor.overdue)
             self._stop_monitor()
             if was_awaited:  # A request still waits on a hung call, so try a new helper.
                 self._host.wake()

@@ -16,9 +16,9 @@ from asynccontainer.gpu.driver import compat, loader, manifests, volume
 from asynccontainer.gpu.driver.files import Driver
 from asynccontainer.gpu.driver.layered_root import LayeredRoot
 from asynccontainer.gpu.driver.requirements import Facts, refusal, requirements_of
+from asynccontainer.isolators.base import Workload
 from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
 from asynccontainer.runtime.plan import Plan
-from asynccontainer.spec import Spec
 
 _KEPT = 32
 _Result = TypeVar("_Result")
@@ -43,9 +43,9 @@ class _Injection(NamedTuple):
     with_compat: Plan
 
     def forward_for(self, devices: Sequence[Device]) -> compat.Compat | None:
-        return (
-            self.forward if all(compat.supports(device.brand or "") for device in devices) else None
-        )
+        brands = ((device.brand or "").lower() for device in devices)
+        # On consumer GPUs, the compatibility libraries fail with CUDA's error 804.
+        return None if any(b.startswith(("geforce", "titan")) for b in brands) else self.forward
 
 
 class Injector:
@@ -54,17 +54,10 @@ class Injector:
     def __init__(self) -> None:
         self._kept: dict[tuple[_Inputs, Hashable], _Injection] = {}
 
-    async def incompatible(
-        self,
-        spec: Spec,
-        layers: Sequence[str],
-        found: Discovery,
-        source: Path,
-        principal: Principal,
-    ) -> Set[str]:
+    async def incompatible(self, workload: Workload, found: Discovery, source: Path) -> Set[str]:
         """The UUIDs that do not meet the requirements. It is an error if too few others do."""
+        spec, inputs = workload.spec, _inputs_of(workload, found, source)
         assert spec.resources.gpus
-        inputs = _inputs_of(spec, layers, found, source, principal)
         requirements = requirements_of(spec.env)
         if not requirements and any(inputs == known for known, _ in self._kept):
             return set()  # The root has been read before, and `plan` sees any change.
@@ -86,17 +79,11 @@ class Injector:
         return set(refusals)
 
     async def plan(
-        self,
-        spec: Spec,
-        layers: Sequence[str],
-        found: Discovery,
-        source: Path,
-        own: Sequence[Device],
-        principal: Principal,
+        self, workload: Workload, found: Discovery, source: Path, own: Sequence[Device]
     ) -> Plan:
         """The files, mounts and search paths that go with the volume at `source`."""
-        injection = await self._injection(_inputs_of(spec, layers, found, source, principal))
-        forward, requirements = injection.forward_for(own), requirements_of(spec.env)
+        injection = await self._injection(_inputs_of(workload, found, source))
+        forward, requirements = injection.forward_for(own), requirements_of(workload.spec.env)
         for device in own:  # Again, since the driver may have changed while it queued.
             if error := refusal(requirements, _facts(found, device, forward)):
                 raise error
@@ -112,20 +99,19 @@ class Injector:
         return injection
 
 
-def _inputs_of(
-    spec: Spec, layers: Sequence[str], found: Discovery, source: Path, principal: Principal
-) -> _Inputs:
+def _inputs_of(workload: Workload, found: Discovery, source: Path) -> _Inputs:
+    spec = workload.spec
     assert spec.resources.gpus
     capabilities = volume.capabilities_of(spec.resources.gpus, spec.env)
     assert found.driver
-    own_layers = tuple(each for each in layers if not each.endswith(CHOWN_LAYER_SUFFIX))
+    own_layers = tuple(each for each in workload.layers if not each.endswith(CHOWN_LAYER_SUFFIX))
     return _Inputs(
         own_layers or (spec.rootfs or "/",),
         bool(own_layers),
         not (own_layers or spec.rootfs),
         (*(each.target for each in spec.volumes), *(each.target for each in spec.tmpfs)),
         *(found.driver, found.version, source, capabilities),
-        principal if spec.rootfs else ROOT,
+        workload.principal if spec.rootfs else ROOT,
     )
 
 

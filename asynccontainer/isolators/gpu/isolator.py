@@ -108,11 +108,12 @@ class GpuIsolator(Isolator):
             }
             self._salvage(each, own)
             inits = (lease.init for lease in own.values() if lease and lease.init)
-            if _init_of(each) is None and any(map(is_alive, inits)):
+            init = each.init_pid or each.pid  # A Docker container can outlive its shim.
+            if init is None and any(map(is_alive, inits)):
                 continue  # Its record has lost its pid, so its leases must last by themselves.
             if each.gpus and self.state(each).get("reserved"):
                 self._holders[each.id] = each
-                holders.append((self._holding(each), each.gpus, _init_of(each), each.pid))
+                holders.append((self._holding(each), each.gpus, init, each.pid))
         self._leases.adopt(holders, left_behind)
         await self._mps.recover(workloads)
 
@@ -148,7 +149,7 @@ class GpuIsolator(Isolator):
             usable = replace(found, pool=self._pool_for(workload, found))
             try:
                 self._incompatible[workload] = await self._injector.incompatible(
-                    workload.spec, workload.layers, usable, source, workload.principal
+                    workload, usable, source
                 )
             except Error as error:
                 accepted = self._accepted(workload)
@@ -163,8 +164,7 @@ class GpuIsolator(Isolator):
         if self._found is None:
             raise Error("the GPU pool is not known yet: `check` must come before `admit`")
         demand = self._pool_for(workload, self._found).demand(request)
-        if incompatible := self._left_out(workload):
-            demand = demand.without(incompatible)
+        demand = demand.without(self._left_out(workload))
         if request.count == "all":
             demand = demand.all_but(self._health.tainted(demand.candidates))
         portion = admission.portion_of(workload, request, self.host.engine_id)
@@ -209,9 +209,7 @@ class GpuIsolator(Isolator):
         capabilities = volume.capabilities_of(request, workload.spec.env)
         source = await self._volume(found, capabilities)
         self.state(workload)["driver"] = source.parent.name
-        injection = await self._injector.plan(
-            workload.spec, workload.layers, found, source, own, workload.principal
-        )
+        injection = await self._injector.plan(workload, found, source, own)
         drm = [*drm_nodes(_driver(found).dev, own, capabilities)]
         if workload.member:  # A DRM primary node also sets modes on the host's displays.
             drm = [node for node in drm if node.path.startswith("/dev/dri/renderD")]
@@ -426,11 +424,6 @@ class GpuIsolator(Isolator):
         if build := self._build:
             await asyncio.wait([build])
             build.exception()  # Its launch may have been cancelled, and will never look.
-
-
-def _init_of(workload: Workload) -> int | None:
-    """The real pid 1 where it is known, since a Docker container can outlive its shim."""
-    return workload.init_pid or workload.pid
 
 
 def _driver(found: Discovery) -> Driver:
