@@ -43,7 +43,7 @@ def fault_codes(faults):
 
 
 class Activity:
-    """The part of StandInDriver that reaches running processes at once.
+    """The part of MockDriver that reaches running processes at once.
 
     Each `gpu` is an index, or the UUID of a GPU or of a slice.
     """
@@ -53,7 +53,7 @@ class Activity:
         return Path(self.root, "live")
 
     def occupy(self, gpu, processes=(), memory_used=None, utilization=None):
-        """Replace what runs on it: pids or StandInProcesses. The totals default to their sums."""
+        """Replace what runs on it: pids or MockProcesses. The totals default to their sums."""
         processes = [MockProcess(each) if isinstance(each, int) else each for each in processes]
         if memory_used is None:
             memory_used = sum(each.memory or 0 for each in processes)

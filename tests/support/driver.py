@@ -84,7 +84,7 @@ class MockGpu:
 
 
 @dataclass
-class StandInDriver(Activity):
+class MockDriver(Activity):
     root: Path
     libraries: Path
     version: str
@@ -187,7 +187,7 @@ def make_driver(path, gpus=2, layout="tree", version=VERSION):
     if layout == "debian":
         _add_alternative(root, libraries / "libnvidia-ml.so.1", f"usr/lib/{TRIPLET}")
         _add_alternative(root, programs / "nvidia-smi", "usr/bin")
-    driver = StandInDriver(root, libraries, version)
+    driver = MockDriver(root, libraries, version)
     driver.configure(gpus)
     return driver
 

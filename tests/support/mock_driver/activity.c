@@ -19,7 +19,7 @@ struct activity {
 
 static void read_activity(nvmlDevice_t device, struct activity *now) {
     now->memory = now->load = now->count = 0;
-    FILE *file = stand_in_open(device->uuid, ".activity", "re");
+    FILE *file = mock_open(device->uuid, ".activity", "re");
     if (!file) return;
     struct process *row = now->rows;
     if (fscanf(file, "%llu %u", &now->memory, &now->load) == 2)
@@ -36,7 +36,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
     read_activity(device, &now);
     *memory = (nvmlMemory_t){
         .total = device->memory, .free = device->memory - now.memory, .used = now.memory};
-    return stand_in_fault(device, MEMORY);
+    return mock_fault(device, MEMORY);
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
@@ -52,7 +52,7 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_
     struct activity now;
     read_activity(device, &now);
     *rates = (nvmlUtilization_t){.gpu = now.load};
-    return stand_in_fault(device, LOAD) ?: under_mig(device) ? NVML_ERROR_NOT_SUPPORTED : 0;
+    return mock_fault(device, LOAD) ?: under_mig(device) ? NVML_ERROR_NOT_SUPPORTED : 0;
 }
 
 static nvmlReturn_t list(nvmlDevice_t device, enum kind kind, unsigned *count,
@@ -66,7 +66,7 @@ static nvmlReturn_t list(nvmlDevice_t device, enum kind kind, unsigned *count,
             *rows++ = (nvmlProcessInfo_t){.pid = each->pid, .usedGpuMemory = each->memory,
                                           .gpuInstanceId = device->gpu_instance,
                                           .computeInstanceId = device->compute_instance};
-    return stand_in_fault(device, PROCESSES) ?: *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : 0;
+    return mock_fault(device, PROCESSES) ?: *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : 0;
 }
 
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
@@ -103,7 +103,7 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device,
             *rows++ = (nvmlProcessUtilizationSample_t){
                 .pid = each->pid, .smUtil = each->load, .timeStamp = microseconds(CLOCK_REALTIME)};
     nvmlReturn_t result = *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
-    return stand_in_fault(device, LOAD) ?: *count ? result : NVML_ERROR_NOT_FOUND;
+    return mock_fault(device, LOAD) ?: *count ? result : NVML_ERROR_NOT_FOUND;
 }
 
 /* Every set reads the one log of events. As with the driver, it gets none from before it asked. */
@@ -118,12 +118,12 @@ static const unsigned long long SUPPORTED =
     nvmlEventTypeXidCriticalError | nvmlEventTypeDoubleBitEccError | nvmlEventTypeSingleBitEccError;
 
 nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *made) {
-    FILE *log = stand_in_open("events", "", "re");
+    FILE *log = mock_open("events", "", "re");
     if (!log) return NVML_ERROR_UNKNOWN;
     nvmlEventSet_t set = *made = calloc(1, sizeof *set);
     set->log = log;
     set->changes = inotify_init1(IN_CLOEXEC);
-    return inotify_add_watch(set->changes, stand_in_live, IN_MODIFY) < 0 ? NVML_ERROR_UNKNOWN : 0;
+    return inotify_add_watch(set->changes, mock_live, IN_MODIFY) < 0 ? NVML_ERROR_UNKNOWN : 0;
 }
 
 nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
@@ -135,16 +135,16 @@ nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
 
 nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t device, unsigned long long *types) {
     *types = SUPPORTED;
-    return device->parent < 0 ? stand_in_fault(device, EVENTS) : NVML_ERROR_INVALID_ARGUMENT;
+    return device->parent < 0 ? mock_fault(device, EVENTS) : NVML_ERROR_INVALID_ARGUMENT;
 }
 
 /* Tell a test that waits for it that this process now hears the GPU's events. */
 static void announce(nvmlDevice_t device) {
-    FILE *watchers = stand_in_open(device->uuid, ".watchers", "ae");
+    FILE *watchers = mock_open(device->uuid, ".watchers", "ae");
     if (!watchers) return;
     fprintf(watchers, "%d\n", getpid());
     fclose(watchers);
-    FILE *bell = stand_in_open("bell", "", "r+e");
+    FILE *bell = mock_open("bell", "", "r+e");
     if (bell) fputc('!', bell), fclose(bell);
 }
 
@@ -153,7 +153,7 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long ty
     unsigned long long supported;
     nvmlReturn_t result = nvmlDeviceGetSupportedEventTypes(device, &supported);
     if (result || types & ~supported) return result ?: NVML_ERROR_NOT_SUPPORTED;
-    long index = device - stand_in_devices, position = ftell(set->log);
+    long index = device - mock_devices, position = ftell(set->log);
     fseek(set->log, 0, SEEK_END);
     if (!set->types[index]) set->since[index] = ftell(set->log);
     fseek(set->log, position, SEEK_SET);
@@ -169,7 +169,7 @@ static int next_event(nvmlEventSet_t set, nvmlEventData_t *event, int *fault) {
     while (fscanf(set->log, "%u %d %llu %llu %u %u", &index, fault, &event->eventType,
                   &event->eventData, &event->gpuInstanceId, &event->computeInstanceId) == 6) {
         if (index >= MAX_DEVICES || ftell(set->log) <= set->since[index]) continue;
-        event->device = &stand_in_devices[index];
+        event->device = &mock_devices[index];
         if (set->types[index] & (*fault ? SUPPORTED : event->eventType)) return 1;
     }
     return 0;
@@ -187,5 +187,5 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, uns
             read(set->changes, changes, sizeof changes) < 0)
             return NVML_ERROR_UNKNOWN;
     }
-    return stand_in_suffer(fault);
+    return mock_suffer(fault);
 }

@@ -22,11 +22,11 @@ struct nvmlDevice_st {
     int nvlinks[NVML_NVLINK_MAX_LINKS], faults[QUERIES];
 };
 
-extern struct nvmlDevice_st stand_in_devices[MAX_DEVICES];
-extern unsigned stand_in_device_count;
+extern struct nvmlDevice_st mock_devices[MAX_DEVICES];
+extern unsigned mock_device_count;
 /* The folder of what a test changes while the library is loaded. */
-extern char stand_in_live[PATH_MAX];
+extern char mock_live[PATH_MAX];
 
-FILE *stand_in_open(const char *name, const char *suffix, const char *mode);
-nvmlReturn_t stand_in_suffer(int fault);
-nvmlReturn_t stand_in_fault(nvmlDevice_t device, enum query query);
+FILE *mock_open(const char *name, const char *suffix, const char *mode);
+nvmlReturn_t mock_suffer(int fault);
+nvmlReturn_t mock_fault(nvmlDevice_t device, enum query query);

@@ -8,20 +8,20 @@
 #include <string.h>
 #include <unistd.h>
 
-struct nvmlDevice_st stand_in_devices[MAX_DEVICES];
-unsigned stand_in_device_count;
-char stand_in_live[PATH_MAX];
+struct nvmlDevice_st mock_devices[MAX_DEVICES];
+unsigned mock_device_count;
+char mock_live[PATH_MAX];
 static unsigned gpu_count;
 static int cuda_version;
 static char version[NVML_SYSTEM_DRIVER_VERSION_BUFFER_SIZE];
 
-FILE *stand_in_open(const char *name, const char *suffix, const char *mode) {
+FILE *mock_open(const char *name, const char *suffix, const char *mode) {
     char path[2 * PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s%s", stand_in_live, name, suffix);
+    snprintf(path, sizeof path, "%s/%s%s", mock_live, name, suffix);
     return fopen(path, mode);
 }
 
-nvmlReturn_t stand_in_suffer(int fault) {
+nvmlReturn_t mock_suffer(int fault) {
     while (fault == HANG) pause();
     if (fault == CRASH) raise(SIGKILL); /* Leaves no core file. */
     return fault;
@@ -35,13 +35,13 @@ static int read_numbers(FILE *file, int *numbers, int count) {
 
 static int planned_fault(nvmlDevice_t device, enum query query) {
     int added[QUERIES] = {0};
-    FILE *file = stand_in_open(device->uuid, ".faults", "re");
+    FILE *file = mock_open(device->uuid, ".faults", "re");
     if (file) read_numbers(file, added, QUERIES), fclose(file);
     return added[query] ?: device->faults[query];
 }
 
-nvmlReturn_t stand_in_fault(nvmlDevice_t device, enum query query) {
-    return stand_in_suffer(planned_fault(device, query));
+nvmlReturn_t mock_fault(nvmlDevice_t device, enum query query) {
+    return mock_suffer(planned_fault(device, query));
 }
 
 /* The table follows the last NUL of libnvidia-cfg.so.VERSION, beside this library. As the tail of
@@ -78,16 +78,16 @@ nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     FILE *table = open_table();
     if (!table) return NVML_ERROR_DRIVER_NOT_LOADED;
     int fault;
-    if (fscanf(table, "%d %d %4095[^\n]", &fault, &cuda_version, stand_in_live) != 3)
+    if (fscanf(table, "%d %d %4095[^\n]", &fault, &cuda_version, mock_live) != 3)
         fault = NVML_ERROR_UNKNOWN;
-    gpu_count = stand_in_device_count = 0;
-    for (nvmlDevice_t next = stand_in_devices;
-         stand_in_device_count < MAX_DEVICES && read_device(table, next); next++) {
-        stand_in_device_count++;
+    gpu_count = mock_device_count = 0;
+    for (nvmlDevice_t next = mock_devices;
+         mock_device_count < MAX_DEVICES && read_device(table, next); next++) {
+        mock_device_count++;
         gpu_count += next->parent < 0;
     }
     fclose(table);
-    return stand_in_suffer(fault);
+    return mock_suffer(fault);
 }
 
 nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
@@ -116,52 +116,52 @@ nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *number) {
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
     if (index >= gpu_count) return NVML_ERROR_INVALID_ARGUMENT;
-    *device = &stand_in_devices[index];
-    return stand_in_fault(*device, HANDLE);
+    *device = &mock_devices[index];
+    return mock_fault(*device, HANDLE);
 }
 
 /* As NVIDIA's header allows, it fails if any GPU has fallen off the bus. */
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
     for (unsigned index = 0; index < gpu_count; index++)
-        if (planned_fault(&stand_in_devices[index], HANDLE) == NVML_ERROR_GPU_IS_LOST)
+        if (planned_fault(&mock_devices[index], HANDLE) == NVML_ERROR_GPU_IS_LOST)
             return NVML_ERROR_GPU_IS_LOST;
-    for (unsigned index = 0; index < stand_in_device_count; index++) {
-        *device = &stand_in_devices[index];
-        if (!strcmp((*device)->uuid, uuid)) return stand_in_fault(*device, HANDLE);
+    for (unsigned index = 0; index < mock_device_count; index++) {
+        *device = &mock_devices[index];
+        if (!strcmp((*device)->uuid, uuid)) return mock_fault(*device, HANDLE);
     }
     return NVML_ERROR_NOT_FOUND;
 }
 
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index) {
-    *index = device->parent < 0 ? device - stand_in_devices : device->slot;
-    return stand_in_fault(device, HANDLE);
+    *index = device->parent < 0 ? device - mock_devices : device->slot;
+    return mock_fault(device, HANDLE);
 }
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *buffer, unsigned length) {
-    return stand_in_fault(device, UUID) ?: copy(buffer, length, device->uuid);
+    return mock_fault(device, UUID) ?: copy(buffer, length, device->uuid);
 }
 
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *buffer, unsigned length) {
-    return stand_in_fault(device, NAME) ?: copy(buffer, length, device->name);
+    return mock_fault(device, NAME) ?: copy(buffer, length, device->name);
 }
 
 nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned *minor) {
     *minor = device->minor;
-    return device->parent < 0 ? stand_in_fault(device, MINOR) : NVML_ERROR_INVALID_ARGUMENT;
+    return device->parent < 0 ? mock_fault(device, MINOR) : NVML_ERROR_INVALID_ARGUMENT;
 }
 
 nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode) {
     *mode = device->compute_mode;
-    return stand_in_fault(device, NAME);
+    return mock_fault(device, NAME);
 }
 
 nvmlReturn_t nvmlDeviceGetBrand(nvmlDevice_t device, nvmlBrandType_t *brand) {
     *brand = device->brand;
-    return stand_in_fault(device, NAME);
+    return mock_fault(device, NAME);
 }
 
 nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor) {
     *major = device->compute_major;
     *minor = device->compute_minor;
-    return stand_in_fault(device, NAME);
+    return mock_fault(device, NAME);
 }

@@ -5,7 +5,7 @@
 enum { MAX_SLICES = 7, WORD_BITS = 64 };
 
 static nvmlReturn_t of_whole_gpu(nvmlDevice_t device, enum query query) {
-    return device->parent < 0 ? stand_in_fault(device, query) : NVML_ERROR_INVALID_ARGUMENT;
+    return device->parent < 0 ? mock_fault(device, query) : NVML_ERROR_INVALID_ARGUMENT;
 }
 
 static void locate(unsigned index, nvmlPciInfo_t *pci) {
@@ -14,7 +14,7 @@ static void locate(unsigned index, nvmlPciInfo_t *pci) {
 }
 
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
-    locate(device - stand_in_devices, pci);
+    locate(device - mock_devices, pci);
     return of_whole_gpu(device, TOPOLOGY);
 }
 
@@ -79,10 +79,10 @@ nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, unsigned *count
 
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned slot,
                                                  nvmlDevice_t *slice) {
-    for (unsigned index = 0; index < stand_in_device_count; index++) {
-        *slice = &stand_in_devices[index];
-        if ((*slice)->parent == device - stand_in_devices && (*slice)->slot == slot)
-            return stand_in_fault(*slice, HANDLE);
+    for (unsigned index = 0; index < mock_device_count; index++) {
+        *slice = &mock_devices[index];
+        if ((*slice)->parent == device - mock_devices && (*slice)->slot == slot)
+            return mock_fault(*slice, HANDLE);
     }
     return NVML_ERROR_NOT_FOUND;
 }
@@ -94,16 +94,16 @@ nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *is_slice
 
 nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t slice, nvmlDevice_t *gpu) {
     if (slice->parent < 0) return NVML_ERROR_INVALID_ARGUMENT;
-    *gpu = &stand_in_devices[slice->parent];
+    *gpu = &mock_devices[slice->parent];
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t slice, unsigned *id) {
     *id = slice->gpu_instance;
-    return slice->parent < 0 ? NVML_ERROR_NOT_SUPPORTED : stand_in_fault(slice, MIG);
+    return slice->parent < 0 ? NVML_ERROR_NOT_SUPPORTED : mock_fault(slice, MIG);
 }
 
 nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t slice, unsigned *id) {
     *id = slice->compute_instance;
-    return slice->parent < 0 ? NVML_ERROR_NOT_SUPPORTED : stand_in_fault(slice, MIG);
+    return slice->parent < 0 ? NVML_ERROR_NOT_SUPPORTED : mock_fault(slice, MIG);
 }
