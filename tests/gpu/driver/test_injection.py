@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from asynccontainer import Error
+from asynccontainer.auth.principal import ROOT
 from asynccontainer.gpu.driver import ld_cache
 from asynccontainer.gpu.driver.compat import find_compat
 from asynccontainer.gpu.driver.layered_root import LayeredRoot
@@ -100,7 +101,7 @@ def test_layers_are_read_as_the_overlay_shows_them_and_never_left(tmp_path):
     links = {"a": tmp_path / "outside", "b": "../outside", "loop": "loop", "c": "/../etc/kept"}
     for name, target in links.items():
         (upper / name).symlink_to(target)
-    root = LayeredRoot([str(lower), str(upper)])
+    root = LayeredRoot([str(lower), str(upper)], ROOT)
     assert root.read("/c", 99) == b"kept"
     assert root.read("/c", 3) is None
     assert {root.read(path, 99) for path in ("/a", "/b", "/loop", "/fifo", "/etc/removed")} == {b""}
@@ -121,7 +122,7 @@ def test_when_compat_libraries_apply(tmp_path, version, branches, applies):
     (folder := tmp_path / "usr/local/cuda/compat").mkdir(parents=True)
     content = library(folder, "libcuda.so.1", branches and {"Driver": branches})
     (folder / f"libcuda.so.{version}").write_bytes(content)
-    assert bool(find_compat(LayeredRoot([str(tmp_path)]), VERSION)) == applies
+    assert bool(find_compat(LayeredRoot([str(tmp_path)], ROOT), VERSION)) == applies
 
 
 def put(path, text):
