@@ -54,7 +54,7 @@ class Terminal:
 
 
 @contextmanager
-def on_terminal(site, *arguments, columns=120, **variables):
+def on_terminal(site, *arguments, columns=120, program=("-m", "asynccontainer"), **variables):
     master, slave = os.openpty()
     fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
     inherited = {k: v for k, v in site.env.items() if k not in ("NO_COLOR", "COLUMNS")}
@@ -64,8 +64,7 @@ def on_terminal(site, *arguments, columns=120, **variables):
             *("env", "--default-signal"),
             *("setsid", "--ctty"),
             sys.executable,
-            "-m",
-            "asynccontainer",
+            *program,
             *arguments,
         ],
         stdin=slave,

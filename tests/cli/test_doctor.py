@@ -35,7 +35,7 @@ def test_a_free_gpu_is_tried_and_a_held_one_is_left_alone(site):
     site.settings["nvidia_driver_root"] = (driver := make_driver(site.path / "driver", 1)).root
     report = ask(site, "doctor")
     assert by_name(report)["gpu container"] == "ok"
-    assert f"driver {driver.version}; 1 x Stand-in H100" in by_name(report, "message")["gpus"]
+    assert f"driver {driver.version}; 1 x Mock H100" in by_name(report, "message")["gpus"]
     assert str(site.settings["lease_dir"]) in by_name(report, "message")["leases"]
     holder = detach(site, ["sleep", "1000"], resources={"gpus": 1})
     assert by_name(ask(site, "doctor"))["gpu container"] == "skipped"

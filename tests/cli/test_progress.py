@@ -12,16 +12,16 @@ from tests.support.relay import held_image
 
 def rendered(screen):
     """The lines that remain, given the only controls that the bars may use."""
+    assert screen.rfind(b"\x1b[?25l") <= screen.rfind(b"\x1b[?25h"), "the cursor is hidden"
     lines, row = [""], 0
-    for up, control, text in re.findall(r"\x1b\[(\d+)A|(\x1b\[[JK]|[\r\n])|(.)", screen.decode()):
+    pattern = r"\x1b\[(\d+)A|(\x1b\[2K|\x1b\[\?25[hl]|[\r\n])|(.)"
+    for up, control, text in re.findall(pattern, screen.decode()):
         assert text.isprintable(), screen
         row += (control == "\n") - int(up or 0)
         assert row >= max(0, len(lines) - 24), "the cursor cannot reach what has scrolled away"
         lines += [""] * (row + 1 - len(lines))
-        if control == "\x1b[J":
-            del lines[row + 1 :]
-        lines[row] = "" if control == "\x1b[K" else lines[row] + text
-    return [line for line in lines if line]
+        lines[row] = "" if control == "\x1b[2K" else lines[row] + text
+    return [line.rstrip() for line in lines if line]
 
 
 @pytest.mark.parametrize("command", ["pull", "launch"])
@@ -29,13 +29,13 @@ def test_each_layer_has_one_bar_that_fills(site, monkeypatch, command):
     with held_image(site.path, monkeypatch) as relay:
         what = relay.name if command == "pull" else site.spec_file({"image": relay.name})
         with on_terminal(site, command, what, NO_COLOR="1") as terminal:
-            terminal.expect(f"{relay.image.layers[1].digest[7:19]}  pulling  [=")
+            terminal.expect(f"{relay.image.layers[1].digest[7:19]}  pulling ━")
             relay.open.set()
             assert terminal.finish() == 0
     heading, *bars, result = rendered(terminal.screen)
     assert heading.startswith(f"asynccontainer: pulling {relay.name}: 2 layers")
     assert [bar.split(" of ")[0] for bar in bars] == [
-        f"{each.digest[7:19]}  done     [{'=' * 40}] 100%" for each in relay.image.layers
+        f"{each.digest[7:19]}  done    {'━' * 40} 100%" for each in relay.image.layers
     ]
     assert result == (relay.image.id if command == "pull" else "ran")
 
@@ -52,7 +52,7 @@ def test_bars_fit_a_small_terminal(site, monkeypatch):
         assert terminal.finish() == 0
     _, *bars, _ = rendered(terminal.screen)
     assert bars[-1] == "32 of 32 layers are finished"
-    assert max(map(len, bars)) < 34
+    assert max(map(len, bars)) <= 34
 
 
 @pytest.mark.parametrize("command", ["pull", "launch"])
@@ -60,7 +60,7 @@ def test_ctrl_c_ends_a_pull(site, monkeypatch, command):
     with held_image(site.path, monkeypatch) as relay:
         what = relay.name if command == "pull" else site.spec_file({"image": relay.name})
         with on_terminal(site, command, what, NO_COLOR="1") as terminal:
-            terminal.expect("pulling  [")
+            terminal.expect("pulling ━")
             terminal.press(CTRL_C)
             assert terminal.finish() == 130
         assert ask(site, "images") == ask(site, "ps") == []

@@ -1,7 +1,6 @@
 """Tables: fitted and coloured on a terminal; plain, aligned and whole anywhere else."""
 
 import os
-import shutil
 import unicodedata
 from collections.abc import Sequence
 
@@ -43,7 +42,7 @@ def render(
 
 def is_narrow() -> bool:
     """Whether standard output is a terminal that needs the compact form of a table."""
-    return os.isatty(output.STDOUT) and shutil.get_terminal_size().columns < _WIDE
+    return os.isatty(output.STDOUT) and output.console(output.STDOUT).width < _WIDE
 
 
 def size(count: int | None) -> str:
