@@ -102,10 +102,6 @@ class BatchStep(ABC):
     def cleaning_up(self, state_dir: str) -> AbstractAsyncContextManager[None]:
         """An agent's life: first remove what ended steps left, and last what this one leaves."""
 
-    @property
-    def keeper(self) -> Identity | None:
-        return self.process
-
 
 def in_batch_job() -> bool:
     """Whether the environment says that this process runs on a node of a batch job."""

@@ -98,7 +98,7 @@ class Settings:
             "state_dir": Path(sources.state_dir(explicit)),
             "lease_dir": ROOT_LEASE_DIR if os.geteuid() == 0 else USER_LEASE_DIR,
         }
-        step = values["batch_step"] = current_step()
+        step = values["_batch_step"] = current_step()
         if step and step.shares_gpus:
             # Other jobs have the same GPU, so neither their leases nor their processes count.
             values |= {"lease_dir": values["state_dir"] / "leases", "nvidia_strangers": "ignore"}
