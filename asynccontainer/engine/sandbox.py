@@ -26,7 +26,7 @@ _FETCHES_FOR_A_USER = 8
 class Sandboxes:
     def __init__(self, images: ImageStore) -> None:
         self._images = images
-        self._turns = defaultdict[str, anyio.Semaphore](
+        self._slots = defaultdict[str, anyio.Semaphore](
             lambda: anyio.Semaphore(_FETCHES_FOR_A_USER)
         )
 
@@ -60,13 +60,13 @@ class Sandboxes:
         self, container: ManagedContainer, draft: Path, environment: Mapping[str, str]
     ) -> None:
         access = self._images.access(environment, container.record.principal)
-        turns = self._turns[container.record.owner]
-        if not turns.value:
+        slots = self._slots[container.record.owner]
+        if not slots.value:
             container.note = (
                 "waiting to fetch its files: its owner's other fetches must finish first"
             )
             container.changed.fire()
-        async with turns:
+        async with slots:
             if container.note:
                 container.note = None
                 container.changed.fire()

@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from asynccontainer.images import disk
-from asynccontainer.images.sources import Config, Resolved
+from asynccontainer.images.sources import Config, ResolvedImage
 from asynccontainer.spec.images import Reference
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class StoredImage(msgspec.Struct, frozen=True, kw_only=True):
     has_all_keys: bool = False
 
 
-class Name(msgspec.Struct, frozen=True, kw_only=True):
+class ImageName(msgspec.Struct, frozen=True, kw_only=True):
     reference: str
     image: str
     # Its manifest's and its index's, each as NAME@DIGEST.
@@ -39,7 +39,7 @@ class Name(msgspec.Struct, frozen=True, kw_only=True):
     # How a local image's files were when they were read.
     fingerprint: str | None = None
     # What a registry gave for it, which holds for as long as the manifest's digest does.
-    resolved: Resolved | None = None
+    resolved: ResolvedImage | None = None
 
 
 class Catalog:
@@ -48,18 +48,18 @@ class Catalog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.images: dict[str, StoredImage] = {}
-        self.names: dict[str, Name] = {}
+        self.names: dict[str, ImageName] = {}
 
     def load(self, layers: Container[str]) -> None:
         """What is damaged or incomplete is left out, and so is pulled again."""
         for image in self._read("image", StoredImage):
             if all(each in layers for each in image.layers):
                 self.images[image.id] = image
-        for name in self._read("name", Name):
+        for name in self._read("name", ImageName):
             if name.image in self.images:
                 self.names[name.reference] = name
 
-    def look_up(self, reference: Reference) -> Name | None:
+    def look_up(self, reference: Reference) -> ImageName | None:
         text = str(reference)
         if text in self.names or not reference.digest:
             return self.names.get(text)
@@ -73,10 +73,10 @@ class Catalog:
         images = self.images.items()
         return [image for id, image in images if digits and id.partition(":")[2].startswith(digits)]
 
-    def write(self, image: StoredImage, name: Name) -> None:
+    def write(self, image: StoredImage, name: ImageName) -> None:
         """It blocks, and `add` comes next."""
         self._path.mkdir(0o700, exist_ok=True)
-        disk.sync_folder(self._path.parent)
+        disk.sync_directory(self._path.parent)
         file = self._file("image", image.id)
         disk.write_whole(file, msgspec.json.encode(image))
         try:
@@ -90,7 +90,7 @@ class Catalog:
         """It blocks. The image keeps its names."""
         disk.write_whole(self._file("image", image.id), msgspec.json.encode(image))
 
-    def add(self, image: StoredImage, name: Name) -> None:
+    def add(self, image: StoredImage, name: ImageName) -> None:
         self.images[image.id] = image
         self.names[name.reference] = name
 
@@ -107,9 +107,9 @@ class Catalog:
     def sync(self) -> None:
         """It blocks."""
         with suppress(FileNotFoundError):
-            disk.sync_folder(self._path)
+            disk.sync_directory(self._path)
 
-    def remove_strays(self) -> None:
+    def remove_stale_files(self) -> None:
         """Drafts, and the files that `load` left out."""
         known = {self._file("image", id) for id in self.images}
         known |= {self._file("name", reference) for reference in self.names}

@@ -22,17 +22,17 @@ def has_single_id(spec: Spec, principal: Principal) -> bool:
 async def with_chown_layers(
     spec: Spec, layers: Sequence[str], principal: Principal
 ) -> Sequence[str]:
-    """The layers, and above each its patch where the container needs one."""
-    if not _needs_patches(spec, principal):
+    """The layers, and above each its chown layer where the container needs one."""
+    if not _needs_chown_layers(spec, principal):
         return layers
     try:
         if missing := [each for each in layers if not os.path.exists(each + CHOWN_LAYER_SUFFIX)]:
             # Not in the common pool, which one member's launches of a large image would fill.
-            await run_as(ROOT, partial(_patch, missing))
+            await run_as(ROOT, partial(_make_chown_layers, missing))
         stack = []
         for layer in layers:
-            patch = layer + CHOWN_LAYER_SUFFIX
-            stack += [layer, patch] if os.listdir(patch) else [layer]
+            chown_layer = layer + CHOWN_LAYER_SUFFIX
+            stack += [layer, chown_layer] if os.listdir(chown_layer) else [layer]
     except OSError as error:
         raise error_for(
             error, f"cannot give the image's files to its user: {error.strerror}"
@@ -40,7 +40,7 @@ async def with_chown_layers(
     return stack
 
 
-def _needs_patches(spec: Spec, principal: Principal) -> bool:
+def _needs_chown_layers(spec: Spec, principal: Principal) -> bool:
     if isinstance(principal, Member):
         return principal.is_single or has_single_id(spec, principal)
     # An engine with a single id has unpacked every file as its own.
@@ -48,7 +48,7 @@ def _needs_patches(spec: Spec, principal: Principal) -> bool:
     return namespace is not None and not namespace.is_single and has_single_id(spec, ROOT)
 
 
-def _patch(layers: Sequence[str]) -> None:
+def _make_chown_layers(layers: Sequence[str]) -> None:
     if user_namespace():
         run_inside("patch", *layers)
     else:

@@ -10,10 +10,10 @@ from pathlib import Path
 from asynccontainer.errors import Error, write_failure
 
 DRAFT = ".draft"
-# In a layer's folder: its files, and the seal that says that they are whole, and how many bytes.
+# In a layer's directory: its files, and the seal that says that they are whole, and how many bytes.
 ROOT = "root"
-SEAL = "seal"
-DRAFT_SEAL = SEAL + DRAFT
+COMMIT_MARKER = "seal"
+DRAFT_MARKER = COMMIT_MARKER + DRAFT
 
 
 @contextmanager
@@ -54,15 +54,15 @@ def write_whole(path: Path, data: bytes) -> None:
         with suppress(OSError):
             draft.unlink()
         raise
-    sync_folder(path.parent)
+    sync_directory(path.parent)
 
 
-def sync_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def sync_directory(path: Path) -> None:
+    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        os.fsync(folder)
+        os.fsync(directory)
     finally:
-        os.close(folder)
+        os.close(directory)
 
 
 def sync_file_system(descriptor: int) -> None:

@@ -1,7 +1,7 @@
 """The unpacked layers on disk.
 
-Each has a folder, DIGEST.IDMAP.RANDOM, that never moves. It counts as a layer only while it has a
-seal, which appears once its files are durable and goes before any of them does. A folder without
+Each has a directory, DIGEST.IDMAP.RANDOM, that never moves. It counts as a layer only while it has a
+seal, which appears once its files are durable and goes before any of them does. A directory without
 one is garbage, unless a pull is filling it or a container has it.
 """
 
@@ -17,23 +17,23 @@ import anyio.to_thread
 
 from asynccontainer.auth.userns import id_map_key, remove_any_tree
 from asynccontainer.images import disk
-from asynccontainer.images.disk import DRAFT_SEAL, ROOT, SEAL
+from asynccontainer.images.disk import COMMIT_MARKER, DRAFT_MARKER, ROOT
 
 log = logging.getLogger("asynccontainer")
 
 
 class StoredLayer(NamedTuple):
-    folder: str
+    directory: str
     size: int
 
 
 class LayerStore:
-    """`layers` is by `diff_id`. `pinned` is a live view of the folders that containers have."""
+    """`layers` is by `diff_id`. `pinned` is a live view of the directories that containers have."""
 
     def __init__(self, path: Path, pinned: Set[str]) -> None:
         self.path = path
         self.layers: dict[str, StoredLayer] = {}
-        # Folders and sizes under another id map, which `newgrp` is enough to bring about.
+        # Directories and sizes under another id map, which `newgrp` is enough to bring about.
         self.foreign: dict[str, int] = {}
         self._id_map = id_map_key()
         self._pinned = pinned
@@ -43,67 +43,67 @@ class LayerStore:
         self._threads = anyio.CapacityLimiter(4)
 
     def load(self) -> None:
-        for folder in self._folders():
+        for directory in self._directories():
             with suppress(OSError, ValueError):
-                digest, id_map, _ = folder.split(".")
-                size = int((self.path / folder / SEAL).read_bytes())
+                digest, id_map, _ = directory.split(".")
+                size = int((self.path / directory / COMMIT_MARKER).read_bytes())
                 if id_map != self._id_map:
-                    self.foreign[folder] = size
-                elif (self.path / folder / ROOT).is_dir():
-                    self.layers[digest.replace("-", ":")] = StoredLayer(folder, size)
+                    self.foreign[directory] = size
+                elif (self.path / directory / ROOT).is_dir():
+                    self.layers[digest.replace("-", ":")] = StoredLayer(directory, size)
 
-    def root(self, folder: str) -> str:
-        return f"{self.path}/{folder}/{ROOT}"
+    def root(self, directory: str) -> str:
+        return f"{self.path}/{directory}/{ROOT}"
 
-    def has_lost(self, folder: str) -> bool:
+    def has_lost(self, directory: str) -> bool:
         """Whether a layer's files have gone. Storage that is out of reach does not count."""
         try:
-            os.stat(self.root(folder))
+            os.stat(self.root(directory))
         except OSError as error:
             return isinstance(error, FileNotFoundError)
         return False
 
     def draft(self, diff_id: str) -> str:
-        """The name of a folder to fill. It is safe from `sweep` until it is abandoned."""
-        folder = f"{diff_id.replace(':', '-')}.{self._id_map}.{os.urandom(4).hex()}"
-        self._drafts.add(folder)
-        return folder
+        """The name of a directory to fill. It is safe from `sweep` until it is abandoned."""
+        directory = f"{diff_id.replace(':', '-')}.{self._id_map}.{os.urandom(4).hex()}"
+        self._drafts.add(directory)
+        return directory
 
-    def abandon(self, folder: str) -> None:
-        self._drafts.discard(folder)
+    def abandon(self, directory: str) -> None:
+        self._drafts.discard(directory)
 
-    def seal(self, diff_id: str, folder: str, size: int) -> None:
+    def commit(self, diff_id: str, directory: str, size: int) -> None:
         if diff_id in self.layers:  # Another user's pull was quicker.
-            self.abandon(folder)
+            self.abandon(directory)
             self.sweep()
             return
-        os.rename(self.path / folder / DRAFT_SEAL, self.path / folder / SEAL)
-        self.layers[diff_id] = StoredLayer(folder, size)
-        self._drafts.discard(folder)
+        os.rename(self.path / directory / DRAFT_MARKER, self.path / directory / COMMIT_MARKER)
+        self.layers[diff_id] = StoredLayer(directory, size)
+        self._drafts.discard(directory)
 
-    def sync_seals(self, folders: Collection[str]) -> None:
+    def sync_commits(self, directories: Collection[str]) -> None:
         """It blocks."""
-        for folder in folders:
-            disk.sync_folder(self.path / folder)
+        for directory in directories:
+            disk.sync_directory(self.path / directory)
 
     def drop(self, diff_ids: Collection[str]) -> int:
         """Leave those that no container has to `sweep`, and give their size."""
         layers = {each: self.layers[each] for each in diff_ids if each in self.layers}
-        unused = [each for each, layer in layers.items() if layer.folder not in self._pinned]
+        unused = [each for each, layer in layers.items() if layer.directory not in self._pinned]
         return sum(self.layers.pop(each).size for each in unused)
 
     def drop_foreign(self) -> int:
-        unused = [folder for folder in self.foreign if folder not in self._pinned]
+        unused = [directory for directory in self.foreign if directory not in self._pinned]
         return sum(map(self.foreign.pop, unused))
 
     def sweep(self) -> list[asyncio.Task[None]]:
         """Start removing the garbage, and give every removal that is under way."""
-        kept = {*(layer.folder for layer in self.layers.values()), *self._drafts, *self._pinned}
+        kept = {*(layer.directory for layer in self.layers.values()), *self._drafts, *self._pinned}
         kept.update(self.foreign)
-        for folder in self._folders():
-            is_ours = folder.count(".") == 2
-            if is_ours and folder not in kept and folder not in self._removals:
-                self._removals[folder] = asyncio.create_task(self._remove(folder))
+        for directory in self._directories():
+            is_ours = directory.count(".") == 2
+            if is_ours and directory not in kept and directory not in self._removals:
+                self._removals[directory] = asyncio.create_task(self._remove(directory))
         return list(self._removals.values())
 
     async def close(self) -> None:
@@ -113,26 +113,26 @@ class LayerStore:
                 removal.cancel()
             await asyncio.wait(removals)
 
-    def _folders(self) -> list[str]:
+    def _directories(self) -> list[str]:
         try:
             return os.listdir(self.path)
         except FileNotFoundError:
             return []
 
-    async def _remove(self, folder: str) -> None:
+    async def _remove(self, directory: str) -> None:
         try:
             await anyio.to_thread.run_sync(
-                _remove_layer, self.path / folder, abandon_on_cancel=True, limiter=self._threads
+                _remove_layer, self.path / directory, abandon_on_cancel=True, limiter=self._threads
             )
         except OSError as error:
-            log.warning("cannot remove %s: %s", self.path / folder, error)
+            log.warning("cannot remove %s: %s", self.path / directory, error)
         finally:
-            del self._removals[folder]
+            del self._removals[directory]
 
 
 def _remove_layer(path: Path) -> None:
     # Only unlinks, which a full disk allows.
     with suppress(FileNotFoundError, NotADirectoryError):
-        os.unlink(path / SEAL)
-        disk.sync_folder(path)
+        os.unlink(path / COMMIT_MARKER)
+        disk.sync_directory(path)
     remove_any_tree(path)

@@ -7,9 +7,9 @@ import anyio
 
 from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.images.catalog import Catalog
-from asynccontainer.images.pull import Fetches
+from asynccontainer.images.pull import LayerFetches
 
-# Each has a process, with buffers for up to a dozen layers. Users do not share turns, since one
+# Each has a process, with buffers for up to a dozen layers. Users do not share slots, since one
 # whose server stalls would keep them.
 _PULLS_AT_ONCE, _MEMBERS_PULLS_AT_ONCE = 4, 2
 _CATALOG = "catalog"
@@ -21,11 +21,11 @@ class ImageNamespace:
     def __init__(self, store: Path, uid: int | None) -> None:
         is_member = uid is not None
         self.catalog = Catalog(store / (f"{_CATALOG}-{uid}" if is_member else _CATALOG))
-        self.fetches = Fetches(proven=set() if is_member else None)
+        self.fetches = LayerFetches(proven=set() if is_member else None)
         # Held while an old image's config is read again, with the ids for which that was tried.
         self.rereading = anyio.Lock()
         self.reread: set[str] = set()
-        self.turns = anyio.Semaphore(_MEMBERS_PULLS_AT_ONCE if is_member else _PULLS_AT_ONCE)
+        self.slots = anyio.Semaphore(_MEMBERS_PULLS_AT_ONCE if is_member else _PULLS_AT_ONCE)
 
 
 class ImageNamespaces:
@@ -34,17 +34,17 @@ class ImageNamespaces:
         self._by_uid: dict[int | None, ImageNamespace] = {None: ImageNamespace(store, None)}
 
     def load(self, layers: Container[str]) -> None:
-        for folder in self._store.glob(f"{_CATALOG}-*"):
-            if (uid := folder.name.removeprefix(f"{_CATALOG}-")).isdecimal():
+        for directory in self._store.glob(f"{_CATALOG}-*"):
+            if (uid := directory.name.removeprefix(f"{_CATALOG}-")).isdecimal():
                 self._by_uid[int(uid)] = ImageNamespace(self._store, int(uid))
-        for holding in self._by_uid.values():
-            holding.catalog.load(layers)
-            for image in holding.catalog.images.values():
-                holding.fetches.prove(*image.layers)
+        for namespace in self._by_uid.values():
+            namespace.catalog.load(layers)
+            for image in namespace.catalog.images.values():
+                namespace.fetches.prove(*image.layers)
 
-    def remove_strays(self) -> None:
-        for holding in self._by_uid.values():
-            holding.catalog.remove_strays()
+    def remove_stale_files(self) -> None:
+        for namespace in self._by_uid.values():
+            namespace.catalog.remove_stale_files()
 
     def of(self, principal: Principal) -> ImageNamespace:
         uid = principal.uid if isinstance(principal, Member) else None

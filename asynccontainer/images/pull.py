@@ -11,9 +11,9 @@ from asynccontainer.errors import Error
 from asynccontainer.images import disk
 from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.layer_store import LayerStore
-from asynccontainer.images.sources import Access, Layer, Resolved
+from asynccontainer.images.sources import Access, ImageLayer, ResolvedImage
 from asynccontainer.images.workers.messages import (
-    Found,
+    FoundImage,
     Prove,
     Proven,
     Read,
@@ -31,22 +31,22 @@ MAX_IMAGE_SIZE = 512 << 30
 
 
 @dataclass(eq=False)
-class Fetch:
-    """A layer on its way to the shelf. If its owner gives up, a follower starts it again."""
+class LayerFetch:
+    """A layer on its way to the layer store. If its owner gives up, a follower starts it again."""
 
-    owner: "Pull"
-    # None if it is on the shelf, and is read only as proof.
-    folder: str | None
+    owner: "ImagePull"
+    # None if it is in the layer store, and is read only as proof.
+    directory: str | None
     size: int
     done: int | None = None
-    followers: set["Pull"] = field(default_factory=set)
+    followers: set["ImagePull"] = field(default_factory=set)
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         for pull in (self.owner, *self.followers):
-            pull.announce()
+            pull.notify()
 
 
-class Fetches(dict[str, Fetch]):
+class LayerFetches(dict[str, LayerFetch]):
     """One user's, by `diff_id`. Nobody follows another user's, whose server may stall.
 
     Anyone can write a layer's digest into a manifest, and a member's proxy can pose as any
@@ -66,25 +66,25 @@ class Fetches(dict[str, Fetch]):
         return self._proven is None or diff_id in self._proven
 
 
-class Pull:
+class ImagePull:
     def __init__(
-        self, reference: Reference, access: Access, shelf: LayerStore, fetches: Fetches
+        self, reference: Reference, access: Access, layer_store: LayerStore, fetches: LayerFetches
     ) -> None:
         self.reference = reference
         self.access = access
         # By `diff_id`. None of them may be removed while the pull lasts.
-        self.layers: dict[str, Layer] = {}
+        self.layers: dict[str, ImageLayer] = {}
         # Those that its user did not have at first.
         self.lacked: set[str] = set()
-        self.waits_for_turn = False
+        self.waits_for_slot = False
         self.outcome: StoredImage | Error | None = None
         self.watchers: list[Callable[[], None]] = []
         self.scope = anyio.CancelScope()
-        self._shelf = shelf
+        self._layer_store = layer_store
         self._fetches = fetches
         self._changed = asyncio.Event()
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         self._changed.set()
         for watcher in self.watchers:
             watcher()
@@ -92,18 +92,22 @@ class Pull:
     def progress(self) -> list[LayerProgress]:
         return [self._progress(layer) for layer in self.layers.values()]
 
-    async def fetch(self, known: Resolved | None) -> Resolved:
-        """Put all of the image's layers on the shelf."""
+    async def fetch(self, known: ResolvedImage | None) -> ResolvedImage:
+        """Put all of the image's layers in the layer store."""
         try:
             async with spawn_worker() as worker:
-                worker.tell(Resolve(self.reference, self.access, str(self._shelf.path), known))
-                found = await worker.hear()
-                assert isinstance(found, Found)
+                worker.send(
+                    Resolve(self.reference, self.access, str(self._layer_store.path), known)
+                )
+                found = await worker.receive()
+                assert isinstance(found, FoundImage)
                 layers = {layer.diff_id: layer for layer in found.image.layers}
                 self._check_size(sum(layer.size for layer in layers.values()))
                 self.layers, self.lacked = layers, {each for each in layers if not self._has(each)}
-                size = sum(layers[each].size for each in layers.keys() - self._shelf.layers.keys())
-                disk.check_could_fit(self._shelf.path, size, show(str(self.reference)))
+                size = sum(
+                    layers[each].size for each in layers.keys() - self._layer_store.layers.keys()
+                )
+                disk.check_could_fit(self._layer_store.path, size, show(str(self.reference)))
                 await self._gather(worker)
                 return found.image
         finally:
@@ -111,18 +115,18 @@ class Pull:
                 fetch.followers.discard(self)
                 if fetch.owner is self:
                     del self._fetches[diff_id]
-                    if fetch.folder:
-                        self._shelf.abandon(fetch.folder)
-                    fetch.announce()
+                    if fetch.directory:
+                        self._layer_store.abandon(fetch.directory)
+                    fetch.notify()
 
     def _has(self, diff_id: str) -> bool:
-        return diff_id in self._shelf.layers and self._fetches.is_proven(diff_id)
+        return diff_id in self._layer_store.layers and self._fetches.is_proven(diff_id)
 
     async def _gather(self, worker: Worker) -> None:
         listener = asyncio.create_task(self._listen(worker))
         listener.add_done_callback(lambda _: self._changed.set())
         try:
-            self.announce()
+            self.notify()
             while self._claim(worker):
                 if listener.done():
                     listener.result()
@@ -135,8 +139,8 @@ class Pull:
                 await asyncio.wait([listener])
 
     def _claim(self, worker: Worker) -> bool:
-        """Order or follow each layer that is missing. False once none is."""
-        stored = self._shelf.layers
+        """Request or follow each layer that is missing. False once none is."""
+        stored = self._layer_store.layers
         size = sum(stored[each].size for each in self.layers if self._has(each))
         self._check_size(size)
         missing = [layer for each, layer in self.layers.items() if not self._has(each)]
@@ -146,31 +150,31 @@ class Pull:
                 if fetch.owner is not self:
                     fetch.followers.add(self)
             elif layer.diff_id in stored:
-                self._fetches[layer.diff_id] = Fetch(self, None, layer.size)
-                worker.tell(Prove(layer, MAX_IMAGE_SIZE - size))
+                self._fetches[layer.diff_id] = LayerFetch(self, None, layer.size)
+                worker.send(Prove(layer, MAX_IMAGE_SIZE - size))
             else:
-                folder = self._shelf.draft(layer.diff_id)
-                self._fetches[layer.diff_id] = Fetch(self, folder, layer.size)
-                worker.tell(Unpack(layer, folder, MAX_IMAGE_SIZE - size))
+                directory = self._layer_store.draft(layer.diff_id)
+                self._fetches[layer.diff_id] = LayerFetch(self, directory, layer.size)
+                worker.send(Unpack(layer, directory, MAX_IMAGE_SIZE - size))
         return bool(missing)
 
     async def _listen(self, worker: Worker) -> None:
         while True:
-            match await worker.hear():
+            match await worker.receive():
                 case Read(diff_id, done):
                     self._fetches[diff_id].done = done
-                    self._fetches[diff_id].announce()
+                    self._fetches[diff_id].notify()
                 case Unpacked(diff_id, size):
-                    folder = self._fetches[diff_id].folder
-                    assert folder
-                    self._shelf.seal(diff_id, folder, size)
+                    directory = self._fetches[diff_id].directory
+                    assert directory
+                    self._layer_store.commit(diff_id, directory, size)
                     self._arrive(diff_id)
                 case Proven(diff_id):
                     self._arrive(diff_id)
 
     def _arrive(self, diff_id: str) -> None:
         self._fetches.prove(diff_id)
-        self._fetches.pop(diff_id).announce()
+        self._fetches.pop(diff_id).notify()
 
     def _check_size(self, size: int) -> None:
         if size > MAX_IMAGE_SIZE:
@@ -179,7 +183,7 @@ class Pull:
                 "for an image; put its data in a volume"
             )
 
-    def _progress(self, layer: Layer) -> LayerProgress:
+    def _progress(self, layer: ImageLayer) -> LayerProgress:
         state: Literal["waiting", "pulling", "done", "stored"] = "waiting"
         done = 0
         if layer.diff_id not in self.lacked:

@@ -18,11 +18,11 @@ from msgspec.structs import replace
 from asynccontainer.auth.principal import ROOT, Member, Principal, run_as
 from asynccontainer.errors import Error, HostError, NotFoundError, SettingsError, SpecError
 from asynccontainer.images import disk
-from asynccontainer.images.catalog import Name, StoredImage
+from asynccontainer.images.catalog import ImageName, StoredImage
 from asynccontainer.images.layer_store import LayerStore, log
 from asynccontainer.images.namespaces import ImageNamespace, ImageNamespaces
-from asynccontainer.images.pull import Pull
-from asynccontainer.images.sources import Access, Config, Resolved, fingerprint
+from asynccontainer.images.pull import ImagePull
+from asynccontainer.images.sources import Access, Config, ResolvedImage, fingerprint
 from asynccontainer.images.workers.messages import FoundConfig, ReadConfig
 from asynccontainer.images.workers.spawning import spawn_worker
 from asynccontainer.settings import Settings
@@ -44,14 +44,14 @@ class Pin(msgspec.Struct, frozen=True, kw_only=True):
 
     id: str
     config: Config
-    # Their folders on the shelf, lowest first.
+    # Their directories in the layer store, lowest first.
     layers: tuple[str, ...]
 
 
 class _Use(NamedTuple):
     label: str
     pin: Pin
-    holding: ImageNamespace
+    namespace: ImageNamespace
 
 
 class ImageStore:
@@ -65,13 +65,13 @@ class ImageStore:
         self._path = settings.state_dir / "images"
         self._pins: dict[str, _Use] = {}
         self._pinned: Counter[str] = Counter()
-        self._shelf = LayerStore(self._path / "layers", self._pinned.keys())
-        self._holdings = ImageNamespaces(self._path)
+        self._layer_store = LayerStore(self._path / "layers", self._pinned.keys())
+        self._namespaces = ImageNamespaces(self._path)
         self._changing = anyio.Lock()
         # Every pull that still runs or is still waited for, and those that may be joined.
-        self._pulls: set[Pull] = set()
-        self._joinable: dict[_Key, Pull] = {}
-        self._tasks: dict[Pull, asyncio.Task[None]] = {}
+        self._pulls: set[ImagePull] = set()
+        self._joinable: dict[_Key, ImagePull] = {}
+        self._tasks: dict[ImagePull, asyncio.Task[None]] = {}
         # Layers that no finished pull has wanted yet. They go with the last pull that does.
         self._provisional: set[str] = set()
         self._is_closing = False
@@ -79,16 +79,18 @@ class ImageStore:
     def open(self) -> None:
         """Recorded containers must have been given their pins first."""
         try:
-            self._shelf.load()
-            self._holdings.load(self._shelf.layers)
-            if not self._shelf.foreign:  # Their images are whole again once that id map is back.
-                self._holdings.remove_strays()
-            self._shelf.sweep()
+            self._layer_store.load()
+            self._namespaces.load(self._layer_store.layers)
+            if (
+                not self._layer_store.foreign
+            ):  # Their images are whole again once that id map is back.
+                self._namespaces.remove_stale_files()
+            self._layer_store.sweep()
         except OSError as error:
             raise Error(f"cannot read {error.filename}: {error.strerror}") from None
 
     def begin_closing(self) -> None:
-        """From now on a broken-off pull leaves its whole layers, for the next engine's."""
+        """From now on an aborted pull leaves its whole layers, for the next engine's."""
         self._is_closing = True
         for pull in self._pulls:
             pull.scope.cancel()
@@ -98,14 +100,14 @@ class ImageStore:
             pull.scope.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks.values(), timeout=_CLOSING_SECONDS)
-        await self._shelf.close()
+        await self._layer_store.close()
 
     async def look_up(
         self, reference: Reference, principal: Principal, *, current: bool
     ) -> StoredImage | None:
         """With `current`, a local image counts only if its files have not changed."""
         found = await _fingerprint(reference, principal) if current else None
-        catalog = self._holdings.of(principal).catalog
+        catalog = self._namespaces.of(principal).catalog
         name = catalog.look_up(reference)
         if name is None or (current and name.fingerprint != found):
             return None
@@ -116,12 +118,12 @@ class ImageStore:
     ) -> AsyncGenerator[list[LayerProgress] | StoredImage, None]:
         """Progress, then the image, whose layers stay at least until the generator is closed.
 
-        Progress without a layer means that the pull waits for its turn.
+        Progress without a layer means that the pull waits for a slot.
         """
         access = self.access(environment, principal)
         route = repr((access.mirrors, access.insecure, access.ca_file))
         key = (
-            self._holdings.of(principal),
+            self._namespaces.of(principal),
             reference,
             await _fingerprint(reference, principal),
             route,
@@ -137,7 +139,7 @@ class ImageStore:
                     changed.clear()
                     if not isinstance(pull.outcome, Error) and (now := pull.progress()) != told:
                         yield (told := now)
-                    elif pull.waits_for_turn and not has_told_wait:
+                    elif pull.waits_for_slot and not has_told_wait:
                         has_told_wait = True
                         yield []
                     elif pull.outcome is None:
@@ -147,7 +149,7 @@ class ImageStore:
                 if isinstance(pull.outcome, StoredImage):
                     yield pull.outcome
                     return
-                # Our own login or proxy may succeed where another caller's did not.
+                # Our own credentials or proxy may succeed where another caller's did not.
                 if reference.is_local or pull.access == access:
                     raise type(pull.outcome)(str(pull.outcome))
 
@@ -159,87 +161,95 @@ class ImageStore:
         principal: Principal,
     ) -> None:
         """Correct an image that lacks `has_all_keys`. If its source is gone, it stays as it is."""
-        holding = self._holdings.of(principal)
+        namespace = self._namespaces.of(principal)
         access = self.access(environment, principal)
-        async with holding.rereading:
-            if image.id in holding.reread:
+        async with namespace.rereading:
+            if image.id in namespace.reread:
                 return
             try:
                 with anyio.fail_after(_REREAD_SECONDS):
                     async with spawn_worker() as worker:
-                        worker.tell(ReadConfig(reference, access, str(self._shelf.path), image.id))
-                        found = await worker.hear()
+                        worker.send(
+                            ReadConfig(reference, access, str(self._layer_store.path), image.id)
+                        )
+                        found = await worker.receive()
                 assert isinstance(found, FoundConfig)
                 with anyio.CancelScope(shield=True), disk.explained(self._path):
-                    await self._correct(holding, image.id, found.config)
+                    await self._correct(namespace, image.id, found.config)
             except HostError:
                 raise
             except (Error, TimeoutError) as error:
                 cause = str(error).partition("\n")[0] or "its source gave no answer"
                 log.warning("cannot read the config of %s again: %s", reference, cause)
-            holding.reread.add(image.id)
+            namespace.reread.add(image.id)
 
-    async def _correct(self, holding: ImageNamespace, id: str, config: Config) -> None:
+    async def _correct(self, namespace: ImageNamespace, id: str, config: Config) -> None:
         async with self._changing:
-            if image := holding.catalog.images.get(id):
+            if image := namespace.catalog.images.get(id):
                 image = replace(image, config=replace(config, labels={}), has_all_keys=True)
-                await anyio.to_thread.run_sync(holding.catalog.rewrite, image)
-                holding.catalog.images[id] = image
+                await anyio.to_thread.run_sync(namespace.catalog.rewrite, image)
+                namespace.catalog.images[id] = image
 
     def pin(self, key: str, label: str, image: StoredImage | Pin, principal: Principal) -> Pin:
         if isinstance(image, StoredImage):
-            folders = tuple(self._shelf.layers[each].folder for each in image.layers)
-            image = Pin(id=image.id, config=image.config, layers=folders)
+            directories = tuple(self._layer_store.layers[each].directory for each in image.layers)
+            image = Pin(id=image.id, config=image.config, layers=directories)
         self.unpin(key)
-        self._pins[key] = _Use(label, image, self._holdings.of(principal))
+        self._pins[key] = _Use(label, image, self._namespaces.of(principal))
         self._pinned.update(image.layers)
         return image
 
     def unpin(self, key: str) -> None:
         if key in self._pins:
-            for folder in self._pins.pop(key).pin.layers:
-                self._pinned[folder] -= 1
-                if not self._pinned[folder]:
-                    del self._pinned[folder]
+            for directory in self._pins.pop(key).pin.layers:
+                self._pinned[directory] -= 1
+                if not self._pinned[directory]:
+                    del self._pinned[directory]
 
     @property
     def path(self) -> Path:
         return self._path
 
     def is_whole(self, pin: Pin) -> bool:
-        return not any(map(self._shelf.has_lost, pin.layers))
+        return not any(map(self._layer_store.has_lost, pin.layers))
 
     async def forget_lost_layers(self) -> None:
         """Drop the layers whose directories have gone, and their images, so a pull gets them."""
-        shelf = self._shelf
+        layer_store = self._layer_store
         async with self._changing:
-            lost = {each for each, layer in shelf.layers.items() if shelf.has_lost(layer.folder)}
+            lost = {
+                each
+                for each, layer in layer_store.layers.items()
+                if layer_store.has_lost(layer.directory)
+            }
             with disk.explained(self._path):
-                for holding in self._holdings.seen_by(ROOT):
-                    for image in list(holding.catalog.images.values()):
+                for namespace in self._namespaces.seen_by(ROOT):
+                    for image in list(namespace.catalog.images.values()):
                         if not lost.isdisjoint(image.layers):
-                            holding.catalog.remove_image(image.id)
+                            namespace.catalog.remove_image(image.id)
             for each in lost:
-                del shelf.layers[each]
+                del layer_store.layers[each]
 
     def roots(self, pin: Pin) -> list[str]:
-        """An overlay needs a lower folder even if the image has no layer."""
-        return [self._shelf.root(folder) for folder in pin.layers] or [str(self._path / "empty")]
+        """An overlay needs a lower directory even if the image has no layer."""
+        return [self._layer_store.root(directory) for directory in pin.layers] or [
+            str(self._path / "empty")
+        ]
 
     def images(self, principal: Principal) -> list[tuple[StoredImage, list[str]]]:
         """Each with its names, newest first."""
         found = [
-            (image, holding.catalog.names_of(id))
-            for holding in self._holdings.seen_by(principal)
-            for id, image in holding.catalog.images.items()
+            (image, namespace.catalog.names_of(id))
+            for namespace in self._namespaces.seen_by(principal)
+            for id, image in namespace.catalog.images.items()
         ]
         return sorted(found, key=lambda each: -each[0].pulled)
 
     def names_of(self, image: StoredImage, principal: Principal) -> list[str]:
-        return self._holdings.of(principal).catalog.names_of(image.id)
+        return self._namespaces.of(principal).catalog.names_of(image.id)
 
     def size_of(self, image: StoredImage) -> int:
-        return sum(self._shelf.layers[each].size for each in set(image.layers))
+        return sum(self._layer_store.layers[each].size for each in set(image.layers))
 
     async def remove(self, ref: str, principal: Principal) -> int:
         """Take a name away, and with its last the image. Gives the bytes freed."""
@@ -247,7 +257,7 @@ class ImageStore:
         with suppress(SpecError):
             reference = await read_reference(ref, principal)
         async with self._changing:
-            own = self._holdings.of(principal)
+            own = self._namespaces.of(principal)
             if name := own.catalog.names.get(ref) or (reference and own.catalog.look_up(reference)):
                 image, holders = own.catalog.images[name.image], [own]
             else:
@@ -257,8 +267,8 @@ class ImageStore:
                     own.catalog.remove_name(name.reference)
                 else:
                     self._check_unused(ref, image, holders)
-                    for holding in holders:
-                        holding.catalog.remove_image(image.id)
+                    for namespace in holders:
+                        namespace.catalog.remove_image(image.id)
         return await self._collect(image.layers, holders)
 
     async def prune(
@@ -275,46 +285,46 @@ class ImageStore:
 
         A `dry_run` only says what would go, once the containers in `leaving` had been removed.
         """
-        holdings = (
-            self._holdings.seen_by(principal) if all_users else [self._holdings.of(principal)]
+        namespaces = (
+            self._namespaces.seen_by(principal) if all_users else [self._namespaces.of(principal)]
         )
         async with self._changing:
             uses = [use for key, use in self._pins.items() if not (dry_run and key in leaving)]
             unused: list[tuple[ImageNamespace, StoredImage]] = []
-            for holding in holdings:
-                kept = {use.pin.id for use in uses if use.holding is holding}
+            for namespace in namespaces:
+                kept = {use.pin.id for use in uses if use.namespace is namespace}
                 if not named_too:
-                    kept |= {name.image for name in holding.catalog.names.values()}
+                    kept |= {name.image for name in namespace.catalog.names.values()}
                 unused += [
-                    (holding, image)
-                    for image in holding.catalog.images.values()
+                    (namespace, image)
+                    for image in namespace.catalog.images.values()
                     if image.id not in kept and (before is None or image.pulled < before)
                 ]
             if not dry_run:
                 with disk.explained(self._path):
-                    for holding, image in unused:
-                        holding.catalog.remove_image(image.id)
+                    for namespace, image in unused:
+                        namespace.catalog.remove_image(image.id)
         ids = list(dict.fromkeys(image.id for _, image in unused))
         # A layer that no image has is of unknown age, so it stays under a limit on age.
         layers = {each for _, image in unused for each in image.layers}
         if before is None:
-            layers.update(filter(holdings[0].fetches.is_proven, self._shelf.layers))
+            layers.update(filter(namespaces[0].fetches.is_proven, self._layer_store.layers))
         foreign_too = named_too and principal is ROOT and before is None
         if dry_run:
-            stored = self._shelf.layers
-            going = {(holding, image.id) for holding, image in unused}
+            stored = self._layer_store.layers
+            going = {(namespace, image.id) for namespace, image in unused}
             sizes = dict(stored[each] for each in self._unwanted(layers, going) if each in stored)
-            sizes.update(self._shelf.foreign if foreign_too else {})
-            pinned = {folder for use in uses for folder in use.pin.layers}
-            return ids, sum(size for folder, size in sizes.items() if folder not in pinned)
-        freed = self._shelf.drop_foreign() if foreign_too else 0
-        return ids, freed + await self._collect(layers, holdings)
+            sizes.update(self._layer_store.foreign if foreign_too else {})
+            pinned = {directory for use in uses for directory in use.pin.layers}
+            return ids, sum(size for directory, size in sizes.items() if directory not in pinned)
+        freed = self._layer_store.drop_foreign() if foreign_too else 0
+        return ids, freed + await self._collect(layers, namespaces)
 
     def _find_id(
         self, prefix: str, principal: Principal
     ) -> tuple[StoredImage, list[ImageNamespace]]:
         """The image, and whose it is: the caller's alone, if the caller has it."""
-        seen = self._holdings.seen_by(principal)
+        seen = self._namespaces.seen_by(principal)
         images = {image.id: image for each in seen for image in each.catalog.with_id(prefix)}
         if len(images) > 1:
             raise NotFoundError(
@@ -329,7 +339,7 @@ class ImageStore:
         return image, seen[:1] if seen[0] in holders else holders
 
     def _check_unused(self, ref: str, image: StoredImage, holders: list[ImageNamespace]) -> None:
-        uses = [use for use in self._pins.values() if use.holding in holders]
+        uses = [use for use in self._pins.values() if use.namespace in holders]
         if users := [use.label for use in uses if use.pin.id == image.id]:
             more = f" and {len(users) - 1} more" * (len(users) > 1)
             raise Error(
@@ -339,11 +349,11 @@ class ImageStore:
 
     async def _collect(self, layers: Collection[str], changed: list[ImageNamespace]) -> int:
         with disk.explained(self._path):
-            freed = self._shelf.drop(self._unwanted(layers))
-            if removals := self._shelf.sweep():
+            freed = self._layer_store.drop(self._unwanted(layers))
+            if removals := self._layer_store.sweep():
                 await asyncio.wait(removals)
-            for holding in changed:
-                await anyio.to_thread.run_sync(holding.catalog.sync)
+            for namespace in changed:
+                await anyio.to_thread.run_sync(namespace.catalog.sync)
         return freed
 
     def _unwanted(
@@ -352,9 +362,9 @@ class ImageStore:
         """Those that no pull has, and no image but those that are `going`."""
         wanted = [
             image.layers
-            for holding in self._holdings.seen_by(ROOT)
-            for image in holding.catalog.images.values()
-            if (holding, image.id) not in going
+            for namespace in self._namespaces.seen_by(ROOT)
+            for image in namespace.catalog.images.values()
+            if (namespace, image.id) not in going
         ]
         return set(layers).difference(*wanted, *(pull.layers for pull in self._pulls))
 
@@ -365,7 +375,9 @@ class ImageStore:
         pairs = _own(environment, "REGISTRY_MIRRORS", read_mirrors, settings.registry_mirrors)
         for registry, mirror in pairs:
             mirrors.setdefault(registry, []).append(mirror)
-        hosts = _own(environment, "INSECURE_REGISTRIES", read_hosts, settings.insecure_registries)
+        hosts = _own(
+            environment, "INSECURE_REGISTRIES", read_hosts, settings.insecure_registries
+        )
         ca_file = str(settings.registry_ca or "")
         callers_ca_file = _own(environment, "REGISTRY_CA", str, ca_file)
         return Access(
@@ -378,17 +390,19 @@ class ImageStore:
             scratch=str(self._path),
         )
 
-    def _start(self, key: _Key, access: Access) -> Pull:
-        holding, reference, fingerprint, _ = key
-        pull = self._joinable[key] = Pull(reference, access, self._shelf, holding.fetches)
+    def _start(self, key: _Key, access: Access) -> ImagePull:
+        namespace, reference, fingerprint, _ = key
+        pull = self._joinable[key] = ImagePull(
+            reference, access, self._layer_store, namespace.fetches
+        )
         self._pulls.add(pull)
         # A task and a context of its own: it belongs to none of its callers.
-        work = self._carry_out(pull, fingerprint)
+        work = self._run(pull, fingerprint)
         self._tasks[pull] = asyncio.create_task(work, context=contextvars.Context())
         return pull
 
     @contextmanager
-    def _watching(self, pull: Pull) -> Iterator[asyncio.Event]:
+    def _watching(self, pull: ImagePull) -> Iterator[asyncio.Event]:
         changed = asyncio.Event()
         pull.watchers.append(changed.set)
         try:
@@ -396,27 +410,27 @@ class ImageStore:
         finally:
             pull.watchers.remove(changed.set)
             if not pull.watchers:
-                self._close_to_newcomers(pull)
+                self._stop_joining(pull)
                 pull.scope.cancel()
                 if pull.outcome:
                     self._pulls.discard(pull)
 
-    def _close_to_newcomers(self, pull: Pull) -> None:
+    def _stop_joining(self, pull: ImagePull) -> None:
         self._joinable = {key: each for key, each in self._joinable.items() if each is not pull}
 
-    async def _carry_out(self, pull: Pull, fingerprint: str | None) -> None:
+    async def _run(self, pull: ImagePull, fingerprint: str | None) -> None:
         outcome: StoredImage | Error = Error("the engine has been closed")
         try:
             with pull.scope, disk.explained(self._path):
-                for folder in (self._path, self._shelf.path, self._path / "empty"):
-                    folder.mkdir(0o700, exist_ok=True)
-                holding = self._holdings.of(pull.access.principal)
-                if not holding.turns.value:
-                    pull.waits_for_turn = True
-                    pull.announce()
-                async with holding.turns:
-                    pull.waits_for_turn = False
-                    name = holding.catalog.look_up(pull.reference)
+                for directory in (self._path, self._layer_store.path, self._path / "empty"):
+                    directory.mkdir(0o700, exist_ok=True)
+                namespace = self._namespaces.of(pull.access.principal)
+                if not namespace.slots.value:
+                    pull.waits_for_slot = True
+                    pull.notify()
+                async with namespace.slots:
+                    pull.waits_for_slot = False
+                    name = namespace.catalog.look_up(pull.reference)
                     resolved = await pull.fetch(name.resolved if name else None)
                 with anyio.CancelScope(shield=True):
                     outcome = await self._commit(pull, resolved, fingerprint)
@@ -427,19 +441,21 @@ class ImageStore:
             outcome = Error(f"the pull failed: {error!r}")
         finally:
             try:
-                self._close_to_newcomers(pull)
+                self._stop_joining(pull)
                 if isinstance(outcome, Error):
                     await self._undo(pull)
             finally:
                 pull.outcome = outcome
-                pull.announce()
+                pull.notify()
                 del self._tasks[pull]
                 if not pull.watchers:
                     self._pulls.discard(pull)
 
-    async def _commit(self, pull: Pull, found: Resolved, fingerprint: str | None) -> StoredImage:
+    async def _commit(
+        self, pull: ImagePull, found: ResolvedImage, fingerprint: str | None
+    ) -> StoredImage:
         reference, principal = pull.reference, pull.access.principal
-        catalog = self._holdings.of(principal).catalog
+        catalog = self._namespaces.of(principal).catalog
         image = StoredImage(
             id=found.config_digest,
             digest=found.digest,
@@ -451,29 +467,29 @@ class ImageStore:
             has_all_keys=True,
         )
         digests = () if reference.is_local else filter(None, (found.digest, found.index_digest))
-        name = Name(
+        name = ImageName(
             reference=str(reference),
             image=image.id,
             aliases=tuple(str(replace(reference, tag=None, digest=each)) for each in digests),
             fingerprint=fingerprint,
             resolved=None if reference.is_local else replace(found, config=image.config),
         )
-        folders = [self._shelf.layers[each].folder for each in pull.layers]
-        await anyio.to_thread.run_sync(partial(self._shelf.sync_seals, folders))
+        directories = [self._layer_store.layers[each].directory for each in pull.layers]
+        await anyio.to_thread.run_sync(partial(self._layer_store.sync_commits, directories))
         async with self._changing:
             await anyio.to_thread.run_sync(catalog.write, image, name)
             catalog.add(image, name)
         self._provisional -= pull.layers.keys()
         return image
 
-    async def _undo(self, pull: Pull) -> None:
+    async def _undo(self, pull: ImagePull) -> None:
         self._pulls.discard(pull)
         self._provisional |= pull.lacked
         if not self._is_closing:
             unwanted = self._unwanted(self._provisional)
             self._provisional -= unwanted
-            self._shelf.drop(unwanted)
-            if removals := self._shelf.sweep():
+            self._layer_store.drop(unwanted)
+            if removals := self._layer_store.sweep():
                 await asyncio.wait(removals)
 
 

@@ -24,7 +24,7 @@ pytestmark = [
 PROVIDED = ["dev", "proc", "sys", "etc/hostname", "etc/hosts", "etc/resolv.conf"]
 
 UNSHARE = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-# podman keeps locks and notes in these folders, wherever its storage is.
+# podman keeps locks and notes in these directories, wherever its storage is.
 PODMAN = """
 for shared in /run /dev/shm /var/lib; do mount -t tmpfs tmpfs $shared; done
 podman() {
@@ -48,14 +48,14 @@ chmod 700 var/log
 
 
 # podman refuses what umoci writes for this.
-FOLDER_TO_SYMLINK = "rm -r usr/share/perl5 && ln -s ../lib usr/share/perl5"
+DIRECTORY_TO_SYMLINK = "rm -r usr/share/perl5 && ln -s ../lib usr/share/perl5"
 
 
-def with_podman(folder, script, *arguments):
+def with_podman(directory, script, *arguments):
     done = subprocess.run(
         [*UNSHARE, "sh", "-ec", PODMAN + script, "sh", *arguments],
-        cwd=folder,
-        env={"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder)},
+        cwd=directory,
+        env={"PATH": os.environ["PATH"], "HOME": str(directory), "TMPDIR": str(directory)},
         capture_output=True,
         text=True,
     )
@@ -63,16 +63,18 @@ def with_podman(folder, script, *arguments):
     return done.stdout
 
 
-def seen_by_podman(folder, image):
+def seen_by_podman(directory, image):
     """The image's files, pulled into a storage of their own."""
-    (folder := folder / "viewer").mkdir()
-    start = folder.stat().st_mtime_ns
+    (directory := directory / "viewer").mkdir()
+    start = directory.stat().st_mtime_ns
     script = 'root=$(podman image mount "$(podman pull -q "$1")"); "$2" "$3" "$root" $4'
-    listing = with_podman(folder, script, image, sys.executable, trees.__file__, " ".join(PROVIDED))
-    remove_tree(folder)
+    listing = with_podman(
+        directory, script, image, sys.executable, trees.__file__, " ".join(PROVIDED)
+    )
+    remove_tree(directory)
     tree = json.loads(listing)
     for path, facts in tree.items():
-        # A folder that a layer only implies is as old as the pull. /etc gets the provided files.
+        # A directory that a layer only implies is as old as the pull. /etc gets the provided files.
         if facts["mode"][0] == "d" and (facts["mtime"] >= start or path == "etc"):
             facts["mtime"] = ANY
     return tree
@@ -96,9 +98,9 @@ async def assert_same(site, image, expected):
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tools")
-    yield folder
-    remove_tree(folder)
+    directory = tmp_path_factory.mktemp("tools")
+    yield directory
+    remove_tree(directory)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +113,7 @@ def by_podman(work):
     podman save -q --format docker-archive -o docker.tar localhost/debian
     podman save -q --format oci-archive -o oci.tar localhost/debian
     """
-    with_podman(work, script, DEBIAN_ROOT, CHANGES + FOLDER_TO_SYMLINK)
+    with_podman(work, script, DEBIAN_ROOT, CHANGES + DIRECTORY_TO_SYMLINK)
     return seen_by_podman(work, f"docker-archive:{work}/docker.tar")
 
 

@@ -1,4 +1,4 @@
-"""Turning a layer's blob into a folder that an overlay can mount."""
+"""Turning a layer's blob into a directory that an overlay can mount."""
 
 from asynccontainer.images.layers.unpacking import unpack
 

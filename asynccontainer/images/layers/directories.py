@@ -1,4 +1,4 @@
-"""Reaching the folders of a layer by descriptor, with the layer's top as the root."""
+"""Reaching the directories of a layer by descriptor, with the layer's top as the root."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from asynccontainer.images.layers import metadata, overlay
 from asynccontainer.linux.paths import open_in_root
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _MAX_LINKS = 40
 
 
@@ -21,32 +21,32 @@ def closing(descriptor: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def open_child(folder: int, name: bytes) -> int:
-    return os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=folder)
+def open_child(directory: int, name: bytes) -> int:
+    return os.open(name, _DIRECTORY | os.O_NOFOLLOW, dir_fd=directory)
 
 
-def look(folder: int, name: bytes) -> os.stat_result | None:
+def look(directory: int, name: bytes) -> os.stat_result | None:
     try:
-        return os.lstat(name, dir_fd=folder)
+        return os.lstat(name, dir_fd=directory)
     except FileNotFoundError:
         return None
 
 
-def ensure_child(folder: int, name: bytes) -> int:
-    """Open the folder of that name, first making it in place of anything else."""
+def ensure_child(directory: int, name: bytes) -> int:
+    """Open the directory of that name, first making it in place of anything else."""
     try:
-        os.mkdir(name, 0o700, dir_fd=folder)
+        os.mkdir(name, 0o700, dir_fd=directory)
     except FileExistsError:
-        if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
-            os.unlink(name, dir_fd=folder)
-            os.mkdir(name, 0o700, dir_fd=folder)
-            with closing(open_child(folder, name)) as child:
+        if not stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode):
+            os.unlink(name, dir_fd=directory)
+            os.mkdir(name, 0o700, dir_fd=directory)
+            with closing(open_child(directory, name)) as child:
                 overlay.make_opaque(child)  # What was here hid the layers below.
-    return open_child(folder, name)
+    return open_child(directory, name)
 
 
-class Folders:
-    """Keeps one folder open for its entries, and puts back the time that writing them changes."""
+class Directories:
+    """Keeps one directory open for its entries, and puts back the time that writing them changes."""
 
     def __init__(self, root: int, on_implicit: Callable[[], None]) -> None:
         self._root = root
@@ -56,18 +56,18 @@ class Folders:
         self._times = (0, 0)
 
     def open(self, path: bytes) -> int:
-        return open_in_root(self._root, os.fsdecode(path), _FOLDER)
+        return open_in_root(self._root, os.fsdecode(path), _DIRECTORY)
 
     def is_replaced(self, path: bytes) -> bool:
-        """Whether the layer has something other than a folder at this path, or on the way."""
+        """Whether the layer has something other than a directory at this path, or on the way."""
         try:
-            os.close(open_in_root(self._root, os.fsdecode(path), _FOLDER, links=False))
+            os.close(open_in_root(self._root, os.fsdecode(path), _DIRECTORY, links=False))
         except OSError as error:
             return error.errno in (errno.ENOTDIR, errno.ELOOP)
         return False
 
     def enter(self, path: bytes) -> int:
-        """The folder, made if missing. The descriptor is good until the next call."""
+        """The directory, made if missing. The descriptor is good until the next call."""
         if path != self._path:
             self.leave()
             try:
@@ -110,18 +110,18 @@ class Folders:
         finally:
             os.close(here)
 
-    def _is_root(self, folder: int) -> bool:
-        return os.path.sameopenfile(folder, self._root)
+    def _is_root(self, directory: int) -> bool:
+        return os.path.sameopenfile(directory, self._root)
 
     def _make_implicit(self, parent: int, name: bytes) -> int:
         self._on_implicit()
         times = _times(parent)
         with closing(ensure_child(parent, name)) as child:
-            metadata.apply_to_implicit_folder(child)
+            metadata.apply_to_implicit_directory(child)
             os.utime(parent, ns=times)
             return os.dup(child)
 
 
-def _times(folder: int) -> tuple[int, int]:
-    found = os.fstat(folder)
+def _times(directory: int) -> tuple[int, int]:
+    found = os.fstat(directory)
     return found.st_atime_ns, found.st_mtime_ns

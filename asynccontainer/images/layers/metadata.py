@@ -4,7 +4,7 @@ import errno
 import os
 
 from asynccontainer.images.layers.errors import Malformed, TooLarge, shown
-from asynccontainer.images.layers.tar import Entry, Kind
+from asynccontainer.images.layers.tar import EntryKind, TarEntry
 from asynccontainer.linux.credentials import own_ids
 
 _AMPLE_BLOCKS = 1 << 14
@@ -23,7 +23,7 @@ def owner_on_disk(uid: int, gid: int) -> tuple[int, int]:
     return uid if ids.has_user(uid) else 0, gid if ids.has_group(gid) else 0
 
 
-def apply(file: int, entry: Entry) -> None:
+def apply(file: int, entry: TarEntry) -> None:
     # The owner goes first, since changing it clears setuid and capabilities.
     os.fchown(file, *_owner(entry))
     os.fchmod(file, entry.mode)
@@ -43,28 +43,28 @@ def apply(file: int, entry: Entry) -> None:
     os.utime(file, ns=_times(entry))
 
 
-def apply_to_symlink(folder: int, name: bytes, entry: Entry) -> None:
-    os.chown(name, *_owner(entry), dir_fd=folder, follow_symlinks=False)
-    os.utime(name, ns=_times(entry), dir_fd=folder, follow_symlinks=False)
+def apply_to_symlink(directory: int, name: bytes, entry: TarEntry) -> None:
+    os.chown(name, *_owner(entry), dir_fd=directory, follow_symlinks=False)
+    os.utime(name, ns=_times(entry), dir_fd=directory, follow_symlinks=False)
 
 
-def apply_to_implicit_folder(folder: int) -> None:
-    os.fchown(folder, *owner_on_disk(0, 0))
-    os.fchmod(folder, 0o755)
+def apply_to_implicit_directory(directory: int) -> None:
+    os.fchown(directory, *owner_on_disk(0, 0))
+    os.fchmod(directory, 0o755)
 
 
-def _owner(entry: Entry) -> tuple[int, int]:
+def _owner(entry: TarEntry) -> tuple[int, int]:
     if not (0 <= entry.uid < _NO_ID and 0 <= entry.gid < _NO_ID):
         raise Malformed(f"{shown(entry.name)} has an owner that Linux cannot represent")
     return owner_on_disk(entry.uid, entry.gid)
 
 
-def _times(entry: Entry) -> tuple[int, int]:
+def _times(entry: TarEntry) -> tuple[int, int]:
     time = max(-_LATEST, min(entry.mtime_ns, _LATEST))
     return time, time
 
 
-def _is_kept(name: bytes, kind: Kind) -> bool:
+def _is_kept(name: bytes, kind: EntryKind) -> bool:
     if name.startswith(b"user."):
-        return kind is not Kind.FIFO and not name.startswith(_OVERLAYS_OWN)
+        return kind is not EntryKind.FIFO and not name.startswith(_OVERLAYS_OWN)
     return name in _KEPT

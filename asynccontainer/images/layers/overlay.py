@@ -1,4 +1,4 @@
-"""How an overlay's lower folder says that something beneath it is gone."""
+"""How an overlay's lower directory says that something beneath it is gone."""
 
 import os
 import stat
@@ -11,16 +11,16 @@ def _attribute(name: str) -> str:
     return f"{'trusted' if own_ids().are_the_hosts else 'user'}.overlay.{name}"
 
 
-def make_whiteout(folder: int, name: bytes) -> None:
-    os.mknod(name, stat.S_IFCHR, 0, dir_fd=folder)
-    # The kernel lists a whiteout as a name that cannot be opened, unless its folder merges with
+def make_whiteout(directory: int, name: bytes) -> None:
+    os.mknod(name, stat.S_IFCHR, 0, dir_fd=directory)
+    # The kernel lists a whiteout as a name that cannot be opened, unless its directory merges with
     # another or has an origin. An empty origin means an unknown one.
-    os.setxattr(folder, _attribute("origin"), b"")
+    os.setxattr(directory, _attribute("origin"), b"")
 
 
 def is_whiteout(found: os.stat_result) -> bool:
-    return stat.S_ISCHR(found.st_mode)  # A layer's folder holds no other device.
+    return stat.S_ISCHR(found.st_mode)  # A layer's directory holds no other device.
 
 
-def make_opaque(folder: int) -> None:
-    os.setxattr(folder, _attribute("opaque"), b"y")
+def make_opaque(directory: int) -> None:
+    os.setxattr(directory, _attribute("opaque"), b"y")

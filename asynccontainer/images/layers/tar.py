@@ -23,30 +23,30 @@ _ATTRIBUTE = b"SCHILY.xattr."
 _TIME = re.compile(rb"(-?)(\d{1,19})(?:\.(\d*))?")
 
 
-class Kind(Enum):
+class EntryKind(Enum):
     FILE = auto()
     HARD_LINK = auto()
     SYMLINK = auto()
     DEVICE = auto()
-    FOLDER = auto()
+    DIRECTORY = auto()
     FIFO = auto()
 
 
 _KINDS = {
-    **dict.fromkeys((b"0", b"\0", b"7", b"S"), Kind.FILE),
-    b"1": Kind.HARD_LINK,
-    b"2": Kind.SYMLINK,
-    b"3": Kind.DEVICE,
-    b"4": Kind.DEVICE,
-    b"5": Kind.FOLDER,
-    b"6": Kind.FIFO,
+    **dict.fromkeys((b"0", b"\0", b"7", b"S"), EntryKind.FILE),
+    b"1": EntryKind.HARD_LINK,
+    b"2": EntryKind.SYMLINK,
+    b"3": EntryKind.DEVICE,
+    b"4": EntryKind.DEVICE,
+    b"5": EntryKind.DIRECTORY,
+    b"6": EntryKind.FIFO,
 }
 
 
 @dataclass(slots=True)
-class Entry:
+class TarEntry:
     name: bytes
-    kind: Kind
+    kind: EntryKind
     mode: int
     uid: int
     gid: int
@@ -66,7 +66,7 @@ class TarReader:
         self._padding = 0
         self._has_end_block = False
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[TarEntry]:
         try:
             while entry := self._next():
                 yield entry
@@ -99,7 +99,7 @@ class TarReader:
             raise Malformed(f"its tar stream is cut short, {self._place()}")
         return data
 
-    def _next(self) -> Entry | None:
+    def _next(self) -> TarEntry | None:
         if self._unread:
             for _ in self.data(self._unread):
                 pass
@@ -133,7 +133,7 @@ class TarReader:
 
     def _entry(
         self, header: bytes, records: list[tuple[bytes, bytes]], long_names: dict[bytes, bytes]
-    ) -> Entry:
+    ) -> TarEntry:
         name, mode, uid, gid, size, mtime, _, flag, link, magic, prefix = _HEADER.unpack(header)
         pax = {key: value for key, value in records if value}
         name = _text(name)
@@ -142,17 +142,17 @@ class TarReader:
         name = pax.get(b"GNU.sparse.name") or long_names.get(b"L") or pax.get(b"path") or name
         link = long_names.get(b"K") or pax.get(b"linkpath") or _text(link)
         self._name = name
-        kind = Kind.FOLDER if flag == b"\0" and name.endswith(b"/") else _KINDS.get(flag)
+        kind = EntryKind.DIRECTORY if flag == b"\0" and name.endswith(b"/") else _KINDS.get(flag)
         if kind is None:
             raise Malformed(f"{shown(name)} has the unknown tar type {shown(flag)}")
         # Only a file has data, whatever size the header states.
         stored = 0
-        if kind is Kind.FILE:
+        if kind is EntryKind.FILE:
             stored = int(pax[b"size"]) if b"size" in pax else _number(size)
         if stored < 0 or b"\0" in name or b"\0" in link:
             raise ValueError
         self._unread, self._padding = stored, -stored % _BLOCK
-        entry = Entry(
+        entry = TarEntry(
             name,
             kind,
             _number(mode) & 0o7777,
@@ -167,7 +167,7 @@ class TarReader:
         )
         if flag == b"S":
             self._make_sparse(entry, _number(header[483:495]), self._gnu_map(header))
-        elif kind is Kind.FILE and (
+        elif kind is EntryKind.FILE and (
             full := pax.get(b"GNU.sparse.realsize") or pax.get(b"GNU.sparse.size")
         ):
             self._make_sparse(entry, int(full), self._pax_map(pax, records))
@@ -175,7 +175,7 @@ class TarReader:
             raise ValueError
         return entry
 
-    def _make_sparse(self, entry: Entry, size: int, numbers: list[int]) -> None:
+    def _make_sparse(self, entry: TarEntry, size: int, numbers: list[int]) -> None:
         entry.size, entry.stored = size, self._unread
         entry.extents = list(zip(numbers[::2], numbers[1::2], strict=True))
         end = 0

@@ -27,7 +27,7 @@ def unpack(
     max_size: int,
     for_member: bool = False,
 ) -> int:
-    """Unpack a blob into the empty folder `target`, and return the bytes of its files.
+    """Unpack a blob into the empty directory `target`, and return the bytes of its files.
 
     Only the calling thread reads `chunks`, and what that raises passes through. `max_size` limits
     the decompressed stream. After an error nothing writes to `target` any more, and the caller

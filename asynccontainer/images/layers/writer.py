@@ -1,4 +1,4 @@
-"""Writing a layer's entries into its folder. No call here follows a link in a last name."""
+"""Writing a layer's entries into its directory. No call here follows a link in a last name."""
 
 import errno
 import os
@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images.layers import metadata, overlay
 from asynccontainer.images.layers.directories import (
-    Folders,
+    Directories,
     closing,
     ensure_child,
     look,
     open_child,
 )
 from asynccontainer.images.layers.errors import Malformed, TooLarge, shown, too_many_bytes
-from asynccontainer.images.layers.tar import Entry, Kind, TarReader
+from asynccontainer.images.layers.tar import EntryKind, TarEntry, TarReader
 from asynccontainer.linux.paths import remove_tree
 
 MAX_ENTRIES = 10_000_000
@@ -36,7 +36,7 @@ def write_layer(pieces: Iterable[bytes], target: str, max_size: int) -> int:
 class _Writer:
     def __init__(self, tar: TarReader, root: int) -> None:
         self._tar = tar
-        self._folders = Folders(root, self._count_entry)
+        self._directories = Directories(root, self._count_entry)
         self._entries = 0
 
     def write_all(self, max_size: int) -> int:
@@ -52,7 +52,7 @@ class _Writer:
                 except OSError as error:
                     raise _explained(error, entry) from error
         finally:
-            self._folders.leave()
+            self._directories.leave()
         return size
 
     def _count_entry(self) -> None:
@@ -60,52 +60,52 @@ class _Writer:
         if self._entries > MAX_ENTRIES:
             raise TooLarge(f"it is past the limit of {MAX_ENTRIES:,} entries")
 
-    def _write(self, entry: Entry) -> None:
+    def _write(self, entry: TarEntry) -> None:
         parent, name = _split(entry.name)
         if not name:
-            # An overlay takes nothing from the top folder of a lower layer.
-            if entry.kind is not Kind.FOLDER:
-                raise Malformed(f"{shown(entry.name)} would replace the root folder")
+            # An overlay takes nothing from the top directory of a lower layer.
+            if entry.kind is not EntryKind.DIRECTORY:
+                raise Malformed(f"{shown(entry.name)} would replace the root directory")
             return
-        if b"/" + _WHITEOUT in parent:  # AUFS left its own folders in old images.
+        if b"/" + _WHITEOUT in parent:  # AUFS left its own directories in old images.
             return
         if name.startswith(_WHITEOUT):
-            # umoci also lists the children of a folder that it replaced. They are hidden already,
-            # and following a symlink that took its place would hide another folder's.
-            if not self._folders.is_replaced(parent):
-                _hide(self._folders.enter(parent), name, entry)
+            # umoci also lists the children of a directory that it replaced. They are hidden already,
+            # and following a symlink that took its place would hide another directory's.
+            if not self._directories.is_replaced(parent):
+                _hide(self._directories.enter(parent), name, entry)
             return
-        folder = self._folders.enter(parent)
-        if entry.kind is Kind.FOLDER:
-            with closing(ensure_child(folder, name)) as child:
+        directory = self._directories.enter(parent)
+        if entry.kind is EntryKind.DIRECTORY:
+            with closing(ensure_child(directory, name)) as child:
                 metadata.apply(child, entry)
         else:
             try:
-                self._create(folder, name, entry)
+                self._create(directory, name, entry)
             except FileExistsError:  # The later entry wins.
-                remove_tree(f"/proc/self/fd/{folder}/{os.fsdecode(name)}")
-                self._create(folder, name, entry)
+                remove_tree(f"/proc/self/fd/{directory}/{os.fsdecode(name)}")
+                self._create(directory, name, entry)
 
-    def _create(self, folder: int, name: bytes, entry: Entry) -> None:
-        """Make anything but a folder, or a device: those come from the spec alone."""
-        if entry.kind is Kind.FILE:
-            file = os.open(name, _NEW_FILE, 0o600, dir_fd=folder)
+    def _create(self, directory: int, name: bytes, entry: TarEntry) -> None:
+        """Make anything but a directory, or a device: those come from the spec alone."""
+        if entry.kind is EntryKind.FILE:
+            file = os.open(name, _NEW_FILE, 0o600, dir_fd=directory)
             try:
                 self._fill(file, entry)
                 metadata.apply(file, entry)
             finally:
                 os.close(file)
-        elif entry.kind is Kind.SYMLINK:
-            os.symlink(entry.link, name, dir_fd=folder)
-            metadata.apply_to_symlink(folder, name, entry)
-        elif entry.kind is Kind.HARD_LINK:
-            self._link(folder, name, entry)
-        elif entry.kind is Kind.FIFO:
-            os.mkfifo(name, 0o600, dir_fd=folder)
-            with closing(os.open(name, os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)) as fifo:
+        elif entry.kind is EntryKind.SYMLINK:
+            os.symlink(entry.link, name, dir_fd=directory)
+            metadata.apply_to_symlink(directory, name, entry)
+        elif entry.kind is EntryKind.HARD_LINK:
+            self._link(directory, name, entry)
+        elif entry.kind is EntryKind.FIFO:
+            os.mkfifo(name, 0o600, dir_fd=directory)
+            with closing(os.open(name, os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=directory)) as fifo:
                 metadata.apply(fifo, entry)
 
-    def _fill(self, file: int, entry: Entry) -> None:
+    def _fill(self, file: int, entry: TarEntry) -> None:
         for offset, length in entry.extents:
             for view in self._tar.data(length):
                 while view:
@@ -115,17 +115,21 @@ class _Writer:
         if entry.size != entry.stored:
             os.ftruncate(file, entry.size)
 
-    def _link(self, folder: int, name: bytes, entry: Entry) -> None:
+    def _link(self, directory: int, name: bytes, entry: TarEntry) -> None:
         parent, original = _split(entry.link)
         try:
-            with closing(self._folders.open(parent)) as source:
+            with closing(self._directories.open(parent)) as source:
                 found = os.lstat(original, dir_fd=source)
                 if overlay.is_whiteout(found) or stat.S_ISDIR(found.st_mode):
                     raise FileNotFoundError
-                present = look(folder, name)
+                present = look(directory, name)
                 if not (present and os.path.samestat(present, found)):
                     os.link(
-                        original, name, src_dir_fd=source, dst_dir_fd=folder, follow_symlinks=False
+                        original,
+                        name,
+                        src_dir_fd=source,
+                        dst_dir_fd=directory,
+                        follow_symlinks=False,
                     )
         except (FileNotFoundError, NotADirectoryError):
             raise Malformed(
@@ -135,28 +139,28 @@ class _Writer:
 
 
 def _split(path: bytes) -> tuple[bytes, bytes]:
-    """The folder and the last name, with any ".." above the root dropped as a chroot would."""
+    """The directory and the last name, with any ".." above the root dropped as a chroot would."""
     parent, _, name = posixpath.normpath(b"/" + path.lstrip(b"/")).rpartition(b"/")
     return parent, name
 
 
-def _hide(folder: int, marker: bytes, entry: Entry) -> None:
+def _hide(directory: int, marker: bytes, entry: TarEntry) -> None:
     """A marker hides what the layers below have, and never what its own layer has."""
     name = marker.removeprefix(_WHITEOUT)
     if name in (b"", b".", b".."):
         raise Malformed(f"{shown(entry.name)} is a whiteout that names no file")
     if marker == _OPAQUE:
-        overlay.make_opaque(folder)
+        overlay.make_opaque(directory)
     elif name.startswith(_WHITEOUT):  # AUFS's own.
         pass
-    elif (found := look(folder, name)) is None:
-        overlay.make_whiteout(folder, name)
+    elif (found := look(directory, name)) is None:
+        overlay.make_whiteout(directory, name)
     elif stat.S_ISDIR(found.st_mode):
-        with closing(open_child(folder, name)) as child:
+        with closing(open_child(directory, name)) as child:
             overlay.make_opaque(child)
 
 
-def _explained(error: OSError, entry: Entry) -> Error:
+def _explained(error: OSError, entry: TarEntry) -> Error:
     message = f"cannot write {shown(entry.name)}: {os.strerror(error.errno or 0)}"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         message += "\nFree some space, or run `asynccontainer prune`."

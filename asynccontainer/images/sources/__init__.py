@@ -4,7 +4,14 @@ import hashlib
 import os
 
 from asynccontainer.auth.principal import Principal
-from asynccontainer.images.sources.model import Access, Config, Layer, Resolved, Source, Unavailable
+from asynccontainer.images.sources.model import (
+    Access,
+    Config,
+    ImageLayer,
+    ImageSource,
+    ResolvedImage,
+    Unavailable,
+)
 from asynccontainer.images.sources.rights import is_file, open_regular, status_of, unreadable
 from asynccontainer.spec.images import Reference
 from asynccontainer.spec.problems import show
@@ -12,16 +19,16 @@ from asynccontainer.spec.problems import show
 __all__ = [
     "Access",
     "Config",
-    "Layer",
-    "Resolved",
-    "Source",
+    "ImageLayer",
+    "ImageSource",
+    "ResolvedImage",
     "Unavailable",
     "fingerprint",
     "open_source",
 ]
 
 
-def open_source(reference: Reference, access: Access) -> Source:
+def open_source(reference: Reference, access: Access) -> ImageSource:
     # Imported late: an HTTP client takes longer to load than a small image takes to unpack.
     if reference.is_local:
         from asynccontainer.images.sources.local import open_local

@@ -9,7 +9,7 @@ from urllib3.util import Url
 
 from asynccontainer.errors import Error
 from asynccontainer.images import gojson
-from asynccontainer.images.sources.credentials import Login, find_login
+from asynccontainer.images.sources.credentials import RegistryCredentials, find_credentials
 from asynccontainer.images.sources.model import Access
 from asynccontainer.images.sources.transport import Transport, basic
 from asynccontainer.spec.images import DOCKER_HUB
@@ -22,7 +22,7 @@ _LONGEST_HEADER = 1 << 14
 _WORD = re.compile(r'([\w-]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*)))?')
 
 
-class _Grant(msgspec.Struct):
+class _TokenResponse(msgspec.Struct):
     token: str | None = None
     access_token: str | None = None
 
@@ -40,7 +40,7 @@ def parse_challenges(header: str) -> Challenges:
 
 
 class Authenticator:
-    """For one repository. The user's files are read only once the registry asks for a login."""
+    """For one repository. The user's files are read only once the registry asks for credentials."""
 
     def __init__(
         self, registry: str, repository: str, access: Access, transport: Transport
@@ -52,26 +52,32 @@ class Authenticator:
         self._secrets: list[str] = []
 
     @cached_property
-    def _found(self) -> tuple[Login | None, list[str]]:
+    def _found(self) -> tuple[RegistryCredentials | None, list[str]]:
         environment, principal = self._access.environment, self._access.principal
-        login, troubles = find_login(environment, self._registry, self._repository, principal)
-        if login:
-            password = login.pair.partition(b":")[2].decode(errors="replace")
-            self._secrets += [password, basic(login.pair)[6:].rstrip("="), login.identity_token]
-        return login, troubles
+        credentials, problems = find_credentials(
+            environment, self._registry, self._repository, principal
+        )
+        if credentials:
+            password = credentials.pair.partition(b":")[2].decode(errors="replace")
+            self._secrets += [
+                password,
+                basic(credentials.pair)[6:].rstrip("="),
+                credentials.identity_token,
+            ]
+        return credentials, problems
 
     def answer(self, challenges: Challenges, registry: Url) -> str:
         """The Authorization header to send."""
-        login = self._found[0]
+        credentials = self._found[0]
         if "bearer" in challenges:
-            token = login.registry_token if login else ""
-            token = token or self._fetch_token(challenges["bearer"], registry, login)
+            token = credentials.registry_token if credentials else ""
+            token = token or self._fetch_token(challenges["bearer"], registry, credentials)
             if not re.fullmatch(r"[!-~]+", token):
                 raise Error(f"the token for {self._registry} is missing or malformed")
             self._secrets.append(token)
             return f"Bearer {token}"
-        if "basic" in challenges and login and login.pair:
-            return basic(login.pair)
+        if "basic" in challenges and credentials and credentials.pair:
+            return basic(credentials.pair)
         raise self.refusal()
 
     def holds_secret(self, text: str) -> bool:
@@ -79,22 +85,24 @@ class Authenticator:
         return any(secret in text for secret in self._secrets if secret)
 
     def refusal(self, detail: str = "") -> Error:
-        login, troubles = self._found
+        credentials, problems = self._found
         name = f"{self._registry}/{self._repository}"
         command = "login" if self._registry == DOCKER_HUB else f"login {self._registry}"
         remedy = f"`docker {command}` or `podman {command}`"
-        if login:
+        if credentials:
             return Error(
-                f"{self._registry} refused the login from {login.origin}{detail}\n"
+                f"{self._registry} refused the credentials from {credentials.origin}{detail}\n"
                 f"Check that {name} exists and that you may read it, or run {remedy} again."
             )
-        found = f", and none was found: {'; '.join(troubles)}" if troubles else ""
+        found = f", and none were found: {'; '.join(problems)}" if problems else ""
         return Error(
-            f"access to {name} is refused{detail}: it does not exist, or needs a login{found}\n"
+            f"access to {name} is refused{detail}: it does not exist, or needs credentials{found}\n"
             f"Check the name, or run {remedy} as the user who pulls."
         )
 
-    def _fetch_token(self, challenge: dict[str, str], registry: Url, login: Login | None) -> str:
+    def _fetch_token(
+        self, challenge: dict[str, str], registry: Url, credentials: RegistryCredentials | None
+    ) -> str:
         if not challenge.get("realm"):
             raise Error(f"{self._registry} asks for a token, but names no server for it")
         url = self._transport.follow(registry, challenge["realm"])
@@ -102,15 +110,22 @@ class Authenticator:
         scopes = [f"repository:{self._repository}:pull", *challenge.get("scope", "").split()]
         scopes = list(dict.fromkeys(scopes))
         form = None
-        if login and login.identity_token:
+        if credentials and credentials.identity_token:
             fields += [("scope", " ".join(scopes)), ("client_id", "asynccontainer")]
-            fields += [("grant_type", "refresh_token"), ("refresh_token", login.identity_token)]
+            fields += [
+                ("grant_type", "refresh_token"),
+                ("refresh_token", credentials.identity_token),
+            ]
             form = urlencode(fields).encode()
             headers = {"Content-Type": "application/x-www-form-urlencoded"}
         else:
             query = urlencode(fields + [("scope", scope) for scope in scopes])
             url = url._replace(query="&".join(filter(None, (url.query, query))))
-            headers = {"Authorization": basic(login.pair)} if login and login.pair else {}
+            headers = (
+                {"Authorization": basic(credentials.pair)}
+                if credentials and credentials.pair
+                else {}
+            )
 
         with self._transport.request(url, headers, form) as response:
             response.raise_if_busy()
@@ -120,7 +135,7 @@ class Authenticator:
                 raise Error(f"the token server {url.netloc} answered {response.status}")
             body = response.body(_LONGEST_ANSWER)
         try:
-            grant = gojson.decode(body, _Grant)
+            grant = gojson.decode(body, _TokenResponse)
         except (ValueError, RecursionError):
             return ""
         return grant.token or grant.access_token or ""

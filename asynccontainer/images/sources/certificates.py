@@ -19,16 +19,16 @@ _BUNDLES = (
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
 )
-_CERTIFICATE_FOLDERS = ("/etc/containers/certs.d", "/etc/docker/certs.d")
+_CERTIFICATE_DIRECTORIES = ("/etc/containers/certs.d", "/etc/docker/certs.d")
 
-# What OpenSSL looks for in a folder of authorities.
+# What OpenSSL looks for in a directory of authorities.
 _HASHED_NAME = "[0-9a-f]" * 8 + ".[0-9]*"
 
 
 def tls_context(registry: str, access: Access, *, verify: bool) -> ssl.SSLContext:
     """Built by hand, since the default context obeys this process's environment."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    hosts = [os.path.join(folder, registry) for folder in _CERTIFICATE_FOLDERS]
+    hosts = [os.path.join(directory, registry) for directory in _CERTIFICATE_DIRECTORIES]
     home = access.environment.get("HOME")
     own = [os.path.join(home, ".config/containers/certs.d", registry)] if home else []
     if verify:
@@ -37,7 +37,7 @@ def tls_context(registry: str, access: Access, *, verify: bool) -> ssl.SSLContex
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
     principal = access.principal
-    # A key is a login, so a member gets one of the host's only if it may read it.
+    # A key is a credential, so a member gets one of the host's only if it may read it.
     usable = [path for path in _files(hosts, "*.cert", principal) if _may_use(path, principal)]
     for path in [*_files(own, "*.cert", principal), *usable][:1]:
         with _loading(principal, path, _key_of(path)) as (certificate, key):
@@ -56,22 +56,24 @@ def _trust(context: ssl.SSLContext, access: Access, own: list[str], hosts: list[
         callers.append(bundle)
     else:
         common += list(filter(os.path.isfile, _BUNDLES))[:1]
-    folders = list(filter(None, environment.get("SSL_CERT_DIR", "").split(":")))
-    if isinstance(principal, Member):  # OpenSSL would read a folder's files later, and as root.
+    directories = list(filter(None, environment.get("SSL_CERT_DIR", "").split(":")))
+    if isinstance(principal, Member):  # OpenSSL would read a directory's files later, and as root.
         callers += [
-            path for path in _files(folders, _HASHED_NAME, principal) if is_file(path, principal)
+            path
+            for path in _files(directories, _HASHED_NAME, principal)
+            if is_file(path, principal)
         ]
     else:
-        for folder in filter(os.path.isdir, folders):
-            context.load_verify_locations(capath=folder)
+        for directory in filter(os.path.isdir, directories):
+            context.load_verify_locations(capath=directory)
     for reader, paths in ((ROOT, common), (principal, callers)):
         for path in paths:
             with _loading(reader, path) as (authority,):
                 context.load_verify_locations(authority)
 
 
-def _files(folders: list[str], pattern: str, principal: Principal) -> list[str]:
-    patterns = [f"{escape(folder)}/{pattern}" for folder in folders]
+def _files(directories: list[str], pattern: str, principal: Principal) -> list[str]:
+    patterns = [f"{escape(directory)}/{pattern}" for directory in directories]
     return look_as(principal, lambda: [path for each in patterns for path in sorted(glob(each))])
 
 

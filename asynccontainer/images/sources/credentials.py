@@ -1,4 +1,4 @@
-"""The calling user's logins, where Docker and podman keep them.
+"""The calling user's registry credentials, where Docker and podman keep them.
 
 Nothing that a file or a helper holds is ever repeated in a message.
 """
@@ -23,13 +23,13 @@ from asynccontainer.spec.images import DOCKER_HUB, canonical_registry
 from asynccontainer.spec.problems import show
 
 _HUB_KEY = "https://index.docker.io/v1/"
-# A login through the browser leaves these too. They are for Docker's account server.
+# Logging in through the browser leaves these too. They are for Docker's account server.
 _HUB_SESSION_KEYS = (f"{_HUB_KEY}access-token", f"{_HUB_KEY}refresh-token")
 _HELPER_SECONDS = 60
 _LONGEST_FILE = 4 << 20
 
 
-class Login(msgspec.Struct, frozen=True, kw_only=True):
+class RegistryCredentials(msgspec.Struct, frozen=True, kw_only=True):
     origin: str
     # USER:PASSWORD, a token to trade for others, and a token to send as it is.
     pair: bytes = b""
@@ -37,10 +37,10 @@ class Login(msgspec.Struct, frozen=True, kw_only=True):
     registry_token: str = ""
 
     def __repr__(self) -> str:
-        return f"Login(from {self.origin})"
+        return f"RegistryCredentials(from {self.origin})"
 
 
-class _Entry(msgspec.Struct):
+class _AuthEntry(msgspec.Struct):
     auth: str | None = None
     username: str | None = None
     password: str | None = None
@@ -49,7 +49,7 @@ class _Entry(msgspec.Struct):
 
 
 class _File(msgspec.Struct, rename="camel"):
-    auths: dict[str, _Entry] | None = None
+    auths: dict[str, _AuthEntry] | None = None
     cred_helpers: dict[str, str] | None = None
     creds_store: str | None = None
 
@@ -59,38 +59,40 @@ class _Answer(msgspec.Struct, rename="pascal"):
     secret: str = ""
 
 
-def find_login(
+def find_credentials(
     environment: Mapping[str, str], registry: str, repository: str, principal: Principal
-) -> tuple[Login | None, list[str]]:
-    """The first login that fits, and what went wrong on the way: a public image needs none."""
-    troubles: list[str] = []
+) -> tuple[RegistryCredentials | None, list[str]]:
+    """The first credentials that fit, and what went wrong on the way: a public image needs none."""
+    problems: list[str] = []
     for path in _files(environment, principal.uid if isinstance(principal, Member) else host_uid()):
         try:
-            if login := _login_in(path, environment, principal, registry, repository, troubles):
-                return login, troubles
+            if credentials := _credentials_in(
+                path, environment, principal, registry, repository, problems
+            ):
+                return credentials, problems
         except OSError as error:
-            troubles.append(f"cannot read {show(path)}: {error.strerror}")
+            problems.append(f"cannot read {show(path)}: {error.strerror}")
         except (ValueError, RecursionError, Error):
-            troubles.append(f"{show(path)} is malformed")
-    return None, troubles
+            problems.append(f"{show(path)} is malformed")
+    return None, problems
 
 
 def _files(environment: Mapping[str, str], uid: int) -> Iterator[str]:
-    def folder(variable: str, default: str) -> str | None:
+    def directory(variable: str, default: str) -> str | None:
         home = environment.get("HOME")
         return environment.get(variable) or (home and os.path.join(home, default))
 
     if path := environment.get("REGISTRY_AUTH_FILE"):
         yield path
         return
-    docker = folder("DOCKER_CONFIG", ".docker")
+    docker = directory("DOCKER_CONFIG", ".docker")
     if environment.get("DOCKER_CONFIG"):  # What the user chose comes before any default.
         yield f"{docker}/config.json"
     if runtime := environment.get("XDG_RUNTIME_DIR"):
         yield f"{runtime}/containers/auth.json"
     elif environment.get("HOME"):
         yield f"/run/containers/{uid}/auth.json"
-    if config := folder("XDG_CONFIG_HOME", ".config"):
+    if config := directory("XDG_CONFIG_HOME", ".config"):
         yield f"{config}/containers/auth.json"
     if docker and not environment.get("DOCKER_CONFIG"):
         yield f"{docker}/config.json"
@@ -114,14 +116,14 @@ def _by_scope(entries: Mapping[str, T]) -> dict[str, T]:
     return {_scope(key): entries[key] for key in keys}
 
 
-def _login_in(
+def _credentials_in(
     path: str,
     environment: Mapping[str, str],
     principal: Principal,
     registry: str,
     repository: str,
-    troubles: list[str],
-) -> Login | None:
+    problems: list[str],
+) -> RegistryCredentials | None:
     try:
         if not stat.S_ISREG(status_of(path, principal).st_mode):
             return None
@@ -133,13 +135,13 @@ def _login_in(
     helpers = _by_scope(file.cred_helpers or {})
     if helper := helpers.get(registry, file.creds_store):
         try:
-            if login := _ask(f"docker-credential-{helper}", environment, principal, registry):
-                return login
-        except Error as trouble:
-            troubles.append(str(trouble))
+            if credentials := _ask(f"docker-credential-{helper}", environment, principal, registry):
+                return credentials
+        except Error as problem:
+            problems.append(str(problem))
 
     auths = file.auths or {}
-    entries = _by_scope({key: entry for key, entry in auths.items() if entry != _Entry()})
+    entries = _by_scope({key: entry for key, entry in auths.items() if entry != _AuthEntry()})
     scope = f"{registry}/{repository}"
     while scope and scope not in entries:
         scope = scope.rpartition("/")[0]
@@ -147,7 +149,7 @@ def _login_in(
         return None
     entry = entries[scope]
     pair = f"{entry.username}:{entry.password or ''}".encode() if entry.username else b""
-    return Login(
+    return RegistryCredentials(
         origin=show(path),
         pair=base64.b64decode(entry.auth + "==") if entry.auth else pair,
         identity_token=entry.identitytoken or "",
@@ -163,11 +165,11 @@ def _can_run(path: str, principal: Principal) -> bool:
 
 def _ask(
     helper: str, environment: Mapping[str, str], principal: Principal, registry: str
-) -> Login | None:
+) -> RegistryCredentials | None:
     name = f"the credential helper {show(helper)}"
-    # A relative folder would start at this process's, not the caller's.
-    folders = filter(os.path.isabs, environment.get("PATH", os.defpath).split(":"))
-    candidates = (os.path.join(folder, helper) for folder in folders)
+    # A relative directory would start at this process's, not the caller's.
+    directories = filter(os.path.isabs, environment.get("PATH", os.defpath).split(":"))
+    candidates = (os.path.join(directory, helper) for directory in directories)
     runnable = (path for path in candidates if _can_run(path, principal))
     program = re.fullmatch(r"[\w.+-]+", helper) and next(runnable, None)
     if not program:
@@ -199,5 +201,5 @@ def _ask(
     if not answer.secret:
         return None
     if answer.username == "<token>":
-        return Login(origin=name, identity_token=answer.secret)
-    return Login(origin=name, pair=f"{answer.username}:{answer.secret}".encode())
+        return RegistryCredentials(origin=name, identity_token=answer.secret)
+    return RegistryCredentials(origin=name, pair=f"{answer.username}:{answer.secret}".encode())

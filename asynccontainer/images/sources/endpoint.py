@@ -18,12 +18,12 @@ from asynccontainer.images.sources.transport import Response, Transport, same_or
 from asynccontainer.spec.images import DOCKER_HUB, canonical_registry
 from asynccontainer.spec.problems import show
 
-_LONGEST_COMPLAINT = 1 << 16
+_LONGEST_ERROR = 1 << 16
 # How many registries in a row may each redirect to another that wants a token.
 _MAX_REFERRALS = 3
 
 
-class _Request(NamedTuple):
+class _RegistryRequest(NamedTuple):
     method: str
     # With its query, if it has one.
     path: str
@@ -35,7 +35,7 @@ class _Problem(msgspec.Struct):
     message: str | None = None
 
 
-class _Complaint(msgspec.Struct):
+class _ErrorBody(msgspec.Struct):
     errors: list[_Problem] = []
 
 
@@ -50,7 +50,7 @@ def _realm(challenges: Challenges) -> str | None:
     return challenges.get("bearer", {}).get("realm")
 
 
-class Endpoint:
+class RegistryEndpoint:
     """Thread-safe. `address` is [SCHEME://]HOST[:PORT][/NAMESPACE]."""
 
     def __init__(self, address: str, repository: str, access: Access) -> None:
@@ -60,7 +60,7 @@ class Endpoint:
             url = Url()
         if url.scheme not in (None, "http", "https") or not url.host or url.auth:
             raise Error(
-                "a registry's address is [https://]HOST[:PORT][/NAMESPACE], without a login"
+                "a registry's address is [https://]HOST[:PORT][/NAMESPACE], without credentials"
             )
         self.name = canonical_registry(url.netloc or "")
         namespace = f"{url.path or ''}/".lstrip("/").removeprefix("v2/").strip("/")
@@ -84,7 +84,7 @@ class Endpoint:
         # Those whose answer the server last accepted.
         self._working: Challenges = {}
         # The registries that this one redirects to, by address and repository.
-        self._others: dict[tuple[str, str], Endpoint] = {}
+        self._others: dict[tuple[str, str], RegistryEndpoint] = {}
         self._lock = threading.Lock()
 
     def close(self) -> None:
@@ -94,13 +94,13 @@ class Endpoint:
 
     def get(self, path: str, headers: Mapping[str, str], method: str = "GET") -> Response:
         """One attempt. Raises Missing, Transient or another Error unless it has succeeded."""
-        return self._get(_Request(method, f"/v2/{self._repository}/{path}", headers), 0)
+        return self._get(_RegistryRequest(method, f"/v2/{self._repository}/{path}", headers), 0)
 
-    def _get(self, request: _Request, referrals: int) -> Response:
+    def _get(self, request: _RegistryRequest, referrals: int) -> Response:
         sent = self._authorization
-        response = (self._send if self._has_answered else self._greet)(request, sent)
-        if self._wants_login(response, sent):
-            response = self._log_in(request, sent)
+        response = (self._send if self._has_answered else self._send_first)(request, sent)
+        if self._wants_credentials(response, sent):
+            response = self._authenticate(request, sent)
         if response.status in (200, 206) or (response.status == 416 and "Range" in request.headers):
             return response
         with response:
@@ -109,27 +109,29 @@ class Endpoint:
                 raise self._failure(response)
         return other._get(request._replace(path=response.url.request_uri), referrals + 1)
 
-    def _challenger(self, response: Response) -> "Endpoint | None":
-        """The registry that a redirect led to, if it asks for a token or a login of its own."""
+    def _challenger(self, response: Response) -> "RegistryEndpoint | None":
+        """The registry that a redirect led to, if it asks for a token or credentials of its own."""
         url = response.url
         challenges = parse_challenges(response.headers.get("WWW-Authenticate", ""))
         if response.status != 401 or self._is_own(response) or not challenges:
             return None
         if url.scheme == "http" and not self._transport.may_be_plain(url):
-            return None  # Its login would travel in the clear.
+            return None  # Its credentials would travel in the clear.
         named = re.fullmatch(r"/v2/([\w./-]+)/(?:manifests|blobs)/[^/]+", url.path or "")
         key = f"{url.scheme}://{url.netloc}", named[1] if named else self._repository
-        return self._others.get(key) or self._others.setdefault(key, Endpoint(*key, self._access))
+        return self._others.get(key) or self._others.setdefault(
+            key, RegistryEndpoint(*key, self._access)
+        )
 
     def _send(
-        self, request: _Request, authorization: Mapping[str, str], base: Url | None = None
+        self, request: _RegistryRequest, authorization: Mapping[str, str], base: Url | None = None
     ) -> Response:
         path, _, query = request.path.partition("?")
         url = (base or self._bases[0])._replace(path=path, query=query or None)
         headers = {**request.headers, **authorization}
         return self._transport.request(url, headers, method=request.method)
 
-    def _greet(self, request: _Request, authorization: Mapping[str, str]) -> Response:
+    def _send_first(self, request: _RegistryRequest, authorization: Mapping[str, str]) -> Response:
         """Find the scheme that the server speaks. An untrusted certificate ends the search."""
         failures = []
         for base in (bases := self._bases):
@@ -156,14 +158,14 @@ class Endpoint:
     def _is_own(self, response: Response) -> bool:
         return same_origin(response.url, self._bases[0])
 
-    def _wants_login(self, response: Response, sent: Mapping[str, str]) -> bool:
+    def _wants_credentials(self, response: Response, sent: Mapping[str, str]) -> bool:
         """Closes the response if so. A host that a redirect led to may not ask for ours."""
         if response.status not in (401, 403, 404) or not self._is_own(response):
             return False
         challenges = parse_challenges(response.headers.get("WWW-Authenticate", ""))
         if not challenges and not sent:
             # Some registries hide what is private, and state their challenge only at the root.
-            with self._send(_Request("GET", "/v2/", {}), {}) as root:
+            with self._send(_RegistryRequest("GET", "/v2/", {}), {}) as root:
                 if root.status == 401 and self._is_own(root):
                     challenges = parse_challenges(root.headers.get("WWW-Authenticate", ""))
         elif response.status == 404:
@@ -174,18 +176,18 @@ class Endpoint:
         response.close()
         return True
 
-    def _log_in(self, request: _Request, sent: Mapping[str, str]) -> Response:
+    def _authenticate(self, request: _RegistryRequest, sent: Mapping[str, str]) -> Response:
         with self._lock:
             if (shared := self._authorization) is sent:
                 return self._renew(request)
         # Another thread got a token meanwhile.
         response = self._send(request, shared)
-        if not self._wants_login(response, shared):
+        if not self._wants_credentials(response, shared):
             return response
         with self._lock:
             return self._renew(request)
 
-    def _renew(self, request: _Request) -> Response:
+    def _renew(self, request: _RegistryRequest) -> Response:
         """Once a token has expired, nvcr.io names another realm, which refuses anonymous clients.
 
         So the realm that worked comes first, and the newly named one only if that fails.
@@ -208,7 +210,7 @@ class Endpoint:
         except Error as refusal:
             raise passing or refusal from None
 
-    def _answer(self, challenges: Challenges, request: _Request) -> Response:
+    def _answer(self, challenges: Challenges, request: _RegistryRequest) -> Response:
         """A token is shared only after its first use, so a refusal here is not a lapse."""
         fresh = {"Authorization": self._authenticator.answer(challenges, self._bases[0])}
         try:
@@ -221,8 +223,8 @@ class Endpoint:
 
     def _failure(self, response: Response) -> Error:
         try:
-            complaint = gojson.decode(response.body(_LONGEST_COMPLAINT), _Complaint)
-            problem = complaint.errors[0]
+            body = gojson.decode(response.body(_LONGEST_ERROR), _ErrorBody)
+            problem = body.errors[0]
         except (ValueError, IndexError, RecursionError, Transient):
             problem = _Problem()
         if response.status == 404:
@@ -235,5 +237,7 @@ class Endpoint:
         if response.status in (401, 403):
             return self._authenticator.refusal(detail)
         if response.status == 407:
-            return Error(f"the proxy for {self.name} answered 407; check the login in HTTP_PROXY")
+            return Error(
+                f"the proxy for {self.name} answered 407; check the credentials in HTTP_PROXY"
+            )
         return Error(f"{self.name} answered with status {response.status}{detail}")

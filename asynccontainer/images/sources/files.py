@@ -1,4 +1,4 @@
-"""The files of a local image: a folder, or a tar that is read in place."""
+"""The files of a local image: a directory, or a tar that is read in place."""
 
 import bz2
 import lzma
@@ -53,7 +53,7 @@ def decompressor_of(file: IO[bytes]) -> Callable[..., Any] | None:
     return next((each for magic, each in _DECOMPRESSORS.items() if start.startswith(magic)), None)
 
 
-class Files(Protocol):
+class ImageFiles(Protocol):
     def size(self, name: str) -> int | None:
         """None if there is no such file."""
 
@@ -74,7 +74,7 @@ def _reading(path: str) -> Iterator[None]:
         ) from None
 
 
-class Folder:
+class ImageDirectory:
     def __init__(self, path: str, principal: Principal) -> None:
         self._path = path
         self._principal = principal
@@ -112,7 +112,7 @@ class _Headers:
         return self._file.read(size)
 
 
-class Archive:
+class ImageArchive:
     """Nothing is extracted: a name is only a key, and a link can only lead to another member."""
 
     def __init__(self, path: str, access: Access) -> None:
@@ -169,8 +169,8 @@ class Archive:
                     raise tarfile.ReadError("invalid header")
                 name = _key(member.name)
                 if member.issym():
-                    folder = posixpath.dirname(name)
-                    self._links[name] = _key(posixpath.join(folder, member.linkname))
+                    directory = posixpath.dirname(name)
+                    self._links[name] = _key(posixpath.join(directory, member.linkname))
                 elif member.islnk():
                     self._links[name] = _key(member.linkname)
                 elif member.isreg() and not member.issparse():

@@ -64,5 +64,5 @@ def proxy_for(url: Url, environment: Mapping[str, str]) -> tuple[Url, bytes | No
             f"{variable} is not an HTTP proxy; write http://[USER:PASSWORD@]HOST:PORT, "
             "with special characters percent-encoded"
         )
-    login = unquote(proxy.auth).encode() if proxy.auth else None
-    return Url(proxy.scheme, None, proxy.host, port_of(proxy)), login
+    credentials = unquote(proxy.auth).encode() if proxy.auth else None
+    return Url(proxy.scheme, None, proxy.host, port_of(proxy)), credentials

@@ -1,4 +1,4 @@
-"""Images on this host: OCI layouts, in a folder or a tar, and what `docker save` writes."""
+"""Images on this host: OCI layouts, in a directory or a tar, and what `docker save` writes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,9 @@ import msgspec
 from asynccontainer.errors import Error, SpecError
 from asynccontainer.images.sources import manifests
 from asynccontainer.images.sources.digests import verified
-from asynccontainer.images.sources.files import Archive, Files, Folder
+from asynccontainer.images.sources.files import ImageArchive, ImageDirectory, ImageFiles
 from asynccontainer.images.sources.manifests import Descriptor, Manifest
-from asynccontainer.images.sources.model import Access, Layer, Resolved, Source
+from asynccontainer.images.sources.model import Access, ImageLayer, ImageSource, ResolvedImage
 from asynccontainer.spec.images import Reference, parse_reference
 from asynccontainer.spec.problems import show
 
@@ -26,14 +26,14 @@ class _Saved(msgspec.Struct, rename="pascal"):
     repo_tags: list[str] | None = None
 
 
-def open_local(reference: Reference, access: Access) -> Source:
+def open_local(reference: Reference, access: Access) -> ImageSource:
     if reference.transport == "oci":
-        return LocalSource(reference, Folder(reference.path, access.principal))
-    return LocalSource(reference, Archive(reference.path, access))
+        return LocalSource(reference, ImageDirectory(reference.path, access.principal))
+    return LocalSource(reference, ImageArchive(reference.path, access))
 
 
-class LocalSource(Source):
-    def __init__(self, reference: Reference, files: Files) -> None:
+class LocalSource(ImageSource):
+    def __init__(self, reference: Reference, files: ImageFiles) -> None:
         self._reference = reference
         self._files = files
         self._where = show(str(reference))
@@ -41,7 +41,7 @@ class LocalSource(Source):
     def close(self) -> None:
         self._files.close()
 
-    def resolve(self, known: Resolved | None = None) -> Resolved:
+    def resolve(self, known: ResolvedImage | None = None) -> ResolvedImage:
         # Few users know which kind of archive their tool wrote, so either prefix reads both.
         transport = self._reference.transport
         is_layout = self._files.size("index.json") is not None
@@ -54,10 +54,10 @@ class LocalSource(Source):
         raise Error(
             f"{self._where} is not an image: it has no {missing}\n"
             "Write it with `docker save` (not `export`) or skopeo; "
-            'for a folder of plain files, use "rootfs".'
+            'for a directory of plain files, use "rootfs".'
         )
 
-    def read(self, layer: Layer) -> Iterator[bytes]:
+    def read(self, layer: ImageLayer) -> Iterator[bytes]:
         return self._read(layer.member or _blob_name(layer.digest or ""), layer.digest, layer.size)
 
     def _size(self, name: str) -> int:
@@ -77,7 +77,7 @@ class LocalSource(Source):
     def _fetch(self, blob: Descriptor) -> bytes:
         return b"".join(self._read(_blob_name(blob.digest), blob.digest, blob.size))
 
-    def _resolve_layout(self) -> Resolved:
+    def _resolve_layout(self) -> ResolvedImage:
         where = self._where
         data = self._load("index.json", manifests.MAX_MANIFEST_SIZE, "manifest")
         entries = manifests.decode(data, Manifest, where, "index").manifests or []
@@ -95,7 +95,7 @@ class LocalSource(Source):
             data, entry.digest, manifests=self._fetch, blobs=self._fetch, where=where
         )
 
-    def _resolve_saved(self) -> Resolved:
+    def _resolve_saved(self) -> ResolvedImage:
         where = self._where
         data = self._load("manifest.json", manifests.MAX_MANIFEST_SIZE, "manifest")
         images = manifests.decode(data, list[_Saved], where, "manifest")

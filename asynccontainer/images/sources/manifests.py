@@ -10,7 +10,7 @@ import msgspec
 from asynccontainer.errors import Error
 from asynccontainer.images import gojson
 from asynccontainer.images.sources.digests import digest_of
-from asynccontainer.images.sources.model import Config, Layer, Resolved
+from asynccontainer.images.sources.model import Config, ImageLayer, ResolvedImage
 from asynccontainer.spec.images import DIGEST
 from asynccontainer.spec.problems import show
 
@@ -119,7 +119,7 @@ class _Image(Platform):
 
 
 # Gives the bytes of a descriptor, verified.
-Fetch = Callable[[Descriptor], bytes]
+ReadBlob = Callable[[Descriptor], bytes]
 
 
 def malformed(where: str, what: str, cause: str) -> Error:
@@ -144,7 +144,7 @@ def check_layer_count(count: int, where: str) -> None:
         raise Error(f"{where} has {count} layers, over the limit of {MAX_LAYERS}; squash it")
 
 
-def fetch_manifest(descriptor: Descriptor, fetch: Fetch, where: str) -> bytes:
+def fetch_manifest(descriptor: Descriptor, fetch: ReadBlob, where: str) -> bytes:
     check_size(descriptor.size, MAX_MANIFEST_SIZE, where, "manifest")
     return fetch(descriptor)
 
@@ -161,7 +161,9 @@ def choose(entries: Sequence[Descriptor], where: str) -> Descriptor:
     raise foreign(where, (entry.platform for entry in images if entry.platform))
 
 
-def resolve(data: bytes, digest: str, *, manifests: Fetch, blobs: Fetch, where: str) -> Resolved:
+def resolve(
+    data: bytes, digest: str, *, manifests: ReadBlob, blobs: ReadBlob, where: str
+) -> ResolvedImage:
     """Follow an index or manifest, which `digest` names, down to the image for this host."""
     top = digest
     for _ in range(MAX_NESTING + 1):
@@ -192,13 +194,13 @@ def resolve(data: bytes, digest: str, *, manifests: Fetch, blobs: Fetch, where: 
             )
     check_size(manifest.config.size, MAX_CONFIG_SIZE, where, "config")
     config, diff_ids = read_config(blobs(manifest.config), len(layers), where)
-    return Resolved(
+    return ResolvedImage(
         digest=digest,
         index_digest=None if top == digest else top,
         config_digest=manifest.config.digest,
         config=config,
         layers=tuple(
-            Layer(digest=layer.digest, size=layer.size, diff_id=diff_id)
+            ImageLayer(digest=layer.digest, size=layer.size, diff_id=diff_id)
             for layer, diff_id in zip(layers, diff_ids, strict=True)
         ),
     )
@@ -206,15 +208,15 @@ def resolve(data: bytes, digest: str, *, manifests: Fetch, blobs: Fetch, where: 
 
 def resolve_config(
     data: bytes, blobs: Sequence[tuple[str, str | None, int]], where: str
-) -> Resolved:
+) -> ResolvedImage:
     """An image without a manifest: its config, and each layer's member, digest and size."""
     config, diff_ids = read_config(data, len(blobs), where)
     layers = tuple(
-        Layer(digest=digest, size=size, diff_id=diff_id, member=member)
+        ImageLayer(digest=digest, size=size, diff_id=diff_id, member=member)
         for (member, digest, size), diff_id in zip(blobs, diff_ids, strict=True)
     )
     digest = digest_of(data)
-    return Resolved(digest=digest, config_digest=digest, config=config, layers=layers)
+    return ResolvedImage(digest=digest, config_digest=digest, config=config, layers=layers)
 
 
 def read_config(data: bytes, layer_count: int | None, where: str) -> tuple[Config, list[str]]:

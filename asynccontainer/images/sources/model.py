@@ -36,7 +36,7 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
     # Where a compressed archive is expanded, into a file without a name, and to how many bytes.
     scratch: str | None = None
     max_expanded: int = 512 << 30
-    # Seconds that a server may say nothing, and the first pause between tries.
+    # Seconds that a server may say nothing, and the first pause between attempts.
     silence: float = 30.0
     backoff: float = 0.5
 
@@ -44,7 +44,7 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
         return "Access(...)"  # The environment may hold secrets.
 
 
-class Layer(msgspec.Struct, frozen=True, kw_only=True):
+class ImageLayer(msgspec.Struct, frozen=True, kw_only=True):
     # Of the blob as stored. The old layout of `docker save` records none.
     digest: str | None
     size: int
@@ -66,21 +66,21 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     labels: dict[str, str] = {}
 
 
-class Resolved(msgspec.Struct, frozen=True, kw_only=True):
+class ResolvedImage(msgspec.Struct, frozen=True, kw_only=True):
     # Of the manifest. A `docker-archive:` has none to speak of, so there it is the config's.
     digest: str
     index_digest: str | None = None
     config_digest: str
     config: Config
     # The lowest comes first. One layer may appear more than once.
-    layers: tuple[Layer, ...]
+    layers: tuple[ImageLayer, ...]
 
 
-class Source(ABC):
+class ImageSource(ABC):
     """One image in one place. Every failure is an `Error`."""
 
     @abstractmethod
-    def resolve(self, known: Resolved | None = None) -> Resolved:
+    def resolve(self, known: ResolvedImage | None = None) -> ResolvedImage:
         """The image for this host's platform. That may be `known`, if it is still the same."""
 
     def read_config(self, digest: str) -> Config:
@@ -90,10 +90,10 @@ class Source(ABC):
         return found.config
 
     @abstractmethod
-    def read(self, layer: Layer) -> Iterator[bytes]:
+    def read(self, layer: ImageLayer) -> Iterator[bytes]:
         """The blob as stored, to be trusted only once the iterator has ended. Thread-safe."""
 
-    def feed(self, layer: Layer, consume: Callable[[Iterator[bytes]], T]) -> T:
+    def feed(self, layer: ImageLayer, consume: Callable[[Iterator[bytes]], T]) -> T:
         """Give `consume` the blob, and call it afresh if that was damaged and has another copy."""
         return consume(self.read(layer))
 

@@ -9,31 +9,31 @@ from functools import partial
 from asynccontainer.errors import Error, HostError
 from asynccontainer.images.sources import manifests
 from asynccontainer.images.sources.digests import Damaged, digest_of, verified, wrong_digest
-from asynccontainer.images.sources.endpoint import Endpoint, Missing
+from asynccontainer.images.sources.endpoint import Missing, RegistryEndpoint
 from asynccontainer.images.sources.manifests import Descriptor
 from asynccontainer.images.sources.model import (
     CHUNK_SIZE,
     Access,
     Config,
-    Layer,
-    Resolved,
-    Source,
+    ImageLayer,
+    ImageSource,
+    ResolvedImage,
     T,
     Unavailable,
 )
-from asynccontainer.images.sources.retries import TRIES, Retries, Transient
+from asynccontainer.images.sources.retries import ATTEMPTS, Retries, Transient
 from asynccontainer.images.sources.transport import Response
 from asynccontainer.spec.images import DIGEST, Reference, canonical_registry
 from asynccontainer.spec.problems import show
 
 # A mirror has others behind it, so it gets less patience.
-_MIRROR_TRIES = 2
+_MIRROR_ATTEMPTS = 2
 # A read that fails loses what it had gathered, so a shaky connection is read in smaller steps.
 _CAUTIOUS_CHUNK_SIZE = 1 << 15
 _ACCEPT = {"Accept": ", ".join(manifests.MANIFEST_TYPES)}
 
 
-class RegistrySource(Source):
+class RegistrySource(ImageSource):
     def __init__(self, reference: Reference, access: Access) -> None:
         self._reference = reference
         self._access = access
@@ -46,7 +46,7 @@ class RegistrySource(Source):
             for mirror in its
         ]
         self._endpoints = [
-            Endpoint(address, reference.repository, access)
+            RegistryEndpoint(address, reference.repository, access)
             for address in (*mirrors, reference.registry)
         ]
         self._first_working = 0
@@ -58,13 +58,13 @@ class RegistrySource(Source):
         for endpoint in self._endpoints:
             endpoint.close()
 
-    def resolve(self, known: Resolved | None = None) -> Resolved:
+    def resolve(self, known: ResolvedImage | None = None) -> ResolvedImage:
         return self._from_first(partial(self._resolve, known))
 
     def read_config(self, digest: str) -> Config:
         """By its digest, which no quota counts and no moved tag changes."""
 
-        def read(endpoint: Endpoint) -> Config:
+        def read(endpoint: RegistryEndpoint) -> Config:
             with endpoint.get(f"blobs/{digest}", {}) as response:
                 data = response.body(manifests.MAX_CONFIG_SIZE)
             if (found := digest_of(data, digest)) != digest:
@@ -73,7 +73,7 @@ class RegistrySource(Source):
 
         return self._from_first(read)
 
-    def _from_first(self, ask: Callable[[Endpoint], T]) -> T:
+    def _from_first(self, ask: Callable[[RegistryEndpoint], T]) -> T:
         failures = []
         for at, endpoint in enumerate(self._endpoints):
             self._first_working = at
@@ -94,17 +94,17 @@ class RegistrySource(Source):
             kind = HostError if self._has_served else Unavailable
         return kind(f"{failures[-1]}{mirrors}")
 
-    def read(self, layer: Layer) -> Iterator[bytes]:
+    def read(self, layer: ImageLayer) -> Iterator[bytes]:
         return self._read(layer.digest or "", layer.size, self._first_working)
 
-    def feed(self, layer: Layer, consume: Callable[[Iterator[bytes]], T]) -> T:
+    def feed(self, layer: ImageLayer, consume: Callable[[Iterator[bytes]], T]) -> T:
         return self._feed(layer.digest or "", layer.size, consume)
 
-    def _retries(self, endpoint: Endpoint) -> Retries:
-        tries = TRIES if endpoint is self._endpoints[-1] else _MIRROR_TRIES
-        return Retries(self._access.backoff, self._closed, tries)
+    def _retries(self, endpoint: RegistryEndpoint) -> Retries:
+        attempts = ATTEMPTS if endpoint is self._endpoints[-1] else _MIRROR_ATTEMPTS
+        return Retries(self._access.backoff, self._closed, attempts)
 
-    def _resolve(self, known: Resolved | None, endpoint: Endpoint) -> Resolved:
+    def _resolve(self, known: ResolvedImage | None, endpoint: RegistryEndpoint) -> ResolvedImage:
         reference = self._reference
         version = reference.digest or reference.tag or "latest"
         if known and self._digest_at(endpoint, version) == (known.index_digest or known.digest):
@@ -120,16 +120,16 @@ class RegistrySource(Source):
             where=self._where,
         )
 
-    def _digest_at(self, endpoint: Endpoint, version: str) -> str | None:
+    def _digest_at(self, endpoint: RegistryEndpoint, version: str) -> str | None:
         """By a HEAD, which Docker Hub's quota does not count. After a failure, a GET says why."""
         with suppress(Error), endpoint.get(f"manifests/{version}", _ACCEPT, "HEAD") as response:
             return response.headers.get("Docker-Content-Digest", self._reference.digest)
         return None
 
-    def _listed_manifest(self, endpoint: Endpoint, entry: Descriptor) -> bytes:
+    def _listed_manifest(self, endpoint: RegistryEndpoint, entry: Descriptor) -> bytes:
         return self._manifest(endpoint, entry.digest)
 
-    def _manifest(self, endpoint: Endpoint, version: str) -> bytes:
+    def _manifest(self, endpoint: RegistryEndpoint, version: str) -> bytes:
         retries = self._retries(endpoint)
         while True:
             try:
@@ -152,7 +152,7 @@ class RegistrySource(Source):
             raise wrong_digest(promised, found, self._where)
         return data
 
-    def _not_found(self, endpoint: Endpoint, version: str, code: str | None) -> Error:
+    def _not_found(self, endpoint: RegistryEndpoint, version: str, code: str | None) -> Error:
         repository = self._reference.repository
         if code == "NAME_UNKNOWN":
             return Error(f"the repository {show(repository)} is not found in {endpoint.name}")
@@ -189,7 +189,9 @@ class RegistrySource(Source):
                 failures.append(failure)
         raise self._together(failures)
 
-    def _download(self, endpoint: Endpoint, digest: str, size: int, offset: int) -> Iterator[bytes]:
+    def _download(
+        self, endpoint: RegistryEndpoint, digest: str, size: int, offset: int
+    ) -> Iterator[bytes]:
         retries = self._retries(endpoint)
         chunk_size = CHUNK_SIZE
         has_ranges = True

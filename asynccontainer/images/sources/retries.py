@@ -8,13 +8,13 @@ from email.utils import mktime_tz, parsedate_tz
 from asynccontainer.errors import Error
 from asynccontainer.images.sources.model import Unavailable
 
-TRIES = 6
-SILENT_TRIES = 2
+ATTEMPTS = 6
+SILENT_ATTEMPTS = 2
 LONGEST_WAIT = 60
 
 
 class Transient(Unavailable):
-    """A failure that another try may not meet."""
+    """A failure that another attempt may not meet."""
 
     def __init__(self, message: str, wait: float = 0) -> None:
         super().__init__(message)
@@ -42,23 +42,23 @@ def retry_after(header: str) -> float:
 class Retries:
     """Counts the failures in a row of one download."""
 
-    def __init__(self, backoff: float, closed: threading.Event, tries: int = TRIES) -> None:
+    def __init__(self, backoff: float, closed: threading.Event, attempts: int = ATTEMPTS) -> None:
         self._backoff = backoff
         self._closed = closed
-        self._tries = tries
+        self._attempts = attempts
         self.reset()
 
     def reset(self) -> None:
         self._failures = self._silences = 0
 
     def pause(self, failure: Transient) -> None:
-        """Wait until the next try is due, or give up with Unavailable."""
+        """Wait until the next attempt is due, or give up with Unavailable."""
         self._failures += 1
         self._silences += isinstance(failure, Silence)
         cause, newline, remedy = str(failure).partition("\n")
         if failure.wait > LONGEST_WAIT:
             raise Unavailable(f"{cause}, and asks to wait {failure.wait:.0f} s{newline}{remedy}")
-        if self._failures >= self._tries or self._silences >= SILENT_TRIES:
+        if self._failures >= self._attempts or self._silences >= SILENT_ATTEMPTS:
             count = f" (tried {self._failures} times)" if self._failures > 1 else ""
             raise Unavailable(f"{cause}{count}{newline}{remedy}")
         # The jitter keeps a fleet that failed together from returning together.

@@ -39,8 +39,8 @@ urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
 codecs.lookup("idna")
 
 
-def basic(login: bytes) -> str:
-    return f"Basic {base64.b64encode(login).decode()}"
+def basic(credentials: bytes) -> str:
+    return f"Basic {base64.b64encode(credentials).decode()}"
 
 
 def same_origin(one: Url, other: Url) -> bool:
@@ -84,7 +84,7 @@ def _explain(causes: list[BaseException], peer: str, silence: float) -> Error:
         )
     if tunnel := re.match(r"Tunnel connection failed: (\d+)", str(root)):
         kind = Transient if tunnel[1].startswith("5") else Unreachable
-        remedy = "\nCheck the login in HTTPS_PROXY." if tunnel[1] == "407" else ""
+        remedy = "\nCheck the credentials in HTTPS_PROXY." if tunnel[1] == "407" else ""
         return kind(f"cannot reach {peer}: the proxy answered {tunnel[1]}{remedy}")
     if isinstance(root, ssl.SSLError):
         detail = f"TLS failed with {root.reason or type(root).__name__}"
@@ -166,7 +166,7 @@ class Transport:
     def request(
         self, url: Url, headers: Mapping[str, str], form: bytes | None = None, method: str = "GET"
     ) -> Response:
-        """With a form, it is a POST. A login stays with the first host, wherever redirects lead."""
+        """With a form, it is a POST. Credentials stay with the first host, wherever redirects lead."""
         first = url
         for _ in range(MAX_REDIRECTS + 1):
             response = self._send(method if form is None else "POST", url, headers, form)
@@ -200,8 +200,8 @@ class Transport:
     def _send(
         self, method: str, url: Url, headers: Mapping[str, str], form: bytes | None
     ) -> Response:
-        proxy, login = hosts.proxy_for(url, self._access.environment) or (None, None)
-        pool = self._pool(url, proxy, login)
+        proxy, credentials = hosts.proxy_for(url, self._access.environment) or (None, None)
+        pool = self._pool(url, proxy, credentials)
         silence = self._access.silence
         send = partial(
             pool.urlopen,
@@ -220,7 +220,7 @@ class Transport:
             raw = look_as(self._access.principal, send)
         return Response(raw, url, silence)
 
-    def _pool(self, url: Url, proxy: Url | None, login: bytes | None) -> urllib3.PoolManager:
+    def _pool(self, url: Url, proxy: Url | None, credentials: bytes | None) -> urllib3.PoolManager:
         verify = not hosts.is_insecure(url, self._access.insecure)
         key = url.scheme, verify, proxy
         with self._lock:
@@ -233,7 +233,9 @@ class Transport:
                 if proxy:
                     self._pools[key] = urllib3.ProxyManager(
                         proxy.url,
-                        proxy_headers={"Proxy-Authorization": basic(login)} if login else None,
+                        proxy_headers={"Proxy-Authorization": basic(credentials)}
+                        if credentials
+                        else None,
                         proxy_ssl_context=self._context(True) if proxy.scheme == "https" else None,
                         **options,
                     )

@@ -12,7 +12,7 @@ from typing import IO
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images import disk
 from asynccontainer.images.layers.errors import Malformed
-from asynccontainer.images.layers.tar import Entry, Kind, TarReader
+from asynccontainer.images.layers.tar import EntryKind, TarEntry, TarReader
 from asynccontainer.images.sources.files import decompressor_of
 from asynccontainer.linux.paths import make_in_root, open_in_root
 from asynccontainer.spec.problems import show
@@ -48,12 +48,12 @@ class SandboxTree:
                 with suppress(OverflowError, ValueError):
                     os.utime(created, (mtime, mtime))
 
-    def make_folder(self, path: str, mode: int) -> None:
+    def make_directory(self, path: str, mode: int) -> None:
         if path := _checked(path):
             os.close(make_in_root(self._root, path))
-            folder = open_in_root(self._root, path, os.O_RDONLY | os.O_DIRECTORY)
-            os.fchmod(folder, mode & 0o777 | stat.S_IRWXU)  # Its entries are still to come.
-            os.close(folder)
+            directory = open_in_root(self._root, path, os.O_RDONLY | os.O_DIRECTORY)
+            os.fchmod(directory, mode & 0o777 | stat.S_IRWXU)  # Its entries are still to come.
+            os.close(directory)
 
     def symlink(self, path: str, target: str) -> None:
         with self._vacant(path) as (parent, name):
@@ -67,9 +67,9 @@ class SandboxTree:
 
     @contextmanager
     def _place(self, path: str) -> Iterator[tuple[int, str]]:
-        folder, name = os.path.split(_checked(path))
+        directory, name = os.path.split(_checked(path))
         try:
-            parent = make_in_root(self._root, folder)
+            parent = make_in_root(self._root, directory)
             try:
                 yield parent, name
             finally:
@@ -124,20 +124,20 @@ def _untar(tree: SandboxTree, file: IO[bytes]) -> None:
         archive = TarReader(_chunks(stream))
         for entry in archive:
             name, target = os.fsdecode(entry.name), os.fsdecode(entry.link)
-            if entry.kind is Kind.FOLDER:
-                tree.make_folder(name, entry.mode)
-            elif entry.kind is Kind.SYMLINK:
+            if entry.kind is EntryKind.DIRECTORY:
+                tree.make_directory(name, entry.mode)
+            elif entry.kind is EntryKind.SYMLINK:
                 tree.symlink(name, target)
-            elif entry.kind is Kind.HARD_LINK:
+            elif entry.kind is EntryKind.HARD_LINK:
                 tree.link(name, target)
-            elif entry.kind is Kind.FILE:
+            elif entry.kind is EntryKind.FILE:
                 tree.write(name, _content(archive, entry), entry.mode, entry.mtime_ns / 1e9)
             else:
                 raise Error(f"its entry {show(name)} is a device or a pipe; leave that out")
         archive.check_end()  # It also reaches a compressed stream's checksum, which comes last.
 
 
-def _content(archive: TarReader, entry: Entry) -> Iterator[bytes | memoryview]:
+def _content(archive: TarReader, entry: TarEntry) -> Iterator[bytes | memoryview]:
     """A file's bytes, with zeros for its holes."""
     at = 0
     for offset, length in (*entry.extents, (entry.size, 0)):
@@ -164,7 +164,7 @@ def _unzip(tree: SandboxTree, file: IO[bytes]) -> None:
         for entry in archive.infolist():
             mode = entry.external_attr >> 16
             if entry.is_dir():
-                tree.make_folder(entry.filename, mode or 0o755)
+                tree.make_directory(entry.filename, mode or 0o755)
                 continue
             with archive.open(entry) as content:
                 if stat.S_ISLNK(mode):

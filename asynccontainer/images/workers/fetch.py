@@ -32,20 +32,20 @@ _MOST_MEMORY = 1 << 30
 
 
 def main() -> None:
-    order = messages.decode(sys.stdin.buffer.read(), FetchRequest)
-    root = os.open(order.folder, os.O_RDONLY | os.O_DIRECTORY)
+    request = messages.decode(sys.stdin.buffer.read(), FetchRequest)
+    root = os.open(request.directory, os.O_RDONLY | os.O_DIRECTORY)
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     if hard == resource.RLIM_INFINITY or hard > _MOST_MEMORY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     os.umask(0o022)
-    if isinstance(principal := order.access.principal, Member):
+    if isinstance(principal := request.access.principal, Member):
         _become(principal)
     die_with_parent()  # After the change of user, which resets it.
-    if os.getppid() != order.engine_pid:
+    if os.getppid() != request.engine_pid:
         sys.exit(1)
-    access = msgspec.structs.replace(order.access, principal=ROOT)
+    access = msgspec.structs.replace(request.access, principal=ROOT)
     answered: set[str] = set()
-    for fetch in order.fetches:
+    for fetch in request.fetches:
         try:
             _fetch(
                 SandboxTree(root), fetch, access, answered, is_members=isinstance(principal, Member)

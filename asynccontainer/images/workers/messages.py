@@ -6,44 +6,44 @@ from typing import Any, Literal
 import msgspec
 
 from asynccontainer.errors import Error, HostError, NoSpaceError
-from asynccontainer.images.sources import Access, Config, Layer, Resolved, Unavailable
+from asynccontainer.images.sources import Access, Config, ImageLayer, ResolvedImage, Unavailable
 from asynccontainer.spec.images import Reference
 
 
 class Resolve(msgspec.Struct, tag=True):
-    """The first order. Layers go beneath `shelf`."""
+    """The first request. Layers go beneath `layer_store`."""
 
     reference: Reference
     access: Access
-    shelf: str
+    layer_store: str
     # What the reference stood for at its last pull.
-    known: Resolved | None = None
+    known: ResolvedImage | None = None
 
 
 class ReadConfig(msgspec.Struct, tag=True):
-    """The first and only order, for the config of an image whose layers are stored."""
+    """The first and only request, for the config of an image whose layers are stored."""
 
     reference: Reference
     access: Access
-    shelf: str
+    layer_store: str
     digest: str
 
 
 class Unpack(msgspec.Struct, tag=True):
-    layer: Layer
-    folder: str
+    layer: ImageLayer
+    directory: str
     max_size: int
 
 
 class Prove(msgspec.Struct, tag=True):
-    """Read a layer that is on the shelf already, to show that the source has it."""
+    """Read a layer that is in the layer store already, to show that the source has it."""
 
-    layer: Layer
+    layer: ImageLayer
     max_size: int
 
 
-class Found(msgspec.Struct, tag=True):
-    image: Resolved
+class FoundImage(msgspec.Struct, tag=True):
+    image: ResolvedImage
 
 
 class FoundConfig(msgspec.Struct, tag=True):
@@ -84,8 +84,8 @@ class Failed(msgspec.Struct, tag=True):
         return kinds[self.cause](self.message)
 
 
-Order = Resolve | ReadConfig | Unpack | Prove
-Report = Found | FoundConfig | Read | Unpacked | Proven | Failed
+WorkerRequest = Resolve | ReadConfig | Unpack | Prove
+WorkerReport = FoundImage | FoundConfig | Read | Unpacked | Proven | Failed
 
 
 # Through `json`, which unlike msgspec carries paths and variables that are not UTF-8.

@@ -16,20 +16,20 @@ from queue import SimpleQueue
 from asynccontainer.auth.principal import Member
 from asynccontainer.errors import Error, HostError
 from asynccontainer.images import disk, layers
-from asynccontainer.images.sources import Layer, open_source
+from asynccontainer.images.sources import ImageLayer, open_source
 from asynccontainer.images.workers import messages
 from asynccontainer.images.workers.messages import (
     Failed,
-    Found,
     FoundConfig,
+    FoundImage,
     Prove,
     Proven,
     Read,
     ReadConfig,
-    Report,
     Resolve,
     Unpack,
     Unpacked,
+    WorkerReport,
 )
 from asynccontainer.linux import namespaces
 from asynccontainer.linux.attributes import die_with_parent
@@ -55,7 +55,7 @@ def main(engine_pid: str, user_namespace: str | None = None) -> None:
     # A thread that returns from zlib or a system call must not wait long for the interpreter.
     sys.setswitchinterval(0.0005)
     first = messages.decode(sys.stdin.buffer.readline(), Resolve | ReadConfig)
-    with _fatal(Path(first.shelf).parent):
+    with _fatal(Path(first.layer_store).parent):
         if isinstance(first.access.principal, Member):
             leave_keys()
         if isinstance(first, ReadConfig):
@@ -68,13 +68,13 @@ def main(engine_pid: str, user_namespace: str | None = None) -> None:
     os._exit(0)
 
 
-def _report(message: Report) -> None:
+def _report(message: WorkerReport) -> None:
     with _reporting:
         sys.stdout.buffer.write(messages.encode(message))
         sys.stdout.buffer.flush()
 
 
-def _reported(layer: Layer, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _reported(layer: ImageLayer, chunks: Iterator[bytes]) -> Iterator[bytes]:
     done, told = 0, 0.0
     _report(Read(layer.diff_id, done))
     for chunk in chunks:
@@ -102,37 +102,37 @@ def _fatal(store: Path) -> Iterator[None]:
 
 
 class _Worker:
-    def __init__(self, order: Resolve) -> None:
-        self._shelf = Path(order.shelf)
-        self._for_member = isinstance(order.access.principal, Member)
-        self._file_system = os.open(self._shelf, os.O_RDONLY | os.O_DIRECTORY)
-        self._source = open_source(order.reference, order.access)
+    def __init__(self, request: Resolve) -> None:
+        self._layer_store = Path(request.layer_store)
+        self._for_member = isinstance(request.access.principal, Member)
+        self._file_system = os.open(self._layer_store, os.O_RDONLY | os.O_DIRECTORY)
+        self._source = open_source(request.reference, request.access)
         cores = len(os.sched_getaffinity(0))
         self._threads = ThreadPoolExecutor(min(max(cores, _FEWEST_THREADS), _MOST_THREADS))
         self._unsynced: SimpleQueue[Unpacked] = SimpleQueue()
         threading.Thread(target=self._sync, daemon=True).start()
-        _report(Found(self._source.resolve(order.known)))
+        _report(FoundImage(self._source.resolve(request.known)))
 
-    def start(self, order: Unpack | Prove) -> None:
-        if isinstance(order, Prove):
-            self._threads.submit(self._prove, order)
+    def start(self, request: Unpack | Prove) -> None:
+        if isinstance(request, Prove):
+            self._threads.submit(self._prove, request)
         else:
-            self._threads.submit(self._unpack, order)
+            self._threads.submit(self._unpack, request)
 
-    def _prove(self, order: Prove) -> None:
-        layer = order.layer
+    def _prove(self, request: Prove) -> None:
+        layer = request.layer
 
         def check(blob: Iterator[bytes]) -> None:
             chunks = _reported(layer, blob)
-            layers.unpack(chunks, None, diff_id=layer.diff_id, max_size=order.max_size)
+            layers.unpack(chunks, None, diff_id=layer.diff_id, max_size=request.max_size)
 
-        with _fatal(self._shelf.parent):
+        with _fatal(self._layer_store.parent):
             self._source.feed(layer, check)
             _report(Proven(layer.diff_id))
 
-    def _unpack(self, order: Unpack) -> None:
-        layer, folder = order.layer, self._shelf / order.folder
-        root = folder / disk.ROOT
+    def _unpack(self, request: Unpack) -> None:
+        layer, directory = request.layer, self._layer_store / request.directory
+        root = directory / disk.ROOT
 
         def fill(blob: Iterator[bytes]) -> int:
             remove_tree(root)  # What a mirror's damaged copy left.
@@ -142,19 +142,19 @@ class _Worker:
                 chunks,
                 str(root),
                 diff_id=layer.diff_id,
-                max_size=order.max_size,
+                max_size=request.max_size,
                 for_member=self._for_member,
             )
 
-        with _fatal(self._shelf.parent):
-            folder.mkdir(0o700)
+        with _fatal(self._layer_store.parent):
+            directory.mkdir(0o700)
             size = self._source.feed(layer, fill)
-            (folder / disk.DRAFT_SEAL).write_text(f"{size}\n")
+            (directory / disk.DRAFT_MARKER).write_text(f"{size}\n")
             self._unsynced.put(Unpacked(layer.diff_id, size))
 
     def _sync(self) -> None:
         """One sync serves every layer that was finished before it, while others are unpacked."""
-        with _fatal(self._shelf.parent):
+        with _fatal(self._layer_store.parent):
             while True:
                 finished = [self._unsynced.get()]
                 finished += [self._unsynced.get() for _ in range(self._unsynced.qsize())]

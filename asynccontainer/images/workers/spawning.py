@@ -17,13 +17,13 @@ from asynccontainer.images.sources.model import Access
 from asynccontainer.images.workers import messages
 from asynccontainer.images.workers.messages import (
     Failed,
-    Found,
     FoundConfig,
-    Order,
+    FoundImage,
     Proven,
     Read,
-    Report,
     Unpacked,
+    WorkerReport,
+    WorkerRequest,
 )
 from asynccontainer.runtime.interpreter import python_command, python_environment
 from asynccontainer.spec.sandbox import Fetch
@@ -72,18 +72,18 @@ class Worker:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
 
-    def tell(self, order: Order) -> None:
+    def send(self, request: WorkerRequest) -> None:
         assert self._process.stdin
         if not self._process.stdin.is_closing():
-            self._process.stdin.write(messages.encode(order))
+            self._process.stdin.write(messages.encode(request))
 
-    async def hear(self) -> Found | FoundConfig | Read | Unpacked | Proven:
+    async def receive(self) -> FoundImage | FoundConfig | Read | Unpacked | Proven:
         assert self._process.stdout
         line = await self._process.stdout.readline()
         if not line.endswith(b"\n"):
             cause = describe_end(await self._process.wait())
             raise HostError(f"the pull's worker {cause}\nCheck the host's free memory.")
-        report: Report = messages.decode(line, Report)
+        report: WorkerReport = messages.decode(line, WorkerReport)
         if isinstance(report, Failed):
             raise report.error()
         return report
@@ -102,15 +102,15 @@ async def spawn_worker() -> AsyncIterator[Worker]:
 
 class FetchRequest(msgspec.Struct, frozen=True):
     engine_pid: int
-    folder: str
+    directory: str
     fetches: list[Fetch]
     access: Access
 
 
-async def fetch_into(folder: Path, fetches: Sequence[Fetch], access: Access) -> None:
-    order = FetchRequest(os.getpid(), str(folder), list(fetches), access)
+async def fetch_into(directory: Path, fetches: Sequence[Fetch], access: Access) -> None:
+    request = FetchRequest(os.getpid(), str(directory), list(fetches), access)
     async with worker_process("fetch", "images.workers.fetch:main") as process:
-        failure, _ = await process.communicate(messages.encode(order))
+        failure, _ = await process.communicate(messages.encode(request))
     if failure.endswith(b"\n"):
         raise messages.decode(failure, messages.Failed).error()
     if code := process.returncode:

@@ -19,11 +19,11 @@ class Stack:
         path.mkdir(0o700)
         self.path = path
 
-    def new_folder(self):
+    def new_directory(self):
         return Path(tempfile.mkdtemp(dir=self.path))
 
     def unpack(self, layer, max_size=1 << 30, chunks=None):
-        target = self.new_folder()
+        target = self.new_directory()
         chunks = chunks or in_chunks(layer.blob, 65521)
         self.size = unpack(chunks, str(target), diff_id=layer.diff_id, max_size=max_size)
         return target
@@ -37,8 +37,8 @@ class Stack:
                 opened.callback(os.close, descriptor)
                 return f"/proc/self/fd/{descriptor}"
 
-            folders = [*map(self.unpack, reversed(layers)), self.new_folder()]
-            lower = ":".join(path_of(os.open(folder, os.O_PATH)) for folder in folders)
+            directories = [*map(self.unpack, reversed(layers)), self.new_directory()]
+            lower = ":".join(path_of(os.open(directory, os.O_PATH)) for directory in directories)
             yield Path(path_of(new_mount("overlay", {"lowerdir": lower})))
 
     def merged(self, *layers):

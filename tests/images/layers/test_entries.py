@@ -31,7 +31,7 @@ ACL = struct.pack(
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("marker", [opaque, whiteout])
-def test_a_marker_hides_only_what_is_below_in_either_order(stack, marker, order):  # I1
+def test_a_marker_hides_only_what_is_below_in_either_order(stack, marker, order):
     upper = layer(*[file("d/new"), marker("d")][::order])
     assert stack.merged(layer(file("d/old")), upper).keys() == {"d", "d/new"}
 
@@ -42,7 +42,7 @@ def test_a_whiteout_with_nothing_below_is_not_listed(stack):
 
 
 @pytest.mark.parametrize("replacement", [symlink("d", "lib"), file("d"), whiteout("d")])
-def test_markers_beneath_a_replaced_folder_change_nothing(stack, replacement):
+def test_markers_beneath_a_replaced_directory_change_nothing(stack, replacement):
     lower = layer(file("d/sub/f"), file("lib/sub/f"))
     markers = whiteout("d/sub"), whiteout("d/sub/f"), opaque("d")
     tree = stack.merged(lower, layer(folder("lib"), replacement, *markers))
@@ -55,14 +55,14 @@ def test_what_aufs_left_is_dropped(stack):
     assert os.listdir(stack.unpack(leftovers)) == []
 
 
-def test_a_hard_link_outlives_its_deleted_original(stack):  # I2 (a)
+def test_a_hard_link_outlives_its_deleted_original(stack):
     with stack.mounted(layer(file("x", "data"), hard_link("y", "x")), layer(whiteout("x"))) as root:
         assert os.listdir(root) == ["y"]
         assert (root / "y").read_text() == "data"
 
 
 @pytest.mark.parametrize("before", [[], [whiteout("x")], [folder("x")]])
-def test_a_hard_link_to_another_layer_is_refused_by_name(stack, before):  # I2 (b)
+def test_a_hard_link_to_another_layer_is_refused_by_name(stack, before):
     with pytest.raises(Error, match="'z' is a hard link to 'x', which is not a file of the same"):
         stack.merged(layer(file("x", "data")), layer(*before, hard_link("z", "x")))
 
@@ -75,7 +75,7 @@ def test_hard_links_share_a_file_until_one_is_replaced(stack):
     assert [(root / name).read_text() for name in "ac"] == ["new", "old"]
 
 
-def test_a_symlink_replaces_a_full_folder(stack):  # I3 (a)
+def test_a_symlink_replaces_a_full_directory(stack):
     full, link = file("d/sub/f"), symlink("d", "elsewhere")
     for layers in ([layer(full), layer(link)], [layer(full, link)]):
         tree = stack.merged(*layers)
@@ -84,18 +84,18 @@ def test_a_symlink_replaces_a_full_folder(stack):  # I3 (a)
 
 
 @pytest.mark.parametrize("stated", [[folder("lib/")], []])
-def test_a_folder_replaces_a_lower_symlink(stack, stated):  # I3 (b)
+def test_a_directory_replaces_a_lower_symlink(stack, stated):
     lower = layer(file("usr/lib/old"), symlink("lib", "usr/lib"))
     tree = stack.merged(lower, layer(*stated, file("lib/x")))
     assert tree.keys() == {"usr", "usr/lib", "usr/lib/old", "lib", "lib/x"}
 
 
-def test_a_symlink_of_the_same_layer_leads_to_its_folder(stack):
+def test_a_symlink_of_the_same_layer_leads_to_its_directory(stack):
     tree = stack.merged(layer(folder("usr/lib"), symlink("lib", "/usr/lib"), file("lib/x")))
     assert tree.keys() == {"usr", "usr/lib", "usr/lib/x", "lib"}
 
 
-def test_implicit_parents_are_roots_and_open_to_all(stack):  # I4
+def test_implicit_parents_are_roots_and_open_to_all(stack):
     shared = folder("shared", 0o2770, gid=50)
     umask = os.umask(0o077)
     try:
@@ -107,7 +107,7 @@ def test_implicit_parents_are_roots_and_open_to_all(stack):  # I4
     assert tree["p/q/f"]["mode"] == "-rw-r--r--"
 
 
-def test_owners_modes_and_attributes_are_kept(stack):  # I5
+def test_owners_modes_and_attributes_are_kept(stack):
     xattrs = {
         "security.capability": CAPABILITY,
         "system.posix_acl_access": ACL,
@@ -136,7 +136,7 @@ def test_owners_modes_and_attributes_are_kept(stack):  # I5
     assert tree["tmp"]["xattrs"] == {"user.a": b"b".hex()}
 
 
-def test_times_are_kept_however_folders_are_revisited(stack):
+def test_times_are_kept_however_directories_are_revisited(stack):
     entries = [folder("a"), folder("b"), file("a/f", mtime=1.25), symlink("b/l", "f", mtime=-2.5)]
     tree = stack.merged(layer(*entries, file("a/implicit/f"), whiteout("b/gone"), fifo("a/p")))
     assert {tree[path]["mtime"] for path in ("a", "b", "a/p")} == {MTIME * 10**9}
@@ -155,7 +155,7 @@ def test_long_and_odd_names_survive_in_each_format(stack, format):
 
 
 @pytest.mark.needs_subordinate_ids
-async def test_a_container_sees_layers_of_mixed_compression(site):  # I1, I2, I5, I7
+async def test_a_container_sees_layers_of_mixed_compression(site):
     unpadded = tar(opaque("d"), file("d/new", "plain\n")).rstrip(b"\0")
     image = busybox_image(
         site.path / "layout",

@@ -20,7 +20,7 @@ from tests.support.images import (
 
 @pytest.fixture
 def outside(stack):
-    """A folder beside the layers', which must stay as it is."""
+    """A directory beside the layers', which must stay as it is."""
     path = stack.path / "outside"
     path.mkdir()
     (path / "secret").write_text("secret")
@@ -32,7 +32,7 @@ def outside(stack):
 
 
 def ways_out(outside):
-    """Each is the entries that prepare it, and a path that would reach the folder."""
+    """Each is the entries that prepare it, and a path that would reach the directory."""
     return [
         ([], "../outside"),
         ([], "a/../../outside"),

@@ -22,7 +22,7 @@ class Model:
         self.fresh = set()  # What the current layer wrote.
         self.deleted = set()  # What it has whiteouts for.
 
-    def is_folder(self, path):
+    def is_directory(self, path):
         return path in self.tree and self.tree[path]["mode"][0] == "d"
 
     def remove(self, prefix, *, lower_only):
@@ -32,7 +32,7 @@ class Model:
                 self.fresh.discard(path)
 
     def put(self, path, facts):
-        if not (facts["mode"][0] == "d" and self.is_folder(path)):
+        if not (facts["mode"][0] == "d" and self.is_directory(path)):
             self.remove(f"{path}/", lower_only=False)
         self.tree[path] = facts
         self.fresh.add(path)
@@ -44,7 +44,7 @@ def random_entry(chance, model):
     path = "/".join(names)
     kind = chance.choice([*TYPES, "file", "folder", "symlink", "link", "whiteout", "opaque"])
     parents = ["/".join(names[:end]) for end in range(1, len(names) + (kind == "opaque"))]
-    files = sorted(each for each in model.fresh if not model.is_folder(each))
+    files = sorted(each for each in model.fresh if not model.is_directory(each))
     originals = [each for each in files if not f"{each}/".startswith(f"{path}/")]
     if set(parents) & set(files) or (kind == "link" and not originals):
         return None

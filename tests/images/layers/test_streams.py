@@ -23,14 +23,14 @@ each_compression = pytest.mark.parametrize("compression", COMPRESSORS)
 
 @each_compression
 @pytest.mark.parametrize("end", [DATA_END, DATA_END + 5, DATA_END + 700, None])
-def test_a_tar_may_stop_after_its_last_data(stack, compression, end):  # I7
+def test_a_tar_may_stop_after_its_last_data(stack, compression, end):
     root = stack.unpack(Layer.of(ARCHIVE[:end], compression))
     assert (root / "last").read_bytes() == DATA
     assert stack.size == len(DATA) + 3
 
 
 @each_compression
-def test_a_tar_cut_inside_a_file_is_refused(stack, compression):  # I7
+def test_a_tar_cut_inside_a_file_is_refused(stack, compression):
     with pytest.raises(Error, match="cut short in 'last'"):
         stack.unpack(Layer.of(ARCHIVE[: DATA_END - 1], compression))
 
@@ -130,7 +130,7 @@ def test_a_file_past_the_limit_is_refused_by_its_header(stack):
         stack.unpack(Layer.of(info.tobuf()))
 
 
-def test_implicit_folders_count_as_entries(stack, monkeypatch):
+def test_implicit_directories_count_as_entries(stack, monkeypatch):
     monkeypatch.setattr(writer, "MAX_ENTRIES", 5)
     assert (stack.unpack(layer(file("a/b/c/d/f"))) / "a/b/c/d/f").exists()
     with pytest.raises(Error, match="past the limit of 5 entries"):
@@ -155,7 +155,7 @@ def test_memory_does_not_grow_with_the_layer(stack, compression):
 
 @pytest.mark.parametrize("version", ["gnu", "0.0", "0.1", "1.0"])
 def test_sparse_files_keep_their_holes(stack, version):
-    source = stack.new_folder()
+    source = stack.new_directory()
     with open(source / "holes", "wb") as holes:
         for number in range(1, 61):
             holes.seek(number << 17)

@@ -1,4 +1,4 @@
-"""What a tree holds, for comparing. As a program it prints that for a folder, as JSON."""
+"""What a tree holds, for comparing. As a program it prints that for a directory, as JSON."""
 
 import hashlib
 import json
@@ -32,9 +32,9 @@ def snapshot(root, skip=()):
     """The facts of every path beneath the root. A listed name that cannot be opened raises."""
     tree, pending = {}, [""]
     while pending:
-        folder = pending.pop()
-        for name in os.listdir(f"{root}/{folder}"):
-            if (path := folder + name) not in skip:
+        directory = pending.pop()
+        for name in os.listdir(f"{root}/{directory}"):
+            if (path := directory + name) not in skip:
                 tree[path] = describe(f"{root}/{path}")
                 if tree[path]["mode"][0] == "d":
                     pending.append(path + "/")

@@ -83,11 +83,11 @@ class Sample:
             **{f"blobs/{digest.replace(':', '/')}": data for digest, data in self.blobs.items()},
         }
 
-    def layout(self, folder):
-        (folder / "blobs/sha256").mkdir(parents=True)
+    def layout(self, directory):
+        (directory / "blobs/sha256").mkdir(parents=True)
         for name, data in self.files().items():
-            (folder / name).write_bytes(data)
-        return folder
+            (directory / name).write_bytes(data)
+        return directory
 
 
 def source_of(image, **access):

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs
 import pytest
 
 from asynccontainer.images.sources.auth import parse_challenges
-from asynccontainer.images.sources.credentials import find_login
+from asynccontainer.images.sources.credentials import find_credentials
 from tests.images.sources.samples import Sample, failure_of, layers_of
 from tests.images.sources.scripted import Reply, complaint
 from tests.support.registry import PASSWORD, USER, write_login
@@ -45,15 +45,15 @@ class Tokens:
         return None
 
 
-def write_config(folder, **content):
-    (folder / ".docker").mkdir(exist_ok=True)
-    (folder / ".docker/config.json").write_text(json.dumps(content))
+def write_config(directory, **content):
+    (directory / ".docker").mkdir(exist_ok=True)
+    (directory / ".docker/config.json").write_text(json.dumps(content))
 
 
-def install_helper(folder, user, script):
-    (folder / "docker-credential-vault").write_text(f"#!/bin/sh\n{script}\n")
-    (folder / "docker-credential-vault").chmod(0o755)
-    user["PATH"] = f"{folder}:/bin"
+def install_helper(directory, user, script):
+    (directory / "docker-credential-vault").write_text(f"#!/bin/sh\n{script}\n")
+    (directory / "docker-credential-vault").chmod(0o755)
+    user["PATH"] = f"{directory}:/bin"
 
 
 @pytest.mark.parametrize("field", ["token", "access_token"])
@@ -66,7 +66,7 @@ def test_one_anonymous_token_serves_a_whole_pull(server, sample, serve, field):
     assert asked == {"a": ["b"], "service": ["the registry"], "scope": ["repository:team/app:pull"]}
 
 
-def test_i9_tokens_lapse_and_blobs_redirect(serve, user, tmp_path):
+def test_tokens_lapse_and_blobs_redirect(serve, user, tmp_path):
     sample = Sample(12, size=10)
     registry = serve(sample)
     storage = serve(sample, lambda request: "Authorization" in request.headers and Reply(400))
@@ -87,21 +87,21 @@ def redirect_to(other):
     return lambda r: Reply(307, headers={"Location": other.url + r.path.replace("team", "there")})
 
 
-@pytest.mark.parametrize("has_own_login", [False, True])
-def test_a_registry_behind_a_redirect_is_answered_without_the_firsts_login(
-    server, sample, serve, user, tmp_path, has_own_login
+@pytest.mark.parametrize("has_own_credentials", [False, True])
+def test_a_registry_behind_a_redirect_is_answered_without_the_firsts_credentials(
+    server, sample, serve, user, tmp_path, has_own_credentials
 ):
     other = serve(sample)
     first, second = Tokens(server, serve), Tokens(other, serve, field="access_token")
     server.script = lambda request: first.check(request) or redirect_to(other)(request)
     auths = {server.address: {"username": USER, "password": PASSWORD}}
-    if has_own_login:
+    if has_own_credentials:
         auths[other.address] = {"username": "a", "password": "b"}
     write_config(tmp_path, auths=auths)
     second._left["Bearer tok0"] = 0  # The first registry's token, which must not arrive.
     assert layers_of(server.image, environment=user) == sample.layers
     [asked] = second.server.requests
-    assert asked.headers["Authorization"] == ("Basic YTpi" if has_own_login else None)
+    assert asked.headers["Authorization"] == ("Basic YTpi" if has_own_credentials else None)
     assert "repository%3Athere%2Fapp%3Apull" in asked.path
     assert {each.headers["Authorization"] for each in other.requests} == {None, "Bearer tok1"}
 
@@ -114,7 +114,7 @@ def test_a_refusal_behind_a_redirect_names_that_registry(server, serve, user, tm
     assert {request.headers["Authorization"] for request in other.requests} == {None}
 
 
-def test_a_redirect_to_plain_http_gets_no_login(server, serve, user, tmp_path):
+def test_a_redirect_to_plain_http_gets_no_credentials(server, serve, user, tmp_path):
     other = serve(script=lambda _: Reply(401, headers={"WWW-Authenticate": "Basic"}))
     name = f"far.test:{other.port}"
     server.script = lambda _: Reply(302, headers={"Location": f"http://{name}/x?sig=hush"})
@@ -140,17 +140,17 @@ def test_an_expired_token_is_renewed_at_whichever_realm_works(server, sample, se
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_dockers_session_tokens_are_never_taken_for_its_login(user, tmp_path, order):
+def test_dockers_session_tokens_are_never_taken_for_its_credentials(user, tmp_path, order):
     hub = "https://index.docker.io/v1/"
     keys = [hub, f"{hub}access-token", f"{hub}refresh-token", "index.docker.io"][::order]
     auths = {key: {"username": "u", "password": key} for key in keys}
     write_config(tmp_path, auths=auths)
-    assert find_login(user, "docker.io", "library/debian")[0].pair == f"u:{hub}".encode()
+    assert find_credentials(user, "docker.io", "library/debian")[0].pair == f"u:{hub}".encode()
     write_config(tmp_path, auths={key: auths[key] for key in keys if key.endswith("token")})
-    assert find_login(user, "docker.io", "library/debian") == (None, [])
+    assert find_credentials(user, "docker.io", "library/debian") == (None, [])
 
 
-def test_logins_and_tokens_are_read_in_any_letter_case(server, sample, serve, user, tmp_path):
+def test_credentials_and_tokens_are_read_in_any_letter_case(server, sample, serve, user, tmp_path):
     Tokens(server, serve, lambda r: r.headers["Authorization"] == BASIC, field="Token")
     write_config(tmp_path, Auths={server.address: {"Auth": BASIC[6:]}})
     assert layers_of(server.image, environment=user) == sample.layers
@@ -195,14 +195,14 @@ def test_an_identity_token_is_traded_for_a_token(server, sample, serve, user, tm
 
 
 @pytest.mark.parametrize("refuser", ["token server", "registry", "password registry"])
-def test_a_refused_login_is_never_repeated(server, serve, user, tmp_path, caplog, refuser):
+def test_refused_credentials_are_never_repeated(server, serve, user, tmp_path, caplog, refuser):
     caplog.set_level(logging.DEBUG)
     tokens = Tokens(server, serve, lambda _: refuser != "token server")
     demand = {"WWW-Authenticate": "Basic"} if "password" in refuser else tokens.demand.headers
     server.script = lambda r: complaint(401, "DENIED", f"{r.headers['Authorization']}?", **demand)
     write_login(tmp_path / ".docker/config.json", server.address)
     message = failure_of(server.image, environment=user)
-    assert "refused the login" in message
+    assert "refused the credentials" in message
     assert len(server.requests) <= 2
     for secret in (PASSWORD, BASIC[6:], "tok0"):
         assert secret not in message + caplog.text
@@ -214,12 +214,12 @@ def test_a_malformed_token_is_refused(server, serve, body):
     assert failure_of(server.image) == f"the token for {server.address} is missing or malformed"
 
 
-def test_this_process_lends_no_login(server, serve, tmp_path, monkeypatch):
+def test_this_process_lends_no_credentials(server, serve, tmp_path, monkeypatch):
     Tokens(server, serve, lambda request: request.headers["Authorization"] == BASIC)
     write_login(file := tmp_path / ".docker/config.json", server.address)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("REGISTRY_AUTH_FILE", str(file))
-    assert "needs a login" in failure_of(server.image)
+    assert "needs credentials" in failure_of(server.image)
 
 
 @pytest.mark.parametrize(
@@ -230,8 +230,10 @@ def test_a_helper_runs_with_the_users_environment(user, tmp_path, monkeypatch, c
     answer = '{"Username": "%s", "Secret": "%s"}'
     install_helper(tmp_path, user, f'printf \'{answer}\' "$1$USERS$AGENTS" "$(cat)"')
     write_config(tmp_path, auths={"https://index.docker.io/v1/": {}}, **config)
-    login, troubles = find_login(user | {"USERS": "-own"}, "docker.io", "library/debian")
-    assert (login.pair, troubles) == (b"get-own:https://index.docker.io/v1/", [])
+    credentials, problems = find_credentials(
+        user | {"USERS": "-own"}, "docker.io", "library/debian"
+    )
+    assert (credentials.pair, problems) == (b"get-own:https://index.docker.io/v1/", [])
 
 
 @pytest.mark.parametrize(
@@ -240,7 +242,7 @@ def test_a_helper_runs_with_the_users_environment(user, tmp_path, monkeypatch, c
         (None, '"docker-credential-vault" is not in PATH'),
         ("echo hush; echo hush >&2; exit 3", "failed with status 3"),
         ("echo hush", "gave a malformed answer"),
-        ("echo credentials not found in native keychain; exit 1", "needs a login\n"),
+        ("echo credentials not found in native keychain; exit 1", "needs credentials\n"),
     ],
 )
 def test_a_broken_helper_matters_only_to_a_private_image(
@@ -262,7 +264,7 @@ def test_a_broken_helper_matters_only_to_a_private_image(
 )
 def test_a_malformed_file_is_named_but_not_quoted(tmp_path, text):
     (file := tmp_path / "auth.json").write_text(text)
-    found = find_login({"REGISTRY_AUTH_FILE": str(file)}, "r.test", "app")
+    found = find_credentials({"REGISTRY_AUTH_FILE": str(file)}, "r.test", "app")
     assert found == (None, [f'"{file}" is malformed'])
 
 
@@ -277,12 +279,12 @@ def test_a_malformed_file_is_named_but_not_quoted(tmp_path, text):
         ("other.r.test", "app", None),
     ],
 )
-def test_the_closest_key_gives_the_login(user, tmp_path, registry, repository, key):
+def test_the_closest_key_gives_the_credentials(user, tmp_path, registry, repository, key):
     keys = ["https://index.docker.io/v1/", "r.test", "r.test/team", "https://r.test"]
     keys.append("http://R.test:5000/v2/")
     write_config(tmp_path, auths={key: {"username": "u", "password": key} for key in keys})
-    login, _ = find_login(user, registry, repository)
-    assert (login and login.pair) == (key and f"u:{key}".encode())
+    credentials, _ = find_credentials(user, registry, repository)
+    assert (credentials and credentials.pair) == (key and f"u:{key}".encode())
 
 
 def test_files_are_tried_in_order(user, tmp_path):
@@ -295,7 +297,7 @@ def test_files_are_tried_in_order(user, tmp_path):
         "DOCKER_CONFIG": f"{tmp_path}/docker",
     }
     for file in files:
-        assert find_login(user | chosen, "r.test", "app")[0].pair == f"{USER}:{file}".encode()
+        assert find_credentials(user | chosen, "r.test", "app")[0].pair == f"{USER}:{file}".encode()
         (tmp_path / file).unlink()
         chosen = dict(list(chosen.items())[1:])
 

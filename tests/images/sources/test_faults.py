@@ -11,7 +11,7 @@ from email.utils import formatdate
 import pytest
 
 from asynccontainer.errors import Error
-from asynccontainer.images.sources.retries import TRIES, retry_after
+from asynccontainer.images.sources.retries import ATTEMPTS, retry_after
 from tests.images.sources.samples import Sample, failure_of, layers_of, sha256, source_of
 from tests.images.sources.scripted import Reply, complaint
 
@@ -44,8 +44,8 @@ def test_every_request_is_tried_again(server, sample, fault):
 
 def test_a_registry_that_stays_down_is_given_up(server):
     server.script = lambda _: Reply(503)
-    assert f"failed with status 503 (tried {TRIES} times)" in failure_of(server.image)
-    assert len(server.requests) == TRIES
+    assert f"failed with status 503 (tried {ATTEMPTS} times)" in failure_of(server.image)
+    assert len(server.requests) == ATTEMPTS
 
 
 def test_retry_after_is_obeyed(server, sample):
@@ -110,7 +110,7 @@ def test_a_server_that_mishandles_ranges_still_gives_the_blob(server, sample, ki
 
 def test_a_blob_that_never_advances_is_given_up(server, sample):
     on_layer(server, lambda *_: Reply(body=sample.layers[0], cut=1000))
-    assert f"broke: its answer was cut short or is not HTTP (tried {TRIES}" in failure_of(
+    assert f"broke: its answer was cut short or is not HTTP (tried {ATTEMPTS}" in failure_of(
         server.image
     )
 
@@ -168,7 +168,7 @@ def test_an_unknown_repository_is_named(server):
     assert 'the repository "team/app" is not found' in failure_of(server.image)
 
 
-def test_a_closed_port_is_reported_without_further_tries():
+def test_a_closed_port_is_reported_without_further_attempts():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"

@@ -15,18 +15,20 @@ from tests.support.registry import skopeo_copy, tool
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """A folder with umoci's layout of two tags, and skopeo's archives of the tag "two"."""
-    folder = tmp_path_factory.mktemp("made")
-    (folder / "file").write_text("content")
-    tool("umoci", "init", "--layout", "layout", cwd=folder)
-    tool("umoci", "new", "--image", "layout:one", cwd=folder)
+    """A directory with umoci's layout of two tags, and skopeo's archives of the tag "two"."""
+    directory = tmp_path_factory.mktemp("made")
+    (directory / "file").write_text("content")
+    tool("umoci", "init", "--layout", "layout", cwd=directory)
+    tool("umoci", "new", "--image", "layout:one", cwd=directory)
     for flags in (("/a",), ("/b", "--tag", "two")):
         insert = ("umoci", "insert", "--rootless", "--image", "layout:one", *flags[1:])
-        tool(*insert, "file", flags[0], cwd=folder)
-    tool("umoci", "config", "--image", "layout:two", "--config.cmd", "go", cwd=folder)
-    skopeo_copy(f"oci:{folder}/layout:two", f"oci-archive:{folder}/oci-archive:two")
-    skopeo_copy(f"oci:{folder}/layout:two", f"docker-archive:{folder}/docker-archive:team/app:two")
-    return folder
+        tool(*insert, "file", flags[0], cwd=directory)
+    tool("umoci", "config", "--image", "layout:two", "--config.cmd", "go", cwd=directory)
+    skopeo_copy(f"oci:{directory}/layout:two", f"oci-archive:{directory}/oci-archive:two")
+    skopeo_copy(
+        f"oci:{directory}/layout:two", f"docker-archive:{directory}/docker-archive:team/app:two"
+    )
+    return directory
 
 
 def check(image, **access):
@@ -67,10 +69,10 @@ def saved(config, layers, *tags):
     return {"Config": config, "Layers": layers, "RepoTags": list(tags) or None}
 
 
-def archive(folder, files, *images):
+def archive(directory, files, *images):
     listing = {"manifest.json": json.dumps(images).encode()} if images else {}
-    (folder / "image.tar").write_bytes(tar_of(files | listing))
-    return f"docker-archive:{folder}/image.tar"
+    (directory / "image.tar").write_bytes(tar_of(files | listing))
+    return f"docker-archive:{directory}/image.tar"
 
 
 def test_the_old_layout_links_a_repeated_layer(sample, tmp_path):

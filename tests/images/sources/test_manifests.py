@@ -13,7 +13,7 @@ from tests.images.sources.samples import HOST, OCI, Sample, failure_of, pull, sh
 from tests.images.sources.scripted import Reply
 
 
-def test_i8_an_index_with_attestations(server, sample):
+def test_an_index_with_attestations(server, sample):
     own, wanted = sample.top, set(sample.blobs)
     sample.top = sample.index(
         (sample.image([b"proof"], os="unknown", architecture="unknown"), "unknown/unknown"),
@@ -54,7 +54,7 @@ def test_a_foreign_architecture_is_named(server, sample, is_listed):
         {"Entrypoint": [""], "Env": ["NAME", "=x"]},
     ],
 )
-def test_i12_nulls_in_the_config(serve, config):
+def test_nulls_in_the_config(serve, config):
     assert pull(serve(Sample(config=config)).image)[0].config == Config()
 
 

@@ -17,9 +17,9 @@ def plain(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def private(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("private")
-    with Registry(folder, tls=True, password=True) as registry:
-        registry.image = registry.push(Sample().layout(folder / "layout"), "team/app:v1")
+    directory = tmp_path_factory.mktemp("private")
+    with Registry(directory, tls=True, password=True) as registry:
+        registry.image = registry.push(Sample().layout(directory / "layout"), "team/app:v1")
         yield registry
 
 
@@ -58,17 +58,17 @@ def test_a_blob_damaged_in_the_registry_is_a_wrong_digest(plain, tmp_path):
 @pytest.mark.parametrize(
     "file", [".docker/config.json", ".config/containers/auth.json", "run/containers/auth.json"]
 )
-def test_a_private_registry_takes_the_users_login(private, sample, user, tmp_path, file):
+def test_a_private_registry_takes_the_users_credentials(private, sample, user, tmp_path, file):
     write_login(tmp_path / file, private.address)
     assert layers_of(private.image, environment=user, ca_file=str(private.ca_file)) == sample.layers
 
 
-def test_a_wrong_or_missing_login_says_which(private, user, tmp_path):
+def test_wrong_or_missing_credentials_say_which(private, user, tmp_path):
     access = {"environment": user, "ca_file": str(private.ca_file)}
-    assert "needs a login" in failure_of(private.image, **access)
+    assert "needs credentials" in failure_of(private.image, **access)
     write_login(tmp_path / ".docker/config.json", private.address, password="hunter2")
     message = failure_of(private.image, **access)
-    assert f'refused the login from "{tmp_path}/.docker/config.json"' in message
+    assert f'refused the credentials from "{tmp_path}/.docker/config.json"' in message
     assert "hunter2" not in message
 
 
@@ -81,8 +81,8 @@ def test_an_authority_is_trusted_only_when_named(private, sample, user, tmp_path
     trusting = user | {"SSL_CERT_FILE": str(private.ca_file)}
     assert layers_of(private.image, environment=trusting) == sample.layers
     assert layers_of(private.image, environment=user, insecure=[private.address]) == sample.layers
-    (folder := tmp_path / ".config/containers/certs.d" / private.address).mkdir(parents=True)
-    shutil.copy(private.ca_file, folder)
+    (directory := tmp_path / ".config/containers/certs.d" / private.address).mkdir(parents=True)
+    shutil.copy(private.ca_file, directory)
     assert layers_of(private.image, environment=user) == sample.layers
 
 

@@ -42,11 +42,11 @@ def test_a_client_certificate_is_presented(secure, sample, ca, user, tmp_path):
     secure.tls.verify_mode = ssl.CERT_REQUIRED
     secure.tls.load_verify_locations(ca)
     address = f"r.test:{secure.port}"
-    (folder := tmp_path / ".config/containers/certs.d" / address).mkdir(parents=True)
-    shutil.copy(ca, folder)
+    (directory := tmp_path / ".config/containers/certs.d" / address).mkdir(parents=True)
+    shutil.copy(ca, directory)
     assert address in failure_of(f"{address}/app:v1", environment=user)
-    shutil.copy(ca.parent / "server.crt", folder / "client.cert")
-    shutil.copy(ca.parent / "server.key", folder / "client.key")
+    shutil.copy(ca.parent / "server.crt", directory / "client.cert")
+    shutil.copy(ca.parent / "server.key", directory / "client.key")
     assert layers_of(f"{address}/app:v1", environment=user) == sample.layers
 
 
@@ -79,8 +79,8 @@ def test_a_short_name_goes_to_docker_hub_through_the_proxy(serve, secure, sample
     environment = {"https_proxy": proxy.url.replace("//", "//me:p%40ss@")}
     assert layers_of("debian:v1", environment=environment, ca_file=str(ca)) == sample.layers
     assert {request.path for request in proxy.requests} == {"registry-1.docker.io:443"}
-    login = proxy.requests[0].headers["Proxy-Authorization"]
-    assert base64.b64decode(login.removeprefix("Basic ")) == b"me:p@ss"
+    credentials = proxy.requests[0].headers["Proxy-Authorization"]
+    assert base64.b64decode(credentials.removeprefix("Basic ")) == b"me:p@ss"
     assert secure.requests[0].path == "/v2/library/debian/manifests/v1"
     assert not any("Proxy-Authorization" in request.headers for request in secure.requests)
 
@@ -166,7 +166,7 @@ def test_the_registry_finishes_a_blob_that_its_mirror_began(serve):
     assert [request.headers["Range"] for request in server.requests] == ["bytes=999-"]
 
 
-def test_a_mirror_never_gets_the_registrys_login(server, serve, user, tmp_path):
+def test_a_mirror_never_gets_the_registrys_credentials(server, serve, user, tmp_path):
     mirror = serve(script=lambda _: Reply(401, headers={"WWW-Authenticate": "Basic"}))
     write_login(tmp_path / ".docker/config.json", server.address)
     mirrors = {server.address: [mirror.url]}

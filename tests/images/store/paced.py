@@ -47,12 +47,12 @@ def workers(pid=None):
 
 
 class PacedRegistry:
-    """`requests` has the last part of each GET's path. With `login`, it wants that header."""
+    """`requests` has the last part of each GET's path. With `credentials`, it wants that header."""
 
     def __init__(self, layout):
         self.layout = layout
         self.requests = []
-        self.login = None
+        self.credentials = None
         self.is_down = False
         self.stalled = threading.Event()
         self._held = {}
@@ -97,7 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
         name = self.path.rpartition("/")[2]
         if registry.is_down:
             return self._answer(503, b"{}", {"Retry-After": "3600"})
-        if registry.login and self.headers["Authorization"] != registry.login:
+        if registry.credentials and self.headers["Authorization"] != registry.credentials:
             return self._answer(401, b"{}", {"WWW-Authenticate": 'Basic realm="paced"'})
         if not name:
             return self._answer(200, b"{}")

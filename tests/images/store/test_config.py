@@ -79,7 +79,7 @@ async def test_the_spec_goes_over_the_images_config(engine, image):
     assert await printed(engine, reference, **mine) == "4 2=3 /bin /tmp 0 mine\n"
 
 
-async def test_i6_all_of_127_layers_are_there_in_order(engine, image):
+async def test_all_of_127_layers_are_there_in_order(engine, image):
     layers = [layer(file(f"each/{n}"), file("n", f"{n}\n")) for n in range(1, 128)]
     assert await printed(engine, image(*layers), "ls each | wc -l; cat n") == "127\n127\n"
 
@@ -96,13 +96,13 @@ async def test_an_image_without_layers_runs_from_a_volume(engine, tmp_path):
     assert await printed(engine, reference, command=["/echo", "here"], volumes=volumes) == "here\n"
 
 
-async def test_i11_a_missing_working_directory_is_made(engine, image):
+async def test_a_missing_working_directory_is_made(engine, image):
     reference = image(WorkingDir="/srv/a/b", Cmd=["pwd"], User="app")
     assert await printed(engine, reference) == "/srv/a/b\n"
     assert await printed(engine, reference, read_only=True) == "/srv/a/b\n"
 
 
-async def test_i12_nulls_in_the_config_mean_nothing(engine, image):
+async def test_nulls_in_the_config_mean_nothing(engine, image):
     reference = image(**dict.fromkeys(["Labels", "Env", "Entrypoint", "Cmd", "Volumes"]))
     for _ in ("pulled", "stored"):
         status = (await run(engine, {"image": reference})).status
@@ -112,7 +112,7 @@ async def test_i12_nulls_in_the_config_mean_nothing(engine, image):
 
 
 @pytest.mark.needs_subordinate_ids
-async def test_p3_the_user_has_the_images_groups_and_home(engine, image):
+async def test_the_user_has_the_images_groups_and_home(engine, image):
     accounts = layer(
         file("etc/passwd", "app:x:1200:1200::/srv/app:/bin/sh\n"),
         file("etc/group", "app:x:1200:\nextra:x:1300:app\n"),
@@ -130,7 +130,7 @@ async def test_stop_sends_the_images_signal(engine, image):
 
 
 @pytest.mark.needs_root("only root has the device filter")
-async def test_g3_g4_an_image_neither_grants_nor_hides_gpus(site, image):
+async def test_an_image_neither_grants_nor_hides_gpus(site, image):
     driver = make_driver(site.path / "driver", gpus=4)
     reference = image(Env=["NVIDIA_VISIBLE_DEVICES=all", "CUDA_VISIBLE_DEVICES=3"])
     async with site.engine(nvidia_driver_root=driver.root) as engine:

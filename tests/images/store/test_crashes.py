@@ -22,7 +22,7 @@ from tests.support.images import busybox_image, busybox_layer, file, layer
 from tests.support.site import output, run, sh
 
 
-async def test_i10_a_killed_pull_spoils_nothing(site, registry):
+async def test_a_killed_pull_spoils_nothing(site, registry):
     image = registry.publish("v", big := bulky("big"))
     registry.hold(big)
     agent = site.start_agent()
@@ -76,13 +76,13 @@ def test_kills_at_random_moments_leave_only_whole_layers(site, tmp_path):
 
 
 @pytest.mark.parametrize("secret_in", ["file", "variable", "variable, sent again"])
-async def test_the_next_engine_finds_the_callers_login_and_stores_no_secret(
+async def test_the_next_engine_finds_the_callers_credentials_and_stores_no_secret(
     site, registry, tmp_path, monkeypatch, caplog, secret_in
 ):
     caller_returns = secret_in == "variable, sent again"
     monkeypatch.setattr(provisioning, "_RETURN_SECONDS", 60 if caller_returns else 0)
-    registry.login = "Basic c2VjcmV0Omh1bnRlcjI="
-    auths = {registry.address: {"auth": registry.login.split()[1]}}
+    registry.credentials = "Basic c2VjcmV0Omh1bnRlcjI="
+    auths = {registry.address: {"auth": registry.credentials.split()[1]}}
     config = {"auths": auths} if secret_in == "file" else {"credsStore": "cloud"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     helper = tmp_path / "docker-credential-cloud"
@@ -122,7 +122,7 @@ async def test_the_next_engine_finds_the_callers_login_and_stores_no_secret(
 
 
 @pytest.mark.parametrize("victim", ["catalog/name-*", "catalog/image-*", "layers/*/seal", "."])
-async def test_a_damaged_store_is_mended_by_the_next_pull(site, registry, victim):
+async def test_a_damaged_store_is_fixed_by_the_next_pull(site, registry, victim):
     async with site.engine() as engine:
         await pull(engine, image := registry.publish("v"))
     if victim == ".":
@@ -136,7 +136,7 @@ async def test_a_damaged_store_is_mended_by_the_next_pull(site, registry, victim
 
 
 @pytest.mark.needs_root("it mounts a file system")
-def test_a_full_disk_fails_the_pull_and_can_be_mended(site, tmp_path):
+def test_a_full_disk_fails_the_pull_and_can_be_fixed(site, tmp_path):
     site.state_dir.mkdir()
     small = busybox_image(tmp_path / "oci", tag="small", Cmd=["echo", "works"]).reference
     large = busybox_image(tmp_path / "oci", bulky("big", 15), tag="large").reference

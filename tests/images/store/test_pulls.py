@@ -61,8 +61,8 @@ async def test_an_unchanged_manifest_is_not_downloaded_again(site, registry):
         for name in (image, f"{registry.address}/app@{stored.digest}"):
             assert await read_version(engine, name, pull="always") == "1"
         assert registry.requests == []
-        registry.login = "Basic YTpi"
-        assert "needs a login" in await read_version(engine, image, pull="always")
+        registry.credentials = "Basic YTpi"
+        assert "needs credentials" in await read_version(engine, image, pull="always")
 
 
 @pytest.mark.parametrize("source", ["registry", "layout", "gone"])
@@ -232,8 +232,8 @@ async def test_an_image_that_declares_too_much_is_refused_unread(engine, registr
     assert big.digest not in registry.requests
 
 
-async def test_anothers_refused_login_does_not_fail_ours(engine, registry, tmp_path):
-    registry.login = "Basic YTpi"
+async def test_anothers_refused_credentials_do_not_fail_ours(engine, registry, tmp_path):
+    registry.credentials = "Basic YTpi"
     (tmp_path / "config.json").write_text(
         f'{{"auths": {{"{registry.address}": {{"auth": "YTpi"}}}}}}'
     )

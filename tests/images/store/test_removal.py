@@ -3,7 +3,7 @@
 import pytest
 
 from asynccontainer.errors import Error, NotFoundError
-from asynccontainer.images import layer_store as shelf
+from asynccontainer.images import layer_store
 from tests.images.store.paced import bulky, layer_directories, pull, stored_files, until_reading
 from tests.support.images import busybox_image, file, layer
 from tests.support.site import launch, output, run, sh
@@ -98,13 +98,13 @@ async def test_images_of_another_id_map_stay_until_all_are_pruned(site, registry
     async with site.engine() as engine:
         image = await pull(engine, registry.publish("v"))
     with monkeypatch.context() as other_group:
-        other_group.setattr(shelf, "id_map_key", lambda: "other")
+        other_group.setattr(layer_store, "id_map_key", lambda: "other")
         async with site.engine() as engine:
             assert await engine.images() == []
             assert (await engine.prune()).freed == 0
     async with site.engine() as engine:
         assert await engine.images() == [image]
-    monkeypatch.setattr(shelf, "id_map_key", lambda: "other")
+    monkeypatch.setattr(layer_store, "id_map_key", lambda: "other")
     async with site.engine() as engine:
         assert (await engine.prune(all_images=True)).freed == image.size
     async with site.engine():

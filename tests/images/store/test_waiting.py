@@ -40,12 +40,16 @@ async def test_a_registry_that_is_down_at_the_first_contact_fails_the_launch(eng
 
 
 @pytest.mark.parametrize("cause", ["killed by signal 9", "status 503"])
-async def test_a_broken_pull_is_repeated_with_the_callers_login(engine, registry, tmp_path, cause):
-    registry.login = "Basic YTpi"
-    (login := tmp_path / "auth.json").write_text(
+async def test_a_broken_pull_is_repeated_with_the_callers_credentials(
+    engine, registry, tmp_path, cause
+):
+    registry.credentials = "Basic YTpi"
+    (credentials := tmp_path / "auth.json").write_text(
         f'{{"auths": {{"{registry.address}": {{"auth": "YTpi"}}}}}}'
     )
-    id = await submit_and_stall(engine, registry, environment={"REGISTRY_AUTH_FILE": str(login)})
+    id = await submit_and_stall(
+        engine, registry, environment={"REGISTRY_AUTH_FILE": str(credentials)}
+    )
     waiting = asyncio.create_task(until_waiting(engine, id, cause))
     if "killed" in cause:
         workers()[0].kill()
