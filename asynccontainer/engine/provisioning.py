@@ -4,14 +4,15 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
 from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import anyio
 
 from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.engine.sandbox import Sandboxes
 from asynccontainer.errors import Error, HostError, NoSpaceError
 from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.chown_layers import with_chown_layers
@@ -24,26 +25,28 @@ from asynccontainer.spec.problems import show
 from asynccontainer.spec.sandbox import is_remote
 from asynccontainer.status import Image, timestamp
 
-if TYPE_CHECKING:
-    from asynccontainer.engine.sandbox import Sandboxes
-
 # How long a download that an earlier engine began waits for its caller to submit it again.
 _RETURN_SECONDS = 5
 
 
 class Provisioner:
+    """What gives containers their images and sandboxes, and pins their layers."""
+
     def __init__(self, images: ImageStore) -> None:
         self._images = images
+        self._sandboxes = Sandboxes(images)
         self._room = Room()
         # Requests that are past their first attempt, for which an absent source is a passing fault.
         self._resumed: set[str] = set()
 
     def restore(self, container: ManagedContainer) -> None:
+        """Pin the image of a container that an earlier engine recorded."""
         self._resumed.add(container.id)
         if container.record.image:
-            self._give(container, container.record.image)
+            self._assign(container, container.record.image)
 
     def release(self, container: ManagedContainer) -> None:
+        """Forget a container, and unpin its image."""
         self._resumed.discard(container.id)
         self._room.forget(container.id)
         self._images.unpin(container.id)
@@ -53,12 +56,12 @@ class Provisioner:
         record = container.record
         image = await self._look_up(container)
         if image and (image.has_all_keys or record.spec.pull == "never"):
-            self._give(container, image)
+            self._assign(container, image)
         if container.environment is not None and (_lacks_image(container) or record.spec.fetch):
             record.environment = without_secrets(container.environment)
 
     async def provide(self, container: ManagedContainer) -> None:
-        """Give it its image and its sandbox. After a `HostError`, a later call may succeed."""
+        """Give a container its image and sandbox. After a `HostError`, a later call may succeed."""
         try:
             await self._provide(container)
         except HostError:
@@ -73,11 +76,11 @@ class Provisioner:
     async def _provide(self, container: ManagedContainer) -> None:
         record, spec = container.record, container.record.spec
         if record.image and not self._images.is_whole(record.image):
-            await self._give_up_image(container)
+            await self._drop_lost_image(container)
         if _lacks_image(container):
             await self._obtain_image(container)
             container.progress = []
-            # So that it keeps these layers in the queue, under the next engine too.
+            # The record pins these layers while it queues, under the next engine too.
             await container.save()
         if pin := record.image:
             roots = self._images.roots(pin)
@@ -92,7 +95,7 @@ class Provisioner:
                     container, "fetch", partial(self._sandboxes.provide, container), downloads
                 )
 
-    async def _give_up_image(self, container: ManagedContainer) -> None:
+    async def _drop_lost_image(self, container: ManagedContainer) -> None:
         record = container.record
         await self._images.forget_lost_layers()
         if record.previous:  # Its files lie over those layers, and the name may have moved on.
@@ -101,12 +104,6 @@ class Provisioner:
         self._images.unpin(container.id)
         self._resumed.add(container.id)
         record.image = None
-
-    @cached_property
-    def _sandboxes(self) -> "Sandboxes":
-        from asynccontainer.engine.sandbox import Sandboxes  # Few specs have one.
-
-        return Sandboxes(self._images)
 
     async def _look_up(self, container: ManagedContainer) -> StoredImage | None:
         spec = container.record.spec
@@ -132,7 +129,7 @@ class Provisioner:
             await self._images.reread_config(reference, image, environment, record.principal)
             image = await self._look_up(container)
         if image:
-            self._give(container, image)
+            self._assign(container, image)
         else:
             downloads = not names_a_path(record.spec.image)
             pull = partial(self._pull, container, record.spec.image)
@@ -149,12 +146,12 @@ class Provisioner:
         async with aclosing(self._images.pull(reference, environment, principal)) as steps:
             async for step in steps:
                 if isinstance(step, StoredImage):
-                    self._give(container, step)
+                    self._assign(container, step)
                 else:
                     container.progress, container.note = step, None if step else waiting
                     container.changed.fire()
 
-    def _give(self, container: ManagedContainer, image: StoredImage | Pin) -> None:
+    def _assign(self, container: ManagedContainer, image: StoredImage | Pin) -> None:
         workload = container.workload
         workload.stop_signal = stop_signal(image.config)
         workload.spec = apply_config(container.record.spec, image.config)
@@ -172,7 +169,7 @@ async def _as_caller(
     work: Callable[[Mapping[str, str]], Awaitable[None]],
     downloads: bool,
 ) -> None:
-    """Do it with the caller's environment, or with the stored part if an earlier engine had it."""
+    """Run `work` with the caller's environment, or with its stored part after a restart."""
     if container.environment is None and downloads:
         with anyio.move_on_after(_RETURN_SECONDS):
             await container.changed.until(lambda: container.environment is not None)
@@ -196,7 +193,7 @@ def _lacks_image(container: ManagedContainer) -> bool:
 
 
 def describe(images: ImageStore, image: StoredImage, names: list[str], own_name: str) -> Image:
-    """`own_name` is that of the engine's user."""
+    """A stored image as users see it. `own_name` is the name of the engine's user."""
     return Image(
         id=image.id,
         names=names,
@@ -212,14 +209,14 @@ class _Free(NamedTuple):
     inodes: int
 
 
-# The engine's own files come and go by less than this.
+# The engine's own files change the free space by less than this.
 _NOISE = _Free(1 << 20, 64)
 
 
 @dataclass
 class _Shortage:
     message: str = ""
-    # What proved too little. None until an attempt has had the disk to itself.
+    # The free space that proved too little. None until an attempt has had the disk to itself.
     free: _Free | None = None
 
 
@@ -234,11 +231,12 @@ class Room:
         self._retrying = anyio.Lock()
 
     def forget(self, id: str) -> None:
+        """Forget that a container met a full disk."""
         self._by_id.pop(id, None)
 
     @asynccontextmanager
     async def attempt(self, id: str, content: Hashable, place: Path) -> AsyncIterator[None]:
-        """The block writes `content` beneath `place`, and removes it if it fails."""
+        """One download of `content` beneath `place`. If it fails, the block removes its files."""
         shortage = self._by_id.get(id)
         async with self._retrying if shortage else nullcontext():
             before = _free(place)

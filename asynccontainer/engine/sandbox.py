@@ -24,6 +24,8 @@ _FETCHES_FOR_A_USER = 8
 
 
 class Sandboxes:
+    """What makes the containers' sandboxes, with a limit on each user's fetches."""
+
     def __init__(self, images: ImageStore) -> None:
         self._images = images
         self._slots = defaultdict[str, anyio.Semaphore](
@@ -31,14 +33,14 @@ class Sandboxes:
         )
 
     def has(self, container: ManagedContainer) -> bool:
+        """Whether a container's sandbox is complete."""
         return (container.directory.path / SANDBOX).exists()
 
     async def provide(self, container: ManagedContainer, environment: Mapping[str, str]) -> None:
+        """Make a container's sandbox, or leave nothing of it."""
         spec, principal = container.record.spec, container.record.principal
-        sandbox, draft = (
-            container.directory.path / SANDBOX,
-            container.directory.path / f"{SANDBOX}.part",
-        )
+        sandbox = container.directory.path / SANDBOX
+        draft = sandbox.with_suffix(".part")
         try:
             await _discard(draft)
             container.directory.path.mkdir(0o700, exist_ok=True)
@@ -86,7 +88,7 @@ def _make_empty(draft: Path, principal: Principal) -> None:
 
 
 def _make_sources(root: int, spec: Spec) -> None:
-    """It closes `root`, since a cancellation does not wait for it."""
+    """Make the volumes' sources. It closes `root`, since a cancelled caller does not wait."""
     try:
         for volume in spec.sandbox_volumes:
             try:

@@ -17,12 +17,14 @@ T = TypeVar("T")
 
 
 class StoredImage(msgspec.Struct, frozen=True, kw_only=True):
+    """An image as the catalog records it."""
+
     # The digest of its config.
     id: str
-    # Of the manifest that it was last pulled by.
+    # The digest of the manifest that it was last pulled by.
     digest: str
     config: Config
-    # Their `diff_id`s, lowest first.
+    # The layers' `diff_id`s, lowest first.
     layers: tuple[str, ...]
     pulled: float
     # The name of the member who pulled it.
@@ -32,18 +34,20 @@ class StoredImage(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ImageName(msgspec.Struct, frozen=True, kw_only=True):
+    """A reference, and the stored image that it stands for."""
+
     reference: str
     image: str
-    # Its manifest's and its index's, each as NAME@DIGEST.
+    # The digests of its manifest and its index, each as NAME@DIGEST.
     aliases: tuple[str, ...] = ()
-    # How a local image's files were when they were read.
+    # The state of a local image's files when they were read.
     fingerprint: str | None = None
     # What a registry gave for it, which holds for as long as the manifest's digest does.
     resolved: ResolvedImage | None = None
 
 
 class Catalog:
-    """`images` is by id, and `names` by canonical reference."""
+    """One namespace's `images` by id, and `names` by canonical reference."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -51,7 +55,7 @@ class Catalog:
         self.names: dict[str, ImageName] = {}
 
     def load(self, layers: Container[str]) -> None:
-        """What is damaged or incomplete is left out, and so is pulled again."""
+        """Read the files. What is damaged or incomplete is left out, and so is pulled again."""
         for image in self._read("image", StoredImage):
             if all(each in layers for each in image.layers):
                 self.images[image.id] = image
@@ -60,21 +64,24 @@ class Catalog:
                 self.names[name.reference] = name
 
     def look_up(self, reference: Reference) -> ImageName | None:
+        """The name that matches a reference, by its text or by a digest."""
         text = str(reference)
         if text in self.names or not reference.digest:
             return self.names.get(text)
         return next((name for name in self.names.values() if text in name.aliases), None)
 
     def names_of(self, id: str) -> list[str]:
+        """An image's references, sorted."""
         return sorted(text for text, name in self.names.items() if name.image == id)
 
     def with_id(self, prefix: str) -> list[StoredImage]:
+        """The images whose id begins with the prefix."""
         digits = prefix.rpartition(":")[2] if prefix.startswith(("sha256:", "sha512:")) else prefix
         images = self.images.items()
         return [image for id, image in images if digits and id.partition(":")[2].startswith(digits)]
 
     def write(self, image: StoredImage, name: ImageName) -> None:
-        """It blocks, and `add` comes next."""
+        """Store an image and its name durably. It blocks, and `add` comes next."""
         self._path.mkdir(0o700, exist_ok=True)
         disk.sync_directory(self._path.parent)
         file = self._file("image", image.id)
@@ -87,30 +94,33 @@ class Catalog:
             raise
 
     def rewrite(self, image: StoredImage) -> None:
-        """It blocks. The image keeps its names."""
+        """Store a changed image, which keeps its names. It blocks."""
         disk.write_whole(self._file("image", image.id), msgspec.json.encode(image))
 
     def add(self, image: StoredImage, name: ImageName) -> None:
+        """Make visible what `write` has stored."""
         self.images[image.id] = image
         self.names[name.reference] = name
 
     def remove_name(self, reference: str) -> None:
+        """Remove a name, and keep its image."""
         self._file("name", reference).unlink(missing_ok=True)
         del self.names[reference]
 
     def remove_image(self, id: str) -> None:
+        """Remove an image and all of its names."""
         for reference in self.names_of(id):
             self.remove_name(reference)
         self._file("image", id).unlink(missing_ok=True)
         del self.images[id]
 
     def sync(self) -> None:
-        """It blocks."""
+        """Make the removals durable. It blocks."""
         with suppress(FileNotFoundError):
             disk.sync_directory(self._path)
 
     def remove_stale_files(self) -> None:
-        """Drafts, and the files that `load` left out."""
+        """Remove drafts, and the files that `load` left out."""
         known = {self._file("image", id) for id in self.images}
         known |= {self._file("name", reference) for reference in self.names}
         for file in self._path.glob("*"):

@@ -1,4 +1,4 @@
-"""Layers for an ordinary user's container whose own user is to be that user on the host."""
+"""Chown layers, which give an image's files to a container that has a single user id."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,10 @@ from asynccontainer.spec import Spec
 
 
 def has_single_id(spec: Spec, principal: Principal) -> bool:
-    """A subordinate id would own what it writes to a volume, and lack a device's group."""
+    """Whether a container's user, which is not root, must be its owner's own id on the host.
+
+    A subordinate id would own what it writes to a volume, and lack a device's group.
+    """
     namespace = principal if isinstance(principal, Member) else user_namespace()
     is_root = set((spec.user or "").split(":")) <= {"", "0", "root"}
     reaches_out = bool(spec.volumes or spec.devices or spec.resources.gpus or spec.ipc == "host")

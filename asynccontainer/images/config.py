@@ -41,6 +41,7 @@ def apply_config(spec: Spec, config: Config) -> Spec:
 
 
 def stop_signal(config: Config) -> int | None:
+    """The number of the image's stop signal, if it names one."""
     if not config.stop_signal:
         return None
     name = config.stop_signal.upper().removeprefix("SIG")

@@ -10,7 +10,7 @@ from pathlib import Path
 from asynccontainer.errors import Error, write_failure
 
 DRAFT = ".draft"
-# In a layer's directory: its files, and the seal that says that they are whole, and how many bytes.
+# A layer's directory holds its files, and a commit marker that states their size.
 ROOT = "root"
 COMMIT_MARKER = "seal"
 DRAFT_MARKER = COMMIT_MARKER + DRAFT
@@ -18,6 +18,7 @@ DRAFT_MARKER = COMMIT_MARKER + DRAFT
 
 @contextmanager
 def explained(store: Path) -> Iterator[None]:
+    """Turn an OSError of the block into an `Error` about the image store."""
     try:
         yield
     except OSError as error:
@@ -42,7 +43,7 @@ def check_could_fit(place: Path | int, size: int, subject: str) -> None:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """The file is durable afterwards, and never partial."""
+    """Replace a file atomically and durably."""
     draft = path.with_suffix(DRAFT)
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -58,6 +59,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def sync_directory(path: Path) -> None:
+    """Make a directory's entries durable."""
     directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(directory)
@@ -66,7 +68,7 @@ def sync_directory(path: Path) -> None:
 
 
 def sync_file_system(descriptor: int) -> None:
-    """It also reports write errors since the descriptor was opened. Other threads run meanwhile."""
+    """Flush a file system, and raise any write error since the descriptor was opened."""
     if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))

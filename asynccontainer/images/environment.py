@@ -1,4 +1,4 @@
-"""Which of a caller's environment variables may be stored, for the next engine's pull or fetch."""
+"""The caller's environment variables that may be stored, for the next engine's pull or fetch."""
 
 from collections.abc import Mapping
 

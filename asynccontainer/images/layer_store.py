@@ -1,8 +1,8 @@
 """The unpacked layers on disk.
 
-Each has a directory, DIGEST.IDMAP.RANDOM, that never moves. It counts as a layer only while it has a
-seal, which appears once its files are durable and goes before any of them does. A directory without
-one is garbage, unless a pull is filling it or a container has it.
+Each has a directory, DIGEST.IDMAP.RANDOM, that never moves. It counts as a layer only while it has
+a commit marker, which appears once its files are durable and goes before any of them does. One
+without a marker is garbage, unless a pull is filling it or a container has pinned it.
 """
 
 import asyncio
@@ -23,26 +23,29 @@ log = logging.getLogger("asynccontainer")
 
 
 class StoredLayer(NamedTuple):
+    """A committed layer's directory, and the bytes of its files."""
+
     directory: str
     size: int
 
 
 class LayerStore:
-    """`layers` is by `diff_id`. `pinned` is a live view of the directories that containers have."""
+    """The `layers` by `diff_id`. `pinned` is a live view of the directories that containers use."""
 
     def __init__(self, path: Path, pinned: Set[str]) -> None:
         self.path = path
         self.layers: dict[str, StoredLayer] = {}
-        # Directories and sizes under another id map, which `newgrp` is enough to bring about.
+        # The size of each directory that was unpacked under another id map, as after `newgrp`.
         self.foreign: dict[str, int] = {}
         self._id_map = id_map_key()
         self._pinned = pinned
         self._drafts: set[str] = set()
         self._removals: dict[str, asyncio.Task[None]] = {}
-        # Their own, so that a hundred removals leave the containers their threads.
+        # Removals have threads of their own, so that they never use up the containers'.
         self._threads = anyio.CapacityLimiter(4)
 
     def load(self) -> None:
+        """Find the committed layers on disk."""
         for directory in self._directories():
             with suppress(OSError, ValueError):
                 digest, id_map, _ = directory.split(".")
@@ -53,6 +56,7 @@ class LayerStore:
                     self.layers[digest.replace("-", ":")] = StoredLayer(directory, size)
 
     def root(self, directory: str) -> str:
+        """The path of a layer's files."""
         return f"{self.path}/{directory}/{ROOT}"
 
     def has_lost(self, directory: str) -> bool:
@@ -70,9 +74,11 @@ class LayerStore:
         return directory
 
     def abandon(self, directory: str) -> None:
+        """Leave a draft to `sweep`."""
         self._drafts.discard(directory)
 
     def commit(self, diff_id: str, directory: str, size: int) -> None:
+        """Turn a draft, whose files are durable, into a layer."""
         if diff_id in self.layers:  # Another user's pull was quicker.
             self.abandon(directory)
             self.sweep()
@@ -82,17 +88,18 @@ class LayerStore:
         self._drafts.discard(directory)
 
     def sync_commits(self, directories: Collection[str]) -> None:
-        """It blocks."""
+        """Make the commit markers durable. It blocks."""
         for directory in directories:
             disk.sync_directory(self.path / directory)
 
     def drop(self, diff_ids: Collection[str]) -> int:
-        """Leave those that no container has to `sweep`, and give their size."""
+        """Leave those of the layers that are not pinned to `sweep`, and give their size."""
         layers = {each: self.layers[each] for each in diff_ids if each in self.layers}
         unused = [each for each, layer in layers.items() if layer.directory not in self._pinned]
         return sum(self.layers.pop(each).size for each in unused)
 
     def drop_foreign(self) -> int:
+        """Like `drop`, for all the layers of other id maps."""
         unused = [directory for directory in self.foreign if directory not in self._pinned]
         return sum(map(self.foreign.pop, unused))
 
@@ -107,7 +114,7 @@ class LayerStore:
         return list(self._removals.values())
 
     async def close(self) -> None:
-        """The next engine sweeps up what is left."""
+        """Stop the removals. The next engine sweeps up what is left."""
         if removals := list(self._removals.values()):
             for removal in removals:
                 removal.cancel()

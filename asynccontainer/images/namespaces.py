@@ -1,25 +1,25 @@
-"""What each user has of the image store. Only the unpacked layers are common to all."""
+"""Image namespaces: each user's part of the store. Only the unpacked layers are common to all."""
 
 from collections.abc import Container
 from pathlib import Path
 
 import anyio
 
-from asynccontainer.auth.principal import Member, Principal
+from asynccontainer.auth.principal import ROOT, Member, Principal, Root
 from asynccontainer.images.catalog import Catalog
 from asynccontainer.images.pull import LayerFetches
 
-# Each has a process, with buffers for up to a dozen layers. Users do not share slots, since one
-# whose server stalls would keep them.
+# Each pull has a process, with buffers for up to a dozen layers. Users do not share these slots,
+# since one whose server stalls would keep them.
 _PULLS_AT_ONCE, _MEMBERS_PULLS_AT_ONCE = 4, 2
 _CATALOG = "catalog"
 
 
 class ImageNamespace:
-    """`uid` is a member's, or None for the engine's own user."""
+    """One user's catalog, layer fetches and limit on pulls."""
 
-    def __init__(self, store: Path, uid: int | None) -> None:
-        is_member = uid is not None
+    def __init__(self, store: Path, uid: int | Root) -> None:
+        is_member = uid is not ROOT
         self.catalog = Catalog(store / (f"{_CATALOG}-{uid}" if is_member else _CATALOG))
         self.fetches = LayerFetches(proven=set() if is_member else None)
         # Held while an old image's config is read again, with the ids for which that was tried.
@@ -29,11 +29,14 @@ class ImageNamespace:
 
 
 class ImageNamespaces:
+    """Every user's image namespace."""
+
     def __init__(self, store: Path) -> None:
         self._store = store
-        self._by_uid: dict[int | None, ImageNamespace] = {None: ImageNamespace(store, None)}
+        self._by_uid: dict[int | Root, ImageNamespace] = {ROOT: ImageNamespace(store, ROOT)}
 
     def load(self, layers: Container[str]) -> None:
+        """Read every catalog, given the layers that are stored."""
         for directory in self._store.glob(f"{_CATALOG}-*"):
             if (uid := directory.name.removeprefix(f"{_CATALOG}-")).isdecimal():
                 self._by_uid[int(uid)] = ImageNamespace(self._store, int(uid))
@@ -43,17 +46,19 @@ class ImageNamespaces:
                 namespace.fetches.prove(*image.layers)
 
     def remove_stale_files(self) -> None:
+        """Remove what no catalog has loaded."""
         for namespace in self._by_uid.values():
             namespace.catalog.remove_stale_files()
 
     def of(self, principal: Principal) -> ImageNamespace:
-        uid = principal.uid if isinstance(principal, Member) else None
+        """The principal's own namespace, made at its first use."""
+        uid = principal.uid if isinstance(principal, Member) else ROOT
         if uid not in self._by_uid:
             self._by_uid[uid] = ImageNamespace(self._store, uid)
         return self._by_uid[uid]
 
     def seen_by(self, principal: Principal) -> list[ImageNamespace]:
-        """Its own comes first. The engine's own user sees everybody's."""
-        return (
-            [self.of(principal)] if isinstance(principal, Member) else list(self._by_uid.values())
-        )
+        """The namespaces that a principal may see, its own first. Root sees all."""
+        if isinstance(principal, Member):
+            return [self.of(principal)]
+        return list(self._by_uid.values())

@@ -12,21 +12,14 @@ from asynccontainer.images import disk
 from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.layer_store import LayerStore
 from asynccontainer.images.sources import Access, ImageLayer, ResolvedImage
-from asynccontainer.images.workers.messages import (
-    FoundImage,
-    Prove,
-    Proven,
-    Read,
-    Resolve,
-    Unpack,
-    Unpacked,
-)
-from asynccontainer.images.workers.spawning import Worker, spawn_worker
+from asynccontainer.images.workers import messages
+from asynccontainer.images.workers.spawning import ImageWorker, spawn_worker
 from asynccontainer.spec.images import Reference
 from asynccontainer.spec.problems import show
 from asynccontainer.status import LayerProgress
+from asynccontainer.tasks import open_tasks
 
-# Of an image's layers together, as downloaded and as unpacked.
+# The limit on an image's layers together, as downloaded and as unpacked.
 MAX_IMAGE_SIZE = 512 << 30
 
 
@@ -35,19 +28,20 @@ class LayerFetch:
     """A layer on its way to the layer store. If its owner gives up, a follower starts it again."""
 
     owner: "ImagePull"
-    # None if it is in the layer store, and is read only as proof.
+    # None if the layer is already stored, and is read only as proof.
     directory: str | None
     size: int
     done: int | None = None
     followers: set["ImagePull"] = field(default_factory=set)
 
     def notify(self) -> None:
+        """Wake every pull that waits for this layer."""
         for pull in (self.owner, *self.followers):
             pull.notify()
 
 
 class LayerFetches(dict[str, LayerFetch]):
-    """One user's, by `diff_id`. Nobody follows another user's, whose server may stall.
+    """One user's layer fetches, by `diff_id`. Nobody follows another user's, which may stall.
 
     Anyone can write a layer's digest into a manifest, and a member's proxy can pose as any
     registry. So a member gets a stored layer only once its own source has given the bytes.
@@ -59,22 +53,26 @@ class LayerFetches(dict[str, LayerFetch]):
         self._proven = proven
 
     def prove(self, *diff_ids: str) -> None:
+        """Note that this user's source has given the layers' bytes."""
         if self._proven is not None:
             self._proven.update(diff_ids)
 
     def is_proven(self, diff_id: str) -> bool:
+        """Whether this user may have a stored layer."""
         return self._proven is None or diff_id in self._proven
 
 
 class ImagePull:
+    """One pull of one image, and its progress. Cancelling `scope` aborts it."""
+
     def __init__(
         self, reference: Reference, access: Access, layer_store: LayerStore, fetches: LayerFetches
     ) -> None:
         self.reference = reference
         self.access = access
-        # By `diff_id`. None of them may be removed while the pull lasts.
+        # The image's layers by `diff_id`. None of them may be removed while the pull lasts.
         self.layers: dict[str, ImageLayer] = {}
-        # Those that its user did not have at first.
+        # The layers that its user did not have at first.
         self.lacked: set[str] = set()
         self.waits_for_slot = False
         self.outcome: StoredImage | Error | None = None
@@ -85,22 +83,26 @@ class ImagePull:
         self._changed = asyncio.Event()
 
     def notify(self) -> None:
+        """Wake the pull and its watchers."""
         self._changed.set()
         for watcher in self.watchers:
             watcher()
 
     def progress(self) -> list[LayerProgress]:
+        """How far each layer has come."""
         return [self._progress(layer) for layer in self.layers.values()]
 
     async def fetch(self, known: ResolvedImage | None) -> ResolvedImage:
         """Put all of the image's layers in the layer store."""
         try:
-            async with spawn_worker() as worker:
+            async with spawn_worker("pull") as worker:
                 worker.send(
-                    Resolve(self.reference, self.access, str(self._layer_store.path), known)
+                    messages.Resolve(
+                        self.reference, self.access, str(self._layer_store.path), known
+                    )
                 )
                 found = await worker.receive()
-                assert isinstance(found, FoundImage)
+                assert isinstance(found, messages.FoundImage)
                 layers = {layer.diff_id: layer for layer in found.image.layers}
                 self._check_size(sum(layer.size for layer in layers.values()))
                 self.layers, self.lacked = layers, {each for each in layers if not self._has(each)}
@@ -122,54 +124,49 @@ class ImagePull:
     def _has(self, diff_id: str) -> bool:
         return diff_id in self._layer_store.layers and self._fetches.is_proven(diff_id)
 
-    async def _gather(self, worker: Worker) -> None:
-        listener = asyncio.create_task(self._listen(worker))
-        listener.add_done_callback(lambda _: self._changed.set())
-        try:
+    async def _gather(self, worker: ImageWorker) -> None:
+        async with open_tasks() as tasks:
+            listener = tasks.start(self._listen(worker))
+            listener.outcome.add_done_callback(lambda _: self._changed.set())
             self.notify()
             while self._claim(worker):
                 if listener.done():
-                    listener.result()
+                    listener.outcome.result()
                 self._changed.clear()
                 await self._changed.wait()
-        finally:
-            if not listener.cancel():
-                listener.exception()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([listener])
 
-    def _claim(self, worker: Worker) -> bool:
+    def _claim(self, worker: ImageWorker) -> bool:
         """Request or follow each layer that is missing. False once none is."""
         stored = self._layer_store.layers
         size = sum(stored[each].size for each in self.layers if self._has(each))
         self._check_size(size)
         missing = [layer for each, layer in self.layers.items() if not self._has(each)]
-        # The largest decides when the pull ends, so it starts first.
+        # The largest layer decides when the pull ends, so it starts first.
         for layer in sorted(missing, key=lambda layer: -layer.size):
             if fetch := self._fetches.get(layer.diff_id):
                 if fetch.owner is not self:
                     fetch.followers.add(self)
             elif layer.diff_id in stored:
                 self._fetches[layer.diff_id] = LayerFetch(self, None, layer.size)
-                worker.send(Prove(layer, MAX_IMAGE_SIZE - size))
+                worker.send(messages.Prove(layer, MAX_IMAGE_SIZE - size))
             else:
                 directory = self._layer_store.draft(layer.diff_id)
                 self._fetches[layer.diff_id] = LayerFetch(self, directory, layer.size)
-                worker.send(Unpack(layer, directory, MAX_IMAGE_SIZE - size))
+                worker.send(messages.Unpack(layer, directory, MAX_IMAGE_SIZE - size))
         return bool(missing)
 
-    async def _listen(self, worker: Worker) -> None:
+    async def _listen(self, worker: ImageWorker) -> None:
         while True:
             match await worker.receive():
-                case Read(diff_id, done):
+                case messages.Read(diff_id, done):
                     self._fetches[diff_id].done = done
                     self._fetches[diff_id].notify()
-                case Unpacked(diff_id, size):
+                case messages.Unpacked(diff_id, size):
                     directory = self._fetches[diff_id].directory
                     assert directory
                     self._layer_store.commit(diff_id, directory, size)
                     self._arrive(diff_id)
-                case Proven(diff_id):
+                case messages.Proven(diff_id):
                     self._arrive(diff_id)
 
     def _arrive(self, diff_id: str) -> None:
@@ -191,7 +188,7 @@ class ImagePull:
         elif self._has(layer.diff_id):
             state, done = "done", layer.size
         elif (fetch := self._fetches.get(layer.diff_id)) and fetch.done is not None:
-            # Another image's copy of it may be compressed differently.
+            # Another image's copy of the layer may be compressed differently.
             state, done = "pulling", fetch.done * layer.size // max(fetch.size, 1)
         digest = layer.digest or layer.diff_id
         return LayerProgress(digest=digest, size=layer.size, done=done, state=state)

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import anyio
@@ -34,7 +33,7 @@ from asynccontainer.status import LayerProgress
 _CLOSING_SECONDS = 10
 _REREAD_SECONDS = 15
 
-# Whose pull it is, of what, how a local image's files were, and under which registry settings.
+# What callers must agree on to share a pull: namespace, reference, fingerprint, registry settings.
 _Key = tuple[ImageNamespace, Reference, str | None, str]
 _T = TypeVar("_T")
 
@@ -44,7 +43,7 @@ class Pin(msgspec.Struct, frozen=True, kw_only=True):
 
     id: str
     config: Config
-    # Their directories in the layer store, lowest first.
+    # The layers' directories in the layer store, lowest first.
     layers: tuple[str, ...]
 
 
@@ -55,57 +54,52 @@ class _Use(NamedTuple):
 
 
 class ImageStore:
-    """Owners of pins are told apart by a key, and named in messages by a label.
-
-    Each `member` has names and images of its own. None stands for the engine's own user.
-    """
+    """A state directory's images. Each member has a namespace of its own, and layers are shared."""
 
     def __init__(self, settings: Settings, tasks: object = None) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
         self._settings = settings
-        self._path = settings.state_dir / "images"
+        self.path = settings.state_dir / "images"
         self._pins: dict[str, _Use] = {}
         self._pinned: Counter[str] = Counter()
-        self._layer_store = LayerStore(self._path / "layers", self._pinned.keys())
-        self._namespaces = ImageNamespaces(self._path)
+        self._layer_store = LayerStore(self.path / "layers", self._pinned.keys())
+        self._namespaces = ImageNamespaces(self.path)
         self._changing = anyio.Lock()
         # Every pull that still runs or is still waited for, and those that may be joined.
         self._pulls: set[ImagePull] = set()
         self._joinable: dict[_Key, ImagePull] = {}
-        self._tasks: dict[ImagePull, asyncio.Task[None]] = {}
         # Layers that no finished pull has wanted yet. They go with the last pull that does.
         self._provisional: set[str] = set()
         self._is_closing = False
 
     def open(self) -> None:
-        """Recorded containers must have been given their pins first."""
+        """Load the store and start removing its garbage. Restore the containers' pins first."""
         try:
             self._layer_store.load()
             self._namespaces.load(self._layer_store.layers)
-            if (
-                not self._layer_store.foreign
-            ):  # Their images are whole again once that id map is back.
+            # An image of another id map is whole again once that map is back.
+            if not self._layer_store.foreign:
                 self._namespaces.remove_stale_files()
             self._layer_store.sweep()
         except OSError as error:
             raise Error(f"cannot read {error.filename}: {error.strerror}") from None
 
     def begin_closing(self) -> None:
-        """From now on an aborted pull leaves its whole layers, for the next engine's."""
+        """Abort the pulls. They leave their complete layers for the next engine."""
         self._is_closing = True
         for pull in self._pulls:
             pull.scope.cancel()
 
     async def close(self) -> None:
-        for pull in self._tasks:
-            pull.scope.cancel()
+        """Wait for the aborted pulls to end."""
         if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=_CLOSING_SECONDS)
+            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
         await self._layer_store.close()
 
     async def look_up(
         self, reference: Reference, principal: Principal, *, current: bool
     ) -> StoredImage | None:
-        """With `current`, a local image counts only if its files have not changed."""
+        """The stored image. With `current`, a local one counts only if its files are unchanged."""
         found = await _fingerprint(reference, principal) if current else None
         catalog = self._namespaces.of(principal).catalog
         name = catalog.look_up(reference)
@@ -168,13 +162,13 @@ class ImageStore:
                 return
             try:
                 with anyio.fail_after(_REREAD_SECONDS):
-                    async with spawn_worker() as worker:
+                    async with spawn_worker("pull") as worker:
                         worker.send(
                             ReadConfig(reference, access, str(self._layer_store.path), image.id)
                         )
                         found = await worker.receive()
                 assert isinstance(found, FoundConfig)
-                with anyio.CancelScope(shield=True), disk.explained(self._path):
+                with anyio.CancelScope(shield=True), disk.explained(self.path):
                     await self._correct(namespace, image.id, found.config)
             except HostError:
                 raise
@@ -191,6 +185,7 @@ class ImageStore:
                 namespace.catalog.images[id] = image
 
     def pin(self, key: str, label: str, image: StoredImage | Pin, principal: Principal) -> Pin:
+        """Keep an image's layers for a container. `label` names the container in messages."""
         if isinstance(image, StoredImage):
             directories = tuple(self._layer_store.layers[each].directory for each in image.layers)
             image = Pin(id=image.id, config=image.config, layers=directories)
@@ -200,17 +195,15 @@ class ImageStore:
         return image
 
     def unpin(self, key: str) -> None:
+        """Release a container's layers."""
         if key in self._pins:
             for directory in self._pins.pop(key).pin.layers:
                 self._pinned[directory] -= 1
                 if not self._pinned[directory]:
                     del self._pinned[directory]
 
-    @property
-    def path(self) -> Path:
-        return self._path
-
     def is_whole(self, pin: Pin) -> bool:
+        """Whether all of the pinned layers are still on disk."""
         return not any(map(self._layer_store.has_lost, pin.layers))
 
     async def forget_lost_layers(self) -> None:
@@ -222,7 +215,7 @@ class ImageStore:
                 for each, layer in layer_store.layers.items()
                 if layer_store.has_lost(layer.directory)
             }
-            with disk.explained(self._path):
+            with disk.explained(self.path):
                 for namespace in self._namespaces.seen_by(ROOT):
                     for image in list(namespace.catalog.images.values()):
                         if not lost.isdisjoint(image.layers):
@@ -231,13 +224,13 @@ class ImageStore:
                 del layer_store.layers[each]
 
     def roots(self, pin: Pin) -> list[str]:
-        """An overlay needs a lower directory even if the image has no layer."""
+        """An overlay's lower directories. It needs one even if the image has no layer."""
         return [self._layer_store.root(directory) for directory in pin.layers] or [
-            str(self._path / "empty")
+            str(self.path / "empty")
         ]
 
     def images(self, principal: Principal) -> list[tuple[StoredImage, list[str]]]:
-        """Each with its names, newest first."""
+        """The images that the principal may see, each with its names, newest first."""
         found = [
             (image, namespace.catalog.names_of(id))
             for namespace in self._namespaces.seen_by(principal)
@@ -246,9 +239,11 @@ class ImageStore:
         return sorted(found, key=lambda each: -each[0].pulled)
 
     def names_of(self, image: StoredImage, principal: Principal) -> list[str]:
+        """The principal's names for an image."""
         return self._namespaces.of(principal).catalog.names_of(image.id)
 
     def size_of(self, image: StoredImage) -> int:
+        """The bytes of an image's files."""
         return sum(self._layer_store.layers[each].size for each in set(image.layers))
 
     async def remove(self, ref: str, principal: Principal) -> int:
@@ -262,7 +257,7 @@ class ImageStore:
                 image, holders = own.catalog.images[name.image], [own]
             else:
                 image, holders = self._find_id(ref, principal)
-            with disk.explained(self._path):
+            with disk.explained(self.path):
                 if name and len(own.catalog.names_of(image.id)) > 1:
                     own.catalog.remove_name(name.reference)
                 else:
@@ -301,7 +296,7 @@ class ImageStore:
                     if image.id not in kept and (before is None or image.pulled < before)
                 ]
             if not dry_run:
-                with disk.explained(self._path):
+                with disk.explained(self.path):
                     for namespace, image in unused:
                         namespace.catalog.remove_image(image.id)
         ids = list(dict.fromkeys(image.id for _, image in unused))
@@ -348,7 +343,7 @@ class ImageStore:
             )
 
     async def _collect(self, layers: Collection[str], changed: list[ImageNamespace]) -> int:
-        with disk.explained(self._path):
+        with disk.explained(self.path):
             freed = self._layer_store.drop(self._unwanted(layers))
             if removals := self._layer_store.sweep():
                 await asyncio.wait(removals)
@@ -359,7 +354,7 @@ class ImageStore:
     def _unwanted(
         self, layers: Collection[str], going: Collection[tuple[ImageNamespace, str]] = ()
     ) -> set[str]:
-        """Those that no pull has, and no image but those that are `going`."""
+        """The layers that no pull needs, and no image except those in `going`."""
         wanted = [
             image.layers
             for namespace in self._namespaces.seen_by(ROOT)
@@ -372,14 +367,16 @@ class ImageStore:
         """How a caller reaches servers: with its own registry settings laid over the engine's."""
         settings = self._settings
         mirrors: dict[str, list[str]] = {}
-        pairs = _own(environment, "REGISTRY_MIRRORS", read_mirrors, settings.registry_mirrors)
+        pairs = _callers_setting(
+            environment, "REGISTRY_MIRRORS", read_mirrors, settings.registry_mirrors
+        )
         for registry, mirror in pairs:
             mirrors.setdefault(registry, []).append(mirror)
-        hosts = _own(
+        hosts = _callers_setting(
             environment, "INSECURE_REGISTRIES", read_hosts, settings.insecure_registries
         )
         ca_file = str(settings.registry_ca or "")
-        callers_ca_file = _own(environment, "REGISTRY_CA", str, ca_file)
+        callers_ca_file = _callers_setting(environment, "REGISTRY_CA", str, ca_file)
         return Access(
             environment=dict(environment),
             principal=principal,
@@ -387,7 +384,7 @@ class ImageStore:
             insecure=list(hosts),
             ca_file=callers_ca_file or None,
             is_callers_ca=callers_ca_file != ca_file,
-            scratch=str(self._path),
+            scratch=str(self.path),
         )
 
     def _start(self, key: _Key, access: Access) -> ImagePull:
@@ -396,10 +393,17 @@ class ImageStore:
             reference, access, self._layer_store, namespace.fetches
         )
         self._pulls.add(pull)
-        # A task and a context of its own: it belongs to none of its callers.
-        work = self._run(pull, fingerprint)
-        self._tasks[pull] = asyncio.create_task(work, context=contextvars.Context())
+        task = asyncio.create_task(self._run(pull, fingerprint), context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._finish(pull))
         return pull
+
+    def _finish(self, pull: ImagePull) -> None:
+        pull.outcome = pull.outcome or Error("the engine has been closed")
+        pull.notify()
+        if not pull.watchers:
+            self._pulls.discard(pull)
 
     @contextmanager
     def _watching(self, pull: ImagePull) -> Iterator[asyncio.Event]:
@@ -421,8 +425,8 @@ class ImageStore:
     async def _run(self, pull: ImagePull, fingerprint: str | None) -> None:
         outcome: StoredImage | Error = Error("the engine has been closed")
         try:
-            with pull.scope, disk.explained(self._path):
-                for directory in (self._path, self._layer_store.path, self._path / "empty"):
+            with pull.scope, disk.explained(self.path):
+                for directory in (self.path, self._layer_store.path, self.path / "empty"):
                     directory.mkdir(0o700, exist_ok=True)
                 namespace = self._namespaces.of(pull.access.principal)
                 if not namespace.slots.value:
@@ -439,17 +443,12 @@ class ImageStore:
         except Exception as error:
             log.exception("the pull of %s failed", pull.reference)
             outcome = Error(f"the pull failed: {error!r}")
+        self._stop_joining(pull)
+        try:
+            if isinstance(outcome, Error):
+                await self._undo(pull)
         finally:
-            try:
-                self._stop_joining(pull)
-                if isinstance(outcome, Error):
-                    await self._undo(pull)
-            finally:
-                pull.outcome = outcome
-                pull.notify()
-                del self._tasks[pull]
-                if not pull.watchers:
-                    self._pulls.discard(pull)
+            pull.outcome = outcome
 
     async def _commit(
         self, pull: ImagePull, found: ResolvedImage, fingerprint: str | None
@@ -494,13 +493,15 @@ class ImageStore:
 
 
 async def read_reference(text: str, principal: Principal) -> Reference:
-    """Where a local image's path ends depends on which files there are, as the member sees it."""
+    """Parse a reference. Where a local image's path ends depends on what the user can see."""
     if isinstance(principal, Member) and names_a_path(text):
         return await run_as(principal, partial(parse_reference, text))
     return parse_reference(text)
 
 
-def _own(environment: Mapping[str, str], name: str, read: Callable[[str], _T], default: _T) -> _T:
+def _callers_setting(
+    environment: Mapping[str, str], name: str, read: Callable[[str], _T], default: _T
+) -> _T:
     """The caller's own value of a registry setting, if it gave one."""
     text = environment.get(f"ASYNCCONTAINER_{name}")
     try:

@@ -1,4 +1,4 @@
-"""gzip, zstd or neither, told apart by the first bytes, since media types are often wrong."""
+"""Decompressing a layer. Its first bytes give the format, since media types are often wrong."""
 
 import io
 import itertools
@@ -13,9 +13,9 @@ from asynccontainer.images.layers.errors import Malformed
 from asynccontainer.images.layers.streams import PIECE, Cursor, gathered
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 _GZIP = b"\x1f\x8b\x08"
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # A frame, or a skippable one.

@@ -15,6 +15,7 @@ _MAX_LINKS = 40
 
 @contextmanager
 def closing(descriptor: int) -> Iterator[int]:
+    """Close a descriptor when the block ends."""
     try:
         yield descriptor
     finally:
@@ -22,10 +23,12 @@ def closing(descriptor: int) -> Iterator[int]:
 
 
 def open_child(directory: int, name: bytes) -> int:
+    """Open a subdirectory, without following a link."""
     return os.open(name, _DIRECTORY | os.O_NOFOLLOW, dir_fd=directory)
 
 
 def look(directory: int, name: bytes) -> os.stat_result | None:
+    """An entry's `lstat`, or None if it is missing."""
     try:
         return os.lstat(name, dir_fd=directory)
     except FileNotFoundError:
@@ -46,7 +49,7 @@ def ensure_child(directory: int, name: bytes) -> int:
 
 
 class Directories:
-    """Keeps one directory open for its entries, and puts back the time that writing them changes."""
+    """A layer's directories. It keeps one open, and restores the times that writing changes."""
 
     def __init__(self, root: int, on_implicit: Callable[[], None]) -> None:
         self._root = root
@@ -56,6 +59,7 @@ class Directories:
         self._times = (0, 0)
 
     def open(self, path: bytes) -> int:
+        """A new descriptor of an existing directory."""
         return open_in_root(self._root, os.fsdecode(path), _DIRECTORY)
 
     def is_replaced(self, path: bytes) -> bool:
@@ -79,6 +83,7 @@ class Directories:
         return self._current
 
     def leave(self) -> None:
+        """Close the current directory, and restore its times."""
         if self._path is not None:
             self._path = None
             with closing(self._current):

@@ -12,6 +12,7 @@ class TooLarge(Error):
 
 
 def too_many_bytes(limit: int) -> TooLarge:
+    """The error for a layer that unpacks to more than the limit."""
     return TooLarge(f"its unpacked size is past the limit of {limit:,} bytes")
 
 

@@ -16,7 +16,7 @@ _OVERLAYS_OWN = (b"user.overlay.", b"user.fuseoverlayfs.")
 
 
 def owner_on_disk(uid: int, gid: int) -> tuple[int, int]:
-    """Every owner that unpacking sets comes from here. An id that does not exist is root."""
+    """The owner that an unpacked file gets. An id that is not mapped becomes root."""
     ids = own_ids()
     if ids.are_the_hosts:
         return uid, gid
@@ -24,6 +24,7 @@ def owner_on_disk(uid: int, gid: int) -> tuple[int, int]:
 
 
 def apply(file: int, entry: TarEntry) -> None:
+    """Give an open file the entry's owner, mode, extended attributes and time."""
     # The owner goes first, since changing it clears setuid and capabilities.
     os.fchown(file, *_owner(entry))
     os.fchmod(file, entry.mode)
@@ -44,11 +45,13 @@ def apply(file: int, entry: TarEntry) -> None:
 
 
 def apply_to_symlink(directory: int, name: bytes, entry: TarEntry) -> None:
+    """Give a symlink the entry's owner and time."""
     os.chown(name, *_owner(entry), dir_fd=directory, follow_symlinks=False)
     os.utime(name, ns=_times(entry), dir_fd=directory, follow_symlinks=False)
 
 
 def apply_to_implicit_directory(directory: int) -> None:
+    """Give a directory that has no entry of its own Docker's defaults."""
     os.fchown(directory, *owner_on_disk(0, 0))
     os.fchmod(directory, 0o755)
 

@@ -12,6 +12,7 @@ def _attribute(name: str) -> str:
 
 
 def make_whiteout(directory: int, name: bytes) -> None:
+    """Hide a name of the layers below."""
     os.mknod(name, stat.S_IFCHR, 0, dir_fd=directory)
     # The kernel lists a whiteout as a name that cannot be opened, unless its directory merges with
     # another or has an origin. An empty origin means an unknown one.
@@ -19,8 +20,10 @@ def make_whiteout(directory: int, name: bytes) -> None:
 
 
 def is_whiteout(found: os.stat_result) -> bool:
+    """Whether a layer's file is a whiteout."""
     return stat.S_ISCHR(found.st_mode)  # A layer's directory holds no other device.
 
 
 def make_opaque(directory: int) -> None:
+    """Hide all that the layers below have in this directory."""
     os.setxattr(directory, _attribute("opaque"), b"y")

@@ -14,7 +14,7 @@ class Abandoned(Exception):
 
 
 class Pipe:
-    """Carries pieces from one thread to another, and holds only a few."""
+    """A short queue of pieces from one thread to another, which either end can abandon."""
 
     def __init__(self) -> None:
         self._pieces: deque[bytes] = deque()
@@ -23,6 +23,7 @@ class Pipe:
         self._abandoned = False
 
     def put(self, piece: bytes) -> None:
+        """Add a piece, once there is room."""
         with self._changed:
             self._changed.wait_for(lambda: len(self._pieces) < _DEPTH or self._abandoned)
             if self._abandoned:
@@ -31,11 +32,13 @@ class Pipe:
             self._changed.notify()
 
     def end(self) -> None:
+        """Say that no more pieces will come."""
         with self._changed:
             self._ended = True
             self._changed.notify()
 
     def abandon(self) -> None:
+        """Make both ends raise `Abandoned`."""
         with self._changed:
             self._abandoned = True
             self._changed.notify_all()
@@ -68,7 +71,7 @@ def gathered(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 class Cursor:
-    """Reads across pieces. Fewer bytes than were asked for mean the end."""
+    """A reader across pieces. Fewer bytes than were asked for mean the end."""
 
     def __init__(self, pieces: Iterable[bytes]) -> None:
         self._pieces = iter(pieces)
@@ -76,6 +79,7 @@ class Cursor:
         self._at = 0
 
     def read(self, size: int) -> bytes:
+        """The next bytes."""
         start, end = self._at, self._at + size
         if end > len(self._piece):
             return b"".join(self.views(size))

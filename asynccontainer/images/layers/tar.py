@@ -24,6 +24,8 @@ _TIME = re.compile(rb"(-?)(\d{1,19})(?:\.(\d*))?")
 
 
 class EntryKind(Enum):
+    """The type of a tar entry."""
+
     FILE = auto()
     HARD_LINK = auto()
     SYMLINK = auto()
@@ -45,6 +47,8 @@ _KINDS = {
 
 @dataclass(slots=True)
 class TarEntry:
+    """A tar entry's header, with its pax and GNU extensions applied."""
+
     name: bytes
     kind: EntryKind
     mode: int
@@ -59,6 +63,8 @@ class TarEntry:
 
 
 class TarReader:
+    """An iterator over a tar stream's entries."""
+
     def __init__(self, pieces: Iterable[bytes]) -> None:
         self._cursor = Cursor(pieces)
         self._name = b""
@@ -83,7 +89,7 @@ class TarReader:
             raise Malformed(f"its tar stream is cut short in {shown(self._name)}")
 
     def check_end(self) -> None:
-        """After the last entry of an archive that has no digest to show that it is whole."""
+        """Refuse an archive that lacks its end marker, or has data after it."""
         if not self._has_end_block:
             raise Malformed(f"its tar stream is cut short, {self._place()}")
         while rest := self._cursor.read(_MAX_METADATA):

@@ -1,4 +1,4 @@
-"""Writing a layer's entries into its directory. No call here follows a link in a last name."""
+"""Writing a layer's entries into its directory. No call follows a link in a path's last part."""
 
 import errno
 import os
@@ -70,8 +70,8 @@ class _Writer:
         if b"/" + _WHITEOUT in parent:  # AUFS left its own directories in old images.
             return
         if name.startswith(_WHITEOUT):
-            # umoci also lists the children of a directory that it replaced. They are hidden already,
-            # and following a symlink that took its place would hide another directory's.
+            # umoci also lists the children of a directory that it replaced. They are hidden
+            # already, and following a symlink that took its place would hide another directory's.
             if not self._directories.is_replaced(parent):
                 _hide(self._directories.enter(parent), name, entry)
             return

@@ -29,6 +29,7 @@ __all__ = [
 
 
 def open_source(reference: Reference, access: Access) -> ImageSource:
+    """The source that a reference names."""
     # Imported late: an HTTP client takes longer to load than a small image takes to unpack.
     if reference.is_local:
         from asynccontainer.images.sources.local import open_local

@@ -28,6 +28,7 @@ class _TokenResponse(msgspec.Struct):
 
 
 def parse_challenges(header: str) -> Challenges:
+    """The challenges of a WWW-Authenticate header."""
     challenges: Challenges = {}
     parameters: dict[str, str] = {}
     for word in _WORD.finditer(header[:_LONGEST_HEADER]):
@@ -40,7 +41,7 @@ def parse_challenges(header: str) -> Challenges:
 
 
 class Authenticator:
-    """For one repository. The user's files are read only once the registry asks for credentials."""
+    """The answers to one repository's challenges. Credentials are read only once asked for."""
 
     def __init__(
         self, registry: str, repository: str, access: Access, transport: Transport
@@ -81,10 +82,11 @@ class Authenticator:
         raise self.refusal()
 
     def holds_secret(self, text: str) -> bool:
-        """Some servers quote the request in their errors."""
+        """Whether a text quotes one of our secrets, as some servers' errors do."""
         return any(secret in text for secret in self._secrets if secret)
 
     def refusal(self, detail: str = "") -> Error:
+        """The error for a request that the registry did not authorize."""
         credentials, problems = self._found
         name = f"{self._registry}/{self._repository}"
         command = "login" if self._registry == DOCKER_HUB else f"login {self._registry}"

@@ -1,4 +1,4 @@
-"""Whose certificates a pull trusts, and which one it shows."""
+"""TLS: the authorities that a pull trusts, and its client certificate."""
 
 import os
 import ssl
@@ -26,7 +26,7 @@ _HASHED_NAME = "[0-9a-f]" * 8 + ".[0-9]*"
 
 
 def tls_context(registry: str, access: Access, *, verify: bool) -> ssl.SSLContext:
-    """Built by hand, since the default context obeys this process's environment."""
+    """A registry's TLS context. The default one would obey this process's environment."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     hosts = [os.path.join(directory, registry) for directory in _CERTIFICATE_DIRECTORIES]
     home = access.environment.get("HOME")

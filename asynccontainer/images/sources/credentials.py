@@ -30,6 +30,8 @@ _LONGEST_FILE = 4 << 20
 
 
 class RegistryCredentials(msgspec.Struct, frozen=True, kw_only=True):
+    """A user's secrets for one registry, and where they were found."""
+
     origin: str
     # USER:PASSWORD, a token to trade for others, and a token to send as it is.
     pair: bytes = b""
@@ -62,7 +64,7 @@ class _Answer(msgspec.Struct, rename="pascal"):
 def find_credentials(
     environment: Mapping[str, str], registry: str, repository: str, principal: Principal
 ) -> tuple[RegistryCredentials | None, list[str]]:
-    """The first credentials that fit, and what went wrong on the way: a public image needs none."""
+    """The first credentials that fit, and the problems met, which a public image survives."""
     problems: list[str] = []
     for path in _files(environment, principal.uid if isinstance(principal, Member) else host_uid()):
         try:
@@ -167,7 +169,7 @@ def _ask(
     helper: str, environment: Mapping[str, str], principal: Principal, registry: str
 ) -> RegistryCredentials | None:
     name = f"the credential helper {show(helper)}"
-    # A relative directory would start at this process's, not the caller's.
+    # A relative directory would start at this process's working directory.
     directories = filter(os.path.isabs, environment.get("PATH", os.defpath).split(":"))
     candidates = (os.path.join(directory, helper) for directory in directories)
     runnable = (path for path in candidates if _can_run(path, principal))
@@ -191,6 +193,7 @@ def _ask(
     except OSError as error:
         raise Error(f"cannot run {name}: {error.strerror}") from None
     if done.returncode:
+        # The helpers' protocol has nothing but this text to tell an absence from a failure.
         if b"credentials not found" in done.stdout:
             return None
         raise Error(f"{name} failed with status {done.returncode}")

@@ -17,6 +17,7 @@ def digest_of(data: bytes, like: str | None = None) -> str:
 
 
 def wrong_digest(promised: str, found: str, where: str) -> Error:
+    """The error for bytes that have another digest than was promised."""
     return Damaged(
         f"wrong digest in {where}: expected {promised}, got {found}\n"
         "The image is damaged or was tampered with; push or save it again."
@@ -24,6 +25,7 @@ def wrong_digest(promised: str, found: str, where: str) -> Error:
 
 
 def verified(chunks: Iterable[bytes], digest: str | None, size: int, where: str) -> Iterator[bytes]:
+    """The same chunks, and then `Damaged` if their size or digest is wrong."""
     hasher = hashlib.new(digest.partition(":")[0]) if digest else None
     count = 0
     for chunk in chunks:

@@ -51,7 +51,7 @@ def _realm(challenges: Challenges) -> str | None:
 
 
 class RegistryEndpoint:
-    """Thread-safe. `address` is [SCHEME://]HOST[:PORT][/NAMESPACE]."""
+    """A thread-safe client of one repository at [SCHEME://]HOST[:PORT][/NAMESPACE]."""
 
     def __init__(self, address: str, repository: str, access: Access) -> None:
         try:
@@ -81,13 +81,14 @@ class RegistryEndpoint:
         self._authenticator = Authenticator(self.name, self._repository, access, self._transport)
         self._authorization: dict[str, str] = {}
         self._challenges: Challenges = {}
-        # Those whose answer the server last accepted.
+        # The challenges whose answer the server last accepted.
         self._working: Challenges = {}
         # The registries that this one redirects to, by address and repository.
         self._others: dict[tuple[str, str], RegistryEndpoint] = {}
         self._lock = threading.Lock()
 
     def close(self) -> None:
+        """Close its connections."""
         self._transport.close()
         for other in list(self._others.values()):
             other.close()
@@ -159,7 +160,7 @@ class RegistryEndpoint:
         return same_origin(response.url, self._bases[0])
 
     def _wants_credentials(self, response: Response, sent: Mapping[str, str]) -> bool:
-        """Closes the response if so. A host that a redirect led to may not ask for ours."""
+        """Whether this server, and no other, asks for credentials. If so, close the response."""
         if response.status not in (401, 403, 404) or not self._is_own(response):
             return False
         challenges = parse_challenges(response.headers.get("WWW-Authenticate", ""))
@@ -188,9 +189,9 @@ class RegistryEndpoint:
             return self._renew(request)
 
     def _renew(self, request: _RegistryRequest) -> Response:
-        """Once a token has expired, nvcr.io names another realm, which refuses anonymous clients.
+        """Get a new token, from the realm that worked before and only then from the named one.
 
-        So the realm that worked comes first, and the newly named one only if that fails.
+        Once a token has expired, nvcr.io names another realm, which refuses anonymous clients.
         """
         latest, working = self._challenges, self._working
         if not working or _realm(working) == _realm(latest):
@@ -211,7 +212,7 @@ class RegistryEndpoint:
             raise passing or refusal from None
 
     def _answer(self, challenges: Challenges, request: _RegistryRequest) -> Response:
-        """A token is shared only after its first use, so a refusal here is not a lapse."""
+        """Repeat a request with a fresh token, which other threads get only after that."""
         fresh = {"Authorization": self._authenticator.answer(challenges, self._bases[0])}
         try:
             response = self._send(request, fresh)

@@ -4,7 +4,6 @@ import bz2
 import lzma
 import os
 import posixpath
-import sys
 import tarfile
 import tempfile
 import zlib
@@ -17,14 +16,10 @@ from isal import igzip, isal_zlib
 from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images import disk
+from asynccontainer.images.layers.compression import zstd
 from asynccontainer.images.sources.model import CHUNK_SIZE, Access
 from asynccontainer.images.sources.rights import open_regular, status_of, unreadable
 from asynccontainer.spec.problems import show
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 MAX_MEMBERS = 100_000
 _MAX_HEADER_BYTES = 128 << 20
@@ -54,12 +49,16 @@ def decompressor_of(file: IO[bytes]) -> Callable[..., Any] | None:
 
 
 class ImageFiles(Protocol):
+    """A local image's files, by name."""
+
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """A file's size, or None if there is no such file."""
 
-    def read(self, name: str) -> Iterator[bytes]: ...
+    def read(self, name: str) -> Iterator[bytes]:
+        """A file's bytes."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close whatever is open."""
 
 
 @contextmanager
@@ -75,6 +74,8 @@ def _reading(path: str) -> Iterator[None]:
 
 
 class ImageDirectory:
+    """The `ImageFiles` of a directory, read with the principal's rights."""
+
     def __init__(self, path: str, principal: Principal) -> None:
         self._path = path
         self._principal = principal
@@ -113,7 +114,7 @@ class _Headers:
 
 
 class ImageArchive:
-    """Nothing is extracted: a name is only a key, and a link can only lead to another member."""
+    """The `ImageFiles` of a tar. Nothing is extracted, so a link leads only to another member."""
 
     def __init__(self, path: str, access: Access) -> None:
         self._path = path
@@ -128,7 +129,7 @@ class ImageArchive:
             self._files = files.pop_all()
 
     def _expand(self, stream: IO[bytes], access: Access, files: ExitStack) -> IO[bytes]:
-        """The manifest comes last and layers are read side by side, which a stream cannot serve."""
+        """Decompress into a file, since the manifest comes last and layers are read at once."""
 
         @contextmanager
         def writing() -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""What holds for a host: whether it is this one, whether it is trusted, and its proxy."""
+"""Facts about a server's address: whether it is loopback or insecure, and its proxy."""
 
 import ipaddress
 import re
@@ -12,6 +12,7 @@ from asynccontainer.errors import Error
 
 
 def port_of(url: Url) -> int:
+    """The URL's port, or its scheme's default."""
     return url.port or (443 if url.scheme == "https" else 80)
 
 
@@ -24,11 +25,12 @@ def _is_within(url: Url, network: str) -> bool:
 
 
 def is_loopback(url: Url) -> bool:
+    """Whether the URL names this host by a loopback address."""
     return url.host == "localhost" or _is_within(url, "127.0.0.0/8") or _is_within(url, "::1")
 
 
 def is_insecure(url: Url, entries: Iterable[str]) -> bool:
-    """Each entry is HOST, HOST:PORT or a range of addresses."""
+    """Whether the URL matches an entry, which is HOST, HOST:PORT or a range of addresses."""
     names = (url.host, f"{url.host}:{port_of(url)}")
     return any(entry.lower() in names or _is_within(url, entry) for entry in entries)
 

@@ -27,12 +27,15 @@ class _Saved(msgspec.Struct, rename="pascal"):
 
 
 def open_local(reference: Reference, access: Access) -> ImageSource:
+    """The source for an OCI layout or an archive."""
     if reference.transport == "oci":
         return LocalSource(reference, ImageDirectory(reference.path, access.principal))
     return LocalSource(reference, ImageArchive(reference.path, access))
 
 
 class LocalSource(ImageSource):
+    """An image in a directory or an archive."""
+
     def __init__(self, reference: Reference, files: ImageFiles) -> None:
         self._reference = reference
         self._files = files

@@ -1,16 +1,16 @@
-"""Which of an image's platforms this host can run."""
+"""Indexes, manifests, configs and platforms, in OCI's and Docker's formats. All are untrusted."""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 
 from asynccontainer.errors import Error
 from asynccontainer.images import gojson
 from asynccontainer.images.sources.digests import digest_of
-from asynccontainer.images.sources.model import Config, ImageLayer, ResolvedImage
+from asynccontainer.images.sources.model import Config, ImageLayer, ResolvedImage, T
 from asynccontainer.spec.images import DIGEST
 from asynccontainer.spec.problems import show
 
@@ -20,6 +20,8 @@ _BASELINES = {"amd64": ("v1",), "arm64": ("v8", "8", "v8.0")}
 
 
 class Platform(msgspec.Struct):
+    """The system and processor that an image was built for."""
+
     os: str | None = None
     architecture: str | None = None
     variant: str | None = None
@@ -29,7 +31,7 @@ class Platform(msgspec.Struct):
 
     @property
     def fits(self) -> bool:
-        """What an image does not state is taken to fit, as in Docker."""
+        """Whether this host can run it. What an image leaves out is taken to fit, as in Docker."""
         host = host_architecture()
         architecture = (self.architecture or host).lower()
         is_linux = (self.os or "linux").lower() == "linux"
@@ -37,15 +39,18 @@ class Platform(msgspec.Struct):
 
     @property
     def is_baseline(self) -> bool:
+        """Whether every processor of the architecture runs its variant."""
         return not self.variant or self.variant in _BASELINES.get(host_architecture(), ())
 
 
 def host_architecture() -> str:
+    """This host's architecture, as OCI spells it."""
     machine = os.uname().machine
     return _ALIASES.get(machine, machine)
 
 
 def foreign(where: str, platforms: Iterable[Platform]) -> Error:
+    """The error for an image that has only other platforms."""
     # "unknown/unknown" marks attestations, which are not images.
     names = dict.fromkeys(str(platform) for platform in platforms if platform.os != "unknown")
     if not names:
@@ -77,12 +82,13 @@ _LAYER_TYPE = re.compile(
     r"|docker\.image\.rootfs(\.foreign)?\.diff)\.tar([.+](gzip|zstd))?"
 )
 
-T = TypeVar("T")
 # A digest becomes part of paths and URLs, so its form is checked as it is read.
 Digest = Annotated[str, msgspec.Meta(pattern=rf"\A(?:{DIGEST})\Z")]
 
 
 class Descriptor(msgspec.Struct, rename="camel"):
+    """OCI's pointer to a blob."""
+
     digest: Digest
     size: Annotated[int, msgspec.Meta(ge=0)]
     media_type: str | None = None
@@ -123,10 +129,12 @@ ReadBlob = Callable[[Descriptor], bytes]
 
 
 def malformed(where: str, what: str, cause: str) -> Error:
+    """The error for a document that breaks its format."""
     return Error(f"{where} has a malformed {what}: {cause}; push or save it again")
 
 
 def decode(data: bytes, kind: type[T], where: str, what: str) -> T:
+    """A JSON document as that type. `where` and `what` name it in an error."""
     try:
         return gojson.decode(data, kind)
     except (ValueError, RecursionError) as error:
@@ -135,16 +143,19 @@ def decode(data: bytes, kind: type[T], where: str, what: str) -> T:
 
 
 def check_size(size: int, limit: int, where: str, what: str) -> None:
+    """Refuse a document that is over its limit."""
     if size > limit:
         raise Error(f"{where} has a {what} over the limit of {limit >> 20} MiB")
 
 
 def check_layer_count(count: int, where: str) -> None:
+    """Refuse an image with too many layers."""
     if count > MAX_LAYERS:
         raise Error(f"{where} has {count} layers, over the limit of {MAX_LAYERS}; squash it")
 
 
 def fetch_manifest(descriptor: Descriptor, fetch: ReadBlob, where: str) -> bytes:
+    """A manifest's bytes, unless its descriptor says that they are too many."""
     check_size(descriptor.size, MAX_MANIFEST_SIZE, where, "manifest")
     return fetch(descriptor)
 
@@ -220,6 +231,7 @@ def resolve_config(
 
 
 def read_config(data: bytes, layer_count: int | None, where: str) -> tuple[Config, list[str]]:
+    """An image's config, and its layers' `diff_id`s."""
     image = decode(data, _Image, where, "config")
     if not image.fits:
         raise foreign(where, [image])

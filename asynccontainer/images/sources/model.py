@@ -24,9 +24,9 @@ class Unavailable(Error):
 class Access(msgspec.Struct, frozen=True, kw_only=True):
     """How to reach an image, and as whom."""
 
-    # The calling user's, never this process's.
+    # The calling user's environment variables, never this process's.
     environment: dict[str, str] = {}
-    # Files are opened, and helpers run, with its rights. None is this process's user.
+    # Files are opened, and helpers run, with this principal's rights.
     principal: Principal
     mirrors: dict[str, list[str]] = {}
     insecure: list[str] = []
@@ -45,10 +45,12 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ImageLayer(msgspec.Struct, frozen=True, kw_only=True):
-    # Of the blob as stored. The old layout of `docker save` records none.
+    """One layer, as its source describes it."""
+
+    # The digest of the blob as stored. The old layout of `docker save` records none.
     digest: str | None
     size: int
-    # Of the tar once decompressed. Whoever decompresses it checks this.
+    # The digest of the tar once decompressed. Whoever decompresses it checks this.
     diff_id: str
     # Its name in a `docker-archive:`.
     member: str | None = None
@@ -67,7 +69,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ResolvedImage(msgspec.Struct, frozen=True, kw_only=True):
-    # Of the manifest. A `docker-archive:` has none to speak of, so there it is the config's.
+    """The image that a reference stands for on this platform."""
+
+    # The manifest's digest. A `docker-archive:` has none, so there it is the config's.
     digest: str
     index_digest: str | None = None
     config_digest: str
@@ -98,7 +102,8 @@ class ImageSource(ABC):
         return consume(self.read(layer))
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close its files and connections."""
 
     def __enter__(self) -> Self:
         return self

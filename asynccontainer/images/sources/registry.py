@@ -1,7 +1,6 @@
 """Images in a registry, by the OCI distribution protocol."""
 
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -34,11 +33,12 @@ _ACCEPT = {"Accept": ", ".join(manifests.MANIFEST_TYPES)}
 
 
 class RegistrySource(ImageSource):
+    """An image in a registry, read from its mirrors first."""
+
     def __init__(self, reference: Reference, access: Access) -> None:
         self._reference = reference
         self._access = access
         self._where = show(str(reference))
-        self._closed = threading.Event()
         mirrors = [
             mirror
             for registry, its in access.mirrors.items()
@@ -54,7 +54,6 @@ class RegistrySource(ImageSource):
         self._has_served = False
 
     def close(self) -> None:
-        self._closed.set()
         for endpoint in self._endpoints:
             endpoint.close()
 
@@ -62,7 +61,7 @@ class RegistrySource(ImageSource):
         return self._from_first(partial(self._resolve, known))
 
     def read_config(self, digest: str) -> Config:
-        """By its digest, which no quota counts and no moved tag changes."""
+        """Read it by its digest, which no quota counts and no moved tag changes."""
 
         def read(endpoint: RegistryEndpoint) -> Config:
             with endpoint.get(f"blobs/{digest}", {}) as response:
@@ -102,7 +101,7 @@ class RegistrySource(ImageSource):
 
     def _retries(self, endpoint: RegistryEndpoint) -> Retries:
         attempts = ATTEMPTS if endpoint is self._endpoints[-1] else _MIRROR_ATTEMPTS
-        return Retries(self._access.backoff, self._closed, attempts)
+        return Retries(self._access.backoff, attempts)
 
     def _resolve(self, known: ResolvedImage | None, endpoint: RegistryEndpoint) -> ResolvedImage:
         reference = self._reference
@@ -121,7 +120,7 @@ class RegistrySource(ImageSource):
         )
 
     def _digest_at(self, endpoint: RegistryEndpoint, version: str) -> str | None:
-        """By a HEAD, which Docker Hub's quota does not count. After a failure, a GET says why."""
+        """A manifest's digest by HEAD, which Docker Hub's quota does not count, or None."""
         with suppress(Error), endpoint.get(f"manifests/{version}", _ACCEPT, "HEAD") as response:
             return response.headers.get("Docker-Content-Digest", self._reference.digest)
         return None
@@ -173,7 +172,7 @@ class RegistrySource(ImageSource):
         return verified(self._from_any(digest, size, first), digest, size, self._where)
 
     def _from_any(self, digest: str, size: int, first: int) -> Iterator[bytes]:
-        """A blob is the same everywhere, so one server can go on where another stopped."""
+        """A blob's bytes, which one server can continue where another stopped."""
         offset = 0
         failures: list[Error] = []
         for endpoint in self._endpoints[first:]:
@@ -195,7 +194,7 @@ class RegistrySource(ImageSource):
         retries = self._retries(endpoint)
         chunk_size = CHUNK_SIZE
         has_ranges = True
-        while not self._closed.is_set():
+        while True:
             headers = {"Range": f"bytes={offset}-"} if offset and has_ranges else {}
             before = offset
             try:
@@ -205,8 +204,6 @@ class RegistrySource(ImageSource):
                         has_ranges = False
                         raise Transient(f"{endpoint.name} sent the wrong part of {digest}")
                     for chunk in _skipping(response.chunks(chunk_size), offset - start):
-                        if self._closed.is_set():
-                            raise Error("the pull was cancelled")
                         offset += len(chunk)
                         yield chunk
                     is_whole = response.status == 200 and "Content-Length" in response.headers
@@ -224,7 +221,6 @@ class RegistrySource(ImageSource):
                     retries.reset()
                 chunk_size = _CAUTIOUS_CHUNK_SIZE if offset == before else CHUNK_SIZE
                 retries.pause(failure)
-        raise Error("the pull was cancelled")
 
 
 def _start_of(response: Response) -> int | None:

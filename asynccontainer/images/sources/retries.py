@@ -1,11 +1,9 @@
 """Which failures may pass, and how long to wait for that."""
 
 import random
-import threading
 import time
 from email.utils import mktime_tz, parsedate_tz
 
-from asynccontainer.errors import Error
 from asynccontainer.images.sources.model import Unavailable
 
 ATTEMPTS = 6
@@ -40,15 +38,15 @@ def retry_after(header: str) -> float:
 
 
 class Retries:
-    """Counts the failures in a row of one download."""
+    """The backoff of one download, which counts its failures in a row."""
 
-    def __init__(self, backoff: float, closed: threading.Event, attempts: int = ATTEMPTS) -> None:
+    def __init__(self, backoff: float, attempts: int = ATTEMPTS) -> None:
         self._backoff = backoff
-        self._closed = closed
         self._attempts = attempts
         self.reset()
 
     def reset(self) -> None:
+        """Forget the failures, since the download has advanced."""
         self._failures = self._silences = 0
 
     def pause(self, failure: Transient) -> None:
@@ -63,5 +61,4 @@ class Retries:
             raise Unavailable(f"{cause}{count}{newline}{remedy}")
         # The jitter keeps a fleet that failed together from returning together.
         pause = self._backoff * 2 ** (self._failures - 1) * random.uniform(0.75, 1.25)
-        if self._closed.wait(max(pause, failure.wait)):
-            raise Error("the pull was cancelled")
+        time.sleep(max(pause, failure.wait))

@@ -13,6 +13,7 @@ from asynccontainer.spec.problems import show
 
 
 def look_as(principal: Principal, work: Callable[[], T]) -> T:
+    """Run `work` with the principal's rights to files, and wait for it."""
     return start_as(principal, work).result() if isinstance(principal, Member) else work()
 
 
@@ -28,6 +29,7 @@ def _open(path: str, flags: int, principal: Principal) -> int:
 
 
 def status_of(path: str, principal: Principal) -> os.stat_result:
+    """A file's `stat`, as the principal sees it."""
     file = _open(path, os.O_PATH, principal)
     try:
         return os.fstat(file)
@@ -36,6 +38,7 @@ def status_of(path: str, principal: Principal) -> os.stat_result:
 
 
 def is_file(path: str, principal: Principal) -> bool:
+    """Whether the principal sees a regular file there."""
     try:
         return stat.S_ISREG(status_of(path, principal).st_mode)
     except (OSError, ValueError):
@@ -43,6 +46,7 @@ def is_file(path: str, principal: Principal) -> bool:
 
 
 def open_regular(path: str, principal: Principal) -> IO[bytes]:
+    """Open a regular file for reading, with the principal's rights."""
     # Opening a FIFO would block, and opening a device may act on it.
     if stat.S_ISREG(status_of(path, principal).st_mode):
         file = _open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY, principal)

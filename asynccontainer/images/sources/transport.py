@@ -35,15 +35,17 @@ _SMALL_READ = 1 << 16
 
 # Certificates go unchecked only where a setting asks for it.
 urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
-# Loaded now, since a member may be unable to read our code.
+# The codec is loaded now, since a member may be unable to read our code.
 codecs.lookup("idna")
 
 
 def basic(credentials: bytes) -> str:
+    """The Authorization header for USER:PASSWORD."""
     return f"Basic {base64.b64encode(credentials).decode()}"
 
 
 def same_origin(one: Url, other: Url) -> bool:
+    """Whether two URLs have the same scheme, host and port."""
     same_port = hosts.port_of(one) == hosts.port_of(other)
     return (one.scheme, one.host) == (other.scheme, other.host) and same_port
 
@@ -66,6 +68,12 @@ def _explained(url: Url, proxy: Url | None, silence: float) -> Iterator[None]:
         raise _explain(list(_causes(error)), peer, silence) from None
 
 
+def _tunnel_status(error: BaseException) -> int | None:
+    """The status with which a proxy refused a tunnel. `http.client` gives it only as text."""
+    found = re.match(r"Tunnel connection failed: (\d+)", str(error))
+    return int(found[1]) if found else None
+
+
 def _explain(causes: list[BaseException], peer: str, silence: float) -> Error:
     root = causes[-1]
     if isinstance(root, ssl.SSLCertVerificationError):
@@ -82,10 +90,10 @@ def _explain(causes: list[BaseException], peer: str, silence: float) -> Error:
         return Unreachable(
             f"{peer} does not speak TLS\nTo use plain HTTP, name it in --insecure-registries."
         )
-    if tunnel := re.match(r"Tunnel connection failed: (\d+)", str(root)):
-        kind = Transient if tunnel[1].startswith("5") else Unreachable
-        remedy = "\nCheck the credentials in HTTPS_PROXY." if tunnel[1] == "407" else ""
-        return kind(f"cannot reach {peer}: the proxy answered {tunnel[1]}{remedy}")
+    if status := _tunnel_status(root):
+        kind = Transient if status >= 500 else Unreachable
+        remedy = "\nCheck the credentials in HTTPS_PROXY." if status == 407 else ""
+        return kind(f"cannot reach {peer}: the proxy answered {status}{remedy}")
     if isinstance(root, ssl.SSLError):
         detail = f"TLS failed with {root.reason or type(root).__name__}"
     else:
@@ -105,6 +113,7 @@ class Response:
         self._silence = silence
 
     def chunks(self, size: int = _SMALL_READ) -> Iterator[bytes]:
+        """The body, as it arrives."""
         with _explained(self.url, None, self._silence):
             while chunk := self._raw.read(size):
                 yield chunk
@@ -120,9 +129,11 @@ class Response:
 
     @property
     def is_busy(self) -> bool:
+        """Whether the status says that a later attempt may succeed."""
         return self.status in (408, 429) or self.status >= 500
 
     def raise_if_busy(self) -> None:
+        """Raise `Transient` if a later attempt may succeed."""
         wait = retry_after(self.headers.get("Retry-After", ""))
         if self.status == 429:
             raise Transient(
@@ -134,6 +145,7 @@ class Response:
             raise Transient(f"{self.url.netloc} failed with status {self.status}", wait)
 
     def close(self) -> None:
+        """Give the connection back."""
         # A short body is read so that its connection can serve again.
         left = self._raw.length_remaining
         if self.status >= 300 and left is not None and left < _SMALL_READ:
@@ -149,7 +161,7 @@ class Response:
 
 
 class Transport:
-    """Thread-safe."""
+    """A thread-safe HTTP client with one caller's proxies, certificates and rights."""
 
     def __init__(self, registry: str, access: Access) -> None:
         self._registry = registry
@@ -159,6 +171,7 @@ class Transport:
         self._pools: dict[tuple[object, ...], urllib3.PoolManager] = {}
 
     def close(self) -> None:
+        """Close its connections."""
         with self._lock:
             for pool in self._pools.values():
                 pool.clear()
@@ -166,7 +179,7 @@ class Transport:
     def request(
         self, url: Url, headers: Mapping[str, str], form: bytes | None = None, method: str = "GET"
     ) -> Response:
-        """With a form, it is a POST. Credentials stay with the first host, wherever redirects lead."""
+        """Send a request, or POST a form. Credentials never follow a redirect to another host."""
         first = url
         for _ in range(MAX_REDIRECTS + 1):
             response = self._send(method if form is None else "POST", url, headers, form)
@@ -195,6 +208,7 @@ class Transport:
         return url._replace(auth=None, fragment=None)
 
     def may_be_plain(self, url: Url) -> bool:
+        """Whether plain HTTP is allowed for this server."""
         return hosts.is_loopback(url) or hosts.is_insecure(url, self._access.insecure)
 
     def _send(

@@ -1,1 +1,1 @@
-"""Filling a sandbox with what a spec's `fetch` names, by the means that pulls use."""
+"""The processes that pull images and fill sandboxes, and how the engine talks to them."""

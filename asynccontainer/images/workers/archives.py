@@ -24,20 +24,23 @@ _ZIP_END, _ZIP_END_SIZE, _ZIP64_COUNT = b"PK\x05\x06", 22, 0xFFFF
 
 
 class SandboxTree:
-    """Every path is resolved as if the sandbox were the root, so no link leads out of it."""
+    """A sandbox to write into. Paths resolve as if it were the root, so no link leads out."""
 
     def __init__(self, root: int) -> None:
         self._root = root
 
     def check_could_fit(self, size: int) -> None:
+        """Refuse a size that the whole file system could not hold."""
         disk.check_could_fit(self._root, size, "it")
 
     def open(self, path: str) -> IO[bytes]:
+        """Open a file for reading."""
         return open(open_in_root(self._root, path, os.O_RDONLY), "rb")
 
     def write(
         self, path: str, chunks: Iterable[bytes | memoryview], mode: int, mtime: float | None = None
     ) -> None:
+        """Write a file, in place of any that is there."""
         with self._vacant(path) as (parent, name):
             created = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
         with open(created, "wb") as file:
@@ -49,6 +52,7 @@ class SandboxTree:
                     os.utime(created, (mtime, mtime))
 
     def make_directory(self, path: str, mode: int) -> None:
+        """Make a directory and its parents."""
         if path := _checked(path):
             os.close(make_in_root(self._root, path))
             directory = open_in_root(self._root, path, os.O_RDONLY | os.O_DIRECTORY)
@@ -56,10 +60,12 @@ class SandboxTree:
             os.close(directory)
 
     def symlink(self, path: str, target: str) -> None:
+        """Make a symbolic link."""
         with self._vacant(path) as (parent, name):
             os.symlink(target, name, dir_fd=parent)
 
     def link(self, path: str, target: str) -> None:
+        """Make a hard link."""
         if _checked(path) == _checked(target):  # What tar makes of a file that is named twice.
             return
         with self._place(target) as (source, old), self._vacant(path) as (parent, name):
@@ -93,7 +99,7 @@ def _checked(path: str) -> str:
 
 
 def extract(tree: SandboxTree, name: str) -> None:
-    """As in Mesos: the name gives the format, entries go to the top, and the archive stays."""
+    """Unpack an archive as Mesos does: by its name's suffix, into the top, and keeping it."""
     try:
         with tree.open(name) as file:
             if name.endswith(_TARS):

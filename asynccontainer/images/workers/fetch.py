@@ -1,4 +1,4 @@
-"""The process that fills one sandbox. It prints its first failure, and ends with it."""
+"""The process that fills one sandbox. Its first failure ends it."""
 
 import codecs
 import os
@@ -21,7 +21,6 @@ from asynccontainer.images.sources.rights import open_regular, unreadable
 from asynccontainer.images.sources.transport import Transport, basic
 from asynccontainer.images.workers import messages
 from asynccontainer.images.workers.archives import SandboxTree, extract
-from asynccontainer.images.workers.spawning import FetchRequest
 from asynccontainer.linux.attributes import die_with_parent, forbid_dumping
 from asynccontainer.linux.credentials import leave_keys
 from asynccontainer.linux.paths import open_plainly
@@ -31,8 +30,9 @@ from asynccontainer.spec.sandbox import Fetch, file_name, is_remote, without_cre
 _MOST_MEMORY = 1 << 30
 
 
-def main() -> None:
-    request = messages.decode(sys.stdin.buffer.read(), FetchRequest)
+def main(engine_pid: str) -> None:
+    """Carry out one `FetchFiles`, as the user who asked for it."""
+    request = messages.decode(sys.stdin.buffer.readline(), messages.FetchFiles)
     root = os.open(request.directory, os.O_RDONLY | os.O_DIRECTORY)
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     if hard == resource.RLIM_INFINITY or hard > _MOST_MEMORY:
@@ -40,9 +40,10 @@ def main() -> None:
     os.umask(0o022)
     if isinstance(principal := request.access.principal, Member):
         _become(principal)
-    die_with_parent()  # After the change of user, which resets it.
-    if os.getppid() != request.engine_pid:
+    die_with_parent()  # Only now, since a change of user resets it.
+    if os.getppid() != int(engine_pid):
         sys.exit(1)
+    # This process now has the member's rights and no others, so no thread needs to assume them.
     access = msgspec.structs.replace(request.access, principal=ROOT)
     answered: set[str] = set()
     for fetch in request.fetches:
@@ -53,19 +54,20 @@ def main() -> None:
         except Exception as error:
             failed = messages.Failed.of(_explained(error))
             failed.message = f"cannot fetch {without_credentials(fetch.uri)!r}: {failed.message}"
-            sys.stdout.buffer.write(messages.encode(failed))
+            messages.report(failed)
             sys.exit(1)
     disk.sync_file_system(root)
+    messages.report(messages.Fetched())
 
 
-def _become(principal: Member) -> None:
-    """Wholly, since the host's firewall may tell users apart too."""
+def _become(member: Member) -> None:
+    """Change all of this process's ids, since the host's firewall may tell users apart too."""
     for encoding in ("cp437", "ascii"):  # The member may be unable to read our code.
         codecs.lookup(encoding)
     leave_keys()
-    os.setgroups(principal.groups)
-    os.setresgid(principal.gid, principal.gid, principal.gid)
-    os.setresuid(principal.uid, principal.uid, principal.uid)
+    os.setgroups(member.groups)
+    os.setresgid(member.gid, member.gid, member.gid)
+    os.setresuid(member.uid, member.uid, member.uid)
     forbid_dumping()
 
 
@@ -97,7 +99,7 @@ def _fetch(
 
 def _open_local(path: str, is_members: bool) -> IO[bytes]:
     try:
-        if is_members:  # Not by way of this process's own open files.
+        if is_members:  # A member must not reach this process's open files through /proc.
             os.close(open_plainly(path, os.O_PATH))
         return open_regular(path, ROOT)
     except OSError as error:
@@ -105,7 +107,7 @@ def _open_local(path: str, is_members: bool) -> IO[bytes]:
 
 
 def _download(tree: SandboxTree, uri: str, access: Access, answered: set[str]) -> Iterator[bytes]:
-    """`answered` has the servers that have sent a file, whose address is therefore right."""
+    """A file's bytes. A server in `answered` has sent a file, so its address is right."""
     url = parse_url(uri)
     headers = {}
     if url.auth:

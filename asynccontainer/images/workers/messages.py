@@ -1,6 +1,8 @@
 """What the engine and a pull's or a fetch's worker tell each other, one line each."""
 
 import json
+import sys
+import threading
 from typing import Any, Literal
 
 import msgspec
@@ -8,10 +10,13 @@ import msgspec
 from asynccontainer.errors import Error, HostError, NoSpaceError
 from asynccontainer.images.sources import Access, Config, ImageLayer, ResolvedImage, Unavailable
 from asynccontainer.spec.images import Reference
+from asynccontainer.spec.sandbox import Fetch
+
+_reporting = threading.Lock()
 
 
 class Resolve(msgspec.Struct, tag=True):
-    """The first request. Layers go beneath `layer_store`."""
+    """A pull's first request, which `FoundImage` answers."""
 
     reference: Reference
     access: Access
@@ -21,7 +26,7 @@ class Resolve(msgspec.Struct, tag=True):
 
 
 class ReadConfig(msgspec.Struct, tag=True):
-    """The first and only request, for the config of an image whose layers are stored."""
+    """The only request for the config of an image whose layers are stored."""
 
     reference: Reference
     access: Access
@@ -30,48 +35,73 @@ class ReadConfig(msgspec.Struct, tag=True):
 
 
 class Unpack(msgspec.Struct, tag=True):
+    """The request to unpack a layer into a directory of the layer store."""
+
     layer: ImageLayer
     directory: str
     max_size: int
 
 
 class Prove(msgspec.Struct, tag=True):
-    """Read a layer that is in the layer store already, to show that the source has it."""
+    """The request to read a layer that is already stored, to show that the source has it."""
 
     layer: ImageLayer
     max_size: int
 
 
+class FetchFiles(msgspec.Struct, tag=True):
+    """The only request to a fetch's worker."""
+
+    directory: str
+    fetches: list[Fetch]
+    access: Access
+
+
 class FoundImage(msgspec.Struct, tag=True):
+    """The answer to `Resolve`."""
+
     image: ResolvedImage
 
 
 class FoundConfig(msgspec.Struct, tag=True):
+    """The answer to `ReadConfig`."""
+
     config: Config
 
 
 class Read(msgspec.Struct, tag=True):
+    """The report of how many bytes of a layer have been read."""
+
     diff_id: str
     done: int
 
 
 class Unpacked(msgspec.Struct, tag=True):
-    """The layer is whole, verified and durable."""
+    """The report that a layer is complete, verified and durable."""
 
     diff_id: str
     size: int
 
 
 class Proven(msgspec.Struct, tag=True):
+    """The answer to `Prove`."""
+
     diff_id: str
 
 
+class Fetched(msgspec.Struct, tag=True):
+    """The report that a sandbox is complete and durable."""
+
+
 class Failed(msgspec.Struct, tag=True):
+    """A worker's last report, which carries an `Error`."""
+
     message: str
     cause: Literal["request", "host", "room", "source"]
 
     @classmethod
     def of(cls, error: Error) -> "Failed":
+        """The report for an error."""
         message = str(error).encode(errors="backslashreplace").decode()
         if isinstance(error, Unavailable):
             return cls(message, "source")
@@ -80,18 +110,27 @@ class Failed(msgspec.Struct, tag=True):
         return cls(message, "host" if isinstance(error, HostError) else "request")
 
     def error(self) -> Error:
+        """The error, with its class restored."""
         kinds = {"request": Error, "host": HostError, "room": NoSpaceError, "source": Unavailable}
         return kinds[self.cause](self.message)
 
 
-WorkerRequest = Resolve | ReadConfig | Unpack | Prove
-WorkerReport = FoundImage | FoundConfig | Read | Unpacked | Proven | Failed
+WorkerRequest = Resolve | ReadConfig | Unpack | Prove | FetchFiles
+WorkerReport = FoundImage | FoundConfig | Read | Unpacked | Proven | Fetched | Failed
 
 
-# Through `json`, which unlike msgspec carries paths and variables that are not UTF-8.
 def encode(message: msgspec.Struct) -> bytes:
+    """A message as a line. Unlike msgspec, `json` carries text that is not UTF-8."""
     return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
 
 
 def decode(line: bytes, form: Any) -> Any:
+    """A line as a message of that type."""
     return msgspec.convert(json.loads(line), form)
+
+
+def report(message: WorkerReport) -> None:
+    """Send the engine a report, from any thread of a worker."""
+    with _reporting:
+        sys.stdout.buffer.write(encode(message))
+        sys.stdout.buffer.flush()

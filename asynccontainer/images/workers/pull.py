@@ -18,34 +18,20 @@ from asynccontainer.errors import Error, HostError
 from asynccontainer.images import disk, layers
 from asynccontainer.images.sources import ImageLayer, open_source
 from asynccontainer.images.workers import messages
-from asynccontainer.images.workers.messages import (
-    Failed,
-    FoundConfig,
-    FoundImage,
-    Prove,
-    Proven,
-    Read,
-    ReadConfig,
-    Resolve,
-    Unpack,
-    Unpacked,
-    WorkerReport,
-)
+from asynccontainer.images.workers.messages import Prove, ReadConfig, Resolve, Unpack, report
 from asynccontainer.linux import namespaces
 from asynccontainer.linux.attributes import die_with_parent
 from asynccontainer.linux.credentials import leave_keys
 from asynccontainer.linux.paths import remove_tree
 
-# Layers at a time. A download mostly waits, so a few run even on one core. Each has threads of
-# its own, and some 15 MB of buffers.
+# How many layers are read at once. A download mostly waits, so a few run even on one core.
+# Each has threads of its own, and some 15 MB of buffers.
 _FEWEST_THREADS, _MOST_THREADS = 3, 12
 _PROGRESS_SECONDS = 0.1
 
-_reporting = threading.Lock()
-
 
 def main(engine_pid: str, user_namespace: str | None = None) -> None:
-    """`user_namespace` is a descriptor. Root has none."""
+    """Serve one pull. `user_namespace` is the descriptor of a rootless engine's namespace."""
     if user_namespace:
         namespaces.join(int(user_namespace), ["user"])
         os.close(int(user_namespace))
@@ -60,28 +46,22 @@ def main(engine_pid: str, user_namespace: str | None = None) -> None:
             leave_keys()
         if isinstance(first, ReadConfig):
             source = open_source(first.reference, first.access)
-            _report(FoundConfig(source.read_config(first.digest)))
+            report(messages.FoundConfig(source.read_config(first.digest)))
             return
-        worker = _Worker(first)
+        unpacker = _Unpacker(first)
         for line in sys.stdin.buffer:
-            worker.start(messages.decode(line, Unpack | Prove))
+            unpacker.start(messages.decode(line, Unpack | Prove))
     os._exit(0)
 
 
-def _report(message: WorkerReport) -> None:
-    with _reporting:
-        sys.stdout.buffer.write(messages.encode(message))
-        sys.stdout.buffer.flush()
-
-
-def _reported(layer: ImageLayer, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _with_progress(layer: ImageLayer, chunks: Iterator[bytes]) -> Iterator[bytes]:
     done, told = 0, 0.0
-    _report(Read(layer.diff_id, done))
+    report(messages.Read(layer.diff_id, done))
     for chunk in chunks:
         done += len(chunk)
         if done == layer.size or time.monotonic() - told > _PROGRESS_SECONDS:
             told = time.monotonic()
-            _report(Read(layer.diff_id, done))
+            report(messages.Read(layer.diff_id, done))
         yield chunk
 
 
@@ -96,12 +76,12 @@ def _fatal(store: Path) -> Iterator[None]:
         # RuntimeError is what a thread that cannot be started raises.
         kind = HostError if type(error) in (MemoryError, RuntimeError) else Error
         try:
-            _report(Failed.of(error if isinstance(error, Error) else kind(unexpected)))
+            report(messages.Failed.of(error if isinstance(error, Error) else kind(unexpected)))
         finally:
             os._exit(1)
 
 
-class _Worker:
+class _Unpacker:
     def __init__(self, request: Resolve) -> None:
         self._layer_store = Path(request.layer_store)
         self._for_member = isinstance(request.access.principal, Member)
@@ -109,9 +89,9 @@ class _Worker:
         self._source = open_source(request.reference, request.access)
         cores = len(os.sched_getaffinity(0))
         self._threads = ThreadPoolExecutor(min(max(cores, _FEWEST_THREADS), _MOST_THREADS))
-        self._unsynced: SimpleQueue[Unpacked] = SimpleQueue()
+        self._unsynced: SimpleQueue[messages.Unpacked] = SimpleQueue()
         threading.Thread(target=self._sync, daemon=True).start()
-        _report(FoundImage(self._source.resolve(request.known)))
+        report(messages.FoundImage(self._source.resolve(request.known)))
 
     def start(self, request: Unpack | Prove) -> None:
         if isinstance(request, Prove):
@@ -123,12 +103,12 @@ class _Worker:
         layer = request.layer
 
         def check(blob: Iterator[bytes]) -> None:
-            chunks = _reported(layer, blob)
+            chunks = _with_progress(layer, blob)
             layers.unpack(chunks, None, diff_id=layer.diff_id, max_size=request.max_size)
 
         with _fatal(self._layer_store.parent):
             self._source.feed(layer, check)
-            _report(Proven(layer.diff_id))
+            report(messages.Proven(layer.diff_id))
 
     def _unpack(self, request: Unpack) -> None:
         layer, directory = request.layer, self._layer_store / request.directory
@@ -137,7 +117,7 @@ class _Worker:
         def fill(blob: Iterator[bytes]) -> int:
             remove_tree(root)  # What a mirror's damaged copy left.
             root.mkdir(0o755)
-            chunks = _reported(layer, blob)
+            chunks = _with_progress(layer, blob)
             return layers.unpack(
                 chunks,
                 str(root),
@@ -150,7 +130,7 @@ class _Worker:
             directory.mkdir(0o700)
             size = self._source.feed(layer, fill)
             (directory / disk.DRAFT_MARKER).write_text(f"{size}\n")
-            self._unsynced.put(Unpacked(layer.diff_id, size))
+            self._unsynced.put(messages.Unpacked(layer.diff_id, size))
 
     def _sync(self) -> None:
         """One sync serves every layer that was finished before it, while others are unpacked."""
@@ -160,4 +140,4 @@ class _Worker:
                 finished += [self._unsynced.get() for _ in range(self._unsynced.qsize())]
                 disk.sync_file_system(self._file_system)
                 for each in finished:
-                    _report(each)
+                    report(each)

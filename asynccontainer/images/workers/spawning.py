@@ -1,4 +1,4 @@
-"""The process of a pull's or a fetch's worker."""
+"""The engine's end of a worker: the process that carries out one pull or one fetch."""
 
 import asyncio
 import os
@@ -7,24 +7,14 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 import anyio
-import msgspec
 
 from asynccontainer.auth.userns import user_namespace
 from asynccontainer.errors import HostError
 from asynccontainer.images.sources.model import Access
 from asynccontainer.images.workers import messages
-from asynccontainer.images.workers.messages import (
-    Failed,
-    FoundConfig,
-    FoundImage,
-    Proven,
-    Read,
-    Unpacked,
-    WorkerReport,
-    WorkerRequest,
-)
 from asynccontainer.runtime.interpreter import python_command, python_environment
 from asynccontainer.spec.sandbox import Fetch
 
@@ -33,15 +23,48 @@ _LONGEST_LINE = 64 << 20
 _EXIT_SECONDS = 5
 
 
+class ImageWorker:
+    """A running worker. Secrets reach it through its input alone."""
+
+    def __init__(self, kind: str, process: asyncio.subprocess.Process) -> None:
+        self._kind = kind
+        self._process = process
+
+    def send(self, request: messages.WorkerRequest) -> None:
+        """Queue a request. If the worker has died, `receive` says so."""
+        assert self._process.stdin
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(messages.encode(request))
+
+    async def receive(self) -> messages.WorkerReport:
+        """The next report. The worker's failure or death is raised."""
+        assert self._process.stdout
+        line = await self._process.stdout.readline()
+        if not line.endswith(b"\n"):
+            code = await self._process.wait()
+            cause = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            raise HostError(f"the {self._kind}'s worker {cause}\nCheck the host's free memory.")
+        report: messages.WorkerReport = messages.decode(line, messages.WorkerReport)
+        if isinstance(report, messages.Failed):
+            raise report.error()
+        return report
+
+
 @asynccontextmanager
-async def worker_process(
-    task: str, function: str, *arguments: str, descriptors: Sequence[int] = ()
-) -> AsyncIterator[asyncio.subprocess.Process]:
-    """It is dead afterwards. Secrets reach it through its input alone."""
+async def spawn_worker(kind: Literal["pull", "fetch"]) -> AsyncIterator[ImageWorker]:
+    """Start a worker, and kill it when the block ends."""
+    # Only layers have owners, for which an ordinary user's engine needs its user namespace.
+    namespace = user_namespace() if kind == "pull" else None
+    descriptors = [namespace.descriptor()] if namespace else []
+    command = python_command(
+        f"images.workers.{kind}:main",
+        *map(str, [os.getpid(), *descriptors]),
+        libraries=filter(os.path.isabs, sys.path),
+    )
     try:
         with anyio.CancelScope(shield=True):
             process = await asyncio.create_subprocess_exec(
-                *python_command(function, *arguments, libraries=filter(os.path.isabs, sys.path)),
+                *command,
                 pass_fds=descriptors,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
@@ -52,66 +75,20 @@ async def worker_process(
                 start_new_session=True,
             )
     except OSError as error:
-        raise HostError(f"cannot start a {task}'s worker with {sys.executable}: {error}") from None
+        raise HostError(f"cannot start a {kind}'s worker with {sys.executable}: {error}") from None
     try:
-        yield process
+        yield ImageWorker(kind, process)
     finally:
         if process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # With any credential helper.
-        # A process inside a sync ends only once that has.
+        # A process that is inside a sync ends only once the sync has.
         with anyio.move_on_after(_EXIT_SECONDS, shield=True):
             await process.communicate()
 
 
-def describe_end(code: int) -> str:
-    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-
-
-class Worker:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self._process = process
-
-    def send(self, request: WorkerRequest) -> None:
-        assert self._process.stdin
-        if not self._process.stdin.is_closing():
-            self._process.stdin.write(messages.encode(request))
-
-    async def receive(self) -> FoundImage | FoundConfig | Read | Unpacked | Proven:
-        assert self._process.stdout
-        line = await self._process.stdout.readline()
-        if not line.endswith(b"\n"):
-            cause = describe_end(await self._process.wait())
-            raise HostError(f"the pull's worker {cause}\nCheck the host's free memory.")
-        report: WorkerReport = messages.decode(line, WorkerReport)
-        if isinstance(report, Failed):
-            raise report.error()
-        return report
-
-
-@asynccontextmanager
-async def spawn_worker() -> AsyncIterator[Worker]:
-    namespace = user_namespace()
-    joined = [namespace.descriptor()] if namespace else []
-    arguments = map(str, [os.getpid(), *joined])
-    async with worker_process(
-        "pull", "images.workers.pull:main", *arguments, descriptors=joined
-    ) as process:
-        yield Worker(process)
-
-
-class FetchRequest(msgspec.Struct, frozen=True):
-    engine_pid: int
-    directory: str
-    fetches: list[Fetch]
-    access: Access
-
-
 async def fetch_into(directory: Path, fetches: Sequence[Fetch], access: Access) -> None:
-    request = FetchRequest(os.getpid(), str(directory), list(fetches), access)
-    async with worker_process("fetch", "images.workers.fetch:main") as process:
-        failure, _ = await process.communicate(messages.encode(request))
-    if failure.endswith(b"\n"):
-        raise messages.decode(failure, messages.Failed).error()
-    if code := process.returncode:
-        raise HostError(f"the fetch's worker {describe_end(code)}")
+    """Have a worker fill a sandbox with what a spec's `fetch` names."""
+    async with spawn_worker("fetch") as worker:
+        worker.send(messages.FetchFiles(str(directory), list(fetches), access))
+        await worker.receive()

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from asynccontainer.auth.principal import ROOT
 from asynccontainer.errors import Error
 from asynccontainer.images.sources import Access, open_source
 from asynccontainer.images.sources.manifests import host_architecture
@@ -91,7 +92,9 @@ class Sample:
 
 
 def source_of(image, **access):
-    return open_source(parse_reference(image), Access(**{"backoff": 0.001, **access}))
+    return open_source(
+        parse_reference(image), Access(principal=ROOT, **{"backoff": 0.001, **access})
+    )
 
 
 def pull(image, **access):

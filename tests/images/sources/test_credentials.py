@@ -8,6 +8,7 @@ from urllib.parse import parse_qs
 
 import pytest
 
+from asynccontainer.auth.principal import ROOT
 from asynccontainer.images.sources.auth import parse_challenges
 from asynccontainer.images.sources.credentials import find_credentials
 from tests.images.sources.samples import Sample, failure_of, layers_of
@@ -145,9 +146,11 @@ def test_dockers_session_tokens_are_never_taken_for_its_credentials(user, tmp_pa
     keys = [hub, f"{hub}access-token", f"{hub}refresh-token", "index.docker.io"][::order]
     auths = {key: {"username": "u", "password": key} for key in keys}
     write_config(tmp_path, auths=auths)
-    assert find_credentials(user, "docker.io", "library/debian")[0].pair == f"u:{hub}".encode()
+    assert (
+        find_credentials(user, "docker.io", "library/debian", ROOT)[0].pair == f"u:{hub}".encode()
+    )
     write_config(tmp_path, auths={key: auths[key] for key in keys if key.endswith("token")})
-    assert find_credentials(user, "docker.io", "library/debian") == (None, [])
+    assert find_credentials(user, "docker.io", "library/debian", ROOT) == (None, [])
 
 
 def test_credentials_and_tokens_are_read_in_any_letter_case(server, sample, serve, user, tmp_path):
@@ -231,7 +234,7 @@ def test_a_helper_runs_with_the_users_environment(user, tmp_path, monkeypatch, c
     install_helper(tmp_path, user, f'printf \'{answer}\' "$1$USERS$AGENTS" "$(cat)"')
     write_config(tmp_path, auths={"https://index.docker.io/v1/": {}}, **config)
     credentials, problems = find_credentials(
-        user | {"USERS": "-own"}, "docker.io", "library/debian"
+        user | {"USERS": "-own"}, "docker.io", "library/debian", ROOT
     )
     assert (credentials.pair, problems) == (b"get-own:https://index.docker.io/v1/", [])
 
@@ -264,7 +267,7 @@ def test_a_broken_helper_matters_only_to_a_private_image(
 )
 def test_a_malformed_file_is_named_but_not_quoted(tmp_path, text):
     (file := tmp_path / "auth.json").write_text(text)
-    found = find_credentials({"REGISTRY_AUTH_FILE": str(file)}, "r.test", "app")
+    found = find_credentials({"REGISTRY_AUTH_FILE": str(file)}, "r.test", "app", ROOT)
     assert found == (None, [f'"{file}" is malformed'])
 
 
@@ -283,7 +286,7 @@ def test_the_closest_key_gives_the_credentials(user, tmp_path, registry, reposit
     keys = ["https://index.docker.io/v1/", "r.test", "r.test/team", "https://r.test"]
     keys.append("http://R.test:5000/v2/")
     write_config(tmp_path, auths={key: {"username": "u", "password": key} for key in keys})
-    credentials, _ = find_credentials(user, registry, repository)
+    credentials, _ = find_credentials(user, registry, repository, ROOT)
     assert (credentials and credentials.pair) == (key and f"u:{key}".encode())
 
 
@@ -297,7 +300,10 @@ def test_files_are_tried_in_order(user, tmp_path):
         "DOCKER_CONFIG": f"{tmp_path}/docker",
     }
     for file in files:
-        assert find_credentials(user | chosen, "r.test", "app")[0].pair == f"{USER}:{file}".encode()
+        assert (
+            find_credentials(user | chosen, "r.test", "app", ROOT)[0].pair
+            == f"{USER}:{file}".encode()
+        )
         (tmp_path / file).unlink()
         chosen = dict(list(chosen.items())[1:])
 

@@ -2,17 +2,14 @@
 
 import json
 import socket
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from email.utils import formatdate
 
 import pytest
 
-from asynccontainer.errors import Error
 from asynccontainer.images.sources.retries import ATTEMPTS, retry_after
-from tests.images.sources.samples import Sample, failure_of, layers_of, sha256, source_of
+from tests.images.sources.samples import Sample, failure_of, layers_of, sha256
 from tests.images.sources.scripted import Reply, complaint
 
 
@@ -174,14 +171,3 @@ def test_a_closed_port_is_reported_without_further_attempts():
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         message = failure_of(f"{address}/app", backoff=1000)
     assert message == f"cannot reach {address}: Connection refused"
-
-
-def test_closing_ends_a_wait(server):
-    asked = threading.Event()
-    server.script = lambda _: asked.set() or Reply(503)
-    with ThreadPoolExecutor() as threads:
-        with source_of(server.image, backoff=1000) as source:
-            resolving = threads.submit(source.resolve)
-            asked.wait()
-        with pytest.raises(Error, match="cancelled"):
-            resolving.result()

@@ -7,6 +7,7 @@ import tarfile
 
 import pytest
 
+from asynccontainer.auth.principal import ROOT
 from asynccontainer.images.sources import fingerprint
 from asynccontainer.spec.images import parse_reference
 from tests.images.sources.samples import failure_of, layers_of, pull, sha256, tar_of
@@ -130,9 +131,9 @@ def test_a_layouts_damage_is_named(sample, tmp_path):
 
 def test_a_fingerprint_changes_with_the_image(sample, tmp_path):
     reference = parse_reference(f"oci:{sample.layout(tmp_path)}")
-    before = fingerprint(reference)
-    assert fingerprint(reference) == before
+    before = fingerprint(reference, ROOT)
+    assert fingerprint(reference, ROOT) == before
     sample.change(annotations={})
     (tmp_path / "index.json").write_bytes(sample.files()["index.json"])
-    assert fingerprint(reference) != before
-    assert fingerprint(parse_reference("debian")) is None
+    assert fingerprint(reference, ROOT) != before
+    assert fingerprint(parse_reference("debian"), ROOT) is None

@@ -50,7 +50,7 @@ def test_names_follow_dockers_rules(text, full):
         ("./image.tar", "before a path"),
         ("oci:", "path is missing"),
         ("https://me:hush@r.test/a", "not a URL"),
-        ("me:hush@r.test/a", "cannot hold a login"),
+        ("me:hush@r.test/a", "cannot hold credentials"),
         ("me:hush@r.test", "a digest is"),
     ],
 )
