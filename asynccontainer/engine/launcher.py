@@ -36,7 +36,10 @@ _Kinds = Sequence[str] | None
 
 
 class Launcher:
-    """`place` is given the pid of each new launcher, before that forks any supervisor."""
+    """The engine's handle on the launcher, and on one spare supervisor.
+
+    `place` is given the pid of each new launcher, before that forks any supervisor.
+    """
 
     def __init__(
         self, place: Callable[[int], Awaitable[None]], started: LauncherProcess | None = None
@@ -56,6 +59,7 @@ class Launcher:
         self._pending = anyio.Semaphore(_MOST_PENDING, fast_acquire=True)
 
     def start(self) -> socket.socket:
+        """The socket of the launcher, which is started if there is none."""
         if not self._requests:
             self._process, self._requests = start_launcher()
         return self._requests
@@ -115,7 +119,7 @@ class Launcher:
                 self._spare = (self._wanted, connection) if connection else None
 
     def prefork_soon(self) -> None:
-        """Not at once, when it would take a core from the command that is just starting."""
+        """Prefork after a moment, so as not to take a core from the command that is starting."""
         if self._prefork_timer:
             self._prefork_timer.cancel()
         self._prefork_timer = asyncio.get_running_loop().call_later(_PREFORK_SECONDS, self.prefork)
@@ -141,6 +145,7 @@ class Launcher:
         self._requests = self._process = None
 
     async def close(self) -> None:
+        """End the launcher and the spare supervisor, and wait for them."""
         if self._prefork_timer:
             self._prefork_timer.cancel()
         if self._spare:
@@ -195,6 +200,7 @@ async def _dismiss(connection: socket.socket) -> None:
 def send_create_request(
     supervisor: Supervisor, plan: LaunchPlan, files: dict[str, int], **request: Any
 ) -> None:
+    """Give a new supervisor its plan and descriptors, from which it builds the container."""
     sources = [mount.source for mount in plan.mounts if isinstance(mount.source, int)]
     try:
         fields = msgspec.to_builtins(plan, builtin_types=[bytes], enc_hook=os.fspath)

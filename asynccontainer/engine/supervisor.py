@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 5
 
 
 class Supervisor:
-    """`on_change` is called after each thing that it says, and when it has ended."""
+    """A connection to a supervisor. `on_change` is called after each message, and at its end."""
 
     def __init__(
         self,
@@ -81,6 +81,7 @@ class Supervisor:
         return f"its output is waiting, as its log cannot be written: {cause}"
 
     def tell(self, kind: str, descriptors: Sequence[int] = (), **fields: Any) -> bool:
+        """Send a message in the supervisor's version of the protocol. False if it was not sent."""
         if self._connection is None:
             return False
         # Before `hello` all is sent, since a supervisor ignores the fields that it does not know.
@@ -90,7 +91,7 @@ class Supervisor:
         return protocol.send(self._connection, kind, descriptors, **fields)
 
     def insist(self, kind: str, **fields: Any) -> None:
-        """Tell it now, or once its socket has room. Only the latest of a kind is kept."""
+        """Send a message now, or once the socket has room. Only the latest of a kind is kept."""
         self._unsent[kind] = fields
         self._send_unsent()
 
@@ -103,13 +104,14 @@ class Supervisor:
             self.insist("watch", offset=offset)
 
     def send_signal(self, number: int, *, to_group: bool = False) -> None:
+        """Signal the command or, if the supervisor can do that, its process group."""
         if number == signal.SIGKILL:
             self._kill_container()
         elif not self.tell("signal", number=number, group=to_group):
             self._signal_init(number)
 
     def stop(self, grace: float, reason: str) -> None:
-        """It ends even if the supervisor is stuck or out of reach."""
+        """Stop the container, even if the supervisor is stuck or out of reach."""
         if self.tell("stop", grace=grace, reason=reason):
             grace += _PATIENCE_SECONDS
         elif grace:
@@ -117,7 +119,7 @@ class Supervisor:
         self._later(grace, self._kill_container)
 
     def abort(self) -> None:
-        """Hang up before `start`, upon which it kills the container and ends."""
+        """Hang up before `start`, upon which the supervisor kills the container and ends."""
         self._disconnect()
 
     def kill(self) -> None:
@@ -126,10 +128,11 @@ class Supervisor:
             send_signal(self._pidfd, signal.SIGKILL)
 
     def kill_later(self, seconds: float) -> None:
+        """Call `kill` after so many seconds."""
         self._later(seconds, self.kill)
 
     def close(self) -> None:
-        """Let go. It goes on, if it has been told to start."""
+        """Disconnect. The supervisor goes on, if it has been told to start."""
         self._disconnect()
         for timer in self._timers:
             timer.cancel()

@@ -16,27 +16,32 @@ _LAST_DESCRIPTOR = 0xFFFFFFFF
 
 
 def die_with_parent() -> None:
-    """A change of user or group undoes this."""
+    """Be killed when the parent ends. A change of user or group undoes this."""
     syscall("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def adopt_orphans() -> None:
+    """Become a subreaper: the parent of every descendant that loses its own."""
     syscall("prctl", _PR_SET_CHILD_SUBREAPER, 1)
 
 
 def allow_dumping() -> None:
+    """Let this process's user trace it, and own its files in /proc."""
     syscall("prctl", _PR_SET_DUMPABLE, 1)
 
 
 def forbid_dumping() -> None:
+    """Keep unprivileged processes from tracing this one or reading its memory."""
     syscall("prctl", _PR_SET_DUMPABLE, 0)
 
 
 def forbid_new_privileges() -> None:
+    """Set no_new_privs, so that no setuid program gains anything."""
     syscall("prctl", _PR_SET_NO_NEW_PRIVS, 1)
 
 
 def close_all_but(kept: Iterable[int]) -> None:
+    """Close every descriptor except these."""
     first = 0
     for descriptor in sorted(set(kept)):
         if descriptor > first:
@@ -46,7 +51,7 @@ def close_all_but(kept: Iterable[int]) -> None:
 
 
 class Title:
-    """The memory behind /proc/PID/cmdline. Making one wipes /proc/PID/environ."""
+    """The process title, in /proc/PID/cmdline. Making one wipes /proc/PID/environ."""
 
     def __init__(self) -> None:
         self._start, self._end, environ_start, environ_end = map(int, stat_fields("self")[45:49])
@@ -54,6 +59,7 @@ class Title:
         ctypes.memset(environ_start, 0, environ_end - environ_start)
 
     def set(self, name: str, detail: str = "") -> None:
+        """Show the process's role, and a detail such as a container's id."""
         room = self._end - self._start
         text = f"asynccontainer: {name} {detail}".strip().encode()[: room - 1]
         ctypes.memmove(self._start, text.ljust(room, b"\0"), room)

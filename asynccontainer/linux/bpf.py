@@ -58,18 +58,18 @@ def _assemble(devices: Iterable[DeviceNumber], any_mknod: bool) -> bytes:
     return b"".join(parts) + _answer(False)
 
 
-def filter_devices(folder: str, devices: Iterable[DeviceNumber], *, any_mknod: bool) -> None:
-    """Deny all other devices. The cgroup keeps the filter when this process has gone."""
+def filter_devices(directory: str, devices: Iterable[DeviceNumber], *, any_mknod: bool) -> None:
+    """Deny a cgroup all devices but these. It keeps the filter when this process has gone."""
     code = _assemble(devices, any_mknod)
     instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(1)
     addresses = ctypes.addressof(instructions), ctypes.addressof(licence)
     load = struct.pack("IIQQ", _PROG_TYPE_CGROUP_DEVICE, len(code) // 8, *addresses)
-    cgroup = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    cgroup = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        program = syscall("bpf", _PROG_LOAD, load, len(load), about=folder)
+        program = syscall("bpf", _PROG_LOAD, load, len(load), about=directory)
         try:
             attach = struct.pack("4I", cgroup, program, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI)
-            syscall("bpf", _PROG_ATTACH, attach, len(attach), about=folder)
+            syscall("bpf", _PROG_ATTACH, attach, len(attach), about=directory)
         finally:
             os.close(program)
     finally:

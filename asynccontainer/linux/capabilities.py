@@ -20,15 +20,17 @@ _VERSION_3 = 0x20080522
 
 
 def mask_of(names: Iterable[str]) -> int:
+    """The mask with these capabilities."""
     return sum(1 << NAMES.index(name) for name in set(names))
 
 
 def names_in(mask: int) -> frozenset[str]:
+    """The capabilities in a mask."""
     return frozenset(name for number, name in enumerate(NAMES) if mask >> number & 1)
 
 
 def held_capabilities() -> int:
-    """Those that this process has, and that a program it starts can have too."""
+    """The capabilities that this process has, and that a program it starts can have too."""
     with open("/proc/self/status", "rb") as file:
         masks = dict(line.split() for line in file if line.startswith(b"Cap"))
     return int(masks[b"CapEff:"], 16) & int(masks[b"CapBnd:"], 16)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Hierarchy(NamedTuple):
-    """One mounted tree of cgroups. `own` is the folder of this process's cgroup, if it shows."""
+    """One mounted tree of cgroups. `own` is the directory of this process's cgroup, if it shows."""
 
     version: int
     controllers: frozenset[str]
@@ -15,7 +15,7 @@ class Hierarchy(NamedTuple):
 
 
 def can_filter_devices() -> bool:
-    """Only the host's root can: not another user, nor the root of a user namespace."""
+    """Whether this process is the host's root, who alone can filter a cgroup's devices."""
     if os.geteuid() != 0:
         return False
     try:
@@ -25,11 +25,12 @@ def can_filter_devices() -> bool:
 
 
 def find_hierarchies(pid: int | str = "self") -> list[Hierarchy]:
+    """The mounted hierarchies, each with the cgroup of that process."""
     return parse_hierarchies(read("/proc/self", "mountinfo"), read(f"/proc/{pid}", "cgroup"))
 
 
 def parse_hierarchies(mountinfo: str, membership: str) -> list[Hierarchy]:
-    """From the text of /proc/PID/mountinfo and /proc/PID/cgroup. v2 lists no controllers."""
+    """The hierarchies in /proc/PID/mountinfo and /proc/PID/cgroup. v2 lists no controllers."""
     mounts = {}
     for line in mountinfo.splitlines():
         if " - cgroup" in line:
@@ -64,8 +65,9 @@ def _locate(path: str, root: str, top: str) -> str | None:
     return top + rest.rstrip("/")
 
 
-def read(folder: str, name: str) -> str:
-    with open(f"{folder}/{name}", "rb", buffering=0) as file:
+def read(directory: str, name: str) -> str:
+    """The text of a control file."""
+    with open(f"{directory}/{name}", "rb", buffering=0) as file:
         return os.fsdecode(file.readall())
 
 
@@ -74,9 +76,9 @@ def counters(text: str) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, text.splitlines())}
 
 
-def write(folder: str, name: str, *values: object) -> None:
-    """Each value is one write, since the kernel takes one command from each."""
-    path = f"{folder}/{name}"
+def write(directory: str, name: str, *values: object) -> None:
+    """Write to a control file, a value at a time: the kernel takes one command from each."""
+    path = f"{directory}/{name}"
     file = os.open(path, os.O_WRONLY)
     try:
         for value in values:
@@ -88,14 +90,15 @@ def write(folder: str, name: str, *values: object) -> None:
         os.close(file)
 
 
-def members(folder: str) -> set[int]:
-    """The pids of the processes in it; 0 stands for those outside this pid namespace."""
-    return set(map(int, read(folder, "cgroup.procs").split()))
+def members(directory: str) -> set[int]:
+    """The pids in a cgroup; 0 stands for those outside this pid namespace."""
+    return set(map(int, read(directory, "cgroup.procs").split()))
 
 
-def children(folder: str) -> list[str]:
+def children(directory: str) -> list[str]:
+    """The directories of the cgroups right below this one."""
     try:
-        with os.scandir(folder) as entries:
+        with os.scandir(directory) as entries:
             return [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
     except FileNotFoundError:
         return []

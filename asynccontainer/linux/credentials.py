@@ -1,4 +1,7 @@
-"""Changing the rights of one thread. The C library's calls would change every thread's."""
+"""The ids of this process's user namespace, and changing the credentials of one thread.
+
+The C library's calls would change those of every thread.
+"""
 
 import errno
 import os
@@ -15,7 +18,10 @@ _JOIN_SESSION_KEYRING = 1
 
 
 def see_files_as(uid: int, gid: int, groups: Sequence[int]) -> None:
-    """For good. Its real user stays, so that user gains no right to signal or trace us."""
+    """Open files as that user from now on, in this thread.
+
+    The real user id stays, so that user gains no right to signal or trace us.
+    """
     syscall("setgroups", len(groups), struct.pack(f"{len(groups)}I", *groups))
     _set_file_ids(uid, gid)
     set_capabilities(0)
@@ -42,7 +48,7 @@ def _set_file_ids(uid: int, gid: int) -> None:
 
 
 def leave_keys() -> None:
-    """Whoever inherits a session keyring may use its keys, under any id."""
+    """Leave the session keyring, since whoever inherits it may use its keys under any id."""
     try:
         syscall("keyctl", _JOIN_SESSION_KEYRING, None)
     except OSError as error:
@@ -54,17 +60,22 @@ _ALL = range(0xFFFFFFFF)
 
 
 class Ids(NamedTuple):
+    """The user and group ids that exist in a user namespace."""
+
     uids: tuple[range, ...]
     gids: tuple[range, ...]
 
     @property
     def are_the_hosts(self) -> bool:
+        """Whether this is the initial user namespace, which has every id."""
         return self.uids == (_ALL,)
 
     def has_user(self, uid: int) -> bool:
+        """Whether that user id exists."""
         return any(uid in each for each in self.uids)
 
     def has_group(self, gid: int) -> bool:
+        """Whether that group id exists."""
         return any(gid in each for each in self.gids)
 
 
@@ -72,14 +83,14 @@ _known: list[Ids] = []
 
 
 def own_ids() -> Ids:
-    """As of the first call, or of the last `note_entered`."""
+    """The ids of our user namespace, as of the first call or of the last `note_entered`."""
     if not _known:
         note_entered(_read("uid_map"), _read("gid_map"))
     return _known[0]
 
 
 def note_entered(uids: Iterable[Sequence[int]], gids: Iterable[Sequence[int]]) -> None:
-    """We are now in a namespace with these maps."""
+    """Record that this process has entered a user namespace with these maps."""
     _known[:] = [Ids(_inside(uids), _inside(gids))]
 
 

@@ -1,4 +1,4 @@
-"""Calls that `os` and `signal` lack in a Python built for old systems, as conda's is."""
+"""Descriptors: the limit on them, and calls that a Python built for old systems (conda's) lacks."""
 
 import errno
 import os
@@ -12,14 +12,17 @@ _FALLOC_FL_KEEP_SIZE = 0x1
 
 
 def pidfd_open(pid: int) -> int:
+    """A descriptor of the process, readable once that has ended."""
     return syscall("pidfd_open", pid)
 
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
+    """Signal the process of a pidfd."""
     syscall("pidfd_send_signal", pidfd, number)
 
 
 def memfd_create(name: str) -> int:
+    """A new file in memory, which is closed on exec."""
     return syscall("memfd_create", name, _MFD_CLOEXEC)
 
 
@@ -36,13 +39,13 @@ def preallocate(file: int, offset: int, length: int) -> None:
 
 
 def signalfd(number: int) -> int:
-    """Readable while the signal, which must be blocked, is pending."""
+    """A descriptor that is readable while the signal, which must be blocked, is pending."""
     mask = (1 << number - 1).to_bytes(8, "little")
     return syscall("signalfd4", -1, mask, len(mask), os.O_CLOEXEC | os.O_NONBLOCK)
 
 
 def open_files_limit() -> int:
-    """The soft limit."""
+    """The soft limit on open files."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
@@ -66,7 +69,7 @@ def _free_descriptors() -> int:
 
 
 def allow_most_open_files() -> None:
-    """The usual soft limit is only 1024."""
+    """Raise the soft limit on open files, which is usually only 1024, to the hard one."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

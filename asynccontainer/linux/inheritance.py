@@ -36,7 +36,7 @@ _USUAL_TIMER_SLACK = 50_000
 
 
 def reset_signals() -> None:
-    """Block none, and ignore only those that Python itself does."""
+    """Unblock all signals, and ignore only those that Python itself does."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -44,6 +44,7 @@ def reset_signals() -> None:
 
 
 def raise_soft_limits() -> None:
+    """Raise the soft resource limits to the hard ones."""
     for number in (*_USUALLY_UNLIMITED.values(), *_COUNTED):
         hard = resource.getrlimit(number)[1]
         with suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Being told when the entries of a folder change."""
+"""Being told when the entries of a directory change."""
 
 import os
 import struct
@@ -26,7 +26,7 @@ def watch_directory(watcher: int, path: str) -> None:
 
 
 def read_changes(watcher: int) -> set[str]:
-    """The names that changed. An empty name is the folder itself, or stands for lost events."""
+    """The names that changed. An empty name is the directory itself, or stands for lost events."""
     try:
         events = os.read(watcher, 1 << 16)
     except BlockingIOError:

@@ -40,10 +40,10 @@ def new_mount(kind: str, options: Mapping[str, str], flags: Iterable[str] = ()) 
         os.close(context)
 
 
-def clone_mount(path: str = "", folder: int = AT_FDCWD) -> int:
-    """A bind of the path (or of `folder` itself) and its submounts, attached nowhere."""
+def clone_mount(path: str = "", directory: int = AT_FDCWD) -> int:
+    """A bind of the path (or of `directory` itself) and its submounts, attached nowhere."""
     flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_RECURSIVE | _AT_EMPTY_PATH
-    return syscall("open_tree", folder, path, flags, about=path or None)
+    return syscall("open_tree", directory, path, flags, about=path or None)
 
 
 def restrict(mount: int, flags: Iterable[str], *, recursive: bool) -> None:
@@ -60,15 +60,17 @@ def shift_ids(mount: int, namespace: int) -> None:
 
 
 def detach(path: str) -> None:
+    """Unmount lazily."""
     syscall("umount2", path, _MNT_DETACH, about=path)
 
 
 def attach(mount: int, target: int) -> None:
+    """Put a detached mount at `target`."""
     syscall("move_mount", mount, "", target, "", _MOVE_MOUNT_EMPTY_PATHS)
 
 
 def place_of(file: int) -> tuple[int, int]:
-    """The ids of its mount and its inode, which tell two binds of one folder apart."""
+    """The ids of a file's mount and inode, which tell two binds of one directory apart."""
     answer = ctypes.create_string_buffer(_STATX.size)
     syscall("statx", file, "", _AT_EMPTY_PATH, _STATX_INO_AND_MNT_ID, answer)
     inode, mount = _STATX.unpack_from(answer)
@@ -76,25 +78,26 @@ def place_of(file: int) -> tuple[int, int]:
 
 
 def file_system_of(file: int) -> int:
-    """The magic number of its kind."""
+    """The magic number of the file system that holds the file."""
     answer = ctypes.create_string_buffer(120)
     syscall("fstatfs", file, answer)
     return int.from_bytes(answer.raw[:4], "little")
 
 
 def mount_by_path(kind: str, target: str, options: str) -> None:
-    """The old call, whose options may fill a page where `fsconfig` takes 255 bytes for each."""
+    """Mount with mount(2), whose options may fill a page. `fsconfig` takes 255 bytes for each."""
     syscall("mount", kind, target, kind, 0, options, about=kind)
 
 
 def make_all_private() -> None:
+    """Stop sharing mount events with other mount namespaces."""
     syscall("mount", None, "/", None, _MS_REC | _MS_PRIVATE, about="/")
 
 
 def pivot_root(root: int) -> None:
     """Make the mount this namespace's root, and drop every mount outside it."""
     os.fchdir(root)
-    # The old root lands on top of the new one, so it needs no folder of its own.
+    # The old root lands on top of the new one, so it needs no directory of its own.
     syscall("pivot_root", ".", ".")
     detach(".")
     os.chdir("/")

@@ -49,36 +49,39 @@ def fork_sibling() -> int:
 
 
 def unshare(namespaces: Iterable[str]) -> None:
+    """Move this process into new namespaces of these kinds."""
     syscall("unshare", _flags(namespaces))
 
 
 def join(descriptor: int, namespaces: Iterable[str]) -> None:
-    """`descriptor` is a namespace's, or a pidfd of a process that is in all of them."""
+    """Enter the namespace of a descriptor, or those of a pidfd's process."""
     syscall("setns", descriptor, _flags(namespaces))
 
 
-def enter_single_id(uid: int, gid: int, own_folder: int) -> None:
-    """Make a user namespace where our own ids are these. `own_folder` is our /proc/self."""
+def enter_single_id(uid: int, gid: int, own_directory: int) -> None:
+    """Make a user namespace where our own ids are these. `own_directory` is our /proc/self."""
     uids, gids = [(uid, os.geteuid(), 1)], [(gid, os.getegid(), 1)]
     allow_dumping()  # Or the maps' files would be the host's root's.
     unshare(["user"])
-    map_ids(own_folder, uids, gids)
+    map_ids(own_directory, uids, gids)
 
 
-def map_ids(folder: int, uids: _Ranges, gids: _Ranges) -> None:
-    """`folder` is a process's in /proc. With a single id it keeps its groups for good."""
+def map_ids(directory: int, uids: _Ranges, gids: _Ranges) -> None:
+    """Write the id maps of the process with this /proc directory. A single gid denies setgroups."""
     texts = {"setgroups": "deny"} if len(gids) == 1 else {}
     for name, ranges in (("uid_map", uids), ("gid_map", gids)):
         texts[name] = "".join(f"{inside} {outside} {count}\n" for inside, outside, count in ranges)
     for name, text in texts.items():
-        with open(os.open(name, os.O_WRONLY, dir_fd=folder), "wb", buffering=0) as file:
+        with open(os.open(name, os.O_WRONLY, dir_fd=directory), "wb", buffering=0) as file:
             file.write(text.encode())
 
 
 def set_hostname(name: str) -> None:
+    """Set the host name of this UTS namespace."""
     syscall("sethostname", name, len(os.fsencode(name)))
 
 
 def bring_up_loopback() -> None:
+    """Bring up `lo` in this network namespace."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))

@@ -1,4 +1,8 @@
-"""The bytes that a container's link has carried."""
+"""A container's network namespace: its traffic counters, and a firewall for what it sends.
+
+The firewall is an nftables table, loaded by netlink since an ordinary user may have no `nft`.
+Routes would not do: a socket that is bound to an interface sends past them.
+"""
 
 import os
 import socket
@@ -11,7 +15,7 @@ COUNTERS = "net/dev"
 
 
 def read_traffic(counters: bytes) -> dict[str, int]:
-    """By the names of `Usage`, or nothing if there is no such link."""
+    """The bytes that eth0 has carried, by the names of `Usage`, or nothing if there is no eth0."""
     for line in counters.splitlines():
         name, _, numbers = line.partition(b":")
         # Eight columns are about what it received, and then come those about what it sent.

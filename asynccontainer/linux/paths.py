@@ -1,4 +1,4 @@
-"""Opening and creating paths inside an untrusted tree, as if it were the root."""
+"""Opening, creating and deleting paths in an untrusted tree, without being led out of it."""
 
 import errno
 import os
@@ -15,6 +15,7 @@ _MAX_LINKS = 40
 
 
 def open_in_root(root: int, path: str, flags: int = os.O_PATH, *, links: bool = True) -> int:
+    """Open a path as if `root` were the root. Without `links`, a symlink on the way is ELOOP."""
     resolve = _RESOLVE_IN_ROOT | (_RESOLVE_NO_MAGICLINKS if links else _RESOLVE_NO_SYMLINKS)
     how = struct.pack("3Q", flags | os.O_CLOEXEC, 0, resolve)
     for _ in range(64):
@@ -34,8 +35,8 @@ def open_plainly(path: str, flags: int = os.O_RDONLY) -> int:
         os.close(root)
 
 
-def make_in_root(root: int, path: str, *, folder: bool = True, links: int = _MAX_LINKS) -> int:
-    """Open the path, first creating it (a folder, or an empty file) and its parents if missing."""
+def make_in_root(root: int, path: str, *, directory: bool = True, links: int = _MAX_LINKS) -> int:
+    """Open the path, first creating it (a directory or empty file) and its parents if missing."""
     try:
         return open_in_root(root, path)
     except FileNotFoundError:
@@ -44,7 +45,7 @@ def make_in_root(root: int, path: str, *, folder: bool = True, links: int = _MAX
             raise
     parent = make_in_root(root, parent_path, links=links)
     try:
-        if folder:
+        if directory:
             os.mkdir(name, 0o755, dir_fd=parent)
         else:
             os.mknod(name, stat.S_IFREG | 0o644, dir_fd=parent)
@@ -53,7 +54,7 @@ def make_in_root(root: int, path: str, *, folder: bool = True, links: int = _MAX
             if not links:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path) from None
             target = os.path.join(parent_path, os.readlink(name, dir_fd=parent))
-            return make_in_root(root, target, folder=folder, links=links - 1)
+            return make_in_root(root, target, directory=directory, links=links - 1)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
@@ -81,7 +82,10 @@ _STEP = struct.pack(
 
 
 def remove_tree(path: str | os.PathLike[str]) -> None:
-    """Remove the file or folder, if it exists. It holds one descriptor, whatever the depth."""
+    """Remove a file or directory, if it exists, following no link and entering no mount.
+
+    It holds one descriptor, whatever the depth.
+    """
     parent, name = os.path.split(os.fspath(path))
     try:
         here = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
@@ -106,23 +110,23 @@ def remove_tree(path: str | os.PathLike[str]) -> None:
         os.close(here)
 
 
-def _step(folder: int, name: str) -> int:
+def _step(directory: int, name: str) -> int:
     try:
-        beyond = syscall("openat2", folder, name, _STEP, len(_STEP), about=name)
-    except PermissionError:  # An overlay makes its work folders with no mode at all.
-        os.chmod(name, 0o700, dir_fd=folder)
-        beyond = syscall("openat2", folder, name, _STEP, len(_STEP), about=name)
-    os.close(folder)
+        beyond = syscall("openat2", directory, name, _STEP, len(_STEP), about=name)
+    except PermissionError:  # An overlay makes its work directories with no mode at all.
+        os.chmod(name, 0o700, dir_fd=directory)
+        beyond = syscall("openat2", directory, name, _STEP, len(_STEP), about=name)
+    os.close(directory)
     return beyond
 
 
-def _remove_leaf(folder: int, name: str) -> bool:
-    """Remove a file or an empty folder; False for a folder that has entries."""
+def _remove_leaf(directory: int, name: str) -> bool:
+    """Remove a file or an empty directory; False for a directory that has entries."""
     try:
         try:
-            os.unlink(name, dir_fd=folder)
+            os.unlink(name, dir_fd=directory)
         except IsADirectoryError:
-            os.rmdir(name, dir_fd=folder)
+            os.rmdir(name, dir_fd=directory)
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:
             return False

@@ -12,6 +12,8 @@ from asynccontainer.linux.descriptors import pidfd_open, pidfd_send_signal
 
 
 class Identity(NamedTuple):
+    """A process, named by its boot, pid and start time."""
+
     boot: str
     pid: int
     start_ticks: int
@@ -19,6 +21,7 @@ class Identity(NamedTuple):
 
 @cache
 def boot_id() -> str:
+    """The kernel's random id of this boot."""
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
 
@@ -33,6 +36,7 @@ def stat_fields(pid: int | str) -> list[bytes]:
 
 
 def identify(pid: int) -> Identity:
+    """The identity of the process that has this pid now. ProcessLookupError if there is none."""
     try:
         return Identity(boot_id(), pid, int(stat_fields(pid)[19]))
     except FileNotFoundError:
@@ -61,7 +65,7 @@ def open_process(identity: Identity) -> int | None:
 
 
 def open_eldest_child(pid: int) -> tuple[int, int] | None:
-    """Its pid and a pidfd."""
+    """The pid and a pidfd of the process's first child, if it has one."""
 
     def eldest() -> int:
         with open(f"/proc/{pid}/task/{pid}/children", "rb", buffering=0) as file:
@@ -70,19 +74,21 @@ def open_eldest_child(pid: int) -> tuple[int, int] | None:
     with suppress(OSError, ValueError):
         pidfd = pidfd_open(child := eldest())
         with suppress(OSError, ValueError):
-            if eldest() == child:  # Or the pid may be a stranger's by now.
+            if eldest() == child:  # Or the pid may have been reused by now.
                 return child, pidfd
         os.close(pidfd)
     return None
 
 
 def has_ended(pidfd: int) -> bool:
+    """Whether the process of a pidfd has ended."""
     poller = select.poll()
     poller.register(pidfd, select.POLLIN)
     return bool(poller.poll(0))
 
 
 def is_alive(identity: Identity) -> bool:
+    """Whether that very process is running."""
     pidfd = open_process(identity)
     if pidfd is not None:
         os.close(pidfd)

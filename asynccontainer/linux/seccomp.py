@@ -13,7 +13,7 @@ _FLAG_SPEC_ALLOW = 4
 
 
 def load_filter(program: bytes) -> None:
-    """Bind this thread and its future children. It must have no_new_privs or SYS_ADMIN."""
+    """Filter this thread and its future children. It must have no_new_privs or SYS_ADMIN."""
     instructions = ctypes.create_string_buffer(program, len(program))
     header = struct.pack("HP", len(program) // INSTRUCTION_SIZE, ctypes.addressof(instructions))
     syscall("seccomp", _SET_MODE_FILTER, _FLAG_SPEC_ALLOW, header)

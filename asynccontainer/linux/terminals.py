@@ -21,11 +21,12 @@ def open_terminal(window: Sequence[int]) -> tuple[int, str]:
 
 
 def check_master(master: int) -> None:
-    """For a descriptor that came out of a container."""
+    """Raise unless a descriptor that came out of a container is a terminal's master."""
     if os.fstat(master).st_rdev != _MULTIPLEXER:
         raise OSError(errno.ENOTTY, os.strerror(errno.ENOTTY))
 
 
 def open_slave(master: int) -> int:
+    """Open the slave of a master, without using a path."""
     check_master(master)
     return fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC)

@@ -12,6 +12,8 @@ SIZE = 16384
 
 
 class ExitRecord(TypedDict):
+    """How an attempt ended."""
+
     # False if the engine went away before it said `start`: the command certainly never ran.
     released: bool
     # Why the command could not be started.
@@ -37,10 +39,12 @@ class ExitRecord(TypedDict):
 
 
 def reserve(file: int) -> None:
+    """Take the record's space on the disk."""
     os.posix_fallocate(file, 0, SIZE)
 
 
 def write(file: int, record: ExitRecord) -> None:
+    """Write the record, without its snapshots if they do not fit."""
     text = json.dumps(record).encode()
     if len(text) > SIZE:
         text = json.dumps({**record, "snapshots": {}}).encode()

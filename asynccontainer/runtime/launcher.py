@@ -16,11 +16,12 @@ from asynccontainer.linux.credentials import own_ids
 
 
 def start(*descriptors: str) -> None:
+    """The entry point: `main`, with its descriptors as text."""
     main(*map(int, descriptors))
 
 
 def main(requests_descriptor: int, user_namespace: int, true_root: int | None = None) -> None:
-    """`user_namespace` is a descriptor, or -1 for root."""
+    """Fork for each request until the engine hangs up. `user_namespace` is -1 for root."""
     if true_root is None:
         if user_namespace >= 0:
             namespaces.join(user_namespace, ["user"])
@@ -93,6 +94,6 @@ def _read_only_root() -> int:
     return copy
 
 
-def _change_root(folder: int) -> None:
-    os.fchdir(folder)
+def _change_root(directory: int) -> None:
+    os.fchdir(directory)
     os.chroot(".")

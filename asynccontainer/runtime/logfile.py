@@ -47,6 +47,7 @@ class LogRecord(NamedTuple):
 
     @property
     def start(self) -> int:
+        """The record's own offset."""
         return self.end - len(self.data) - _HEADER.size
 
 
@@ -59,6 +60,7 @@ class Extent(NamedTuple):
 
     @property
     def ring(self) -> int:
+        """The size of the part that is overwritten."""
         return self.capacity - self.head
 
     @property
@@ -73,7 +75,7 @@ class Extent(NamedTuple):
 
 
 def read_extent(file: int) -> Extent:
-    """An empty one if nothing was written, or if the front is damaged."""
+    """The shape of the log in a file. It is empty if the front is missing or damaged."""
     for _ in range(_TORN_READS):
         front = os.pread(file, _FRONT.size, 0).ljust(_FRONT.size, b"\0")
         stored, end, again = _FRONT.unpack(front)
@@ -120,6 +122,7 @@ class LogWriter:
 
     @property
     def file_size(self) -> int:
+        """The file's size, without the room that is set aside."""
         return self.size and _FRONT.size + min(self.size, self.shape.capacity)
 
     def make_room(self, length: int) -> None:
@@ -136,11 +139,12 @@ class LogWriter:
             self._allocated = wanted
 
     def give_back_room(self) -> None:
+        """Free the room that was set aside and not used."""
         with suppress(OSError):
             os.ftruncate(self.file, os.fstat(self.file).st_size)
 
     def append(self, stream: int, data: bytes, time_ns: int | None = None) -> None:
-        """After an OSError the log is as it was, so the same data can be appended again."""
+        """Add a record. After an OSError the log is as it was, so it can be added again."""
         moment = time.time_ns() if time_ns is None else time_ns
         rest = memoryview(_HEADER.pack(_MARK, stream, len(data), moment, self.size) + data)
         end = self.size

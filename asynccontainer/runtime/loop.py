@@ -15,6 +15,8 @@ _LONGEST_POLL = 86400
 
 
 class Loop:
+    """A small event loop on poll(2)."""
+
     def __init__(self) -> None:
         self._poller = select.poll()
         self._handlers: dict[int, Action] = {}
@@ -25,29 +27,33 @@ class Loop:
         self.on_reaped: dict[int, Action] = {}
 
     def on(self, descriptor: int, handler: Action) -> None:
+        """Call `handler` whenever the descriptor is readable."""
         self._handlers[descriptor] = handler
         self._poller.register(descriptor, select.POLLIN)
 
     def forget(self, descriptor: int) -> None:
+        """Stop watching a descriptor."""
         if self._handlers.pop(descriptor, None):
             self._poller.unregister(descriptor)
 
     def later(self, seconds: float, action: Action) -> None:
-        """Of two deadlines for one action, the earlier stands."""
+        """Call `action` after so many seconds. Of an action's two deadlines, the earlier stands."""
         deadline = time.monotonic() + seconds
         self._deadlines[action] = min(deadline, self._deadlines.get(action, deadline))
 
     def cancel(self, action: Action) -> None:
+        """Drop an action's deadline."""
         self._deadlines.pop(action, None)
 
     def run_until_ended(self, child: int, pidfd: int) -> int:
-        """Give the child's wait status."""
+        """Run until the child has ended, and give its wait status."""
         self._wanted_child = child
         self.on(pidfd, lambda: self.forget(pidfd))
         self.run_until(lambda: pidfd not in self._handlers)
         return self._reaped[child] if self._reaped else os.waitpid(child, 0)[1]
 
     def run_until(self, condition: Callable[[], bool]) -> None:
+        """Run until the condition holds."""
         while True:
             patience = self._check_clock()
             if condition():
@@ -62,7 +68,7 @@ class Loop:
                         return
 
     def reap_children(self) -> None:
-        """From now on. A pid namespace cannot end while it holds a zombie of ours."""
+        """Reap children from now on. A pid namespace cannot end while it holds a zombie of ours."""
         if self._child_signals is None:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
             self._child_signals = signals = signalfd(signal.SIGCHLD)

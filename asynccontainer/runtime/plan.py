@@ -61,7 +61,7 @@ class File:
     path: str
     content: bytes
     mode: int = 0o644
-    # It is left out where its folder cannot be written, as in another user's rootfs.
+    # It is left out where its directory cannot be written, as in another user's rootfs.
     optional: bool = False
 
 
@@ -86,9 +86,9 @@ class Plan:
     files: Sequence[File] = ()
     # Symlinks (path: target), made after the mounts.
     links: Mapping[str, str] = field(default_factory=dict)
-    # Variables that win over the spec's and the image's.
+    # Environment variables that win over the spec's and the image's.
     env: Mapping[str, str] = field(default_factory=dict)
-    # Folders to put at the front of variables such as PATH.
+    # Directories to put at the front of environment variables such as PATH.
     search_paths: Mapping[str, Sequence[str]] = field(default_factory=dict)
     masked_paths: Sequence[str] = ()
     read_only_paths: Sequence[str] = ()
@@ -114,7 +114,7 @@ class LaunchPlan(Plan):
     # The targets of the mounts that the spec itself asks for.
     volume_targets: Sequence[str] = ()
 
-    # Folders of existing cgroups: one for each v1 hierarchy, and at most one of v2.
+    # Directories of existing cgroups: one for each v1 hierarchy, and at most one of v2.
     cgroups_v1: Sequence[str] = ()
     cgroup_v2: str | None = None
     # A mask with bit N set for capability N.
@@ -135,7 +135,7 @@ class LaunchPlan(Plan):
     stop_signal: int | None = None
     # The seconds between that signal and SIGKILL, at a timeout.
     stop_grace: float | None = None
-    # A folder of the host, which is given to the user with all that it holds.
+    # A directory of the host, which is given to the user with all that it holds.
     sandbox: str | None = None
     # The supervisor keeps a copy of each open for as long as the container lives.
     held_descriptors: Sequence[int] = ()

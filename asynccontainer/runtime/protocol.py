@@ -41,6 +41,7 @@ Message = dict[str, Any]
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
+    """Two connected sockets that keep the bounds of packets."""
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
@@ -79,6 +80,7 @@ def receive(peer: socket.socket, max_descriptors: int = 0) -> Message | None:
 
 
 def receive_bytes(peer: socket.socket, most: int) -> bytes:
+    """The next packet as it is, cut to `most` bytes."""
     try:
         return peer.recv(most)
     except ConnectionResetError:  # As in `receive`.
@@ -86,6 +88,7 @@ def receive_bytes(peer: socket.socket, most: int) -> bytes:
 
 
 def has_hung_up(peer: socket.socket) -> bool:
+    """Whether the peer has closed its end."""
     watched = select.poll()
     watched.register(peer, select.POLLHUP)
     return bool(watched.poll(0))

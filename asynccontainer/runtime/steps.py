@@ -14,8 +14,8 @@ _REMEDIES = {
     errno.ENOSPC: "Free space in the state directory, or raise the limits in /proc/sys/user.",
     errno.EAGAIN: "There are too many processes: end some, or raise resources.pids.",
     errno.ENOENT: "Bring that path back, or take it out of the spec.",
-    errno.EROFS: "Choose a path that exists, or one outside the read-only folder.",
-    errno.ENOTDIR: "Choose another path: this one has a file where a folder is needed.",
+    errno.EROFS: "Choose a path that exists, or one outside the read-only directory.",
+    errno.ENOTDIR: "Choose another path: this one has a file where a directory is needed.",
 }
 _MAX_TEXT = 1000
 
@@ -43,7 +43,7 @@ class Failure(Exception):
 
 
 class step:
-    """Turns any error in the block into a Failure that says what was being done.
+    """A block in which any error becomes a Failure that says what was being done.
 
     With `on_host`, the block opens what the host had when the request was accepted, so a path
     that is missing now is the host's fault.

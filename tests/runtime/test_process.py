@@ -140,8 +140,8 @@ async def test_signals_reach_a_command_that_changed_its_user_and_may_not_kill(en
     ("fields", "remedy"),
     [
         ({"env": {"BIG": "x" * 200_000}}, "under 128 KiB"),
-        ({"workdir": "/usr/no-such-folder"}, "outside the read-only folder"),
-        ({"workdir": "/etc/hosts"}, "a file where a folder is needed"),
+        ({"workdir": "/usr/no-such-folder"}, "outside the read-only directory"),
+        ({"workdir": "/etc/hosts"}, "a file where a directory is needed"),
     ],
 )
 async def test_a_command_that_cannot_start_names_the_remedy(engine, fields, remedy):

@@ -211,7 +211,7 @@ class DockerBackend(Backend):
         return verdicts
 
     async def destroy(self, workload: Workload, release: Callable[[], None] | None) -> Error | None:
-        """Its GPUs stay held until Docker has removed it."""
+        """Remove Docker's container. Its GPUs stay held until that has succeeded."""
         try:
             await self._remove_container(workload)
         except Error as error:
@@ -316,9 +316,9 @@ def _client_of(workload: Workload) -> DockerClient | None:
 
 
 def _open_to_all(sandbox: Path) -> None:
-    """Only Docker knows its container's user. The folder above keeps the host's users out."""
-    for folder, _, names in os.walk(sandbox):
-        os.chmod(folder, 0o777)
-        for path in (os.path.join(folder, name) for name in names):
+    """Only Docker knows its container's user. The directory above keeps the host's users out."""
+    for directory, _, names in os.walk(sandbox):
+        os.chmod(directory, 0o777)
+        for path in (os.path.join(directory, name) for name in names):
             if stat.S_ISREG(mode := os.lstat(path).st_mode):
                 os.chmod(path, 0o777 if mode & 0o111 else 0o666)

@@ -29,11 +29,14 @@ class _NoSuchImage(Error):
 
 
 class DockerClient(msgspec.Struct, frozen=True):
+    """Docker's command, and the environment variables that choose its daemon."""
+
     program: str
     address: dict[str, str]
 
     @classmethod
     def find(cls, settings: Settings) -> "DockerClient":
+        """The client that the settings and this process's environment name."""
         if not (program := shutil.which(settings.docker)):
             raise Error(
                 f"Docker's command, {settings.docker!r}, was not found\n"
@@ -44,21 +47,25 @@ class DockerClient(msgspec.Struct, frozen=True):
 
     @property
     def is_nvidia_wrapper(self) -> bool:
+        """Whether the command is `nvidia-docker`, which takes its GPUs from `NV_GPU`."""
         return os.path.basename(self.program).startswith("nvidia-docker")
 
     @property
     def environment(self) -> dict[str, str]:
+        """The environment to run the command in."""
         return {
             name: text for name, text in os.environ.items() if name not in _ADDRESS
         } | self.address
 
     async def info(self) -> dict[str, Any]:
+        """What `docker info` reports."""
         info = await self.json("info")
         if problems := info.get("ServerErrors"):  # Some releases exit with 0 all the same.
             raise _failed("info", " ".join(problems))
         return info
 
     async def json(self, *arguments: str) -> dict[str, Any]:
+        """Run the command, and decode its output as a JSON object."""
         text = await self.call(*arguments, "--format={{json .}}")
         try:
             return msgspec.json.decode(text, type=dict[str, Any])
@@ -66,7 +73,7 @@ class DockerClient(msgspec.Struct, frozen=True):
             raise Error(f"{self.program} gave no JSON; is --docker Docker's command?") from None
 
     async def pull(self, image: str) -> None:
-        """A download may be slow and silent, so the daemon is asked meanwhile whether it lives."""
+        """Pull an image. That may be slow and silent, so the daemon is checked meanwhile."""
         async with open_tasks() as tasks:
             pulling = tasks.start(self.call("pull", "--quiet", image, seconds=_PULL_SECONDS))
             while not pulling.done():
@@ -89,6 +96,7 @@ class DockerClient(msgspec.Struct, frozen=True):
         environment: Mapping[str, str] | None = None,
         inherited: Sequence[int] = (),
     ) -> str:
+        """Run the command, and give its output."""
         seconds = seconds or CALL_SECONDS
         # Files and not pipes, which a wrapper's child could keep open.
         with _scratch() as output, _scratch() as errors:

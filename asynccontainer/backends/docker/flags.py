@@ -19,7 +19,10 @@ _GRANTING = (f"{_VISIBLE}_", "DOCKER_RESOURCE_", "NVIDIA_MIG_", "NVIDIA_IMEX_CHA
 
 
 def fixed_variables(workload: Workload) -> dict[str, str]:
-    """Those that win over the spec's and the image's. Only "void" makes the runtime do nothing."""
+    """The environment variables that win over the spec's and the image's.
+
+    Only "void" makes NVIDIA's runtime do nothing.
+    """
     fixed = {_VISIBLE: ",".join(workload.gpus) or "void"}
     if (request := workload.spec.resources.gpus) and request.capabilities:
         fixed["NVIDIA_DRIVER_CAPABILITIES"] = ",".join(request.capabilities)
@@ -27,7 +30,7 @@ def fixed_variables(workload: Workload) -> dict[str, str]:
 
 
 def variables(workload: Workload, of_image: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """Those to set, and the names of the image's to unset."""
+    """The environment variables to set, and the names of the image's to unset."""
     env = {name: text for name, text in workload.spec.env.items() if not name.startswith(_GRANTING)}
     unset = [name for name in of_image if name.startswith(_GRANTING)]
     # It numbers the GPUs of some other host, and would hide those that were granted.
@@ -37,10 +40,12 @@ def variables(workload: Workload, of_image: Sequence[str]) -> tuple[dict[str, st
 
 
 def gpus(uuids: Sequence[str]) -> list[str]:
+    """The option that grants these GPUs."""
     return ["--gpus=" + _csv(f"device={','.join(uuids)}")] if uuids else []
 
 
 def options(workload: Workload, devices: Sequence[Node], image_workdir: str) -> Iterator[str]:
+    """The options for everything but the GPUs, the environment and the command."""
     spec, caps = workload.spec, workload.spec.resources
     # The supervisor keeps the logs, and an image's health check would be an exec of nobody's.
     yield from ("--init", "--log-driver=none", "--no-healthcheck")
@@ -71,6 +76,7 @@ def options(workload: Workload, devices: Sequence[Node], image_workdir: str) -> 
 
 
 def image_and_command(spec: Spec, image: str) -> list[str]:
+    """The last arguments: the entrypoint, the image and the command."""
     if spec.entrypoint is None:
         return [image, *(spec.command or ())]
     program, *arguments = (*spec.entrypoint, *(spec.command or ())) or ("",)

@@ -23,7 +23,7 @@ _STATISTICS = {
 
 
 async def offer(settings: Settings, gpus: list[str]) -> dict[str, Any]:
-    """Its share of the engine's resources. `message` says why something is missing."""
+    """Docker's share of the engine's resources. `message` says why something is missing."""
     try:
         info = await DockerClient.find(settings).info()
     except Error as error:
@@ -41,7 +41,7 @@ async def offer(settings: Settings, gpus: list[str]) -> dict[str, Any]:
 
 
 def cgroups_of(pid: int, docker_id: str) -> dict[str, Cgroup]:
-    """By controller. The id in the path proves that the pid is this host's."""
+    """A container's cgroups, by controller. The id in the path proves that the pid is local."""
     found: dict[str, Cgroup] = {}
     with suppress(OSError):
         for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
@@ -54,6 +54,7 @@ def cgroups_of(pid: int, docker_id: str) -> dict[str, Cgroup]:
 
 
 def usage(pid: int, cgroups: Mapping[str, Cgroup], has_own_link: bool) -> dict[str, Any]:
+    """A running container's statistics, by the names of `Usage`."""
     values: dict[str, Any] = {}
     for key, (controller, measure) in _STATISTICS.items():
         with suppress(OSError, KeyError):

@@ -38,11 +38,13 @@ _ABILITIES = {"cpus": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit
 
 
 def check(spec: Spec) -> None:
+    """Refuse a spec that asks for what Docker cannot honour."""
     if refusals := [*_unlisted(spec, ""), *_unfit_values(spec)]:
         raise SpecError("\n".join(refusals))
 
 
 def check_daemon(spec: Spec, info: Mapping[str, Any]) -> None:
+    """Refuse a limit that this daemon would not enforce."""
     for name, ability in _ABILITIES.items():
         if getattr(spec.resources, name) and info.get(ability) is False:
             raise Error(

@@ -10,6 +10,7 @@ from asynccontainer.runtime.copy.wire import PIECE, Wire, garbled
 
 
 def read_file(worker: socket.socket, path: str, limit: int) -> bytes:
+    """The contents of a container's file of up to `limit` bytes."""
     wire, content = Wire(worker), io.BytesIO()
     wire.send("read", path=path, limit=limit)
     for piece in wire.receive_pieces():
@@ -20,6 +21,7 @@ def read_file(worker: socket.socket, path: str, limit: int) -> bytes:
 
 
 def write_file(worker: socket.socket, path: str, data: memoryview) -> None:
+    """Create or replace a container's file."""
     wire = Wire(worker)
     wire.send("write", path=path)
     wire.send_pieces(data[at : at + PIECE] for at in range(0, len(data), PIECE))
@@ -27,7 +29,7 @@ def write_file(worker: socket.socket, path: str, data: memoryview) -> None:
 
 
 def copy_in(worker: socket.socket, source: str, target: str, follow: bool) -> int:
-    """Gives the number of special files that were left out, as `copy_out` does."""
+    """Copy from the host into the container, and count the special files that were left out."""
     wire = Wire(worker)
     wire.send("copy_in", path=target, name=name_of(source))
     Sender(wire, HostTree()).send(source, follow)
@@ -35,6 +37,7 @@ def copy_in(worker: socket.socket, source: str, target: str, follow: bool) -> in
 
 
 def copy_out(worker: socket.socket, source: str, target: str, follow: bool) -> int:
+    """Copy from the container to the host, and count the special files that were left out."""
     wire = Wire(worker)
     wire.send("copy_out", path=source, follow=follow)
     receiver = Receiver(wire, HostTree())

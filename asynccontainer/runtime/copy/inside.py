@@ -28,8 +28,9 @@ _KERNEL_FILE_SYSTEMS = {
 
 
 class ContainerTree(HostTree):
-    """Root's rights, until a path leads through a link. The container may have made that, so
-    from then on they are those of its user.
+    """A container's side of a copy, with root's rights until a path leads through a link.
+
+    The container may have made that link, so from then on the rights are those of its user.
     """
 
     place = "in the container"
@@ -66,8 +67,8 @@ class ContainerTree(HostTree):
     def is_kernels(self, found: int) -> bool:
         return mounts.file_system_of(found) in _KERNEL_FILE_SYSTEMS
 
-    def is_mounted_on(self, folder: int, found: int) -> bool:
-        return mounts.place_of(folder)[0] != mounts.place_of(found)[0]
+    def is_mounted_on(self, directory: int, found: int) -> bool:
+        return mounts.place_of(directory)[0] != mounts.place_of(found)[0]
 
     def explain(self, error: OSError) -> str:
         text = super().explain(error)

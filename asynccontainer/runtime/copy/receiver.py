@@ -14,16 +14,18 @@ from asynccontainer.runtime.copy.wire import Message, Wire, garbled
 _MAX_LINKS = 40
 # A write drops file capabilities, so those are not among them.
 _KEPT_ATTRIBUTES = ("user.", "system.posix_acl_access")
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def name_of(source: str) -> str:
-    """What it is called in an existing folder. Nothing, if only its contents are meant."""
+    """The source's name in an existing directory. It is empty if only the contents are meant."""
     name = os.path.basename(source.rstrip("/"))
     return "" if name in (".", "..") else name
 
 
 class Receiver:
+    """The end of a copy that writes what arrives on the wire."""
+
     def __init__(self, wire: Wire, tree: HostTree) -> None:
         self._wire = wire
         self._tree = tree
@@ -31,38 +33,38 @@ class Receiver:
         self.skipped = 0
 
     def receive(self, target: str, name: str) -> None:
-        """One entry, placed by the rules of `docker cp`."""
+        """Receive one entry, and place it by the rules of `docker cp`."""
         entry = self._next_entry()
-        is_folder = entry["kind"] == "folder"
+        is_directory = entry["kind"] == "folder"
         with self._tree.doing("write", target):
             try:
-                folder = self._tree.find(target, os.O_DIRECTORY)
+                directory = self._tree.find(target, os.O_DIRECTORY)
             except (FileNotFoundError, NotADirectoryError):
-                if target.endswith("/") and not is_folder:
+                if target.endswith("/") and not is_directory:
                     raise
                 if entry["kind"] == "link" and not self._tree.may_link_target:
-                    reason = "the source is a link\nFollow it with -L, or copy it into a folder."
+                    reason = "the source is a link\nFollow it with -L, or copy it into a directory."
                     raise refusal(errno.ELOOP, reason) from None
                 parent, name = os.path.split(self._follow(target.rstrip("/")))
-                folder, path = self._tree.find(parent or ".", os.O_DIRECTORY), target
+                directory, path = self._tree.find(parent or ".", os.O_DIRECTORY), target
             else:
                 path = os.path.join(target, name)
-            with held(folder):
-                self._tree.check_not_kernels(folder)
-                if is_folder and not name:
-                    self._fill(folder, target, 1)
+            with held(directory):
+                self._tree.check_not_kernels(directory)
+                if is_directory and not name:
+                    self._fill(directory, target, 1)
                 else:
-                    self._place(entry, folder, _checked(name), path, 1)
+                    self._place(entry, directory, _checked(name), path, 1)
 
     def receive_file(self, path: str) -> None:
-        """Bare contents. A file that is there stays the same file to all who use it."""
+        """Receive a file's bare contents. An existing file keeps its owner, mode and links."""
         with self._tree.doing("write", path):
             parent, name = os.path.split(self._follow(path))
             if name in ("", ".", ".."):
-                raise refusal(errno.EISDIR, "it is a folder")
-            with held(self._make_folders(parent)) as folder:
-                self._tree.check_not_kernels(folder)
-                self._write(folder, name, None, time.time_ns())
+                raise refusal(errno.EISDIR, "it is a directory")
+            with held(self._make_directories(parent)) as directory:
+                self._tree.check_not_kernels(directory)
+                self._write(directory, name, None, time.time_ns())
 
     def _follow(self, path: str) -> str:
         """The path that a last link leads to, which need not exist."""
@@ -79,11 +81,11 @@ class Receiver:
                 path = os.path.join(os.path.dirname(path), os.readlink("", dir_fd=found))
         raise refusal(errno.ELOOP)
 
-    def _make_folders(self, path: str) -> int:
+    def _make_directories(self, path: str) -> int:
         missing: list[str] = []
         while True:
             try:
-                folder = self._tree.find(path or ".", os.O_DIRECTORY)
+                directory = self._tree.find(path or ".", os.O_DIRECTORY)
                 break
             except FileNotFoundError:
                 path, name = os.path.split(path.rstrip("/"))
@@ -91,9 +93,9 @@ class Receiver:
                     raise
                 missing.append(name)
         for name in reversed(missing):
-            with held(folder) as parent:
-                folder, _ = self._enter(parent, name, 0o755)
-        return folder
+            with held(directory) as parent:
+                directory, _ = self._enter(parent, name, 0o755)
+        return directory
 
     def _next_entry(self) -> Message:
         match entry := self._wire.receive():
@@ -103,28 +105,28 @@ class Receiver:
                 return entry
         raise garbled()
 
-    def _fill(self, folder: int, path: str, depth: int) -> None:
+    def _fill(self, directory: int, path: str, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise refusal(errno.ELOOP, f"it is more than {MAX_DEPTH} folders deep")
+            raise refusal(errno.ELOOP, f"it is more than {MAX_DEPTH} directories deep")
         while (entry := self._next_entry())["kind"] != "end":
             name = _checked(entry["name"])
-            self._place(entry, folder, name, os.path.join(path, name), depth + 1)
+            self._place(entry, directory, name, os.path.join(path, name), depth + 1)
 
-    def _place(self, entry: Message, folder: int, name: str, path: str, depth: int) -> None:
+    def _place(self, entry: Message, directory: int, name: str, path: str, depth: int) -> None:
         with self._tree.doing("write", path):
             match entry:
                 case {"kind": "file", "mode": mode, "time": when}:
-                    self._write(folder, name, mode, when)
+                    self._write(directory, name, mode, when)
                 case {"kind": "folder", "mode": mode, "time": when}:
-                    inner, is_new = self._enter(folder, name, 0o700)
+                    inner, is_new = self._enter(directory, name, 0o700)
                     with held(inner):
                         self._fill(inner, path, depth)
                         if is_new:
                             self._finish(inner, mode, when)
                 case {"kind": "link", "target": str(target)} if "\0" not in target:
-                    with _replacing(folder, name) as draft:
-                        os.symlink(target, draft, dir_fd=folder)
-                        with held(_look(folder, draft)) as link:
+                    with _replacing(directory, name) as draft:
+                        os.symlink(target, draft, dir_fd=directory)
+                        with held(_look(directory, draft)) as link:
                             # The container may have moved another's file to that name.
                             if stat.S_ISLNK(os.fstat(link).st_mode):
                                 self._tree.give_away(link)
@@ -133,16 +135,16 @@ class Receiver:
                 case _:
                     raise garbled()
 
-    def _enter(self, folder: int, name: str, mode: int) -> tuple[int, bool]:
-        """The folder of that name, and whether it is new."""
+    def _enter(self, directory: int, name: str, mode: int) -> tuple[int, bool]:
+        """The directory of that name, and whether it is new."""
         is_new = False
         with suppress(FileExistsError):
-            os.mkdir(name, mode, dir_fd=folder)
+            os.mkdir(name, mode, dir_fd=directory)
             is_new = True
         try:
-            inner = os.open(name, _FOLDER, dir_fd=folder)
+            inner = os.open(name, _DIRECTORY, dir_fd=directory)
         except NotADirectoryError:
-            raise refusal(errno.ENOTDIR, "a folder cannot replace a file or a link") from None
+            raise refusal(errno.ENOTDIR, "a directory cannot replace a file or a link") from None
         try:
             if is_new := is_new and not os.listdir(inner):  # Or it is not the one that we made.
                 self._tree.give_away(inner)
@@ -151,25 +153,27 @@ class Receiver:
             raise
         return inner, is_new
 
-    def _write(self, folder: int, name: str, mode: int | None, when: int) -> None:
+    def _write(self, directory: int, name: str, mode: int | None, when: int) -> None:
         """Without a `mode`, an existing file keeps its owner, mode, attributes and links."""
         tree = self._tree
         with ExitStack() as opened:
             old = None
             with suppress(FileNotFoundError):
-                found = opened.enter_context(held(_look(folder, name)))
+                found = opened.enter_context(held(_look(directory, name)))
                 old = None if stat.S_ISLNK(os.fstat(found).st_mode) else found
             if old is not None:
                 tree.check_regular(old)
                 # A volume of one file cannot be replaced, and a replacement would have one link.
-                if tree.is_mounted_on(folder, old) or (mode is None and not self._can_remake(old)):
-                    self._overwrite(folder, old)
+                if tree.is_mounted_on(directory, old) or (
+                    mode is None and not self._can_remake(old)
+                ):
+                    self._overwrite(directory, old)
                     return
-            tree.check_not_kernels(folder)
+            tree.check_not_kernels(directory)
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with (
-                _replacing(folder, name) as draft,
-                held(os.open(draft, flags, 0o600, dir_fd=folder)) as file,
+                _replacing(directory, name) as draft,
+                held(os.open(draft, flags, 0o600, dir_fd=directory)) as file,
             ):
                 self._pour(file)
                 if old is not None and mode is None:
@@ -191,9 +195,9 @@ class Receiver:
         os.fchown(new, was.st_uid, was.st_gid)
         os.fchmod(new, stat.S_IMODE(was.st_mode))
 
-    def _overwrite(self, folder: int, old: int) -> None:
+    def _overwrite(self, directory: int, old: int) -> None:
         """Write in place, once all has arrived and there is room for it."""
-        with held(self._tree.reopen(old, os.O_WRONLY)) as file, held(_spool(folder)) as spool:
+        with held(self._tree.reopen(old, os.O_WRONLY)) as file, held(_spool(directory)) as spool:
             self._pour(spool)
             size, copied = os.lseek(spool, 0, os.SEEK_CUR), 0
             if (was := os.fstat(file).st_size) < size:
@@ -223,35 +227,35 @@ def _checked(name: str) -> str:
     return name
 
 
-def _look(folder: int, name: str) -> int:
-    return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+def _look(directory: int, name: str) -> int:
+    return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
 
 
-def _spool(folder: int) -> int:
-    """A nameless file in the folder, or in memory if the folder cannot be written to."""
+def _spool(directory: int) -> int:
+    """A nameless file in the directory, or in memory if the directory cannot be written to."""
     name = f".asynccontainer-{os.urandom(8).hex()}"
     try:
-        spool = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        spool = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES):
             raise
         return memfd_create("spool")
-    os.unlink(name, dir_fd=folder)
+    os.unlink(name, dir_fd=directory)
     return spool
 
 
 @contextmanager
-def _replacing(folder: int, name: str) -> Iterator[str]:
+def _replacing(directory: int, name: str) -> Iterator[str]:
     """A name to write to, so that a copy that fails leaves the old file whole."""
     with suppress(FileNotFoundError):
-        kind = stat.S_IFMT(os.lstat(name, dir_fd=folder).st_mode)
+        kind = stat.S_IFMT(os.lstat(name, dir_fd=directory).st_mode)
         if kind not in (stat.S_IFREG, stat.S_IFLNK):
-            raise refusal(errno.EEXIST, "a folder or a special file has that name")
+            raise refusal(errno.EEXIST, "a directory or a special file has that name")
     draft = f".asynccontainer-{os.urandom(8).hex()}"
     try:
         yield draft
-        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
     except BaseException:
         with suppress(OSError):
-            os.unlink(draft, dir_fd=folder)
+            os.unlink(draft, dir_fd=directory)
         raise

@@ -1,4 +1,4 @@
-"""Reading a file or folder out of a tree that may change, or be hostile, meanwhile."""
+"""Reading a file or directory out of a tree that may change, or be hostile, meanwhile."""
 
 import errno
 import os
@@ -10,6 +10,7 @@ from asynccontainer.runtime.copy.wire import PIECE, Wire
 
 
 def send_file(wire: Wire, tree: HostTree, path: str, limit: int) -> None:
+    """Send the bare contents of a regular file of up to `limit` bytes."""
     with tree.doing("read", path), held(tree.find(path)) as found:
         tree.check_regular(found)
         if (size := os.fstat(found).st_size) > limit:
@@ -20,11 +21,14 @@ def send_file(wire: Wire, tree: HostTree, path: str, limit: int) -> None:
 
 
 class Sender:
+    """The end of a copy that reads entries and sends them."""
+
     def __init__(self, wire: Wire, tree: HostTree) -> None:
         self._wire = wire
         self._tree = tree
 
     def send(self, path: str, follow: bool) -> None:
+        """Send the entry at `path`, with all that it holds."""
         tree = self._tree
         flags = 0 if follow else os.O_NOFOLLOW
         with tree.doing("read", path), held(tree.find(path, flags)) as found:
@@ -50,17 +54,17 @@ class Sender:
         else:
             wire.send("skipped", **fields)
 
-    def _send_contents(self, folder: int, path: str, depth: int) -> None:
+    def _send_contents(self, directory: int, path: str, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise refusal(errno.ELOOP, f"it is more than {MAX_DEPTH} folders deep")
-        with held(self._tree.reopen(folder, os.O_RDONLY)) as opened:
+            raise refusal(errno.ELOOP, f"it is more than {MAX_DEPTH} directories deep")
+        with held(self._tree.reopen(directory, os.O_RDONLY)) as opened:
             listing = os.scandir(opened)
         with listing:
             for entry in listing:
                 inner = os.path.join(path, entry.name)
                 with self._tree.doing("read", inner):
                     try:
-                        found = os.open(entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+                        found = os.open(entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
                     except FileNotFoundError:
                         continue
                     with held(found):

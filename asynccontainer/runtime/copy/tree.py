@@ -14,6 +14,7 @@ MAX_DEPTH = 200
 
 @contextmanager
 def held(descriptor: int) -> Iterator[int]:
+    """A block at whose end the descriptor is closed."""
     try:
         yield descriptor
     finally:
@@ -21,11 +22,12 @@ def held(descriptor: int) -> Iterator[int]:
 
 
 def refusal(code: int, reason: str = "") -> OSError:
+    """An OSError that says `reason`, if one is given."""
     return OSError(code, reason or os.strerror(code))
 
 
 class HostTree:
-    """The host's, with the caller's own rights."""
+    """The host's side of a copy, with the caller's own rights."""
 
     place = "on the host"
     # Were the target itself to become a container's link, the next copy would follow it.
@@ -36,6 +38,7 @@ class HostTree:
         self._descriptors: int | None = None
 
     def find(self, path: str, flags: int = 0) -> int:
+        """Open a path with O_PATH."""
         return os.open(path, os.O_PATH | flags)
 
     def give_away(self, new: int) -> None:
@@ -46,33 +49,39 @@ class HostTree:
         return uid == os.geteuid() and gid in (os.getegid(), *os.getgroups())
 
     def is_kernels(self, found: int) -> bool:
+        """Whether the file belongs to a file system such as /proc."""
         return False
 
-    def is_mounted_on(self, folder: int, found: int) -> bool:
+    def is_mounted_on(self, directory: int, found: int) -> bool:
+        """Whether `found`, an entry of `directory`, is a mount point."""
         return False
 
     def reopen(self, found: int, flags: int) -> int:
-        """That very file, whatever has its name by now. A lease on it holds nobody up."""
+        """Open an O_PATH descriptor's very file for I/O, without waiting for a lease on it."""
         path = f"/proc/self/fd/{found}" if self._descriptors is None else str(found)
         return os.open(path, flags | os.O_NONBLOCK, dir_fd=self._descriptors)
 
     def check_regular(self, found: int) -> None:
+        """Raise unless it is a regular file that holds data."""
         mode = os.fstat(found).st_mode
         if stat.S_ISDIR(mode):
-            raise refusal(errno.EISDIR, "it is a folder")
+            raise refusal(errno.EISDIR, "it is a directory")
         if not stat.S_ISREG(mode):
             raise refusal(errno.EINVAL, "it is not a regular file")
         self.check_not_kernels(found)
 
     def check_not_kernels(self, found: int) -> None:
+        """Raise if the file belongs to a file system such as /proc."""
         if self.is_kernels(found):
             raise refusal(errno.EINVAL, "it belongs to the kernel, as /proc and /sys do")
 
     def explain(self, error: OSError) -> str:
+        """The cause of an error, for the user."""
         return os.strerror(error.errno) if error.filename and error.errno else f"{error.strerror}"
 
     @contextmanager
     def doing(self, verb: str, path: str) -> Iterator[None]:
+        """A block whose OSError becomes an Error that names the action and the path."""
         try:
             yield
         except OSError as error:

@@ -22,6 +22,8 @@ Message = dict[str, Any]
 
 
 class Broken(Error):
+    """The other end of a copy has gone."""
+
     def __init__(self) -> None:
         super().__init__(
             "the copy was cut short\nThe container was removed or restarted, or the engine ended."
@@ -29,29 +31,36 @@ class Broken(Error):
 
 
 def garbled() -> Error:
+    """The error for data that breaks the protocol."""
     return Error("the copy was abandoned, since its data is garbled")
 
 
 class Wire:
+    """One end of the stream. Its methods block."""
+
     def __init__(self, peer: socket.socket) -> None:
         peer.setblocking(True)
         self._peer = peer
 
     def send(self, kind: str, **fields: object) -> None:
+        """Send a message."""
         self._send(True, json.dumps({"kind": kind, **fields}).encode())
 
     def send_pieces(self, pieces: Iterable[bytes | memoryview]) -> None:
+        """Send a file's bytes, and the empty piece that ends them."""
         for piece in pieces:
             self._send(False, piece)
         self._send(False, b"")
 
     def receive(self) -> Message:
+        """The next message. A `failed` is raised as an Error."""
         found = self._receive()
         if not isinstance(found, dict):
             raise garbled()
         return found
 
     def receive_pieces(self) -> Iterator[bytes]:
+        """The pieces of one file."""
         while found := self._receive():
             if not isinstance(found, bytes):
                 raise garbled()

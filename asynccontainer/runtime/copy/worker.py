@@ -26,7 +26,7 @@ from asynccontainer.runtime.steps import Failure, step
 
 
 def main(engine: socket.socket, title: Title) -> None:
-    """The request brings the client's socket, then a namespace or pidfd to join, or a plan."""
+    """Serve one request, which brings the client's socket, then a namespace, a pidfd or a plan."""
     request = protocol.receive(engine, 2)
     if not request:
         return
@@ -97,18 +97,18 @@ def _account(root: int, user: str | None) -> ContainerUser:
     return ContainerUser(0, 0, [0], "/")
 
 
-def _rebuild(plan: LaunchPlan, folder: str, user_namespace: int) -> None:
+def _rebuild(plan: LaunchPlan, directory: str, user_namespace: int) -> None:
     """Enter an ended container's root. Its mounts' sources are paths that had no link in them."""
     namespaces.unshare(["mount"])
     mounts.make_all_private()
-    overlay.forget_volatile_mount(folder)
+    overlay.forget_volatile_mount(directory)
     # A member cannot reach its sandbox through the state directory.
     own: dict[str, int] = {}
     for mount in plan.mounts:
         if plan.sandbox and mount.source == plan.sandbox:
             with suppress(Failure):
                 own[mount.target] = detach(mount)
-    members = member.MemberOverlay(plan, folder, True, user_namespace) if plan.id_map else None
+    members = member.MemberOverlay(plan, directory, True, user_namespace) if plan.id_map else None
     host, present, gone = os.open("/", os.O_PATH), [], []
     for mount in plan.mounts:
         if plan.sandbox and mount.source == plan.sandbox:
@@ -125,7 +125,7 @@ def _rebuild(plan: LaunchPlan, folder: str, user_namespace: int) -> None:
             present.append(replace(mount, source=source))
     plan = replace(plan, mounts=present, read_only_paths=gone)
     trees = [own.get(mount.target) or detach(mount) for mount in plan.mounts]
-    top = members.mount_root() if members else overlay.mount_over(folder, plan.layers, True)
+    top = members.mount_root() if members else overlay.mount_over(directory, plan.layers, True)
     root = Rootfs(plan, top)
     root.fill(trees)
     mounts.pivot_root(root.descriptor)

@@ -1,1 +1,1 @@
-"""The programs that stand in for init and for an exec's keeper beside a Docker container."""
+"""The shims that take the place of init and of an exec's reaper beside a Docker container."""

@@ -1,4 +1,4 @@
-"""Docker's command, as a stand-in calls it for its one container."""
+"""Docker's command, as a shim calls it for its one container."""
 
 import fcntl
 import json
@@ -28,12 +28,15 @@ class UnknownSignal(Failure):
 
 
 class Docker:
+    """Docker's command, bound to one container."""
+
     def __init__(self, program: str, environment: Mapping[str, str], name: str) -> None:
         self.program = program
         self.environment = environment
         self.name = name
 
     def state(self) -> dict[str, Any]:
+        """The `State` that `docker inspect` gives."""
         text = self.ask("container", "inspect", "--format={{json .State}}", self.name)
         try:
             return dict(json.loads(text))
@@ -41,6 +44,7 @@ class Docker:
             raise Failure("Docker's answer is not the state of a container") from None
 
     def ask(self, *arguments: str) -> str:
+        """Run the command, and give its output."""
         pipe = subprocess.PIPE
         client = self.spawn(arguments, (subprocess.DEVNULL, pipe, pipe))
         try:
@@ -59,6 +63,7 @@ class Docker:
         environment: Mapping[str, str] | None = None,
         inherited: Sequence[int] = (),
     ) -> subprocess.Popen[bytes]:
+        """Start the command with these standard streams. It is killed when this process ends."""
         return subprocess.Popen(
             [self.program, *arguments],
             stdin=streams[0],
@@ -72,7 +77,7 @@ class Docker:
 
 
 def end(client: subprocess.Popen[bytes]) -> None:
-    """With its group, since it may be a wrapper's shell."""
+    """Kill a running client with its process group, since it may be a wrapper's shell."""
     if client.returncode is None:
         with suppress(ProcessLookupError):
             os.killpg(client.pid, signal.SIGKILL)
@@ -89,7 +94,7 @@ def open_terminal(window: Sequence[int]) -> tuple[int, int]:
 
 
 def wait_status(code: int, sent: set[int]) -> int:
-    """Docker gives 128 + N for a signal and for that exit code alike."""
+    """The wait status for Docker's exit code, which is 128 + N for signal N and for that code."""
     return code - 128 if code - 128 in sent else (code & 0xFF) << 8
 
 

@@ -1,4 +1,7 @@
-"""Finding an exec's processes from the host, since Docker cannot signal them."""
+"""The exec shim: it runs `docker exec`, and signals and kills what that starts.
+
+Docker cannot signal an exec's processes, so the shim finds them from the host.
+"""
 
 import fcntl
 import os
@@ -22,13 +25,15 @@ from asynccontainer.runtime.steps import Failure
 
 
 class ProcessEntry(NamedTuple):
+    """A process as the host's /proc shows it."""
+
     pid: int
     parent: int
     session: int
 
 
 class PidNamespace:
-    """Those in the pid namespace of `init`."""
+    """The processes in the pid namespace of `init`."""
 
     def __init__(self, init: int) -> None:
         self._init = init
@@ -82,6 +87,8 @@ _REFUSALS = (b"OCI runtime exec failed", b"Error response from daemon", b"unable
 
 
 class ExecShim:
+    """One exec in a Docker container. It speaks to the supervisor as an exec reaper does."""
+
     def __init__(
         self,
         docker: Docker,
@@ -98,6 +105,7 @@ class ExecShim:
         self._command: int | None = None
 
     def run(self) -> None:
+        """Start the command, and report its start and its end."""
         if obstacle := variables.obstacle(self._request["env"]):
             raise Failure(obstacle)
         self._processes = processes = self._find_container()

@@ -1,4 +1,4 @@
-"""In init's place: starts a Docker container, and lives until Docker says that it has ended."""
+"""The init shim: it starts a Docker container, and lives until Docker says that it has ended."""
 
 import errno
 import os
@@ -30,6 +30,8 @@ _COMMANDS_CODES = (126, 127)
 
 
 class InitShim:
+    """One run of a Docker container. It speaks to the supervisor as init does."""
+
     def __init__(
         self, docker: Docker, config: Mapping[str, Any], supervisor: socket.socket
     ) -> None:
@@ -44,6 +46,7 @@ class InitShim:
         self._sent: set[int] = set()
 
     def run(self) -> None:
+        """Wait for `start`, run the container, and report its wait status."""
         masters = []
         if window := self._config["terminal"]:
             master, slave = calls.open_terminal(window)

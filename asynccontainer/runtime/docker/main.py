@@ -1,4 +1,4 @@
-"""Where both stand-ins begin. Every signal is blocked."""
+"""The entry point of both shims. Every signal is blocked."""
 
 import socket
 
@@ -10,7 +10,7 @@ from asynccontainer.runtime.steps import Failure, step
 
 
 def main(role: str, order_file: str, line_end: str, *request_file: str) -> None:
-    """A supervisor of an earlier release calls this too, for each exec."""
+    """Run a shim. Supervisors of earlier releases call this too, for each exec."""
     config, connection = (
         protocol.read_marshalled(int(order_file)),
         socket.socket(fileno=int(line_end)),

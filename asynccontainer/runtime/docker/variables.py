@@ -1,4 +1,4 @@
-"""Handing variables to Docker's command, with no value in its arguments."""
+"""Handing environment variables to Docker's command, with no value in its arguments."""
 
 import os
 import re
@@ -20,6 +20,8 @@ _STEERING = re.compile(
 
 
 class EnvArguments(NamedTuple):
+    """The flags, environment and descriptor with which Docker's command gets the variables."""
+
     flags: list[str]
     # For the command, which must also inherit `descriptor`.
     environment: dict[str, str]
@@ -27,12 +29,13 @@ class EnvArguments(NamedTuple):
 
 
 def obstacle(variables: Mapping[str, str]) -> str | None:
+    """The cause and the remedy, if one of these cannot be passed through Docker's command."""
     for name, value in variables.items():
         if _fits_a_line(name, value):
             continue
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or _STEERING.fullmatch(name):
             return (
-                f"the variable {name[:80]!r} cannot be passed through Docker's command\n"
+                f"the environment variable {name[:80]!r} cannot pass through Docker's command\n"
                 "Give it another name, or a plain name and a value of one line under 64 kB."
             )
     return None
@@ -42,7 +45,10 @@ def obstacle(variables: Mapping[str, str]) -> str | None:
 def handed_over(
     variables: Mapping[str, str], environment: Mapping[str, str], unset: Collection[str] = ()
 ) -> Iterator[EnvArguments]:
-    """What a file cannot hold is inherited. A bare name that is not set unsets the image's."""
+    """Pass the variables in a file, and through the environment those that a file cannot hold.
+
+    A bare name that is not set unsets the image's variable.
+    """
     inherited = {name: text for name, text in variables.items() if not _fits_a_line(name, text)}
     with open(memfd_create("variables"), "wb") as file:
         for name, text in variables.items():

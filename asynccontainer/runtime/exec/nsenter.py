@@ -62,12 +62,12 @@ class NsenterHelper:
             self._fork(theirs, user)
 
     def count_oom_kills(self) -> int:
-        files = [(folder, "memory.oom_control") for folder in self._plan.cgroups_v1]
+        files = [(directory, "memory.oom_control") for directory in self._plan.cgroups_v1]
         if self._plan.cgroup_v2:
             files.append((self._plan.cgroup_v2, "memory.events"))
-        for folder, name in files:
+        for directory, name in files:
             with suppress(OSError):  # Only the memory controller's hierarchy has the file.
-                return cgroups.counters(cgroups.read(folder, name)).get("oom_kill", 0)
+                return cgroups.counters(cgroups.read(directory, name)).get("oom_kill", 0)
         return 0
 
     def close(self) -> None:
@@ -136,7 +136,7 @@ def _fork_reaper(
 
 def _join(plan: LaunchPlan, user: str | None, handles: Handles) -> str:
     """Give the user's home."""
-    own_folder = os.open("/proc/self", os.O_PATH)
+    own_directory = os.open("/proc/self", os.O_PATH)
     command.join_cgroups(plan)
     # Init's may lie within the member's, and a member could not open it.
     inits_users = (
@@ -155,6 +155,6 @@ def _join(plan: LaunchPlan, user: str | None, handles: Handles) -> str:
         if user == plan.user:
             namespaces.join(inits_users, ["user"])
         else:
-            namespaces.enter_single_id(account.uid, account.gid, own_folder)
+            namespaces.enter_single_id(account.uid, account.gid, own_directory)
     command.drop_privileges(plan, account, (), is_single)
     return account.home

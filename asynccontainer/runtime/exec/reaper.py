@@ -25,6 +25,7 @@ KILL_ALL = signal.SIGUSR1
 def main(
     container: LaunchPlan, home: str, connection: socket.socket, request_file: int
 ) -> NoReturn:
+    """Run the requested command, report its start and its end on `connection`, and exit."""
     try:
         with step("start the command"):
             request = protocol.read_marshalled(request_file)
@@ -61,7 +62,7 @@ def _enter(workdir: str, is_asked: bool) -> None:
         try:
             os.fchdir(open_in_root(os.open("/", os.O_PATH), workdir))
         except FileNotFoundError:
-            raise Failure(f"the container has no folder {workdir} to work in") from None
+            raise Failure(f"the container has no directory {workdir} to work in") from None
         except PermissionError:
             if is_asked:  # Otherwise the nsenter helper has brought us there.
                 raise Failure(f"the user may not enter {workdir}") from None

@@ -64,7 +64,7 @@ class ExecSession:
         client.setblocking(False)
         loop.on(client.fileno(), self._hear_client)
 
-    def start(self, starter: ExecStarter, order: Message, request_file: int) -> None:
+    def start(self, starter: ExecStarter, message: Message, request_file: int) -> None:
         """Start the command that the engine's `exec` message asks for."""
         self._starter = starter
         try:
@@ -72,7 +72,7 @@ class ExecSession:
                 self._earlier_oom_kills = starter.count_oom_kills()
                 self._connection, theirs = protocol.pair()
                 with theirs:
-                    starter.start(order["user"], theirs, request_file)
+                    starter.start(message["user"], theirs, request_file)
         except Failure as failure:
             self._failure = {"text": str(failure), "exec_error": None}
         finally:
@@ -82,11 +82,11 @@ class ExecSession:
             return
         self._connection.setblocking(False)
         self._loop.on(self._connection.fileno(), self._hear_reaper)
-        if order["timeout"] is not None:
-            self._loop.later(order["timeout"], self._time_out)
+        if message["timeout"] is not None:
+            self._loop.later(message["timeout"], self._time_out)
 
     def finish(self) -> None:
-        """Its reaper has ended, or the whole container."""
+        """Report the end to the client, once the reaper or the whole container has ended."""
         if self._connection:
             with suppress(BlockingIOError):
                 while self._handle(protocol.receive(self._connection, 3)):

@@ -1,4 +1,4 @@
-"""A layer's patch: root's copies of the files that others own in it, to be stacked right above it.
+"""A chown layer: root's copies of the files that others own in a layer, stacked right above it.
 
 A container with a single id sees root's files as its own, and could change nobody else's.
 """
@@ -14,22 +14,22 @@ CHOWN_LAYER_SUFFIX = ".single"
 
 
 def make_chown_layer(layer: str) -> None:
-    """Whole or not at all. A layer that is all root's gets an empty one."""
-    patch, draft = layer + CHOWN_LAYER_SUFFIX, f"{layer}{CHOWN_LAYER_SUFFIX}.draft"
+    """Make a layer's chown layer, whole or not at all. It is empty if root owns everything."""
+    finished, draft = layer + CHOWN_LAYER_SUFFIX, f"{layer}{CHOWN_LAYER_SUFFIX}.draft"
     lock = os.open(layer, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not os.path.exists(patch):
+        if not os.path.exists(finished):
             remove_tree(draft)
             if not _copy_foreign(layer, draft):
                 os.mkdir(draft)
-            os.rename(draft, patch)
+            os.rename(draft, finished)
     finally:
         os.close(lock)
 
 
 def _copy_foreign(source: str, target: str) -> bool:
-    """Whether the folder holds, or is, anything of somebody else's."""
+    """Whether the directory holds, or is, anything of somebody else's."""
     with os.scandir(source) as listing:
         entries = list(listing)
     is_needed = os.lstat(source).st_uid != 0
@@ -43,7 +43,7 @@ def _copy_foreign(source: str, target: str) -> bool:
             _copy(entry.path, copy, found)
     if is_needed:
         os.makedirs(target, exist_ok=True)
-        # No attributes: an opaque folder here would hide the layer's own.
+        # No attributes: an opaque directory here would hide the layer's own.
         _finish(target, os.lstat(source))
     return is_needed
 

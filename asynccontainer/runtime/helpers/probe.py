@@ -15,31 +15,32 @@ from asynccontainer.linux.paths import remove_tree
 
 
 def when_asked(user_namespace: str = "") -> None:
-    """The folder comes on standard input, so that this process can be started ahead of need."""
-    if folder := sys.stdin.buffer.read():
-        main(os.fsdecode(folder), user_namespace)
+    """The entry point: `main`, with the directory that comes on standard input."""
+    if directory := sys.stdin.buffer.read():
+        main(os.fsdecode(directory), user_namespace)
 
 
-def main(folder: str, user_namespace: str = "") -> None:
+def main(directory: str, user_namespace: str = "") -> None:
+    """Attempt the steps, with `directory` as scratch space."""
     if user_namespace:
         namespaces.join(int(user_namespace), ["user"])
-    die_with_parent()  # The next engine's trial uses the same folder.
+    die_with_parent()  # The next engine's probe uses the same directory.
     if not _try("mount", _own_mounts):
         return
     for kind in ("ipc", "uts", "cgroup", "net", "pid"):
         _try(kind, partial(namespaces.unshare, [kind]))
-    remove_tree(folder)
+    remove_tree(directory)
     for name in ("lower", "upper", "work"):
-        os.makedirs(f"{folder}/{name}", 0o700)
+        os.makedirs(f"{directory}/{name}", 0o700)
     if os.fork() == 0:
         try:
             die_with_parent()
             _try("proc", partial(mounts.new_mount, "proc", {}, ("nosuid", "nodev", "noexec")))
-            _try("overlay", partial(_mount_overlay, folder))
+            _try("overlay", partial(_mount_overlay, directory))
         finally:
             os._exit(0)
     os.wait()
-    remove_tree(folder)
+    remove_tree(directory)
 
 
 def _try(step: str, action: Callable[[], object]) -> bool:
@@ -56,12 +57,14 @@ def _own_mounts() -> None:
     mounts.make_all_private()
 
 
-def _mount_overlay(folder: str) -> None:
-    namespaces.unshare(["mount"])  # So that the mount has gone when the parent removes its folders.
-    os.chdir(folder)
+def _mount_overlay(directory: str) -> None:
+    namespaces.unshare(
+        ["mount"]
+    )  # So that the mount has gone when the parent removes its directories.
+    os.chdir(directory)
     is_root = own_ids().are_the_hosts
     # The mount may succeed without these, and then keeps showing what was deleted.
     os.setxattr("lower", f"{'trusted' if is_root else 'user'}.overlay.opaque", b"y")
     options = "lowerdir=lower,upperdir=upper,workdir=work,volatile" + ",userxattr" * (not is_root)
     mounts.mount_by_path("overlay", "lower", options)
-    os.mkdir("lower/made")  # Where the kernel dislikes the work folder, it mounts read-only.
+    os.mkdir("lower/made")  # Where the kernel dislikes the work directory, it mounts read-only.

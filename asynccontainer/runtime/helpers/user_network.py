@@ -24,7 +24,7 @@ from asynccontainer.linux.netns import load_firewall
 from asynccontainer.linux.process import identify
 from asynccontainer.runtime.steps import Failure
 
-# In the container's folder, which is the working directory of both processes.
+# In the container's directory, which is the working directory of both processes.
 NAMESPACE, SOCKET, LOG = "uplink.net", "uplink.sock", "uplink.log"
 # A namespace's file beneath this is on a tmpfs that only these two processes see.
 RUNTIME_DIRECTORIES = "/run/user"
@@ -37,6 +37,7 @@ _NEW_ADDRESS, _GET_ADDRESSES, _LOCAL_ADDRESS = 20, 22, 2
 
 
 def main(user_namespace: str, init_pidfd: str) -> None:
+    """Start the program that standard input asks for, and stay until it or the container ends."""
     if not (line := sys.stdin.readline()).endswith("\n"):
         return
     request, init = json.loads(line), int(init_pidfd)
@@ -46,8 +47,8 @@ def main(user_namespace: str, init_pidfd: str) -> None:
         namespaces.unshare(["mount"])
         news = _follow_addresses() if request["closes_host"] else None
         _name_namespace(init, request["namespace"])
-        fenced = _host_addresses() if news else set()
-        _fence(init, [*request["closed"], *fenced], request["name_servers"])
+        blocked = _host_addresses() if news else set()
+        _block(init, [*request["closed"], *blocked], request["name_servers"])
         program = _start(request["command"])
         _wait_until_ready(program, init)
         for forward in request["forwards"]:
@@ -57,9 +58,9 @@ def main(user_namespace: str, init_pidfd: str) -> None:
         while news and select.select(watched, [], [])[0] == [news.fileno()]:
             with suppress(OSError):  # There was more news than room for it.
                 news.recv(1)
-            if gained := _host_addresses() - fenced:
-                _fence(init, gained, request["name_servers"])
-                fenced |= gained
+            if gained := _host_addresses() - blocked:
+                _block(init, gained, request["name_servers"])
+                blocked |= gained
         select.select(watched[:2], [], [])
         return
     except OSError as error:
@@ -90,7 +91,7 @@ def _name_namespace(init: int, path: str) -> None:
         raise OSError(code, os.strerror(code), path)
 
 
-def _fence(init: int, closed: Iterable[str], name_servers: Iterable[str]) -> None:
+def _block(init: int, closed: Iterable[str], name_servers: Iterable[str]) -> None:
     """A later call adds to what is closed."""
     if code := _inside(init, lambda: load_firewall(closed, name_servers)):
         raise Failure(

@@ -10,7 +10,7 @@ from asynccontainer.linux.paths import remove_tree
 
 
 def found_namespace() -> None:
-    """Make one, print the errno, and stay until the engine has mapped and opened it."""
+    """Make a user namespace, print the errno, and stay until the engine has opened it."""
     code = 0
     try:
         namespaces.unshare(["user"])
@@ -21,13 +21,13 @@ def found_namespace() -> None:
     sys.stdin.read()
 
 
-def run_in_namespace(descriptor: str, errand: str, *paths: str) -> None:
-    """Exits with the errno."""
+def run_in_namespace(descriptor: str, action: str, *paths: str) -> None:
+    """Remove the paths, or make their chown layers, in that user namespace. Exit with the errno."""
     try:
         namespaces.join(int(descriptor), ["user"])
         die_with_parent()
         for path in paths:
-            if errand == "remove":
+            if action == "remove":
                 remove_tree(path)
             else:
                 from asynccontainer.runtime.helpers.chown_layer import make_chown_layer

@@ -10,6 +10,8 @@ _MAX_FILE = 4 << 20
 
 
 class ContainerUser(NamedTuple):
+    """The ids and home directory that a command runs with."""
+
     uid: int
     gid: int
     groups: list[int]
@@ -17,7 +19,7 @@ class ContainerUser(NamedTuple):
 
 
 def find_account(root: int, user: str | None) -> ContainerUser:
-    """Docker's rules: `name`, `uid`, `name:group` or `uid:gid`, and numbers need no entry."""
+    """Look up `name`, `uid`, `name:group` or `uid:gid`. As in Docker, numbers need no entry."""
     user_part, _, group_part = (user or "").partition(":")
     user_part = user_part or "0"
     users = [row for row in _rows(root, "/etc/passwd", 6) if _is_id(row[3])]

@@ -18,17 +18,18 @@ ALL_SIGNALS = [int(number) for number in signal.valid_signals()]
 
 
 def join_cgroups(plan: LaunchPlan) -> None:
-    for folder in plan.cgroups_v1:
-        with step(f"join the cgroup {folder}"):
+    """Move this thread into the plan's v1 cgroups."""
+    for directory in plan.cgroups_v1:
+        with step(f"join the cgroup {directory}"):
             # Unlike cgroup.procs, this spares a wait for every CPU on newer kernels.
-            tasks = os.open(f"{folder}/tasks", os.O_WRONLY)
+            tasks = os.open(f"{directory}/tasks", os.O_WRONLY)
             os.write(tasks, b"0")
 
 
 def drop_privileges(
     plan: LaunchPlan, account: ContainerUser, pipes: Iterable[int], is_single: bool
 ) -> None:
-    """We keep no more than the command gets, so taking us over gains nothing."""
+    """Become the user, with no more than the command gets, so that taking us over gains nothing."""
     ids = own_ids()
     if not is_single and not (ids.has_user(account.uid) and ids.has_group(account.gid)):
         raise Failure(
@@ -55,7 +56,7 @@ def drop_privileges(
 
 
 def open_terminal(plan: LaunchPlan) -> tuple[list[int], str | None]:
-    """If the plan has one: its master, and its slave's path."""
+    """A terminal's master and its slave's path, if the plan asks for one."""
     if not plan.terminal:
         return [], None
     with step("open a terminal"):
@@ -64,17 +65,19 @@ def open_terminal(plan: LaunchPlan) -> tuple[list[int], str | None]:
 
 
 def load_filter(plan: LaunchPlan) -> None:
+    """Load the plan's seccomp filter, if it has one."""
     if plan.seccomp:
         with step("load the seccomp filter"):
             seccomp.load_filter(plan.seccomp)
 
 
 def start(plan: LaunchPlan, home: str, terminal: str | None) -> int:
+    """Start the plan's command, and give its pid."""
     assert plan.command
     env = {"HOME": home, **({"TERM": "xterm"} if terminal else {}), **plan.base_env, **plan.env}
-    for name, folders in plan.search_paths.items():
-        later = [each for each in env.get(name, "").split(":") if each and each not in folders]
-        env[name] = ":".join([*folders, *later])
+    for name, directories in plan.search_paths.items():
+        later = [each for each in env.get(name, "").split(":") if each and each not in directories]
+        env[name] = ":".join([*directories, *later])
     name, variables = plan.command[0], [f"{key}={value}" for key, value in env.items()]
     try:
         program = name if "/" in name else _search(name, env.get("PATH", ""))
@@ -85,7 +88,7 @@ def start(plan: LaunchPlan, home: str, terminal: str | None) -> int:
 
 
 def _search(name: str, search_path: str) -> str:
-    candidates = [os.path.join(folder or ".", name) for folder in search_path.split(":")]
+    candidates = [os.path.join(directory or ".", name) for directory in search_path.split(":")]
     files = [path for path in candidates if os.path.isfile(path)]
     if not files:
         raise Failure(
@@ -119,7 +122,7 @@ def _exec_failure(name: str, error: OSError) -> Failure:
         )
     if error.errno == errno.E2BIG:
         return Failure(
-            f"the arguments and variables of {name!r} are too long for the kernel\n"
+            f"the arguments and environment variables of {name!r} are too long for the kernel\n"
             "Keep each under 128 KiB, and bring larger data in with a volume.",
             "not_executable",
         )

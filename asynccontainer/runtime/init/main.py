@@ -130,8 +130,8 @@ def _give_away(sandbox: int, account: ContainerUser) -> None:
     owner, found, ids = (account.uid, account.gid), os.fstat(sandbox), own_ids()
     can_own = ids.has_user(account.uid) and ids.has_group(account.gid)
     if can_own and any(owner) and not (found.st_uid or found.st_gid):
-        for _, folders, files, parent in os.fwalk(".", dir_fd=sandbox):
-            for name in (*folders, *files):
+        for _, directories, files, parent in os.fwalk(".", dir_fd=sandbox):
+            for name in (*directories, *files):
                 os.chown(name, *owner, dir_fd=parent, follow_symlinks=False)
         os.fchown(sandbox, *owner)
 
@@ -158,9 +158,9 @@ def _do_roots_part(
 def _drop_privileges(plan: LaunchPlan, account: ContainerUser, pipes: Iterable[int]) -> None:
     if plan.single_id and (account.uid or account.gid):
         with step(f"become the user {account.uid}:{account.gid}"):
-            own_folder = os.open("/proc/self", os.O_PATH)
-            namespaces.enter_single_id(account.uid, account.gid, own_folder)
-            os.close(own_folder)
+            own_directory = os.open("/proc/self", os.O_PATH)
+            namespaces.enter_single_id(account.uid, account.gid, own_directory)
+            os.close(own_directory)
     command.drop_privileges(plan, account, pipes, bool(plan.single_id))
     attributes.die_with_parent()  # A change of user resets it.
 

@@ -25,24 +25,25 @@ _UNLIMITED = resource.RLIM_INFINITY
 
 
 def make_namespace(uids: Ranges, gids: Ranges) -> int:
+    """The descriptor of a new user namespace with these maps."""
     with step("create the user namespace"):
-        # Under the launcher's SIG_IGN, the kernel would reap the founder and free its pid.
+        # Under the launcher's SIG_IGN, the kernel would reap the holder and free its pid.
         handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         proc = mounts.new_mount("proc", {})  # The host's would show other pids to an init.
-        if (founder := namespaces.fork_into(["user"])) == 0:
+        if (holder := namespaces.fork_into(["user"])) == 0:
             attributes.die_with_parent()
             attributes.close_all_but(())
             while True:
                 signal.pause()
         try:
-            own = os.open(str(founder), os.O_PATH, dir_fd=proc)
+            own = os.open(str(holder), os.O_PATH, dir_fd=proc)
             namespaces.map_ids(own, uids, gids)
             namespace = os.open("ns/user", os.O_RDONLY, dir_fd=own)
             os.close(own)
             return namespace
         finally:
-            os.kill(founder, signal.SIGKILL)
-            os.waitpid(founder, 0)
+            os.kill(holder, signal.SIGKILL)
+            os.waitpid(holder, 0)
             os.close(proc)
             signal.signal(signal.SIGCHLD, handler)
 
@@ -67,7 +68,7 @@ def _take_ids(id_map: IdMap) -> None:
 
 
 def raise_ceilings(rlimits: Mapping[int, tuple[int, int]]) -> None:
-    """Only the host's root may. The engine has checked that the member is allowed these."""
+    """Raise hard limits, as only the host's root may. The engine has checked the member's right."""
     for number, (_, wanted) in rlimits.items():
         soft, hard = resource.getrlimit(number)
         if hard != _UNLIMITED and (wanted == _UNLIMITED or wanted > hard):
@@ -76,7 +77,7 @@ def raise_ceilings(rlimits: Mapping[int, tuple[int, int]]) -> None:
 
 
 def open_own_network(id_map: IdMap) -> None:
-    """Root inside has no capability over the network namespace, but expects port 80 and ping."""
+    """Allow port 80 and ping, since root inside has no capability over the network namespace."""
     gids = [gid for _, first, count in id_map.gids for gid in (first, first + count - 1)]
     settings = {"ip_unprivileged_port_start": "0", "ping_group_range": f"{min(gids)} {max(gids)}"}
     proc = mounts.new_mount("proc", {})
@@ -86,12 +87,13 @@ def open_own_network(id_map: IdMap) -> None:
 
 
 def give(id_map: IdMap, files: Iterable[int | str]) -> None:
+    """Make the member the owner of these files."""
     for file in files:
         os.chown(file, id_map.uids[0][1], id_map.gids[0][1])
 
 
 def with_host_ids(mount: Mount, id_map: IdMap, is_single: bool) -> Mount:
-    """Root makes the new file systems, so their options name ids as the host knows them."""
+    """The mount with the host's ids in its options, since the host's root makes the file system."""
     options = dict(mount.options)
     if mount.type == "tmpfs":
         options = {"uid": "0", "gid": "0"} | options
@@ -102,6 +104,7 @@ def with_host_ids(mount: Mount, id_map: IdMap, is_single: bool) -> Mount:
 
 
 def as_own(node: Node, id_map: IdMap) -> Node:
+    """The device node, owned by the member."""
     return replace(node, uid=id_map.uids[0][1], gid=id_map.gids[0][1])
 
 
@@ -111,32 +114,33 @@ def _outside(id: int, ranges: Ranges) -> int:
 
 
 class MemberOverlay:
-    """Making one turns us into the member, in a mount namespace of the member's."""
+    """A member's overlay root. Making one turns us into the member, in a new mount namespace."""
 
-    def __init__(self, plan: LaunchPlan, folder: str, volatile: bool, namespace: int) -> None:
+    def __init__(self, plan: LaunchPlan, directory: str, volatile: bool, namespace: int) -> None:
         assert plan.id_map
         self._plan = plan
         self._volatile = volatile
         self._stored: int | None = None
         with step("mount the overlay root"):
-            give(plan.id_map, [f"{folder}/upper", f"{folder}/work"])
+            give(plan.id_map, [f"{directory}/upper", f"{directory}/work"])
             if not plan.members_rootfs:
-                self._stored = self._mount_stored_layers(plan.id_map, folder, namespace)
+                self._stored = self._mount_stored_layers(plan.id_map, directory, namespace)
         with step("enter the user namespace"):
-            os.chdir(folder)
+            os.chdir(directory)
             _join(plan.id_map, namespace)
             namespaces.unshare(["mount"])
             # In the new mount namespace, and while we may still look into the state directory.
-            self._folder = os.open(".", overlay.FOLDER)
+            self._directory = os.open(".", overlay.DIRECTORY)
             self._writable = overlay.open_writable(".")
             os.chdir("/")
             _take_ids(plan.id_map)
 
     def mount_root(self) -> int:
+        """Mount the root, and give its descriptor."""
         with step("mount the overlay root"):
             rootfs = self._open_rootfs() if self._stored is None else []
             stage = mounts.new_mount("tmpfs", {"mode": "700"})
-            mounts.attach(stage, self._folder)
+            mounts.attach(stage, self._directory)
             os.mkdir("root", dir_fd=stage)
             if self._stored is None:
                 return overlay.mount_at(f"{stage}/root", rootfs, *self._writable, self._volatile)
@@ -146,25 +150,27 @@ class MemberOverlay:
     def _open_rootfs(self) -> list[int]:
         (path,) = self._plan.layers
         with step(f"open the rootfs {path}", on_host=True):
-            return [open_plainly(path, overlay.FOLDER)]
+            return [open_plainly(path, overlay.DIRECTORY)]
 
-    def _mount_stored_layers(self, id_map: IdMap, folder: str, namespace: int) -> int:
+    def _mount_stored_layers(self, id_map: IdMap, directory: str, namespace: int) -> int:
         """Layers are stored once for everybody, and shown with the member's ids."""
         if len(id_map.uids) == 1:
             namespace = make_namespace([*id_map.uids, _INERT], [*id_map.gids, _INERT])
         lower = [_shifted(each, namespace) for each in overlay.open_layers(self._plan.layers)]
         # An overlay writes with the credentials that mounted it, whoever the writer is.
         with credentials.allocating_as(id_map.uids[0][1], id_map.gids[0][1]):
-            root = overlay.mount_at(folder, lower, *overlay.open_writable(folder), self._volatile)
+            root = overlay.mount_at(
+                directory, lower, *overlay.open_writable(directory), self._volatile
+            )
         # A mount that a less privileged namespace inherits is locked, and cannot become its root.
-        copy = mounts.clone_mount(folder=root)
+        copy = mounts.clone_mount(directory=root)
         mounts.restrict(copy, ["nodev"], recursive=False)
-        mounts.detach(folder)
+        mounts.detach(directory)
         return copy
 
 
 def _shifted(layer: int, namespace: int) -> int:
-    tree = mounts.clone_mount(folder=layer)
+    tree = mounts.clone_mount(directory=layer)
     try:
         mounts.shift_ids(tree, namespace)
     except OSError as error:

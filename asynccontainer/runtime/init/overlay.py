@@ -10,31 +10,33 @@ from asynccontainer.linux import mounts
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.runtime.steps import Failure, step
 
-FOLDER = os.O_PATH | os.O_DIRECTORY
+DIRECTORY = os.O_PATH | os.O_DIRECTORY
 
 
-def mount_over(folder: str, layers: Sequence[str], volatile: bool) -> int:
-    """Mount the layers and `folder`'s upper and work over `folder` itself."""
+def mount_over(directory: str, layers: Sequence[str], volatile: bool) -> int:
+    """Mount the layers and `directory`'s upper and work over `directory` itself."""
     with step("mount the overlay root", on_host=True):
-        return mount_at(folder, open_layers(layers), *open_writable(folder), volatile)
+        return mount_at(directory, open_layers(layers), *open_writable(directory), volatile)
 
 
 def open_layers(layers: Sequence[str]) -> list[int]:
-    """Topmost first. The kernel refuses a layer twice, and its topmost copy hides the others."""
-    return [os.open(path, FOLDER) for path in dict.fromkeys(reversed(layers))]
+    """Open the layers, topmost first and each once: the kernel refuses a layer twice."""
+    return [os.open(path, DIRECTORY) for path in dict.fromkeys(reversed(layers))]
 
 
-def open_writable(folder: str) -> tuple[int, int]:
-    return os.open(f"{folder}/upper", FOLDER), os.open(f"{folder}/work", FOLDER)
+def open_writable(directory: str) -> tuple[int, int]:
+    """Open the overlay's upper and work directories."""
+    return os.open(f"{directory}/upper", DIRECTORY), os.open(f"{directory}/work", DIRECTORY)
 
 
 def mount_at(target: str, lower: Sequence[int], upper: int, work: int, volatile: bool) -> int:
+    """Mount an overlay of these descriptors at `target`, and open it."""
     # Named by descriptor, hundreds of layers fit in a page, and no path needs escaping.
     os.chdir("/proc/self/fd")
     options = f"lowerdir={':'.join(map(str, lower))},upperdir={upper},workdir={work}"
     if not own_ids().are_the_hosts:
         options += ",userxattr"
-        _take_over_top_folders(lower[0], upper)
+        _take_over_top_directories(lower[0], upper)
     try:
         # Volatile spares the sync of the whole file system that unmounting otherwise starts.
         mounts.mount_by_path("overlay", target, options + ",volatile" * volatile)
@@ -45,8 +47,8 @@ def mount_at(target: str, lower: Sequence[int], upper: int, work: int, volatile:
             f"cannot mount the overlay root: {error.strerror}\nPut --state-dir on a local file "
             "system such as ext4 or XFS, outside the container's rootfs."
         ) from None
-    root = os.open(target, FOLDER)
-    # The mount succeeds even if the kernel cannot make its own folder in `work`.
+    root = os.open(target, DIRECTORY)
+    # The mount succeeds even if the kernel cannot make its own directory in `work`.
     if os.fstatvfs(root).f_flag & os.ST_RDONLY:
         raise Failure(
             "the overlay root cannot be written to, as happens when the disk is full\n"
@@ -56,16 +58,16 @@ def mount_at(target: str, lower: Sequence[int], upper: int, work: int, volatile:
     return root
 
 
-def forget_volatile_mount(folder: str) -> None:
-    """A volatile mount leaves this mark, and the kernel then refuses the next."""
-    mark = f"{folder}/work/work/incompat/volatile"
+def forget_volatile_mount(directory: str) -> None:
+    """Remove the mark of a volatile mount, for which the kernel would refuse the next."""
+    mark = f"{directory}/work/work/incompat/volatile"
     with suppress(FileNotFoundError):
         os.unlink(f"{mark}/dirty")
     with suppress(FileNotFoundError):
         os.rmdir(mark)
 
 
-def _take_over_top_folders(layer: int, upper: int) -> None:
+def _take_over_top_directories(layer: int, upper: int) -> None:
     """A rootfs may belong to an id that does not exist here, and /etc and /tmp must be writable."""
     top = os.open(".", os.O_RDONLY, dir_fd=layer)
     if os.fstat(top).st_uid == 0:

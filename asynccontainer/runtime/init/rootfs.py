@@ -14,8 +14,8 @@ from asynccontainer.linux.paths import make_in_root, open_in_root, open_plainly
 from asynccontainer.runtime.plan import File, LaunchPlan, Mount, Node
 from asynccontainer.runtime.steps import Failure, step
 
-# Their places must be real folders, and no other mount may land on them by way of a link.
-_KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
+# Their places must be real directories, and no other mount may land on them by way of a link.
+_KERNEL_DIRECTORIES = ("/proc", "/dev", "/sys")
 
 
 def detach(mount: Mount) -> int:
@@ -24,13 +24,13 @@ def detach(mount: Mount) -> int:
         if mount.source is None:
             return _new_file_system(mount)
         if isinstance(mount.source, int):
-            tree = mounts.clone_mount(folder=mount.source)
+            tree = mounts.clone_mount(directory=mount.source)
         elif mount.within:
             tree = mounts.clone_mount(
-                folder=open_in_root(os.open(mount.source, os.O_PATH), mount.within)
+                directory=open_in_root(os.open(mount.source, os.O_PATH), mount.within)
             )
         elif mount.is_members:
-            tree = mounts.clone_mount(folder=open_plainly(mount.source, os.O_PATH))
+            tree = mounts.clone_mount(directory=open_plainly(mount.source, os.O_PATH))
         else:
             tree = mounts.clone_mount(mount.source)
         mounts.restrict(tree, [*mount.flags, *["ro"] * mount.read_only], recursive=True)
@@ -53,6 +53,8 @@ def _new_file_system(mount: Mount) -> int:
 
 
 class Rootfs:
+    """A container's root, while its files, mounts and devices are put into it."""
+
     def __init__(self, plan: LaunchPlan, descriptor: int) -> None:
         self.plan = plan
         self.descriptor = descriptor
@@ -65,7 +67,7 @@ class Rootfs:
             self._to_seal.append(self.descriptor)
 
     def fill(self, trees: list[int]) -> None:
-        """`trees` has the plan's mounts, detached."""
+        """Apply the plan. `trees` has its mounts, detached."""
         plan = self.plan
         for file in plan.files:
             with step(f"write {file.path}"):
@@ -101,6 +103,7 @@ class Rootfs:
                 mounts.restrict(tree, ["ro"], recursive=False)
 
     def open_null(self) -> int:
+        """Open the container's /dev/null."""
         return os.open("null", os.O_RDONLY, dir_fd=self._kernel_mounts["/dev"])
 
     def _write(self, file: File) -> None:
@@ -115,16 +118,16 @@ class Rootfs:
         os.close(written)  # Or the root could not be made read-only.
 
     def _attach(self, mount: Mount, tree: int) -> None:
-        is_kernels = mount.target in _KERNEL_FOLDERS
+        is_kernels = mount.target in _KERNEL_DIRECTORIES
         if is_kernels:
             with suppress(FileNotFoundError, IsADirectoryError):
                 os.unlink(mount.target[1:], dir_fd=self.descriptor)
         own = os.fstat(tree)
-        is_folder = stat.S_ISDIR(own.st_mode)
-        target = self._mount_point(mount.target, is_folder)
+        is_directory = stat.S_ISDIR(own.st_mode)
+        target = self._mount_point(mount.target, is_directory)
         found = os.fstat(target)
-        if stat.S_ISDIR(found.st_mode) != is_folder:
-            source, there = ("folder", "file") if is_folder else ("file", "folder")
+        if stat.S_ISDIR(found.st_mode) != is_directory:
+            source, there = ("directory", "file") if is_directory else ("file", "directory")
             raise Failure(
                 f"cannot mount a {source} at {mount.target}, which is a {there} in the container\n"
                 "Choose another target."
@@ -159,18 +162,18 @@ class Rootfs:
                 "Choose another target."
             )
 
-    def _mount_point(self, path: str, is_folder: bool) -> int:
+    def _mount_point(self, path: str, is_directory: bool) -> int:
         try:
-            return make_in_root(self.descriptor, path, folder=is_folder)
+            return make_in_root(self.descriptor, path, directory=is_directory)
         except OSError as error:
             # The others: it belongs to an id that does not exist in this user namespace.
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EOVERFLOW):
                 raise
-            if not self._make_in_volume(path, is_folder):
+            if not self._make_in_volume(path, is_directory):
                 self._make_room(open_in_root(self.descriptor, os.path.dirname(error.filename)))
-        return make_in_root(self.descriptor, path, folder=is_folder)
+        return make_in_root(self.descriptor, path, directory=is_directory)
 
-    def _make_in_volume(self, path: str, is_folder: bool) -> bool:
+    def _make_in_volume(self, path: str, is_directory: bool) -> bool:
         """Make a mount point at the source of the volume that it lies in, if it lies in one.
 
         A cover would freeze the volume's listing, and hide the host's later changes.
@@ -183,7 +186,7 @@ class Rootfs:
             return False
         within = path.removeprefix(volume.target)
         try:
-            make_in_root(open_plainly(volume.source, os.O_PATH), within, folder=is_folder)
+            make_in_root(open_plainly(volume.source, os.O_PATH), within, directory=is_directory)
         except OSError as error:
             if path not in self.plan.volume_targets:
                 return False
@@ -193,50 +196,51 @@ class Rootfs:
             ) from None
         return True
 
-    def _make_room(self, folder: int) -> None:
-        """Cover a read-only folder with a tmpfs that shows the same entries, and can take more."""
-        found, ids = os.fstat(folder), own_ids()
+    def _make_room(self, directory: int) -> None:
+        """Cover a read-only directory with a tmpfs that shows the same entries and takes more."""
+        found, ids = os.fstat(directory), own_ids()
         options = {"mode": f"{stat.S_IMODE(found.st_mode):o}"}
         options |= {"uid": str(found.st_uid)} if ids.has_user(found.st_uid) else {}
         options |= {"gid": str(found.st_gid)} if ids.has_group(found.st_gid) else {}
-        names = os.listdir(os.open(".", os.O_RDONLY, dir_fd=folder))
+        names = os.listdir(os.open(".", os.O_RDONLY, dir_fd=directory))
         cover = mounts.new_mount("tmpfs", options, ["nosuid", "nodev"])
-        mounts.attach(cover, folder)
+        mounts.attach(cover, directory)
         self._to_seal.append(cover)
         self._covers.append(cover)
         for name in names:
-            entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+            entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
             if stat.S_ISLNK(os.fstat(entry).st_mode):
-                os.symlink(os.readlink(name, dir_fd=folder), name, dir_fd=cover)
+                os.symlink(os.readlink(name, dir_fd=directory), name, dir_fd=cover)
             else:
-                _bind(mounts.clone_mount(folder=entry), cover, name)
+                _bind(mounts.clone_mount(directory=entry), cover, name)
             os.close(entry)
 
     def _protect(self, target: int) -> None:
-        tree = mounts.clone_mount(folder=target)
+        tree = mounts.clone_mount(directory=target)
         mounts.restrict(tree, ["ro"], recursive=True)
         mounts.attach(tree, target)
 
     def _mask(self, target: int) -> None:
-        if _is_folder(target):
+        if _is_directory(target):
             cover = mounts.new_mount("tmpfs", {"mode": "555"}, ["ro"])
         else:
             cover = mounts.clone_mount("null", self._kernel_mounts["/dev"])
         mounts.attach(cover, target)
 
 
-def _is_folder(descriptor: int) -> bool:
+def _is_directory(descriptor: int) -> bool:
     return stat.S_ISDIR(os.fstat(descriptor).st_mode)
 
 
 def _bind(tree: int, root: int, path: str) -> None:
-    target = make_in_root(root, path, folder=_is_folder(tree))
+    target = make_in_root(root, path, directory=_is_directory(tree))
     mounts.attach(tree, target)
     os.close(target)
     os.close(tree)
 
 
 def make_node(dev: int, node: Node) -> None:
+    """Create a device node under `dev`, or bind the host's where that is not allowed."""
     path = os.path.relpath(node.path, "/dev")
     parent_path, name = os.path.split(path)
     parent = make_in_root(dev, parent_path)

@@ -1,5 +1,7 @@
-"""One process for each container. It outlives the engine, and owns the logs, the timeout and the
-exit record. It holds no policy, and opens no path of the state directory.
+"""The supervisor: one process for each container, which outlives the engine.
+
+It owns the log, the timeout and the exit record. It holds no policy, and opens no path of the
+state directory.
 """
 
 from __future__ import annotations
@@ -51,6 +53,8 @@ def main(engine: socket.socket, title: Title, namespaces: list[str] | None) -> N
 
 
 class SupervisorProcess:
+    """The state of a supervisor that has its create request."""
+
     def __init__(self, engine: socket.socket, request: Message, title: Title) -> None:
         self.request = request
         self.title = title
@@ -83,6 +87,7 @@ class SupervisorProcess:
         self._connect(engine)
 
     def run(self, preforked: init.Forked | None) -> None:
+        """Create the container, serve it until it ends, and write the exit record."""
         try:
             self._create(preforked)
         except Failure as failure:

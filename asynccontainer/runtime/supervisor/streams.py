@@ -64,10 +64,11 @@ class Streams:
 
     @property
     def is_flushed(self) -> bool:
+        """Whether nothing that was read is waiting for the log."""
         return not self._unwritten
 
     def open_pipes(self, with_input: bool) -> dict[int, int]:
-        """Give the container's ends, by the number that each gets there."""
+        """Open the standard streams, and give the container's ends by their numbers there."""
         theirs = {}
         if with_input:
             theirs[0], self._input = os.pipe()
@@ -77,30 +78,32 @@ class Streams:
         return theirs
 
     def take_terminal(self, master: int) -> None:
+        """Use a terminal's master for input and output."""
         # With a slave left open, the master never reports a hang-up.
         terminals.open_slave(master)
         self._input, self._is_terminal = master, True
         self._add(master, STDOUT)
 
     def hand_out_input(self, client: socket.socket, once: bool) -> None:
+        """Send the client the container's input. With `once`, the client's is the last copy."""
         if self._input is None:
             protocol.send(client, "failed", text="its standard input is closed", exec_error=None)
         elif protocol.send(client, "input", [self._input]) and once and not self._is_terminal:
             os.close(self._input)
             self._input = None
 
-    def hold(self, order: Mapping[str, Any]) -> None:
+    def hold(self, message: Mapping[str, Any]) -> None:
         """Overwrite nothing from `held` on, nor from the offset of any of `readers` that lives."""
-        self._readers = [(offset, Identity(*rest)) for offset, *rest in order.get("readers", ())]
-        self._held, self._lingers = order["held"], order.get("lingers", True)
+        self._readers = [(offset, Identity(*rest)) for offset, *rest in message.get("readers", ())]
+        self._held, self._lingers = message["held"], message.get("lingers", True)
         self._loop.cancel(self._let_go)
-        if order["firm"]:
+        if message["firm"]:
             self._adjust()
         else:
             self.loosen()
 
     def loosen(self) -> None:
-        """No engine vouches for `held` any more. It lasts a while if it `lingers`."""
+        """Let `held` lapse, since no engine vouches for it: at once, or soon if it `lingers`."""
         if self._held is not None and self._lingers:
             self._loop.later(_HOLD_SECONDS, self._let_go)
         else:
@@ -113,12 +116,12 @@ class Streams:
         self._adjust()
 
     def stop_waiting(self) -> None:
-        """The container must end now, even if a reader then misses output, or the disk is full."""
+        """Never block the container again, even if a reader misses output or the disk is full."""
         self._may_wait = False
         self._adjust()
 
     def drain(self) -> None:
-        """The container has ended. An external process that was passed a pipe may still write."""
+        """Read what the ended container left, and no more: an external process may have a pipe."""
         for source in list(self._sources):
             left = 1 << 20 if self._is_terminal else fcntl.fcntl(source, fcntl.F_GETPIPE_SZ)
             with suppress(BlockingIOError):

@@ -36,7 +36,7 @@ async def test_paths_are_the_containers_own(start, site, ended):
     for call, cause in [
         (box.write_file("/ro/x", data), "Read-only"),
         (box.write_file("/usr/x", b""), "Read-only"),
-        (box.write_file("/tmp", b""), "is a folder"),
+        (box.write_file("/tmp", b""), "is a directory"),
         (box.read_file("/missing"), "'/missing' in the container: No such file"),
         (box.read_file("/a/b/0", limit=10), "over the limit of 10"),
         (box.read_file("a\0b"), "not a path"),
@@ -70,7 +70,7 @@ async def test_folders_follow_dockers_rules(start, site, ended):
     assert (out / "passwd").read_text().startswith("root:")
 
     for call, cause in [
-        (box.copy_out("/new", out / "passwd"), "folder cannot replace a file"),
+        (box.copy_out("/new", out / "passwd"), "directory cannot replace a file"),
         (box.copy_out("/etc/passwd", f"{out}/absent/"), "No such file"),
         (box.copy_in(source, "/absent/deeper"), "No such file"),
         (box.copy_in(site.path / "absent", "/tmp"), "on the host: No such file"),
