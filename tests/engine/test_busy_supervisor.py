@@ -1,4 +1,4 @@
-"""A burst of execs fills the engine's connection to a supervisor, and nothing may be lost to that."""
+"""A burst of execs fills the connection to a supervisor, and nothing may be lost to that."""
 
 import asyncio
 import os

@@ -64,18 +64,18 @@ async def test_a_link_in_the_rootfs_leads_nowhere_outside(engine, rootfs, tmp_pa
     assert list(outside.iterdir()) == []
 
 
-async def test_volumes_of_folders_and_files(engine, tmp_path):
-    folder, file = tmp_path / "a folder", tmp_path / "file"
-    folder.mkdir()
+async def test_volumes_of_directories_and_files(engine, tmp_path):
+    directory, file = tmp_path / "a directory", tmp_path / "file"
+    directory.mkdir()
     file.write_text("text\n")
-    volumes = [f"{file}:/data/deep/file:ro", f"{folder}:/data", f"{file}:/usr/share/new/file"]
+    volumes = [f"{file}:/data/deep/file:ro", f"{directory}:/data", f"{file}:/usr/share/new/file"]
     script = "cat /data/deep/file /usr/share/new/file; echo out > out; ! echo x > deep/file"
     assert await lines(engine, script, volumes=volumes, workdir="/data") == ["text", "text"]
-    assert (folder / "out").read_text() == "out\n"
+    assert (directory / "out").read_text() == "out\n"
     assert not Path("/usr/share/new").exists()
 
 
-@pytest.mark.needs_root("it gives a folder to another user")
+@pytest.mark.needs_root("it gives a directory to another user")
 async def test_a_read_only_volume_keeps_its_owner_around_a_mount_that_it_lacks(engine, tmp_path):
     (project := tmp_path / "project").mkdir(0o750)
     (project / "file").write_text("text\n")
@@ -104,7 +104,7 @@ async def test_a_read_only_root_keeps_tmp_and_shm_writable(engine):
     assert await lines(engine, script, read_only=True, workdir="/new") == ["/tmp", "/dev/shm"]
 
 
-async def test_p9_shm_has_the_size_asked_for_and_is_private(engine):
+async def test_shm_has_the_size_asked_for_and_is_private(engine):
     script = "head -c 512M /dev/zero > /dev/shm/big && echo full; exec sleep 600"
     writer = await launch(engine, sh(script, resources={"shm": "1G"}))
     assert await first_output(engine, writer.id) == b"full\n"
@@ -113,7 +113,7 @@ async def test_p9_shm_has_the_size_asked_for_and_is_private(engine):
 
 
 @pytest.mark.needs_cgroup("memory")
-async def test_p9_shm_is_as_large_as_the_memory_cap_by_default(engine):
+async def test_shm_is_as_large_as_the_memory_cap_by_default(engine):
     size = "df --output=size -m /dev/shm | tail -1 | tr -d ' '"
     assert await lines(engine, size, resources={"memory": "64M"}) == ["64"]
 

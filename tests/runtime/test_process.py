@@ -39,7 +39,7 @@ async def test_every_namespace_is_its_own(engine):
     assert not set(inside) & {os.readlink(path) for path in paths}
 
 
-async def test_p1_orphans_are_reaped_and_a_stop_ends_it_at_once(engine):
+async def test_orphans_are_reaped_and_a_stop_ends_it_at_once(engine):
     script = """
         for i in $(seq 20); do (true & echo $! >> /tmp/orphans); done
         for pid in $(cat /tmp/orphans); do while [ -e /proc/$pid ]; do :; done; done
@@ -52,7 +52,7 @@ async def test_p1_orphans_are_reaped_and_a_stop_ends_it_at_once(engine):
     assert (status.reason, status.exit_code, status.signal) == ("stopped", 143, signal.SIGTERM)
 
 
-async def test_p8_the_command_has_only_the_standard_descriptors(site):
+async def test_the_command_has_only_the_standard_descriptors(site):
     inherited = os.open("/dev/null", os.O_RDONLY)
     site.start_agent(pass_fds=[inherited])
     os.close(inherited)
@@ -140,7 +140,7 @@ async def test_signals_reach_a_command_that_changed_its_user_and_may_not_kill(en
     ("fields", "remedy"),
     [
         ({"env": {"BIG": "x" * 200_000}}, "under 128 KiB"),
-        ({"workdir": "/usr/no-such-folder"}, "outside the read-only directory"),
+        ({"workdir": "/usr/no-such-directory"}, "outside the read-only directory"),
         ({"workdir": "/etc/hosts"}, "a file where a directory is needed"),
     ],
 )

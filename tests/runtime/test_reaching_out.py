@@ -39,7 +39,7 @@ async def test_init_gives_a_tracer_nothing_of_the_host(engine):
 
 
 @pytest.mark.parametrize("place", ["/", "/proc", "/proc/sys/kernel", "/dev", "/sys"])
-async def test_a_volume_is_not_led_over_the_kernels_folders(engine, tmp_path, place):
+async def test_a_volume_is_not_led_over_the_kernels_directories(engine, tmp_path, place):
     image = busybox_image(tmp_path / "layout", layer(symlink("work", place)))
     (volume := tmp_path / "volume").mkdir()
     result = await run(engine, sh("true", image=image.reference, volumes=[f"{volume}:/work"]))

@@ -15,10 +15,7 @@ from contextlib import suppress
 from asynccontainer.linux import netns
 from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.descriptors import allow_most_open_files
-from asynccontainer.linux.process import (
-    has_ended,
-    identify,
-)
+from asynccontainer.linux.process import has_ended, identify
 from asynccontainer.runtime import exitfile, protocol
 from asynccontainer.runtime.exec.session import ExecSession
 from asynccontainer.runtime.init import main as init

@@ -42,8 +42,8 @@ def with_gpus(site, count):
 
 
 async def test_a_spec_is_honoured_and_no_value_is_an_argument(dockerd, site):
-    (folder := site.path / 'a,"b" c').mkdir()
-    (folder / "file").write_text("fetched")
+    (directory := site.path / 'a,"b" c').mkdir()
+    (directory / "file").write_text("fetched")
     env = {
         "PLAIN": " s3cret # $x 'y' ",
         "LINES": "s3cret\nmore\r",
@@ -58,11 +58,11 @@ async def test_a_spec_is_honoured_and_no_value_is_an_argument(dockerd, site):
         grep -E 'CapBnd|NoNewPrivs' /proc/self/status; grep db /etc/hosts; echo $PORT >&2; exit 3
     """
     spec = sh(script, **DOCKER, env=env, hostname="box", user="app", read_only=True) | {
-        "volumes": [{"source": str(folder), "target": "/v", "read_only": True}],
+        "volumes": [{"source": str(directory), "target": "/v", "read_only": True}],
         "tmpfs": ["/t"],
         "sandbox": "/box",
         "sandbox_volumes": [{"source": "sub", "target": "/part"}],
-        "fetch": [{"uri": str(folder / "file")}],
+        "fetch": [{"uri": str(directory / "file")}],
         "rlimits": {"nofile": 77},
         "capabilities": {"drop": ["ALL"], "add": ["CHOWN"]},
         "resources": {"cpus": 0.5, "pids": 64, "shm": "8M"},

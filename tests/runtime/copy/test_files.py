@@ -11,8 +11,8 @@ from asynccontainer import Error
 either_state = pytest.mark.parametrize("ended", [False, True], ids=["running", "ended"])
 
 
-def listing(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+def listing(directory):
+    return sorted(str(path.relative_to(directory)) for path in directory.rglob("*"))
 
 
 @either_state
@@ -47,7 +47,7 @@ async def test_paths_are_the_containers_own(start, site, ended):
 
 
 @either_state
-async def test_folders_follow_dockers_rules(start, site, ended):
+async def test_directories_follow_dockers_rules(start, site, ended):
     box, source, out = await start(ended=ended), site.path / "src", site.path / "out"
     (source / "sub").mkdir(parents=True)
     (source / "sub/\udcff").write_text("x")
@@ -178,8 +178,8 @@ async def test_a_linked_file_is_left_whole_if_its_new_contents_do_not_fit(start)
 
 async def test_a_read_only_volume_stays_live_around_a_mount_that_it_lacks(start, site):
     project, data = site.path / "project", site.path / "data"
-    for folder in (project, data):
-        folder.mkdir()
+    for directory in (project, data):
+        directory.mkdir()
     (project / "a").write_text("old")
     (data / "rows").write_text("rows")
     box = await start(volumes=[f"{project}:/app:ro", f"{data}:/app/in/data"])
