@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from asynccontainer.runtime.protocol import read_marshalled
-
 DEFAULT_WINDOW = (24, 80)
 
 
@@ -142,19 +140,3 @@ class LaunchPlan(Plan):
     # The command and settings of the shim that takes init's place, where
     # another program runs the container.
     shim: Mapping[str, Any] | None = None
-
-
-def read_plan(file: int, sources: Mapping[str, int] = {}) -> LaunchPlan:
-    """The plan in a file, where the engine has marshalled its dataclasses as dicts.
-
-    `sources` has the descriptors of mounts, under the names that the engine gave them.
-    """
-    fields = read_marshalled(file)
-    for mount in fields["mounts"]:
-        if isinstance(mount["source"], int):
-            mount["source"] = sources.get(f"mount {mount['source']}")
-    kinds = {"mounts": Mount, "nodes": Node, "device_rules": DeviceRule, "files": File}
-    for name, kind in kinds.items():
-        fields[name] = [kind(**each) for each in fields[name]]
-    fields["id_map"] = fields["id_map"] and IdMap(**fields["id_map"])
-    return LaunchPlan(**fields)

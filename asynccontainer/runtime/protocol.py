@@ -36,6 +36,8 @@ MAX_DESCRIPTORS = 253  # The kernel's limit for one packet.
 _MAX_PACKET = 16384
 # ETOOMANYREFS: a user's descriptors in flight, on all sockets, exceed the limit on open files.
 _NO_ROOM = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)
+_NO_WAIT = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+_DECODER = json.JSONDecoder()
 
 Message = dict[str, Any]
 
@@ -51,7 +53,7 @@ def send(peer: socket.socket, kind: str, descriptors: Sequence[int] = (), **fiel
     rights = b"".join(number.to_bytes(4, "little") for number in descriptors)
     extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []
     try:
-        peer.sendmsg([packet], extras, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        peer.sendmsg([packet], extras, _NO_WAIT)
     except OSError as error:
         if isinstance(error, ConnectionError) or error.errno in _NO_ROOM:
             return False
@@ -68,7 +70,7 @@ def receive(peer: socket.socket, max_descriptors: int = 0) -> Message | None:
         # The peer left something unread. What it sent before that is still to be had.
         return receive(peer, max_descriptors)
     try:
-        message = json.loads(packet.decode())
+        message = _DECODER.raw_decode(packet.decode())[0]
     except (ValueError, RecursionError):
         return None
     if not isinstance(message, dict) or "kind" not in message:

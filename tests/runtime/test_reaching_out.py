@@ -34,7 +34,7 @@ async def test_init_gives_a_tracer_nothing_of_the_host(engine):
     result = await run(engine, sh(script, capabilities={"add": added}))
     seen = set(result.stdout.decode().splitlines())
     # On a slow host init has by now become the small program, whose file is the container's own.
-    assert seen <= {"socket", "pipe", "/dev/null", "/memfd", "writable /memfd:init (deleted)"}
+    assert seen <= {"socket", "pipe", "/dev/null", "/memfd"}
     assert b"socket" in result.stdout
 
 

@@ -3,11 +3,14 @@
 It joins no other namespace, so the container can neither see nor signal it.
 """
 
+from __future__ import annotations
+
 import fcntl
 import os
 import socket
 from contextlib import suppress
-from dataclasses import replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 from asynccontainer.errors import Error
 from asynccontainer.linux import mounts, namespaces
@@ -21,8 +24,11 @@ from asynccontainer.runtime.copy.wire import Wire, garbled
 from asynccontainer.runtime.init import member, overlay
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach
-from asynccontainer.runtime.plan import IdMap, LaunchPlan, read_plan
+from asynccontainer.runtime.planfile import read_plan, replace
 from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import LaunchPlan
 
 
 def main(engine: socket.socket, title: Title) -> None:
@@ -43,7 +49,7 @@ def main(engine: socket.socket, title: Title) -> None:
         with step("reach the container's files"):
             own = os.open("/proc/self", os.O_PATH)
             descriptors = os.open("fd", os.O_PATH, dir_fd=own)
-            id_map = IdMap(**request["id_map"]) if request["id_map"] else None
+            id_map = request["id_map"] and SimpleNamespace(**request["id_map"])
             users = member.make_namespace(id_map.uids, id_map.gids) if id_map else 0
             if request["folder"]:
                 _rebuild(replace(read_plan(way_in), id_map=id_map), request["folder"], users)

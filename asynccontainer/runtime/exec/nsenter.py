@@ -5,11 +5,13 @@ outside the pid namespace, where nothing inside can see it. It forks a reaper fo
 entering is half of an exec's cost, it stays a moment for the next.
 """
 
+from __future__ import annotations
+
 import os
 import signal
 import socket
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from asynccontainer.linux import attributes, cgroups, namespaces
 from asynccontainer.linux.attributes import Title
@@ -20,8 +22,10 @@ from asynccontainer.runtime.exec import reaper
 from asynccontainer.runtime.init import command, member
 from asynccontainer.runtime.init.accounts import find_account
 from asynccontainer.runtime.loop import Loop
-from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import LaunchPlan
 
 # A helper takes one of the container's pids, and has read its user's groups only once.
 _STAY_SECONDS = 1

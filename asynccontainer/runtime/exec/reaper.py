@@ -3,20 +3,24 @@
 It adopts the command's orphans, and so can find every descendant.
 """
 
+from __future__ import annotations
+
 import os
 import signal
 import socket
 from contextlib import suppress
-from dataclasses import replace
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from asynccontainer.linux import attributes
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.init import command
-from asynccontainer.runtime.plan import LaunchPlan
+from asynccontainer.runtime.planfile import replace
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import LaunchPlan
 
 # From outside the container, it means: kill the command and all that descends from it.
 KILL_ALL = signal.SIGUSR1

@@ -1,18 +1,23 @@
 """The last steps to a command, for init and for an exec alike."""
 
+from __future__ import annotations
+
 import errno
 import os
 import resource
 import signal
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from asynccontainer.errors import PASSING_ERRNOS
 from asynccontainer.linux import attributes, capabilities, seccomp, terminals
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.spawn import spawn
 from asynccontainer.runtime.init.accounts import ContainerUser
-from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import LaunchPlan
 
 ALL_SIGNALS = [int(number) for number in signal.valid_signals()]
 

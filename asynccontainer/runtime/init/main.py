@@ -1,11 +1,13 @@
 """Pid 1 of a container: builds it, starts the command, forwards signals and reaps orphans."""
 
+from __future__ import annotations
+
 import os
 import signal
 import socket
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from asynccontainer.linux import attributes, mounts, namespaces
 from asynccontainer.linux.attributes import Title
@@ -15,8 +17,11 @@ from asynccontainer.runtime import protocol
 from asynccontainer.runtime.init import command, member, overlay
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach, make_node
-from asynccontainer.runtime.plan import IdMap, LaunchPlan, read_plan
+from asynccontainer.runtime.planfile import read_plan
 from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import IdMap, LaunchPlan
 
 
 class Forked(NamedTuple):

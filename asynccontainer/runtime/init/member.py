@@ -4,18 +4,23 @@ Root does only what names no path of the member's choosing, and only before `bec
 namespace belongs to root, so the member's processes on the host have no power over it.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 import resource
 import signal
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from asynccontainer.linux import attributes, credentials, mounts, namespaces
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.runtime.init import overlay
-from asynccontainer.runtime.plan import IdMap, LaunchPlan, Mount, Node
+from asynccontainer.runtime.planfile import replace
 from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import IdMap, LaunchPlan, Mount, Node
 
 Ranges = Sequence[tuple[int, int, int]]
 

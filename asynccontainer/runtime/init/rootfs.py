@@ -3,16 +3,21 @@
 The layers are untrusted: every path in them is opened in the root, then used by descriptor.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 import stat
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from asynccontainer.linux import mounts
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import make_in_root, open_in_root, open_plainly
-from asynccontainer.runtime.plan import File, LaunchPlan, Mount, Node
 from asynccontainer.runtime.steps import Failure, step
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import File, LaunchPlan, Mount, Node
 
 # Their places must be real directories, and no other mount may land on them by way of a link.
 _KERNEL_DIRECTORIES = ("/proc", "/dev", "/sys")

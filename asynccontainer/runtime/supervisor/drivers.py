@@ -1,5 +1,7 @@
 """The supervisor's side of a backend: our own init, or a shim for another program's container."""
 
+from __future__ import annotations
+
 import marshal
 import os
 import resource
@@ -7,7 +9,7 @@ import signal
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from asynccontainer.linux import attributes
 from asynccontainer.linux.attributes import Title
@@ -19,10 +21,12 @@ from asynccontainer.runtime.exec.session import ExecStarter
 from asynccontainer.runtime.init import command, member
 from asynccontainer.runtime.init import main as init
 from asynccontainer.runtime.loop import Loop
-from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import step
 from asynccontainer.runtime.supervisor.streams import Streams
+
+if TYPE_CHECKING:
+    from asynccontainer.runtime.plan import LaunchPlan
 
 
 class ContainerDriver(Protocol):

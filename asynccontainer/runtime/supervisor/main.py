@@ -21,7 +21,7 @@ from asynccontainer.runtime.exec.session import ExecSession
 from asynccontainer.runtime.init import main as init
 from asynccontainer.runtime.logfile import LogWriter
 from asynccontainer.runtime.loop import Loop
-from asynccontainer.runtime.plan import read_plan
+from asynccontainer.runtime.planfile import read_plan
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import Failure, step
 from asynccontainer.runtime.supervisor.drivers import ContainerDriver, InitDriver, ShimDriver
