@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from asynccontainer.linux.descriptors import allow_most_open_files as allow_most_open_files
 from asynccontainer.linux.descriptors import pidfd_open, pidfd_send_signal
 
 

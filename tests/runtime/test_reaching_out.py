@@ -33,8 +33,7 @@ async def test_init_gives_a_tracer_nothing_of_the_host(engine):
     added = ["SYS_PTRACE", "CHECKPOINT_RESTORE"]
     result = await run(engine, sh(script, capabilities={"add": added}))
     seen = set(result.stdout.decode().splitlines())
-    # On a slow host init has by now become the small program, whose file is the container's own.
-    assert seen <= {"socket", "pipe", "/dev/null", "/memfd"}
+    assert seen <= {"socket", "pipe", "/dev/null"}
     assert b"socket" in result.stdout
 
 
