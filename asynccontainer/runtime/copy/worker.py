@@ -10,7 +10,7 @@ import os
 import socket
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from asynccontainer.errors import Error
 from asynccontainer.linux import mounts, namespaces
@@ -49,7 +49,7 @@ def main(engine: socket.socket, title: Title) -> None:
         with step("reach the container's files"):
             own = os.open("/proc/self", os.O_PATH)
             descriptors = os.open("fd", os.O_PATH, dir_fd=own)
-            id_map = request["id_map"] and SimpleNamespace(**request["id_map"])
+            id_map: Any = request["id_map"] and SimpleNamespace(**request["id_map"])
             users = member.make_namespace(id_map.uids, id_map.gids) if id_map else 0
             if request["folder"]:
                 _rebuild(replace(read_plan(way_in), id_map=id_map), request["folder"], users)
