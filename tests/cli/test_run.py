@@ -43,13 +43,13 @@ def test_tmpfs_has_its_options_under_a_read_only_root(run):
 
 
 def test_the_hosts_ipc_is_shared_only_if_asked_for_and_without_our_leases(site, run):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        site.settings["lease_dir"] = leases = Path(folder, "leases")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        site.settings["lease_dir"] = leases = Path(directory, "leases")
         leases.mkdir(0o755)
         (leases / "private").touch()
-        script = f"readlink /proc/self/ns/ipc; find {folder}"
+        script = f"readlink /proc/self/ns/ipc; find {directory}"
         ours = os.readlink("/proc/self/ns/ipc")
-        assert run("--ipc host", script).stdout.split() == [ours, folder, str(leases)]
+        assert run("--ipc host", script).stdout.split() == [ours, directory, str(leases)]
         [own] = run("", script).stdout.split()
         assert own != ours
 

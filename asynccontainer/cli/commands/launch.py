@@ -11,7 +11,7 @@ from typing import Any
 
 from asynccontainer.cli import codes
 from asynccontainer.cli.args.catalog import UsageError
-from asynccontainer.cli.commands.validate import SpecFile
+from asynccontainer.cli.commands.validate import SpecInput
 from asynccontainer.cli.display import output
 from asynccontainer.cli.display.progress import Progress
 from asynccontainer.cli.signals import ContainerSignals, Detached
@@ -69,7 +69,7 @@ def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
         raise UsageError("launch", "--json needs -d, since the output is otherwise the container's")
     if arguments.spec == "-" and arguments.interactive and not arguments.detach:
         raise UsageError("launch", "standard input cannot hold both the spec and the input for -i")
-    source = SpecFile(arguments.spec)
+    source = SpecInput(arguments.spec)
     raw, origin = source.raw, source.origin
     if source.is_job_file():
         conversion, _ = source.convert()
@@ -93,7 +93,7 @@ def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     )
 
 
-def _refuse_early(source: SpecFile) -> None:
+def _refuse_early(source: SpecInput) -> None:
     """Refuse a bad spec before an agent starts, unless the error needs the agent's GPU pool."""
     with suppress(GpuShareError):
         source.decode()
@@ -219,7 +219,7 @@ def _remove(client: Client, id: str) -> None:
 
 def _launch_instances(
     specs: list[dict[str, Any]],
-    source: SpecFile,
+    source: SpecInput,
     arguments: SimpleNamespace,
     settings: dict[str, str],
 ) -> int:
@@ -264,7 +264,7 @@ def _launch_instances(
 
 def _submit(
     specs: list[dict[str, Any]],
-    source: SpecFile,
+    source: SpecInput,
     arguments: SimpleNamespace,
     settings: dict[str, str],
     signals: ContainerSignals,

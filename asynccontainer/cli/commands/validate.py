@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MOST_BYTES = 2**20 + 1
 
 
-class SpecFile:
+class SpecInput:
     """A spec's bytes, the directory where its relative paths start, and its name in messages."""
 
     def __init__(self, path: str) -> None:
@@ -64,13 +64,13 @@ class SpecFile:
 
 def validate(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     """The `validate` command."""
-    source = SpecFile(arguments.spec)
+    source = SpecInput(arguments.spec)
     output.write_json((source.convert()[1] if source.is_job_file() else source.decode()).to_dict())
 
 
 def convert(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     """The `convert` command."""
-    source = SpecFile(arguments.spec)
+    source = SpecInput(arguments.spec)
     if not source.is_job_file():
         output.write_json(source.decode().to_dict())
         return
