@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from asynccontainer.auth import permissions
-from asynccontainer.auth.principal import Member, find_member
+from asynccontainer.auth.principal import ROOT, Member, find_member
 from asynccontainer.auth.quotas import Quota
 from asynccontainer.errors import SpecError
 from asynccontainer.gpu.driver.layered_root import LayeredRoot
@@ -170,7 +170,7 @@ LayeredRoot([sys.argv[1]], bob)
     for name, mode in ("open", 0o644), ("closed", 0o600):
         (root / name).write_text(name)
         (root / name).chmod(mode)
-    assert LayeredRoot([str(root)]).read("/closed", 99) == b"closed"
+    assert LayeredRoot([str(root)], ROOT).read("/closed", 99) == b"closed"
     command = team.inside(
         sys.executable, "-c", script, root, str(team.alice.uid), str(team.bob.uid)
     )
