@@ -78,12 +78,13 @@ BOOLEAN = plain(_read_boolean, enum=[True, False, "true", "false"])
 
 def choice(*words: str) -> Form:
     """One of `words`, in any letter case."""
+    spelled = {word.lower(): word for word in words}
 
     def read(value: object) -> str:
         word = read_text(value).strip().lower()
-        if word not in words:
+        if word not in spelled:
             raise Invalid(f"unknown value {show(value)}; {advice(word, words)}")
-        return word
+        return spelled[word]
 
     return plain(read, enum=list(words))
 

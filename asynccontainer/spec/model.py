@@ -109,12 +109,13 @@ def _check_has_one_root(spec: Spec) -> Spec:
 
 
 def _check_mounts(spec: Spec) -> Spec:
-    targets = {volume.target for volume in spec.volumes}
-    for index, tmpfs in enumerate(spec.tmpfs):
-        if tmpfs.target in targets:
-            cause = f"the target {show(tmpfs.target)} is used twice; keep one"
-            raise Invalid(cause, "tmpfs", index)
-        targets.add(tmpfs.target)
+    targets = set()
+    for key, mounts in (("volumes", spec.volumes), ("tmpfs", spec.tmpfs)):
+        for index, mount in enumerate(mounts):
+            if mount.target in targets:
+                cause = f"the target {show(mount.target)} is used twice; keep one"
+                raise Invalid(cause, key, index)
+            targets.add(mount.target)
     if not spec.sandbox and (spec.fetch or spec.sandbox_volumes):
         cause = 'this needs a sandbox; add one, such as "sandbox": "/sandbox"'
         raise Invalid(cause, "fetch" if spec.fetch else "sandbox_volumes")

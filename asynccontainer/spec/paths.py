@@ -148,15 +148,6 @@ def _read_volume(value: object, base: Path | None) -> Volume:
     return volume
 
 
-def _check_targets_differ(volumes: tuple[Volume, ...]) -> tuple[Volume, ...]:
-    targets = set()
-    for index, volume in enumerate(volumes):
-        if volume.target in targets:
-            raise Invalid(f"the target {show(volume.target)} is used twice; keep one", index)
-        targets.add(volume.target)
-    return volumes
-
-
 _VOLUME_TEXT = {"type": "string", "pattern": "^[^:]+:/[^:]*(:r[ow])?$"}
 _VOLUME = Form(_read_volume, {"anyOf": [_VOLUME_TEXT, _VOLUME_OBJECT.schema]})
-VOLUMES = list_of(_VOLUME).then(_check_targets_differ)
+VOLUMES = list_of(_VOLUME)

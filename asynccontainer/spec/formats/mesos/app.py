@@ -6,9 +6,9 @@ import re
 from asynccontainer.spec import fields, forms, units
 from asynccontainer.spec.formats.mesos import job as jobs
 from asynccontainer.spec.formats.mesos.job import PORT, PROTOCOLS, Job
-from asynccontainer.spec.formats.mesos.message import Message, enum
+from asynccontainer.spec.formats.mesos.message import Message
 from asynccontainer.spec.formats.mesos.parameters import read_parameters
-from asynccontainer.spec.forms import BOOLEAN, TEXT
+from asynccontainer.spec.forms import BOOLEAN, TEXT, choice
 from asynccontainer.spec.images import IMAGE
 from asynccontainer.spec.problems import expected
 
@@ -41,7 +41,7 @@ def read_app(app: Message) -> Job:
     app.ignore(*_CLUSTER.split())
     app.skip(*_REPORTED.split())
     container = app.child("container")
-    kind = container.get("type", enum("DOCKER", "MESOS"), "DOCKER") if container else "MESOS"
+    kind = container.get("type", choice("DOCKER", "MESOS"), "DOCKER") if container else "MESOS"
     job = Job(is_docker=kind == "DOCKER")
     path = app.need("id", TEXT.then(_split_id))
     job.set("name", ".".join(reversed(path)))
@@ -190,7 +190,7 @@ def _read_network(app: Message, container: Message, job: Job) -> None:
 
 
 def _read_mode(app: Message, docker: Message) -> str:
-    old = docker.get("network", enum("HOST", "BRIDGE", "USER", "NONE"), "HOST").lower()
+    old = docker.get("network", choice("HOST", "BRIDGE", "USER", "NONE"), "HOST").lower()
     mode: str = {"bridge": "container/bridge", "user": "container"}.get(old, old)
     if app.has("ipAddress"):
         app.ignore("ipAddress")
@@ -199,7 +199,7 @@ def _read_mode(app: Message, docker: Message) -> str:
         if index:
             raise network.fault("a second network is not supported; keep one")
         network.ignore("name", "labels")
-        mode = network.get("mode", enum("host", "container/bridge", "container"), "container")
+        mode = network.get("mode", choice("host", "container/bridge", "container"), "container")
     return mode
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from asynccontainer.spec import fields, forms, paths, units
-from asynccontainer.spec.formats.mesos.message import Message, enum
-from asynccontainer.spec.forms import BOOLEAN, TEXT, Form
+from asynccontainer.spec.formats.mesos.message import Message
+from asynccontainer.spec.forms import BOOLEAN, TEXT, Form, choice
 from asynccontainer.spec.problems import Invalid, expected
 from asynccontainer.spec.sandbox import FETCHES, SANDBOX_VOLUMES
 
@@ -21,7 +21,7 @@ LOG_IN = "leave it out, and use `docker login` or `podman login`"
 AMOUNT = units.number(0, 10**9)
 GPU_COUNT = units.integer(0, 1024)
 PORT = units.integer(0, 65535)
-PROTOCOLS = enum("tcp", "udp", "udp,tcp", "tcp,udp").then(lambda text: sorted(text.split(",")))
+PROTOCOLS = choice("tcp", "udp", "udp,tcp", "tcp,udp").then(lambda text: sorted(text.split(",")))
 
 # Mesos' own floors, and its executors' seconds from SIGTERM to SIGKILL.
 _LEAST_CPUS, _LEAST_MEM = 0.01, 32
@@ -148,7 +148,7 @@ class Job:
 
     def read_ipc(self, holder: Message, mode_key: str, size_key: str) -> None:
         """Read the IPC mode and the size of /dev/shm."""
-        if holder.get(mode_key, enum("PRIVATE", "SHARE_PARENT")) == "SHARE_PARENT":
+        if holder.get(mode_key, choice("PRIVATE", "SHARE_PARENT")) == "SHARE_PARENT":
             holder.refuse(size_key, "the host's /dev/shm has its own size, so leave it out")
             self.set("ipc", "host")
         if size := holder.get(size_key, units.integer(0, 10**9)):
@@ -163,7 +163,7 @@ class Job:
         """Read a volume whose source is `key` of `holder`. Relative paths are in the sandbox."""
         in_sandbox = TEXT.then(lambda path: posixpath.join(SANDBOX, path))
         target = volume.check(volume.need(target_key, in_sandbox), paths.TARGET, target_key)
-        entry = {"target": target, "read_only": volume.need("mode", enum("RW", "RO")) == "RO"}
+        entry = {"target": target, "read_only": volume.need("mode", choice("RW", "RO")) == "RO"}
         if holder.need(key).startswith("/"):
             kind, source = "volumes", holder.need(key, _VOLUME_SOURCE)
         else:

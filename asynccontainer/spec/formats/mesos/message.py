@@ -7,24 +7,12 @@ from typing import Any
 
 from asynccontainer.spec import forms
 from asynccontainer.spec.forms import Form
-from asynccontainer.spec.problems import Invalid, Place, advice, show
+from asynccontainer.spec.problems import Invalid, Place, show
 
 _ANYTHING = forms.plain(lambda value: value)
 _LIST = forms.list_of(_ANYTHING)
 _OBJECT = forms.plain(forms.entries)
 _LIKENESS_OF_A_TYPO = 0.8
-
-
-def enum(*words: str) -> Form:
-    """One of `words`, in any letter case."""
-    spelled = {word.lower(): word for word in words}
-
-    def read(value: object) -> str:
-        if (word := forms.read_text(value).lower()) not in spelled:
-            raise Invalid(f"unknown value {show(value)}; {advice(word, words)}")
-        return spelled[word]
-
-    return forms.plain(read)
 
 
 class Message:

@@ -6,9 +6,9 @@ import re
 from asynccontainer.spec import fields, forms, privileges, units
 from asynccontainer.spec.formats.mesos import job as jobs
 from asynccontainer.spec.formats.mesos.job import Job
-from asynccontainer.spec.formats.mesos.message import Message, enum
+from asynccontainer.spec.formats.mesos.message import Message
 from asynccontainer.spec.formats.mesos.parameters import read_parameters
-from asynccontainer.spec.forms import BOOLEAN, TEXT
+from asynccontainer.spec.forms import BOOLEAN, TEXT, choice
 from asynccontainer.spec.images import IMAGE
 from asynccontainer.spec.problems import show
 
@@ -27,7 +27,7 @@ def read_task(task: Message) -> Job:
         if task.child(key).get("value", TEXT):
             task.ignore(key)
     container = task.child("container")
-    kind = container.need("type", enum("MESOS", "DOCKER")) if container else "MESOS"
+    kind = container.need("type", choice("MESOS", "DOCKER")) if container else "MESOS"
     job = Job(is_docker=kind == "DOCKER")
     id = task.child("task_id").get("value", TEXT)
     if id:
@@ -67,7 +67,7 @@ def _read_resources(task: Message, job: Job) -> None:
         if name not in amounts:
             resource.ignore_whole(name)
             continue
-        resource.get("type", enum("SCALAR"))
+        resource.get("type", choice("SCALAR"))
         form = jobs.GPU_COUNT if name == "gpus" else jobs.AMOUNT
         # One resource may come in parts, each from another role.
         amounts[name] += resource.child("scalar").need("value", form)
@@ -105,7 +105,7 @@ def _read_command(task: Message, job: Job) -> None:
 
 
 def _value_of(variable: Message) -> object:
-    if variable.get("type", enum("VALUE", "SECRET"), "VALUE") == "VALUE":
+    if variable.get("type", choice("VALUE", "SECRET"), "VALUE") == "VALUE":
         return variable.need("value", forms.plain(lambda value: value))
     secret = variable.child("secret")
     secret.skip("type")
@@ -129,7 +129,7 @@ def _read_container(container: Message, job: Job) -> None:
         job.pull_always(docker.get("force_pull_image", BOOLEAN))
         docker.refuse("privileged", jobs.NOT_PRIVILEGED)
         docker.refuse("volume_driver", jobs.ONLY_HOST_PATHS)
-        network = docker.get("network", enum("HOST", "BRIDGE", "NONE", "USER"), "HOST").lower()
+        network = docker.get("network", choice("HOST", "BRIDGE", "NONE", "USER"), "HOST").lower()
         if network == "user":
             raise docker.fault('"USER" is not supported; use "BRIDGE" or "HOST"', "network")
         mappings += docker.children("port_mappings")
@@ -141,7 +141,7 @@ def _read_container(container: Message, job: Job) -> None:
             info.ignore("labels", "groups")
             for address in info.children("ip_addresses"):
                 address.refuse("ip_address", "the bridge picks the address")
-                address.get("protocol", enum("IPv4"))
+                address.get("protocol", choice("IPv4"))
             if (name := info.get("name", TEXT)) and network == "bridge":
                 raise info.fault("a second network is not supported; keep one")
             if name:
@@ -180,7 +180,7 @@ def _read_container(container: Message, job: Job) -> None:
 def _read_image(image: Message, job: Job) -> None:
     if not image:
         return
-    if image.get("type", enum("DOCKER", "APPC"), "DOCKER") == "APPC":
+    if image.get("type", choice("DOCKER", "APPC"), "DOCKER") == "APPC":
         raise image.fault("Appc images are not supported; use a Docker or OCI image", "type")
     docker = image.child("docker")
     job.set("image", docker.need("name", IMAGE))
@@ -230,8 +230,8 @@ def _read_volume(volume: Message, job: Job) -> None:
         if kind not in ("HOST_PATH", "SANDBOX_PATH"):
             raise source.fault(f"{show(kind)} is not supported; {jobs.ONLY_HOST_PATHS}", "type")
         holder, key = source.child(kind.lower()), "path"
-        holder.get("type", enum("SELF"))
-        holder.child("mount_propagation").get("mode", enum("HOST_TO_CONTAINER"))
+        holder.get("type", choice("SELF"))
+        holder.child("mount_propagation").get("mode", choice("HOST_TO_CONTAINER"))
         if holder.need("path").startswith("/") != (kind == "HOST_PATH"):
             raise holder.fault("a HOST_PATH is absolute, and a SANDBOX_PATH is relative", "path")
     job.read_volume(volume, "container_path", holder, key)
