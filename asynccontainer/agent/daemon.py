@@ -15,8 +15,9 @@ import anyio.to_thread
 from asynccontainer.agent import upgrade, upkeep
 from asynccontainer.agent.authentication import Group, find_group
 from asynccontainer.agent.configuration import Configuration
+from asynccontainer.agent.listeners import listening_on_port
 from asynccontainer.agent.server import Server
-from asynccontainer.agent.state_lock import StateLock, listening_on_port
+from asynccontainer.agent.state_lock import StateLock
 from asynccontainer.agent.watchdog_control import WatchdogControl
 from asynccontainer.auth.principal import ROOT
 from asynccontainer.client.locator import Locator, spawn

@@ -1,10 +1,12 @@
-"""Listening on a Unix socket at a path of any length."""
+"""An agent's listening sockets: Unix ones at paths of any length, and the port for metrics."""
 
 import os
 import socket
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+from asynccontainer.agent.state_lock import not_for_children
 from asynccontainer.errors import SettingsError
 from asynccontainer.protocol.sockets import LONGEST_ADDRESS, answers
 
@@ -12,7 +14,30 @@ from asynccontainer.protocol.sockets import LONGEST_ADDRESS, answers
 _SHARED_BACKLOG = 64
 
 
-def listen(path: str, gid: int | None = None) -> socket.socket:
+@contextmanager
+def listening_on_port(address: str, port: int) -> Iterator[socket.socket]:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, port), family=family) as listener:
+        listener.setblocking(False)
+        with not_for_children(listener.fileno()):
+            yield listener
+
+
+@contextmanager
+def listening(path: str, gid: int | None = None) -> Iterator[socket.socket]:
+    """A group's socket stays behind, and tells its members to wait for the next agent."""
+    with _listen(path, gid) as listener:
+        node = os.lstat(path)
+        try:
+            with not_for_children(listener.fileno()):
+                yield listener
+        finally:
+            with suppress(OSError):
+                if gid is None and os.path.samestat(node, os.lstat(path)):
+                    os.unlink(path)
+
+
+def _listen(path: str, gid: int | None = None) -> socket.socket:
     """Listen at `path` for its owner, and that group if any. Only a dead socket is replaced."""
     listener = socket.socket(socket.AF_UNIX)
     try:

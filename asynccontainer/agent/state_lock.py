@@ -1,4 +1,4 @@
-"""Becoming the one engine of a state directory: its lock, and its listening sockets."""
+"""Becoming the one engine of a state directory, by taking its locks."""
 
 import asyncio
 import os
@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 
 import anyio
 
-from asynccontainer.agent import listeners
 from asynccontainer.client import state_directory
 from asynccontainer.client.asynchronous import converse
 from asynccontainer.client.exchange import Exchange
@@ -122,26 +121,3 @@ def _release(descriptor: int | None) -> None:
     if descriptor is not None:
         _not_for_children.discard(descriptor)
         state_directory.release(descriptor)
-
-
-@contextmanager
-def listening_on_port(address: str, port: int) -> Iterator[socket.socket]:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.create_server((address, port), family=family) as listener:
-        listener.setblocking(False)
-        with not_for_children(listener.fileno()):
-            yield listener
-
-
-@contextmanager
-def listening(path: str, gid: int | None = None) -> Iterator[socket.socket]:
-    """A group's socket stays behind, and tells its members to wait for the next agent."""
-    with listeners.listen(path, gid) as listener:
-        node = os.lstat(path)
-        try:
-            with not_for_children(listener.fileno()):
-                yield listener
-        finally:
-            with suppress(OSError):
-                if gid is None and os.path.samestat(node, os.lstat(path)):
-                    os.unlink(path)

@@ -11,7 +11,7 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from asynccontainer.agent.authentication import Group
-from asynccontainer.agent.state_lock import listening
+from asynccontainer.agent.listeners import listening
 from asynccontainer.errors import Error
 from asynccontainer.linux import inotify
 

@@ -14,7 +14,7 @@ from asynccontainer.api import inputs
 from asynccontainer.api.claims import Claim
 from asynccontainer.api.collecting import Collector
 from asynccontainer.api.container import Container
-from asynccontainer.api.pipes import as_bytes
+from asynccontainer.api.inputs import as_bytes
 from asynccontainer.api.session import Session, not_open
 from asynccontainer.client.asynchronous import open_remote
 from asynccontainer.client.environment import pull_environment

@@ -1,4 +1,4 @@
-"""The standard input of a container's own command."""
+"""Writing to the standard input of a container's command, or of an exec."""
 
 import asyncio
 import logging
@@ -6,7 +6,6 @@ import os
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 
-from asynccontainer.api.pipes import Inlet
 from asynccontainer.api.session import Session, outwait
 from asynccontainer.errors import Error
 from asynccontainer.protocol import exec_channel
@@ -16,6 +15,56 @@ from asynccontainer.protocol.methods import Service
 from asynccontainer.status import State
 
 _log = logging.getLogger(__name__)
+
+
+def as_bytes(data: object, name: str) -> memoryview:
+    if isinstance(data, str):
+        try:
+            data = data.encode(errors="surrogateescape")
+        except UnicodeEncodeError as error:
+            raise Error(f"{name} is not valid text: {error.reason}") from None
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise Error(f"{name} must be bytes or text, not {data!r:.80}")
+    return memoryview(bytes(data))
+
+
+class Inlet:
+    """A command's standard input. Closing it ends a write that waits."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_blocking(descriptor, False)
+        self._descriptor: int | None = descriptor
+        self._loop = asyncio.get_running_loop()
+        self._room = asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    async def write(self, rest: memoryview) -> bool:
+        """False if the command stopped reading before it had all."""
+        async with self._turn:
+            while rest and self._descriptor is not None:
+                try:
+                    rest = rest[os.write(self._descriptor, rest) :]
+                except BlockingIOError:
+                    self._room.clear()
+                    self._loop.add_writer(self._descriptor, self._room.set)
+                    try:
+                        await self._room.wait()
+                    finally:
+                        self._unwatch()
+                except OSError:
+                    break
+        return not rest
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            self._unwatch()
+            os.close(self._descriptor)
+            self._descriptor = None
+            self._room.set()
+
+    def _unwatch(self) -> None:
+        if self._descriptor is not None:
+            self._loop.remove_writer(self._descriptor)
 
 
 async def write(session: Session, id: str, data: memoryview, *, close: bool) -> bool:

@@ -7,13 +7,12 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from signal import SIGKILL
+from signal import NSIG, SIGKILL, Signals
 from typing import Any, Literal, Self
 
 from asynccontainer.api.collecting import Collector
-from asynccontainer.api.pipes import Inlet, as_bytes
+from asynccontainer.api.inputs import Inlet, as_bytes
 from asynccontainer.api.session import Session, outwait
-from asynccontainer.api.signals import signal_number
 from asynccontainer.errors import Error, LaunchError
 from asynccontainer.protocol import exec_channel
 from asynccontainer.protocol.connection import readable
@@ -215,3 +214,12 @@ async def _running(
                 task.add_done_callback(lambda _: process._close())
             else:
                 process._close()
+
+
+def signal_number(signal: object) -> int:
+    number = signal
+    if isinstance(signal, str):
+        number = Signals.__members__.get("SIG" + signal.upper().removeprefix("SIG"))
+    if not isinstance(number, int) or not 0 < number < NSIG:
+        raise Error(f'unknown signal {signal!r:.80}; give a number, or a name such as "TERM"')
+    return int(number)
