@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
+
+import anyio
 
 from asynccontainer.auth.principal import ROOT, run_as
 from asynccontainer.auth.quotas import Quotas
 from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error, SettingsError
-from asynccontainer.linux.process import Identity, identify, is_alive
+from asynccontainer.linux.process import Identity, identify, is_alive, open_process
 from asynccontainer.settings import Settings, sources
 from asynccontainer.settings.parsed import GPU_ISOLATOR
 from asynccontainer.settings.saved import Leftover, ResolvedSettings, Saved
@@ -94,6 +97,15 @@ class Configuration:
         self._programs = [*filter(is_alive, self._programs)]
         return self.ends_with_program and not self._programs
 
+    async def until_outlived(self) -> None:
+        """Wait until `is_outlived`. Only for an agent that `ends_with_program`."""
+        while not self.is_outlived():
+            if (pidfd := open_process(self._programs[0])) is not None:
+                try:
+                    await anyio.wait_readable(pidfd)
+                finally:
+                    os.close(pidfd)
+
     def note_client(self, pid: int, stated: Mapping[str, str]) -> None:
         if self.ends_with_program and pid and not self._overriding.isdisjoint(stated):
             self._note_program(pid)
@@ -118,33 +130,34 @@ class Configuration:
         return min(usual, _SHORT_LINGER_SECONDS) if is_borrowed else usual
 
     @asynccontextmanager
-    async def kept(self, engine: LocalService) -> AsyncIterator[None]:
+    async def kept(self, service: LocalService) -> AsyncIterator[None]:
         """Keep in the state directory what the next agent needs, however this engine ends."""
-        self._record(engine)
+        self._record(service)
         following = None
         if self._own or self._to_save is not None:
-            following = asyncio.create_task(self._follow(engine, await engine.last_event()))
+            after = await service.last_event()
+            following = service.engine.tasks.background(self._follow(service, after))
         try:
             yield
         finally:
             if following:
                 following.cancel()
             self._in_force = False
-            self._record(engine)
+            self._record(service)
 
-    async def _follow(self, engine: LocalService, after: int) -> None:
+    async def _follow(self, service: LocalService, after: int) -> None:
         with suppress(Error):  # The engine has been closed.
-            async with aclosing(engine.events(after)) as events:
+            async with aclosing(service.events(after)) as events:
                 async for _ in events:
-                    self._record(engine)
+                    self._record(service)
 
-    def _record(self, engine: LocalService) -> None:
+    def _record(self, service: LocalService) -> None:
         state_dir = self._resolved.state_dir
         try:
             if self._to_save is not None:
                 Saved.load(state_dir).updated(self._to_save).store(state_dir)
                 self._to_save = None
-            leftover = self._leftover_for(engine)
+            leftover = self._leftover_for(service)
             if leftover != self._leftover:
                 if leftover:
                     leftover.store(state_dir)
@@ -157,15 +170,15 @@ class Configuration:
                 _log.warning("cannot save the settings yet, and will try again: %s", error)
             self._has_warned = True
 
-    def _leftover_for(self, engine: LocalService) -> Leftover | None:
+    def _leftover_for(self, service: LocalService) -> Leftover | None:
         """Work that was here before the program goes on under the operator's settings alone."""
-        if engine.engine.is_idle():
+        if service.engine.is_idle():
             self._owns_work = self._has_own or self._in_force
             return None
         if not self._own or not (self._owns_work or self._in_force):
             return None
         program = next(iter(self._programs), None) if self._in_force else None
-        return Leftover(self._own, program, engine.engine.has_waiting_work())
+        return Leftover(self._own, program, service.engine.has_waiting_work())
 
     async def reload_when(self, asked: asyncio.Event, use: Callable[[Quotas], None]) -> None:
         """Take up the config file's quotas anew, each time that `asked` is set."""

@@ -27,8 +27,6 @@ from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.settings import Settings, batch
 
-_PROGRAM_CHECK_SECONDS = 0.25
-
 _log = logging.getLogger(__name__)
 
 
@@ -52,7 +50,7 @@ def sockets_of(settings: Settings) -> dict[str, Group | None]:
 class Daemon:
     """An engine, its locks, its sockets and its watchdog.
 
-    `leaving` is set when it is time to go: by whoever runs the host, or on a client's word.
+    `leaving` is set when it is time to go: by whoever runs the daemon, or on a client's word.
     An agent also goes once `outdated` is set, to hand over to the release that replaced its own.
     `restarts` counts the watchdog's in a row. With a service manager, there is no watchdog.
     """
@@ -152,11 +150,11 @@ class Daemon:
         self.leave()
 
     async def _leave_with_program(self) -> None:
-        while not self._is_handing_back():  # noqa: ASYNC110
-            await asyncio.sleep(_PROGRAM_CHECK_SECONDS)
+        await self._configuration.until_outlived()
+        self._hand_back_if_due()
 
-    def _is_handing_back(self) -> bool:
-        """Whether we leave so that the operator's settings apply again. Begins that if due."""
+    def _hand_back_if_due(self) -> bool:
+        """Leave once a program's settings have outlived it. True if that is under way."""
         if self._configuration.is_outlived() and not self._leaving.is_set():
             self._ends_program = True
             self.leave()
@@ -165,7 +163,7 @@ class Daemon:
     async def receive(self, pid: int, stated: dict[str, str]) -> str | None:
         """Take note of a client, and give the reason if it may not ask for GPUs."""
         self._configuration.note_client(pid, stated)
-        if self._is_handing_back():
+        if self._hand_back_if_due():
             await anyio.sleep_forever()  # The client repeats its request to the next agent.
         return self._configuration.gpu_refusal(stated)
 
@@ -202,13 +200,13 @@ class Daemon:
         return not self._has_manager and self.engine.has_waiting_work()
 
     def _place_watchdog(self, pid: int) -> asyncio.Future[None] | None:
-        """Have it outlive our login or service. A background agent's children do already."""
+        """Have the watchdog outlive our session or service. A background agent's does already."""
 
         async def place() -> None:
             with suppress(Error):  # The launcher's placement has reported the same.
                 await self.engine.detach(pid)
 
-        return None if self._role is Role.BACKGROUND else asyncio.create_task(place())
+        return None if self._role is Role.BACKGROUND else self.engine.tasks.start(place()).outcome
 
     async def _follow_work(self) -> None:
         while True:

@@ -14,8 +14,12 @@ from asynccontainer.agent.daemon import Daemon, Role
 from asynccontainer.agent.state_lock import Withdrawn
 from asynccontainer.agent.watchdog import RESTARTS_VARIABLE
 from asynccontainer.linux.inheritance import raise_soft_limits
+from asynccontainer.tasks import open_tasks
 
 _LINGER_SECONDS = 60
+_SEND_SECONDS = 5
+
+_log = logging.getLogger(__name__)
 
 
 def run_agent(explicit: dict[str, str], on_ready: Callable[[], None]) -> None:
@@ -44,7 +48,8 @@ def _run(
     role = Role.FOREGROUND if linger is None else Role.BACKGROUND
     gc.freeze()  # Modules stay for good, so no collection need look at them.
     gc.enable()
-    systemd = take_address()
+    # The variable leaves the environment, so that no child speaks to systemd in our name.
+    systemd = os.environ.pop("NOTIFY_SOCKET", None)
     has_manager = bool(systemd) and role is Role.FOREGROUND
     restarts = int(os.environ.pop(RESTARTS_VARIABLE, 0))
 
@@ -54,20 +59,17 @@ def _run(
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, leaving.set)
-        host = Daemon(explicit, role, leaving, restarts=restarts, has_manager=has_manager)
-        async with host.serving(gate):
+        daemon = Daemon(explicit, role, leaving, restarts=restarts, has_manager=has_manager)
+        async with daemon.serving(gate):
             if systemd and has_manager:
-                announce(systemd)
+                _notify_ready(systemd)
             on_ready()
-            watches = [asyncio.create_task(host.reload_when(hung_up))]
-            if linger is not None:
-                watches.append(asyncio.create_task(host.leave_when_unused(linger)))
-            endings = [asyncio.create_task(each.wait()) for each in (leaving, host.outdated)]
-            try:
+            async with open_tasks() as tasks:
+                tasks.background(daemon.reload_when(hung_up))
+                if linger is not None:
+                    tasks.background(daemon.leave_when_unused(linger))
+                endings = [tasks.start(each.wait()).outcome for each in (leaving, daemon.outdated)]
                 await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in (*watches, *endings):
-                    task.cancel()
         return role is Role.FOREGROUND and not leaving.is_set()
 
     with suppress(Withdrawn):
@@ -82,16 +84,7 @@ def _prepare_process() -> None:
     raise_soft_limits()  # Each container and each client takes some open files.
 
 
-_log = logging.getLogger(__name__)
-_SEND_SECONDS = 5
-
-
-def take_address() -> str | None:
-    """Where systemd listens. It leaves the environment, so that no child speaks in our name."""
-    return os.environ.pop("NOTIFY_SOCKET", None) or None
-
-
-def announce(address: str) -> None:
+def _notify_ready(address: str) -> None:
     is_abstract = address.startswith("@")
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:

@@ -12,6 +12,7 @@ from asynccontainer.protocol.frames import new_id
 from asynccontainer.protocol.methods import Lifetime, Service
 from asynccontainer.spec import Spec
 from asynccontainer.status import Reason, State, Status
+from asynccontainer.tasks import Task, Tasks, wait_for_all
 
 # Enough to share a commit. The rest wait here, where a cancellation costs nothing.
 _MOST_SUBMISSIONS = 64
@@ -30,11 +31,12 @@ class Canceller:
     GPU to one whose turn to be ended has yet to come.
     """
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, tasks: Tasks) -> None:
+        self._tasks = tasks
         self._service = service
         self._wanted: dict[str, asyncio.Future[bool]] = {}
         self._submitting: set[asyncio.Future[Status | None]] = set()
-        self._task: asyncio.Task[None] | None = None
+        self._task: Task[None] | None = None
 
     def add(self, id: str) -> asyncio.Future[bool]:
         """Put a container into the next step. The future says whether that step ended it."""
@@ -59,7 +61,7 @@ class Canceller:
     async def settled(self) -> None:
         """Wait until all that were added have left the queue, unless more and more are added."""
         if self._task and not self._task.done():
-            await asyncio.wait([self._task], timeout=_SETTLING_SECONDS)
+            await wait_for_all([self._task], _SETTLING_SECONDS)
 
     async def cancel(self, id: str) -> bool:
         """Whether the container was ended, since its command had not started."""
@@ -67,13 +69,9 @@ class Canceller:
         await self.settled()
         return ended.done() and ended.result()
 
-    def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-
     def _start(self) -> None:
         if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._work())
+            self._task = self._tasks.background(self._work())
 
     async def _work(self) -> None:
         await asyncio.sleep(0)  # Tasks that were cancelled together each get their turn first.
@@ -100,28 +98,25 @@ class Canceller:
 class Claims:
     """A session's claims."""
 
-    def __init__(self, service: Service, explicit: dict[str, str]) -> None:
+    def __init__(self, service: Service, explicit: dict[str, str], tasks: Tasks) -> None:
+        self.tasks = tasks
         self.service = service
         self.explicit = explicit
-        self.canceller = Canceller(service)
+        self.canceller = Canceller(service, tasks)
         self.submitting = asyncio.Semaphore(_MOST_SUBMISSIONS)
         self._open: set[Claim] = set()
 
     def add(self, spec: Spec, lifetime: Lifetime, attached: bool) -> "Claim":
         claim = Claim(self, spec, lifetime, attached)
         self._open.add(claim)
-        claim.task.add_done_callback(lambda _: self._open.remove(claim))
+        claim.task.outcome.add_done_callback(lambda _: self._open.remove(claim))
         return claim
 
     async def close(self, seconds: float) -> None:
         """Release every claim, and wait that long for the removals."""
         for claim in self._open:
             claim.release()
-        if tasks := [claim.task for claim in self._open]:
-            _, late = await asyncio.wait(tasks, timeout=seconds)
-            for task in late:
-                task.cancel()
-        self.canceller.close()
+        await wait_for_all([claim.task for claim in self._open], seconds)
 
 
 class Claim:
@@ -137,7 +132,7 @@ class Claim:
         self._submission: asyncio.Future[Status | None] = asyncio.Future()
         self._refusal: Exception | None = None
         self._released = asyncio.Event()
-        self.task = asyncio.create_task(self._hold(spec, lifetime, attached))
+        self.task = claims.tasks.background(self._hold(spec, lifetime, attached))
 
     async def accepted(self) -> None:
         await asyncio.shield(self._submission)

@@ -100,7 +100,7 @@ class Container:
             max_output=max_output,
         ) as process:
             writing = None if data is None else process.write_stdin(data, close=True)
-            async with inputs.meanwhile(writing):
+            async with inputs.meanwhile(self._session, writing):
                 return await process.wait()
 
     def spawn(

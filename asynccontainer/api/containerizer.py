@@ -71,7 +71,7 @@ class Containerizer:
         async with session.claiming(checked, "tied", attached=True) as claim:
             with session.calling() as service:
                 writing = None if data is None else inputs.deliver(session, claim.id, data)
-                async with inputs.meanwhile(writing):
+                async with inputs.meanwhile(session, writing):
                     try:
                         status, is_whole = await _collect(service, claim, output)
                         claim.has_ended = True
@@ -176,10 +176,7 @@ class Containerizer:
         return self._current
 
     def _open_service(self, leaving: asyncio.Event) -> AbstractAsyncContextManager[Service]:
-        from asynccontainer.agent.daemon import (
-            Daemon,
-            Role,  # `connect` does without the engine.
-        )
+        from asynccontainer.agent.daemon import Daemon, Role  # `connect` does without the engine.
 
         return Daemon(self._explicit, Role.EMBEDDED, leaving).serving()
 

@@ -6,6 +6,8 @@ import os
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 
+import anyio
+
 from asynccontainer.api.session import Session, outwait
 from asynccontainer.errors import Error
 from asynccontainer.protocol import exec_channel
@@ -88,23 +90,23 @@ async def write(session: Session, id: str, data: memoryview, *, close: bool) -> 
         if close and os.isatty(descriptor):
             end = EndOfInput(descriptor, bytes(data[-1:]))
             end.type()  # At once, since the program may leave its session next.
-            session.start_soon(_keep_ending(service, id, end))
+            session.start(_keep_ending(service, id, end))
         return is_taken
 
 
 async def _keep_ending(service: Service, id: str, end: EndOfInput) -> None:
-    async def wait() -> None:
-        with suppress(Error):
-            await service.wait(id)
-
     with closing(end):
-        ended = asyncio.create_task(wait())
-        try:
-            while not ended.done() and (pause := end.type()):
-                await asyncio.wait([ended], timeout=pause)
-        finally:
-            ended.cancel()
-            await outwait(ended)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_keep_typing, end, tasks.cancel_scope)
+            with suppress(Error):
+                await service.wait(id)
+            tasks.cancel_scope.cancel()
+
+
+async def _keep_typing(end: EndOfInput, scope: anyio.CancelScope) -> None:
+    while pause := end.type():  # noqa: ASYNC110
+        await asyncio.sleep(pause)
+    scope.cancel()
 
 
 async def deliver(session: Session, id: str, data: memoryview) -> None:
@@ -119,15 +121,16 @@ async def deliver(session: Session, id: str, data: memoryview) -> None:
 
 
 @asynccontextmanager
-async def meanwhile(writing: Coroutine[None, None, object] | None) -> AsyncIterator[None]:
+async def meanwhile(
+    session: Session, writing: Coroutine[None, None, object] | None
+) -> AsyncIterator[None]:
     """Write a command's whole input during the block. It is free to end without reading it."""
     if writing is None:
         yield
         return
-    task = asyncio.create_task(writing)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    task = session.start(writing)
     try:
         yield
     finally:
         task.cancel()
-        await outwait(task)
+        await outwait(task.outcome)

@@ -196,24 +196,24 @@ async def _running(
 ) -> AsyncIterator[Process]:
     process = Process(session, collector)
     with session.calling() as service:
-        task = asyncio.create_task(process._attend(service, id, request))
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        task = session.start(process._attend(service, id, request))
     try:
         with session.calling():
             await process._answered.wait()
         if task.done():
-            task.result()
+            task.outcome.result()
         yield process
     finally:
         process._is_abandoned = True
         process._signal(SIGKILL)
         try:
-            await outwait(task, _DEATH_SECONDS)
+            await outwait(task.outcome, _DEATH_SECONDS)
         finally:
-            if task.cancel():
-                task.add_done_callback(lambda _: process._close())
-            else:
+            if task.done():
                 process._close()
+            else:
+                task.cancel()
+                task.outcome.add_done_callback(lambda _: process._close())
 
 
 def signal_number(signal: object) -> int:

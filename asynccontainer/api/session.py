@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Any, TypeVar
 
 import anyio
 
@@ -16,6 +17,9 @@ from asynccontainer.errors import Error
 from asynccontainer.linux.descriptors import make_room, open_files_limit
 from asynccontainer.protocol.methods import Lifetime, Service
 from asynccontainer.spec import Spec
+from asynccontainer.tasks import Task, open_tasks
+
+_T = TypeVar("_T")
 
 # Takes the event that is set when the session is to end.
 Opener = Callable[[asyncio.Event], AbstractAsyncContextManager[Service]]
@@ -41,10 +45,10 @@ class Session:
         self._leaving = asyncio.Event()
         self._calls: set[anyio.CancelScope] = set()
         self._call_ended = asyncio.Event()
-        self._background: set[asyncio.Task[None]] = set()
         self._transfers = 0
         self._room_turn = asyncio.Lock()
         self._has_warned_of_room = False
+        # The host of the task group. No group can own it, since the caller's code must stay out.
         self._owner = asyncio.create_task(self._own(opener))
 
     async def opened(self) -> None:
@@ -92,7 +96,7 @@ class Session:
         finally:
             claim.release()
             if not claim.handed_over:
-                await outwait(claim.task, _REMOVAL_SECONDS)
+                await outwait(claim.task.outcome, _REMOVAL_SECONDS)
 
     async def cancel_if_waiting(self, id: str) -> bool:
         """Call this before ending a container. True if its command had not started, nor will."""
@@ -114,10 +118,9 @@ class Session:
         finally:
             self._transfers -= 1
 
-    def start_soon(self, work: Coroutine[None, None, None]) -> None:
+    def start(self, work: Coroutine[Any, Any, _T]) -> Task[_T]:
         """Run a coroutine until it returns or the session ends."""
-        self._background.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._background.remove)
+        return self._tasks.start(work)
 
     def _warn_of_room(self) -> None:
         if not self._has_warned_of_room:
@@ -130,8 +133,8 @@ class Session:
 
     async def _own(self, opener: Opener) -> None:
         try:
-            async with opener(self._leaving) as self._service:
-                self._claims = Claims(self._service, self._explicit)
+            async with opener(self._leaving) as self._service, open_tasks() as self._tasks:
+                self._claims = Claims(self._service, self._explicit, self._tasks)
                 self._settled.set()
                 try:
                     await self._leaving.wait()
@@ -148,14 +151,10 @@ class Session:
         while self._calls:
             self._call_ended.clear()
             await self._call_ended.wait()
-        for task in self._background:
-            task.cancel()
         await self._claims.close(_REMOVAL_SECONDS)
-        if self._background:
-            await asyncio.wait(self._background)
 
 
-async def outwait(task: asyncio.Task[object], seconds: float | None = None) -> None:
+async def outwait(task: asyncio.Future[Any], seconds: float | None = None) -> None:
     """Wait for a task to end, and put off any cancellation until then."""
     cancellation = None
     with anyio.move_on_after(seconds, shield=True) as scope:
