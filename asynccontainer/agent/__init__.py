@@ -1,4 +1,1 @@
-"""An engine behind a Unix socket, and its clients.
-
-The command line imports `client` and what that imports, so those modules load nothing heavy.
-"""
+"""The daemon: an engine behind a Unix socket."""

@@ -51,6 +51,7 @@ def _leave_starter_behind(report: _Report) -> None:
 
 
 def main() -> None:
+    """Detach from the starter, and serve as a background agent."""
     if len(sys.argv) != 2:
         sys.exit("clients start this module themselves; run `asynccontainer agent` instead")
     # The starter reaps this process, so that the agent is never its zombie.

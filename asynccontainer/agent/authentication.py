@@ -30,12 +30,17 @@ _getsockopt = ctypes.CDLL(None, use_errno=True).getsockopt
 
 
 class Group(NamedTuple):
+    """The group that a shared socket serves."""
+
     name: str
     gid: int
 
 
 class Caller(NamedTuple):
-    """`pid` is 0 outside our pid namespace. `groups` is None for root and the agent's own user."""
+    """A connection's peer, as the kernel reports it.
+
+    `pid` is 0 outside our pid namespace. `groups` is None for root and the agent's own user.
+    """
 
     pid: int
     uid: int
@@ -43,7 +48,7 @@ class Caller(NamedTuple):
     groups: tuple[int, ...] | None = None
 
     def as_member(self) -> Member:
-        """It blocks, since the host may have to ask a directory server."""
+        """The caller as a principal. It blocks, since the host may ask a directory server."""
         try:
             pwd.getpwuid(self.uid)
         except KeyError:
@@ -53,6 +58,7 @@ class Caller(NamedTuple):
 
 
 def find_group(text: str) -> Group:
+    """The group that `--socket-group` names."""
     if os.geteuid() != 0:
         raise SettingsError("--socket-group is only for an agent that root runs; leave it out")
     try:
@@ -66,7 +72,7 @@ def find_group(text: str) -> Group:
 
 
 def admit(connection: socket.socket, group: Group | None) -> Caller:
-    """Raises the refusal. `group` is that of the socket which the caller came through."""
+    """The peer, if it may call. `group` is that of the socket which it came through."""
     raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, gid = _CREDENTIALS.unpack(raw)
     if uid in (0, os.geteuid()):
@@ -108,12 +114,13 @@ for _encoding in ("utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("
 
 
 class MemberView(View):
-    """/proc/self is the agent here, so its links to open files are never followed."""
+    """Paths as a member sees them. /proc/self is the agent, so its links are never followed."""
 
     def __init__(self, home: str) -> None:
         self._home = home
 
     def run(self, work: Callable[[], _T]) -> _T:
+        """Call `work` with this view in force."""
         VIEW.set(self)
         return work()
 

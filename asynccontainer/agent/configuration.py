@@ -90,6 +90,7 @@ class Configuration:
 
     @property
     def ends_with_program(self) -> bool:
+        """Whether this background agent has a program's settings, and so must end with it."""
         return self._background and self._operators is not None
 
     def is_outlived(self) -> bool:
@@ -107,6 +108,7 @@ class Configuration:
                     os.close(pidfd)
 
     def note_client(self, pid: int, stated: Mapping[str, str]) -> None:
+        """Count a client that states the program's settings among those who rely on them."""
         if self.ends_with_program and pid and not self._overriding.isdisjoint(stated):
             self._note_program(pid)
 

@@ -31,6 +31,8 @@ _log = logging.getLogger(__name__)
 
 
 class Role(Enum):
+    """How a daemon was started. The values are for messages."""
+
     BACKGROUND = "a background agent"
     FOREGROUND = "an agent"
     EMBEDDED = "a Python program's Containerizer"
@@ -283,6 +285,7 @@ class Daemon:
         )
 
     async def reload_when(self, asked: asyncio.Event) -> None:
+        """Reload the quotas each time that `asked` is set."""
         await self._configuration.reload_when(asked, self.engine.use_quotas)
 
     def leave(self) -> None:

@@ -16,6 +16,7 @@ _SHARED_BACKLOG = 64
 
 @contextmanager
 def listening_on_port(address: str, port: int) -> Iterator[socket.socket]:
+    """A listening TCP socket, which no forked child keeps."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.create_server((address, port), family=family) as listener:
         listener.setblocking(False)
@@ -25,7 +26,7 @@ def listening_on_port(address: str, port: int) -> Iterator[socket.socket]:
 
 @contextmanager
 def listening(path: str, gid: int | None = None) -> Iterator[socket.socket]:
-    """A group's socket stays behind, and tells its members to wait for the next agent."""
+    """A listening Unix socket. A group's stays behind, so its members wait for the next agent."""
     with _listen(path, gid) as listener:
         node = os.lstat(path)
         try:
@@ -69,18 +70,18 @@ def _check_vacant(path: str) -> None:
 
 def _bind_for_group(listener: socket.socket, path: str, gid: int) -> None:
     """In one step, or a member who came between two would find no shared agent."""
-    folder = os.path.dirname(path)
+    directory = os.path.dirname(path)
     with suppress(FileExistsError):
-        os.mkdir(folder)
-        os.chmod(folder, 0o755)
-    draft = os.path.join(folder, f".{os.urandom(6).hex()}.sock")
+        os.mkdir(directory)
+        os.chmod(directory, 0o755)
+    draft = os.path.join(directory, f".{os.urandom(6).hex()}.sock")
     _bind(listener, draft)
     try:
         node = os.open(draft, os.O_PATH | os.O_NOFOLLOW)
         try:
             found = os.fstat(node)
             if not stat.S_ISSOCK(found.st_mode) or found.st_nlink != 1:
-                raise SettingsError(f"somebody else writes to {folder}; choose another --socket")
+                raise SettingsError(f"somebody else writes to {directory}; choose another --socket")
             os.chown(f"/proc/self/fd/{node}", -1, gid)
             os.chmod(f"/proc/self/fd/{node}", 0o660)
         finally:
@@ -95,10 +96,10 @@ def _bind(listener: socket.socket, path: str) -> None:
     if len(os.fsencode(path)) <= LONGEST_ADDRESS:
         listener.bind(path)
         return
-    folder = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+    directory = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
     try:
-        short = f"/proc/self/fd/{folder}/.{os.urandom(6).hex()}.sock"
+        short = f"/proc/self/fd/{directory}/.{os.urandom(6).hex()}.sock"
         listener.bind(short)
         os.rename(short, path)
     finally:
-        os.close(folder)
+        os.close(directory)

@@ -33,7 +33,7 @@ def run_in_background(
     gate: int | None = None,
     linger: float = _LINGER_SECONDS,
 ) -> None:
-    """Like `run_agent`, but only while it is needed."""
+    """Like `run_agent`, but leave after `linger` seconds without work or clients."""
     _run(explicit, on_ready, gate, linger)
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from asynccontainer.auth.principal import Principal, start_as
 from asynccontainer.errors import Error
-from asynccontainer.protocol.connection import Gone
+from asynccontainer.protocol.connection import Disconnected
 
 _T = TypeVar("_T")
 
@@ -30,7 +30,7 @@ _THREAD_TIME_WEIGHT = 4
 
 
 class RateLimit:
-    """One member's. `silent` counts the connections whose request has not arrived in full."""
+    """What one member takes up. `silent` counts connections whose request has yet to arrive."""
 
     def __init__(self) -> None:
         self.connections = 0
@@ -43,6 +43,7 @@ class RateLimit:
         self._threads = asyncio.Semaphore(_MOST_THREADS)
 
     def check_room(self, most_connections: int) -> None:
+        """Raise the refusal of a further connection, if one is due."""
         if self.silent >= MOST_SILENT:
             raise _over(f"{MOST_SILENT} connections that have sent no request", "close some")
         if self.connections >= most_connections:
@@ -53,18 +54,20 @@ class RateLimit:
             )
 
     def hold_request(self, size: int) -> None:
+        """Count the bytes of an open request, or refuse them."""
         if self._request_bytes + size > MOST_REQUEST_BYTES:
             raise _over(f"{MOST_REQUEST_BYTES >> 20} MiB of open requests", "send fewer at once")
         self._request_bytes += size
 
     def drop_request(self, size: int) -> None:
+        """Stop counting the bytes of a request that has ended."""
         self._request_bytes -= size
 
     @contextmanager
     def unread(self, size: int) -> Iterator[None]:
-        """While a frame waits for its reader."""
+        """Count a frame as unread while it waits for its reader."""
         if self._unread_bytes >= 2 * MOST_UNREAD_BYTES:
-            raise Gone  # No refusal fits in the middle of a frame. The next connection gets one.
+            raise Disconnected  # No refusal fits in the middle of a frame. The next connection gets one.
         self._unread_bytes += size + _SOCKET_BUFFER
         try:
             yield
@@ -87,7 +90,7 @@ class RateLimit:
         self._paid_until = max(self._paid_until, time.monotonic()) + seconds
 
     async def in_thread(self, principal: Principal, work: Callable[[], _T]) -> _T:
-        """Like `as_member`. A thread that hangs keeps its place after its caller has left."""
+        """Like `run_as`, but charged. A thread that hangs keeps its place until it ends."""
         loop = asyncio.get_running_loop()
 
         spent = 0.0
@@ -118,6 +121,8 @@ class RateLimit:
 
 
 class RateLimits:
+    """Every member's rate limit, and the limit on all their connections together."""
+
     def __init__(self) -> None:
         self._by_uid: dict[int, RateLimit] = {}
         self._connections = 0
@@ -136,6 +141,7 @@ class RateLimits:
         return rate_limit
 
     def leave(self, rate_limit: RateLimit) -> None:
+        """Stop counting a connection."""
         self._connections -= 1
         rate_limit.connections -= 1
 

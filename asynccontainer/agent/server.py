@@ -16,7 +16,7 @@ from asynccontainer.agent.rate_limits import LARGEST_REQUEST, RateLimit, RateLim
 from asynccontainer.auth.principal import ROOT
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.protocol import frames
-from asynccontainer.protocol.connection import AsyncConnection, Gone, readable
+from asynccontainer.protocol.connection import AsyncConnection, Disconnected, readable
 from asynccontainer.runtime.protocol import has_hung_up
 from asynccontainer.settings import Settings
 
@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 
 
 class Server:
+    """An agent's connections. `deserted` is set while there is none; `visits` counts them all."""
+
     def __init__(self, agent: handlers.Agent, settings: Settings, tasks: TaskGroup) -> None:
         self._agent = agent
         self._settings = settings
@@ -39,6 +41,7 @@ class Server:
         self.visits = 0
 
     async def accept(self, listener: socket.socket, group: Group | None = None) -> None:
+        """Admit or refuse each connection to `listener`, until cancelled."""
         while True:
             await readable(listener)
             try:
@@ -77,14 +80,14 @@ class Server:
             connection = (
                 AsyncConnection(peer, rate_limit.unread) if rate_limit else AsyncConnection(peer)
             )
-            with closing(connection), suppress(Gone):
+            with closing(connection), suppress(Disconnected):
                 try:
                     if rate_limit:
                         await self._answer_member(connection, caller, rate_limit)
                     else:
                         await self._answer(connection, caller)
                     return
-                except Gone:
+                except Disconnected:
                     return
                 except Exception as error:
                     refusal = _error_frame(error, in_detail=rate_limit is None)

@@ -59,7 +59,7 @@ class StateLock:
     async def begin(
         self, leaving: asyncio.Event, *, take_over: bool, check: Callable[[], None] = lambda: None
     ) -> None:
-        """`check` may refuse the directory, before its holder is disturbed."""
+        """Take the locks. `check` may refuse the directory, before its holder is disturbed."""
         deadline = time.monotonic() + START_SECONDS
 
         async def pause() -> None:
@@ -97,6 +97,7 @@ class StateLock:
                 pass
 
     def open_gate(self) -> None:
+        """Let others start an engine, or find this one."""
         _release(self._gate)
         self._gate = None
 
@@ -109,10 +110,12 @@ class StateLock:
         return self._gate
 
     def unlock(self) -> None:
+        """Give up the directory, but not the gate."""
         while self._locks:
             _release(self._locks.pop())
 
     def close(self) -> None:
+        """Give up the directory and the gate."""
         self.unlock()
         self.open_gate()
 

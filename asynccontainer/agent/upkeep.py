@@ -30,6 +30,7 @@ class Anchor:
         self._found = os.lstat(path)
 
     def holds(self) -> bool:
+        """Whether the same file is still there."""
         try:
             return os.path.samestat(self._found, os.lstat(self._path))
         except OSError:
@@ -52,6 +53,7 @@ class Sockets:
         self._failures: set[str] = set()
 
     async def open(self) -> None:
+        """Listen at every path."""
         for path in self._groups:
             self._open[path] = await self._tasks.start(self._listen, path)
 
@@ -73,6 +75,7 @@ class Sockets:
         return not self._failures
 
     def close(self, path: str) -> None:
+        """Stop listening at one path."""
         self._open.pop(path)[1].cancel()
 
     async def _listen(self, path: str, *, task_status: TaskStatus[object]) -> None:

@@ -46,6 +46,8 @@ class Canceller:
         return self._wanted[id]
 
     def add_once_accepted(self, submission: asyncio.Future[Status | None]) -> None:
+        """Like `add`, for a container whose submission may still be under way."""
+
         def accepted(_: object) -> None:
             self._submitting.discard(submission)
             if status := submission.result():
@@ -96,7 +98,7 @@ class Canceller:
 
 
 class Claims:
-    """A session's claims."""
+    """A session's open claims, and what they share."""
 
     def __init__(self, service: Service, explicit: dict[str, str], tasks: Tasks) -> None:
         self.tasks = tasks
@@ -107,6 +109,7 @@ class Claims:
         self._open: set[Claim] = set()
 
     def add(self, spec: Spec, lifetime: Lifetime, attached: bool) -> "Claim":
+        """Begin to submit a container."""
         claim = Claim(self, spec, lifetime, attached)
         self._open.add(claim)
         claim.task.outcome.add_done_callback(lambda _: self._open.remove(claim))
@@ -135,11 +138,13 @@ class Claim:
         self.task = claims.tasks.background(self._hold(spec, lifetime, attached))
 
     async def accepted(self) -> None:
+        """Wait until the container is recorded, or raise its refusal."""
         await asyncio.shield(self._submission)
         if self._refusal:
             raise self._refusal
 
     def release(self) -> None:
+        """Have the container removed, unless it was handed over."""
         if self._released.is_set():
             return
         self._released.set()

@@ -11,12 +11,13 @@ _CODE_BY_REASON: dict[Reason | None, int] = {Reason.TIMEOUT: 124, Reason.OOM: 13
 
 
 def check_max_output(most: object) -> None:
+    """Refuse a `max_output` that is not a number of bytes."""
     if most is not None and (type(most) is not int or most < 0):
         raise Error(f"max_output must be a number of bytes, 0 or more, not {most!r:.80}")
 
 
 class Collector:
-    """Keeps the first `most` bytes of each stream. With None, more than the default is an error."""
+    """The first `most` bytes of each stream. With None, more than the default is an error."""
 
     def __init__(self, most: int | None) -> None:
         check_max_output(most)
@@ -26,6 +27,7 @@ class Collector:
         self._is_cut = self._has_gap = False
 
     def add(self, chunk: LogChunk) -> None:
+        """Keep as much of a chunk as fits."""
         kept = self._kept[chunk.stream]
         room = self._most - kept.tell()
         kept.write(chunk.data[:room])
@@ -33,6 +35,7 @@ class Collector:
         self._has_gap |= chunk.is_gap
 
     def result(self, status: Status) -> Result:
+        """The result of a command that ended with this status."""
         result = Result(
             exit_code=_CODE_BY_REASON.get(status.reason, status.exit_code),
             stdout=self._kept["stdout"].getvalue(),

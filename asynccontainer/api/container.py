@@ -27,7 +27,7 @@ _LONGEST_PATH = 4095
 
 
 class Container:
-    """Given by `launch`, `open` and `get`, and usable while their `Containerizer` is open."""
+    """A handle from `launch`, `open` or `get`, usable while their `Containerizer` is open."""
 
     def __init__(self, session: Session, id: str) -> None:
         self._session = session
@@ -38,9 +38,11 @@ class Container:
 
     @property
     def id(self) -> str:
+        """The container's full id."""
         return self._id
 
     async def status(self) -> Status:
+        """The container's status now."""
         with self._session.calling() as service:
             return await service.status(self._id)
 
@@ -153,7 +155,7 @@ class Container:
         return await self._move(client.read_file, _text(path), limit)
 
     async def write_file(self, path: _Path, data: bytes | bytearray | memoryview | str) -> None:
-        """Create or replace a file, and make the folders that it lacks. Text goes as UTF-8."""
+        """Create or replace a file, and make the directories that it lacks. Text goes as UTF-8."""
         try:
             view = memoryview(data.encode() if isinstance(data, str) else data).cast("B")
         except (TypeError, ValueError) as error:
@@ -161,11 +163,11 @@ class Container:
         await self._move(client.write_file, _text(path), view)
 
     async def copy_in(self, source: _Path, target: _Path, *, follow_link: bool = False) -> None:
-        """Copy a file or folder from the host, as `cp` does."""
+        """Copy a file or directory from the host, as `cp` does."""
         await self._move(client.copy_in, _text(source), _text(target), bool(follow_link))
 
     async def copy_out(self, source: _Path, target: _Path, *, follow_link: bool = False) -> None:
-        """Copy a file or folder to the host, as `cp` does."""
+        """Copy a file or directory to the host, as `cp` does."""
         await self._move(client.copy_out, _text(source), _text(target), bool(follow_link))
 
     async def _move(self, work: Callable[..., _T], *arguments: Any) -> _T:

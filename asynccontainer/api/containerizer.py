@@ -230,7 +230,7 @@ async def _collect(service: Service, claim: Claim, output: Collector) -> tuple[S
 
 
 def _check_ran(status: Status) -> None:
-    if status.started is not None:  # A restart's earlier try counts too.
+    if status.started is not None:  # A restart's earlier attempt counts too.
         return
     has_no_result = status.state == State.TERMINATED and status.exit_code is None
     if status.reason == Reason.LAUNCH_FAILED or has_no_result:

@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def as_bytes(data: object, name: str) -> memoryview:
+    """A copy of the argument `name`, which must be bytes or text."""
     if isinstance(data, str):
         try:
             data = data.encode(errors="surrogateescape")
@@ -41,7 +42,7 @@ class Inlet:
         self._turn = asyncio.Lock()
 
     async def write(self, rest: memoryview) -> bool:
-        """False if the command stopped reading before it had all."""
+        """Write everything. False if the command stopped reading before it had all."""
         async with self._turn:
             while rest and self._descriptor is not None:
                 try:
@@ -58,6 +59,7 @@ class Inlet:
         return not rest
 
     def close(self) -> None:
+        """Close our end, once."""
         if self._descriptor is not None:
             self._unwatch()
             os.close(self._descriptor)
@@ -77,9 +79,9 @@ async def write(session: Session, id: str, data: memoryview, *, close: bool) -> 
                 if status.state == State.RUNNING:
                     break
         async with session.transferring():
-            with await service.input(id, close) as line:
-                await readable(line)
-                answer = exec_channel.hear(line)
+            with await service.input(id, close) as channel:
+                await readable(channel)
+                answer = exec_channel.hear(channel)
     if answer["kind"] == "failed":
         raise Error(f"cannot write to the container {id}: {answer['text']}")
     if not answer["descriptors"]:

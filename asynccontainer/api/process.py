@@ -26,12 +26,12 @@ _DEATH_SECONDS = 30
 
 
 class Process:
-    """Given by `Container.spawn`. `async for` gives its output as it comes."""
+    """A command that `Container.spawn` started. `async for` gives its output as it comes."""
 
     def __init__(self, session: Session, collector: Collector) -> None:
         self._session = session
         self._collector = collector
-        self._line: socket.socket | None = None
+        self._channel: socket.socket | None = None
         self._inlet: Inlet | None = None
         self._outlets: dict[int, Literal["stdout", "stderr"]] = {}
         self._left: dict[int, int] = {}  # In each outlet, once the command has ended.
@@ -54,7 +54,7 @@ class Process:
         return chunk
 
     async def write_stdin(self, data: bytes | memoryview | str, *, close: bool = False) -> None:
-        """Returns once the pipe has taken all of it. `close` then ends the command's input."""
+        """Write to the command, until the pipe has taken all. `close` then ends its input."""
         rest = as_bytes(data, "data")
         with self._session.calling():
             if self._inlet is None or not await self._inlet.write(rest):
@@ -76,12 +76,12 @@ class Process:
         return self._collector.result(self._status)
 
     def _signal(self, number: int) -> None:
-        if self._line is None or self._status:
+        if self._channel is None or self._status:
             return
         if number == SIGKILL:
-            protocol.send(self._line, "kill")
+            protocol.send(self._channel, "kill")
         else:
-            protocol.send(self._line, "signal", number=number)
+            protocol.send(self._channel, "signal", number=number)
 
     async def _next_chunk(self) -> LogChunk | None:
         async with self._turn:
@@ -127,19 +127,19 @@ class Process:
                 loop.remove_reader(descriptor)
 
     async def _attend(self, service: Service, id: str, request: ExecRequest) -> None:
-        """Runs in a task of its own, which no caller's cancellation cuts short."""
+        """Start the command and follow it to its end, in a task that no caller can cancel."""
         try:
             container = await service.status(id)
             if self._is_abandoned:
                 return
-            self._line = await service.exec(id, request)
+            self._channel = await service.exec(id, request)
             started = None
-            await readable(self._line)
-            if (last := exec_channel.hear(self._line))["kind"] == "started":
+            await readable(self._channel)
+            if (last := exec_channel.hear(self._channel))["kind"] == "started":
                 started = timestamp(time.time())
                 self._adopt(exec_channel.streams(last))
-                await readable(self._line)
-                last = exec_channel.hear(self._line)
+                await readable(self._channel)
+                last = exec_channel.hear(self._channel)
             self._conclude(container, started, exec_channel.outcome(last))
         finally:
             self._answered.set()
@@ -176,16 +176,16 @@ class Process:
             descriptor, _ = self._outlets.popitem()
             loop.remove_reader(descriptor)
             os.close(descriptor)
-        if self._line:
-            self._line.close()
-            self._line = None
+        if self._channel:
+            self._channel.close()
+            self._channel = None
 
 
 @asynccontextmanager
 async def spawned(
     session: Session, id: str, request: ExecRequest, collector: Collector
 ) -> AsyncIterator[Process]:
-    """A command that has not ended with the block is killed, and waited for."""
+    """A command for the length of a block. If it still runs then, it is killed and waited for."""
     async with session.transferring(), _running(session, id, request, collector) as process:
         yield process
 
@@ -217,6 +217,7 @@ async def _running(
 
 
 def signal_number(signal: object) -> int:
+    """The number of a signal that is given by number or name."""
     number = signal
     if isinstance(signal, str):
         number = Signals.__members__.get("SIG" + signal.upper().removeprefix("SIG"))

@@ -34,10 +34,13 @@ _log = logging.getLogger(__name__)
 
 
 def not_open() -> Error:
+    """The error for a call outside the `async with` block."""
     return Error("the Containerizer is not open; use it inside its `async with` block")
 
 
 class Session:
+    """An open `Containerizer`: its service, its calls under way, and its task group."""
+
     def __init__(self, opener: Opener, explicit: dict[str, str]) -> None:
         self._explicit = explicit
         self._service: Service | None = None
@@ -52,12 +55,13 @@ class Session:
         self._owner = asyncio.create_task(self._own(opener))
 
     async def opened(self) -> None:
+        """Wait until the service is open, or raise the reason that it is not."""
         await self._settled.wait()
         if self._service is None:
             self._owner.result()
 
     async def close(self) -> None:
-        """Returns, or passes on a cancellation, only once everything is shut."""
+        """End the session. A cancellation is passed on only once everything is shut."""
         self._leaving.set()
         was_open = self._settled.is_set()
         try:
@@ -99,7 +103,7 @@ class Session:
                 await outwait(claim.task.outcome, _REMOVAL_SECONDS)
 
     async def cancel_if_waiting(self, id: str) -> bool:
-        """Call this before ending a container. True if its command had not started, nor will."""
+        """End a container whose command has not started, and say whether it was such a one."""
         return await self._claims.canceller.cancel(id)
 
     @asynccontextmanager

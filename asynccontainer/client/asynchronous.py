@@ -18,7 +18,7 @@ from asynccontainer.client.exchange import STALL_CHECK_SECONDS, Exchange, Submis
 from asynccontainer.client.locator import Locator
 from asynccontainer.linux.descriptors import open_files_limit
 from asynccontainer.protocol import schema, sockets
-from asynccontainer.protocol.connection import AsyncConnection, Gone
+from asynccontainer.protocol.connection import AsyncConnection, Disconnected
 from asynccontainer.protocol.methods import METHODS, Service
 from asynccontainer.status import Image, LayerProgress, LogChunk, State, Status
 from asynccontainer.tasks import Task, Tasks, open_tasks
@@ -267,8 +267,8 @@ class Remote:
 
 async def converse(connection: socket.socket, exchange: Exchange) -> AsyncGenerator[Any, None]:
     """Carry the exchange until it has its answer or the connection ends, and close the latter."""
-    with closing(AsyncConnection(connection)) as agent, suppress(Gone):
-        with suppress(Gone):  # A refusal may be waiting to be read.
+    with closing(AsyncConnection(connection)) as agent, suppress(Disconnected):
+        with suppress(Disconnected):  # A refusal may be waiting to be read.
             await agent.send(exchange.begin(sockets.peer(connection)[0]))
         while exchange.expects_more:
             for _, item in exchange.feed(await agent.receive(exchange.keep)):

@@ -22,6 +22,8 @@ _reported: dict[str, Exchange | None] = {}
 
 
 class Client:
+    """A blocking client of the agent that these settings name."""
+
     def __init__(self, explicit: dict[str, str]) -> None:
         self._explicit = explicit
         self._locator = Locator(explicit)
@@ -68,10 +70,12 @@ class Client:
     def logs(
         self, ref: str, *, follow: bool = False, tail: int | None = None
     ) -> Iterator[tuple[str, bytes]]:
+        """The container's output, as pairs of a stream's name and bytes."""
         for chunk in self.timed_logs(ref, follow=follow, tail=tail):
             yield chunk[:2]
 
     def timed_logs(self, ref: str, **options: object) -> Iterator[tuple[str, bytes, float, bool]]:
+        """Like `logs`, with each chunk's time and whether it marks a gap."""
         for chunk in self.stream("logs", ref=ref, **options):
             yield chunk[0], chunk[1], chunk[2], chunk[4]
 
@@ -87,10 +91,11 @@ class Client:
         return self.stream("events", after=after, follow=follow)
 
     def is_running(self) -> bool:
+        """Whether an agent answers now. It starts none."""
         return sockets.answers(self._locator.path)
 
     def start_unless(self, refuse: Callable[[], None]) -> None:
-        """Work that `refuse` raises an error about starts no agent. One that runs checks it."""
+        """Start an agent, unless one runs or `refuse` raises an error about the work."""
         self._locator.start_unless(refuse)
 
     def stop_agent(self) -> bool:

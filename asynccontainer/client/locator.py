@@ -31,6 +31,8 @@ _MOST_STARTS = 3
 
 
 class Locator:
+    """Where a client's agent listens, and the means to reach or start it."""
+
     def __init__(self, explicit: dict[str, str], *, by_program: bool = False) -> None:
         self._explicit = explicit
         self._marks = {sources.BY_PROGRAM: str(os.getpid())} if by_program else {}
@@ -47,15 +49,17 @@ class Locator:
 
     @property
     def may_start_agent(self) -> bool:
+        """Whether the agent is that of the caller's own state directory."""
         return self._directory is not None
 
     @property
     def state_directory(self) -> StateDirectory | None:
-        """The agent's, unless only a socket is known."""
+        """The agent's state directory, unless only a socket is known."""
         path = self._explicit.get("state_dir")
         return self._directory or (StateDirectory(path) if path else None)
 
     def connect(self, *, blocking: bool = True) -> socket.socket | None:
+        """A connection to an agent that the caller may use, or None if nothing listens."""
         connection = sockets.connect(self.path, blocking=blocking)
         if connection and self._is_shared and (uid := sockets.peer(connection)[1]) != 0:
             connection.close()
@@ -110,7 +114,8 @@ class Locator:
         """If no agent runs, `refuse` may raise an error, and then none is started for good."""
         if sockets.answers(self.path):
             return
-        # Both are slow to load, so they overlap, unless a refusal would leave a new folder behind.
+        # The agent and `refuse` both load slowly, so they overlap, unless a refusal would leave
+        # a new state directory behind.
         if self._directory and os.path.exists(self._directory.gate):
             self._start(self._directory, refuse)
         else:
@@ -214,7 +219,7 @@ def spawn(
 
 
 def agent_environment() -> dict[str, str]:
-    """Ours, and the way to this very package if it is not an installed one."""
+    """Our environment, with the way to this very package if it is not an installed one."""
     environment = dict(os.environ)
     home = os.path.abspath(os.path.join(__file__, "../../.."))
     if not home.endswith(("/site-packages", "/dist-packages")):

@@ -26,6 +26,8 @@ _OVERWRITTEN = {"agent.log", "agent.settings", "agent.sock", "containers", "isol
 
 
 class StateDirectory:
+    """The paths of an agent's files, and the ways to open them."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.socket = os.path.join(path, "agent.sock")
@@ -45,6 +47,7 @@ class StateDirectory:
         return self.open_lock(self.gate)
 
     def open_lock(self, path: str) -> int:
+        """Open or create a lock file, without locking it."""
         try:
             return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         except OSError as error:
@@ -67,10 +70,11 @@ class StateDirectory:
     def _unusable(self, cause: str | None) -> SettingsError:
         return SettingsError(
             f"cannot use {self.path} as the state directory: {cause}; "
-            "give --state-dir a new folder of your own"
+            "give --state-dir a new directory of your own"
         )
 
     def stuck(self) -> Error:
+        """The error for a holder of the directory that never answers."""
         return Error(
             f"a process holds {self.path} but does not answer at {self.socket}; "
             f"`fuser {self.lock} {self.gate}` names it"
@@ -121,6 +125,7 @@ def open_both_ways(fifo: int) -> Iterator[int]:
 
 
 def try_lock(descriptor: int) -> bool:
+    """Take an exclusive lock if it is free."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -133,6 +138,7 @@ def try_lock(descriptor: int) -> bool:
 
 
 def release(descriptor: int) -> None:
+    """Unlock and close a lock file."""
     # Closing alone would leave the lock with any forked child.
     fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from asynccontainer.protocol import frames, sockets
-from asynccontainer.runtime import protocol as channel
+from asynccontainer.runtime.protocol import has_hung_up
 
 
-class Gone(Exception):
+class Disconnected(Exception):
     """The other end has closed the connection."""
 
 
 class AsyncConnection:
+    """A connected socket with unbuffered, cancellable sends and receives."""
+
     def __init__(
         self,
         connection: socket.socket,
@@ -26,7 +28,7 @@ class AsyncConnection:
         self._loop = asyncio.get_running_loop()
 
     async def send(self, data: bytes, passed: socket.socket | None = None) -> None:
-        """Nothing is buffered here, so a peer that does not read costs no memory."""
+        """Send all of `data`. Nothing is buffered, so a peer that never reads costs no memory."""
         rest = memoryview(data)
         while rest:
             try:
@@ -36,10 +38,10 @@ class AsyncConnection:
                 with self._unread(len(data)):
                     await _ready(self._socket, self._loop.add_writer, self._loop.remove_writer)
             except OSError:
-                raise Gone from None
+                raise Disconnected from None
 
     async def receive(self, keep: Callable[[socket.socket], None] | None = None) -> bytes:
-        """`keep` gets a socket that comes along. Without it, the kernel closes any that does."""
+        """The next bytes. `keep` gets a socket that comes along; without it, that is closed."""
         while True:
             # Waiting first gives other tasks their turn, however fast the peer is.
             await readable(self._socket)
@@ -48,9 +50,9 @@ class AsyncConnection:
             except BlockingIOError:
                 continue
             except OSError:
-                raise Gone from None
+                raise Disconnected from None
             if not data:
-                raise Gone
+                raise Disconnected
             return data
 
     @contextmanager
@@ -68,9 +70,11 @@ class AsyncConnection:
             self._loop.remove_reader(self._socket.fileno())
 
     def has_hung_up(self) -> bool:
-        return channel.has_hung_up(self._socket)
+        """Whether the peer has closed its end."""
+        return has_hung_up(self._socket)
 
     def close(self) -> None:
+        """End the connection."""
         # Closing alone would leave the connection with any forked child.
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -78,6 +82,7 @@ class AsyncConnection:
 
 
 async def readable(connection: socket.socket) -> None:
+    """Wait until a socket can be read."""
     loop = asyncio.get_running_loop()
     await _ready(connection, loop.add_reader, loop.remove_reader)
 

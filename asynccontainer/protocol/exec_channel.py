@@ -1,4 +1,4 @@
-"""A line to a container's supervisor, as `exec` and `input` give it. Nothing here waits."""
+"""A channel to a container's supervisor, as `exec` and `input` give it. Nothing here waits."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ _CTRL_D = b"\x04"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1
 
 
-def hear(line: socket.socket) -> protocol.Message:
+def hear(channel: socket.socket) -> protocol.Message:
     """The next message. Its kind is "gone" if the supervisor is."""
-    message = protocol.receive(line, _MOST_DESCRIPTORS) or {"kind": "gone", "descriptors": []}
+    message = protocol.receive(channel, _MOST_DESCRIPTORS) or {"kind": "gone", "descriptors": []}
     expected = 1 if message["kind"] == "input" else len(message.get("names", ()))
     if len(message["descriptors"]) < expected:
         for descriptor in message["descriptors"]:
@@ -36,6 +36,7 @@ def hear(line: socket.socket) -> protocol.Message:
 
 
 def streams(started: protocol.Message) -> dict[str, int]:
+    """The descriptors of a `started` message, by name."""
     return dict(zip(started["names"], started["descriptors"], strict=True))
 
 
@@ -81,6 +82,7 @@ class EndOfInput:
         return self._pause
 
     def close(self) -> None:
+        """Close our copy of the terminal."""
         os.close(self._master)
 
     def _has_unread_input(self) -> bool:
@@ -94,7 +96,7 @@ class EndOfInput:
 
 
 def outcome(last: protocol.Message) -> dict[str, object]:
-    """What a line's last message means, in the keys of a status."""
+    """What a channel's last message means, in the keys of a status."""
     if last["kind"] == "ended":
         signal = last.get("signal")
         reason = "timeout" if last.get("timed_out") else "signaled" if signal else "exited"

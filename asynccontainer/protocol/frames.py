@@ -37,19 +37,22 @@ _ERRORS = (
 
 
 def new_id() -> str:
-    """The caller names its container, so that a repeated `submit` cannot make a second one."""
+    """A container's id. The caller chooses it, so a repeated `submit` makes no second one."""
     return os.urandom(6).hex()
 
 
 def frame(kind: int, payload: bytes) -> bytes:
+    """A payload with its header."""
     return _HEADER.pack(_MAGIC, VERSION, kind, len(payload)) + payload
 
 
 def json_frame(kind: int, value: object) -> bytes:
+    """A frame that holds `value` as JSON."""
     return frame(kind, json.dumps(value, separators=(",", ":")).encode())
 
 
 def read_json(payload: bytes) -> Any:
+    """The value in a frame's payload."""
     try:
         return json.loads(payload)
     except (ValueError, RecursionError):
@@ -57,6 +60,7 @@ def read_json(payload: bytes) -> Any:
 
 
 def output_frame(stream: str, data: bytes, time: float, offset: int, is_gap: bool = False) -> bytes:
+    """A frame that holds a chunk of a log."""
     descriptor = _GAP if is_gap else 1 if stream == "stdout" else 2
     return frame(OUTPUT, _OUTPUT.pack(descriptor, offset, time) + data)
 
@@ -69,6 +73,7 @@ def read_output(payload: bytes) -> tuple[Literal["stdout", "stderr"], bytes, flo
 
 
 def describe_error(error: errors.Error) -> dict[str, Any]:
+    """An error as the JSON of an error frame."""
     name = next((each.__name__ for each in _ERRORS if isinstance(error, each)), "Error")
     described: dict[str, Any] = {"class": name, "message": str(error)}
     if isinstance(error, errors.LaunchError):
@@ -79,6 +84,7 @@ def describe_error(error: errors.Error) -> dict[str, Any]:
 def rebuild_error(
     described: dict[str, Any], make_status: Callable[[dict[str, Any]], Any] | None = None
 ) -> errors.Error:
+    """The error that `describe_error` described."""
     if make_status and described["class"] == "LaunchError":
         return errors.LaunchError(make_status(described["status"]))
     plain = (each for each in _ERRORS if each is not errors.LaunchError)
@@ -95,6 +101,7 @@ class Decoder:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> None:
+        """Add bytes that were received."""
         self._buffer += data
 
     def take(self) -> tuple[int, bytes] | None:

@@ -45,6 +45,7 @@ def _connect(connection: socket.socket, path: str) -> None:
 
 
 def answers(path: str) -> bool:
+    """Whether something listens at `path`."""
     connection = connect(path)
     if connection:
         connection.close()
@@ -69,6 +70,7 @@ def send(connection: socket.socket, data: memoryview, passed: socket.socket | No
 def receive(
     connection: socket.socket, size: int, keep: Callable[[socket.socket], None] | None
 ) -> bytes:
+    """Up to `size` bytes. `keep` gets a socket that comes along."""
     if keep is None:
         return connection.recv(size)
     data, extras, flags, _ = connection.recvmsg(size, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)

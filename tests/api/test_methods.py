@@ -90,7 +90,7 @@ async def test_open_removes_its_container_however_the_block_ends(engine):
     assert await engine.list(all=True) == []
 
 
-async def test_p4_a_slow_reader_gets_all_that_was_printed_just_before_exit(engine, site):
+async def test_a_slow_reader_gets_all_that_was_printed_just_before_exit(engine, site):
     data = os.urandom(64 << 20)
     (site.path / "data").write_bytes(data)
     job = await engine.launch({"command": ["cat", "/data"], "volumes": [f"{site.path}/data:/data"]})

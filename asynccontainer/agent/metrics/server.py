@@ -24,14 +24,17 @@ _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class MetricsServer:
-    def __init__(self, engine: LocalService, last_event: int) -> None:
-        self._engine = engine
-        self._timings = Timings(engine, last_event)
+    """The HTTP server that Prometheus scrapes."""
+
+    def __init__(self, service: LocalService, last_event: int) -> None:
+        self._service = service
+        self._timings = Timings(service, last_event)
         self._peers: list[anyio.CancelScope] = []
         self._measuring = anyio.Lock()
         self._page = b""
 
     async def serve(self, listener: socket.socket) -> None:
+        """Answer scrapers until cancelled."""
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._timings.follow)
             while True:
@@ -77,7 +80,7 @@ class MetricsServer:
         known = self._page
         async with self._measuring:
             if self._page is known:  # Those who waited share the page of the one before.
-                snapshot = await Snapshot.take(self._engine, self._timings)
+                snapshot = await Snapshot.take(self._service, self._timings)
                 self._page = await anyio.to_thread.run_sync(generate_latest, snapshot)
             return self._page
 

@@ -30,7 +30,7 @@ _BY_CONTAINER = (
 
 
 class Snapshot(Collector):
-    """It holds plain values, so another thread may format it."""
+    """The metrics of one scrape, as plain values that another thread may format."""
 
     def __init__(
         self,
@@ -44,17 +44,18 @@ class Snapshot(Collector):
         self._oldest = min(timings.queued.values(), default=None)
 
     @classmethod
-    async def take(cls, engine: LocalService, timings: Timings) -> "Snapshot":
+    async def take(cls, service: LocalService, timings: Timings) -> "Snapshot":
+        """Measure the engine now."""
         gpus: list[Gpu] = []
         with suppress(Error):  # The rest is still worth telling.
-            gpus = await engine.gpus()
-        statuses, usages = await engine.containers(), {}
+            gpus = await service.gpus()
+        statuses, usages = await service.containers(), {}
         for status in statuses:
             # Anybody can scrape, so a member's container is only counted.
-            is_public = not engine.engine.is_members(status.id)
+            is_public = not service.engine.is_members(status.id)
             if is_public and (status.state is State.RUNNING or status.restarts):
                 with suppress(Error):  # It has been removed meanwhile.
-                    usages[status.id] = await engine.stats(status.id)
+                    usages[status.id] = await service.stats(status.id)
                 await anyio.lowlevel.checkpoint()
         return cls(gpus, statuses, usages, timings)
 
@@ -98,7 +99,7 @@ class Snapshot(Collector):
             if state is not State.TERMINATED:
                 states.add_metric([state], counts[state])
         yield states
-        oldest = _family("queue_oldest_seconds", "The longest present wait of a first try.")
+        oldest = _family("queue_oldest_seconds", "The longest present wait of a first attempt.")
         oldest.add_metric([], 0 if self._oldest is None else max(time.time() - self._oldest, 0))
         yield oldest
 

@@ -16,15 +16,15 @@ _LAUNCHES = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
 class Timings:
-    """It reads events as any listener does, so it costs a launch nothing."""
+    """Histograms and counters that are fed from events, and so cost a launch nothing."""
 
-    def __init__(self, engine: LocalService, after: int) -> None:
-        self._engine = engine
+    def __init__(self, service: LocalService, after: int) -> None:
+        self._service = service
         self._after = after
         self.registry = registry = CollectorRegistry()
         self._waits = Histogram(
             f"{PREFIX}queue_wait_seconds",
-            "From entering the queue to admission, for first tries.",
+            "From entering the queue to admission, for first attempts.",
             buckets=_WAITS,
             registry=registry,
         )
@@ -44,19 +44,20 @@ class Timings:
         self._admitted: dict[str, float] = {}
 
     async def follow(self) -> None:
+        """Count events until the engine closes."""
         while True:
             self.queued = {
                 status.id: _seconds(status.created)
-                for status in await self._engine.containers()
+                for status in await self._service.containers()
                 if status.state is State.QUEUED and not status.restarts
             }
             self._admitted.clear()
             with suppress(Error):  # It fell behind the events that are kept.
-                async with aclosing(self._engine.events(self._after)) as events:
+                async with aclosing(self._service.events(self._after)) as events:
                     async for event in events:
                         self._note(event)
                 return
-            self._after = await self._engine.last_event()
+            self._after = await self._service.last_event()
 
     def _note(self, event: Event) -> None:
         id, moment = event.id, _seconds(event.time)
