@@ -67,7 +67,8 @@ class RateLimit:
     def unread(self, size: int) -> Iterator[None]:
         """Count a frame as unread while it waits for its reader."""
         if self._unread_bytes >= 2 * MOST_UNREAD_BYTES:
-            raise Disconnected  # No refusal fits in the middle of a frame. The next connection gets one.
+            # No refusal fits in the middle of a frame. The next connection gets one.
+            raise Disconnected
         self._unread_bytes += size + _SOCKET_BUFFER
         try:
             yield
