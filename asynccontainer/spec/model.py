@@ -110,8 +110,8 @@ def _check_has_one_root(spec: Spec) -> Spec:
 
 def _check_mounts(spec: Spec) -> Spec:
     targets = set()
-    for key, mounts in (("volumes", spec.volumes), ("tmpfs", spec.tmpfs)):
-        for index, mount in enumerate(mounts):
+    for key in ("volumes", "tmpfs"):
+        for index, mount in enumerate(getattr(spec, key)):
             if mount.target in targets:
                 cause = f"the target {show(mount.target)} is used twice; keep one"
                 raise Invalid(cause, key, index)
