@@ -19,23 +19,23 @@ _LEFT_OUT = re.compile(
 )
 
 
-def save(site, folder):
+def save(site, directory):
     """The site's agent must have been killed."""
     lines = (_anonymous(site, json.dumps(entry)) for entry in _files(site.path))
-    (folder / "files.jsonl").write_text("".join(f"{line}\n" for line in lines))
+    (directory / "files.jsonl").write_text("".join(f"{line}\n" for line in lines))
     with closing(sqlite3.connect(site.state_dir / "state.db")) as database:
         statements = "".join(f"{statement};\n" for statement in _dump(database))
     statements = re.sub(
         r'"machine":"\w*","hostname":"[^"]*"', '"machine":"","hostname":"@HOST@"', statements
     )
-    (folder / "state.sql").write_text(_anonymous(site, statements))
+    (directory / "state.sql").write_text(_anonymous(site, statements))
 
 
-def restore(folder, site):
+def restore(directory, site):
     """As the site's host finds it after a reboot."""
 
     def read(name):
-        text = (folder / name).read_text().replace("@HOST@", os.uname().nodename)
+        text = (directory / name).read_text().replace("@HOST@", os.uname().nodename)
         text = text.replace("@CGROUP@", site.settings["cgroup_parent"])
         return text.replace("@SITE@", str(site.path))
 

@@ -12,6 +12,7 @@ import re
 import sys
 import types
 import typing
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -20,7 +21,6 @@ import msgspec
 
 import asynccontainer
 from asynccontainer import isolators, status
-from asynccontainer.agent.handlers import METHODS
 from asynccontainer.agent.metrics.snapshot import Snapshot
 from asynccontainer.agent.metrics.timings import Timings
 from asynccontainer.auth.quotas import Quota
@@ -30,7 +30,9 @@ from asynccontainer.cli.commands.doctor import Check
 from asynccontainer.isolators.catalog import ALWAYS_ON, GROUP, OPTIONAL
 from asynccontainer.isolators.network.endpoint import Forward
 from asynccontainer.protocol import frames as protocol
-from asynccontainer.runtime.docker.main import main as docker_stand_in
+from asynccontainer.protocol.methods import METHODS
+from asynccontainer.protocol.schema import parameters_of
+from asynccontainer.runtime.docker.main import main as docker_shim
 from asynccontainer.runtime.exitfile import ExitRecord
 from asynccontainer.settings import sources
 from asynccontainer.spec import json_schema
@@ -40,17 +42,21 @@ LISTING = Path(__file__).with_suffix(".txt")
 PACKAGE = Path(asynccontainer.__file__).parent
 
 # Programs make these, so their defaults are promised. The other types are only handed to them.
-MADE_BY_CALLERS = "Containerizer Isolator Spec DeviceRule File Mount Node Plan Verdict Waiting"
+MADE_BY_CALLERS = "Containerizer Isolator Spec DeviceRule File Mount Need Node Plan Verdict Waiting"
+# Isolators read these, and only the package calls their methods.
+ATTRIBUTES_ONLY = ("Settings", "Quota")
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 PROTOCOLS = ("__aenter__", "__aexit__", "__aiter__", "__anext__")
-# Reports that a function puts together, beyond the types of `status`.
+# Reports that a function puts together, beyond the types of `status`: its subpackage, and a key by
+# which to find the report.
 COMPOSED_REPORTS = {
-    "agent --check": ("cli/commands/agent.py", "_check"),
-    "doctor": ("cli/commands/doctor.py", "doctor"),
-    "rmi": ("cli/commands/images.py", "remove"),
-    "stats": ("cli/commands/stats.py", "take"),
-    "usage": ("cli/commands/usage.py", "_rows"),
-    "a status' gpu_limits": ("spec/gpus.py", "limits"),
-    "an error frame": ("protocol/frames.py", "describe_error"),
+    "agent --check": ("cli", "containerizers"),
+    "doctor": ("cli", "checks"),
+    "rmi": ("cli", "freed"),
+    "stats": ("cli", "cpu_percent"),
+    "usage": ("cli", "gpu_hours"),
+    "a status' gpu_limits": ("spec", "compute"),
+    "an error frame": ("protocol", "class"),
 }
 
 
@@ -125,10 +131,10 @@ def spec():
 
 
 def reports():
-    for report, (file, function) in COMPOSED_REPORTS.items():
-        for node in _nodes(file, function, ast.Dict):
-            keys = (key.value for key in node.keys if isinstance(key, ast.Constant))
-            yield from (f"{report} has {key}" for key in keys)
+    for report, (subpackage, key) in COMPOSED_REPORTS.items():
+        # The keys of every dictionary in the first function that writes this key.
+        composers = (_keys(each) for each in _nodes(subpackage, FUNCTIONS) if key in _keys(each))
+        yield from (f"{report} has {each}" for each in next(composers, ()))
     for what, kind in (("a check of doctor", Check), ("a status' port", Forward)):
         yield from (f"{what} has {key}" for key in _attributes(kind))
     for metric in Snapshot([], [], {}, Timings(None, 0)).collect():
@@ -141,40 +147,40 @@ def socket():
         if number < 256:  # The version and the kinds of frame, but no limit.
             yield f"{name} = {number}"
     for name, method in METHODS.items():
-        yield from _parameters(name, method)
+        yield from _parameters(name, parameters_of(*method.declarations))
     yield from _parameters("exec.request", ExecRequest)
 
 
 def supervisor():
     """A later engine or client meets today's supervisor, so both ends' words are listed."""
-    for who, file, function in (
-        ("from its engine it accepts", "runtime/supervisor/main.py", "_hear_engine"),
-        ("from an exec's client it accepts", "runtime/exec/session.py", "_hear_client"),
-        ("its engine accepts", "engine/supervisor.py", "_hear"),
+    for who, subpackage, function in (
+        ("from its engine it accepts", "runtime/supervisor", "_hear_engine"),
+        ("from an exec's client it accepts", "runtime/exec", "_hear_client"),
+        ("its engine accepts", "engine", "_hear"),
     ):
-        for pattern in _nodes(file, function, ast.MatchMapping):
+        for pattern in _nodes(subpackage, ast.MatchMapping, function):
             fields = dict(zip((key.value for key in pattern.keys), pattern.patterns, strict=True))
             if kind := fields.pop("kind", None):
                 yield f"{who} {kind.value.value}({', '.join(sorted(fields))})"
-    for listener, file, caller in (
-        ("its engine", "runtime/supervisor/main.py", "self._tell("),
-        ("an exec's client", "runtime/exec/session.py", "protocol.send(self._client, "),
-        ("an input's client", "runtime/supervisor/streams.py", "protocol.send(client, "),
+    for listener, subpackage, caller in (
+        ("its engine", "runtime/supervisor", "self._tell("),
+        ("an exec's client", "runtime/exec", "protocol.send(self._client, "),
+        ("an input's client", "runtime/supervisor", "protocol.send(client, "),
     ):
-        for call in _nodes(file, None, ast.Call):
+        for call in _nodes(subpackage, ast.Call):
             if ast.unparse(call).startswith(caller):
                 kind = next(each.value for each in call.args if isinstance(each, ast.Constant))
                 yield f"it tells {listener} {kind}"
                 keys = filter(None, (keyword.arg for keyword in call.keywords))
                 yield from (f"it tells {listener} {kind}.{key}" for key in keys)
-    for file, holder, what in (
-        ("runtime/exec/reaper.py", "request", "an exec's request"),
-        ("runtime/exec/session.py", "order", "the message exec"),
+    items = [ast.unparse(each) for each in _nodes("runtime/exec", ast.Subscript)]
+    for holder, what in (
+        ("request", "an exec's request"),
+        ("(?:order|message)", "the message exec"),
     ):
-        items = (ast.unparse(each) for each in _nodes(file, None, ast.Subscript))
         keys = re.findall(rf"^{holder}\['(\w+)'\]$", "\n".join(items), re.MULTILINE)
         yield from (f"it reads {key} in {what}" for key in keys)
-    yield from _signature("for Docker it runs runtime.docker.main.main", docker_stand_in)
+    yield from _signature("for Docker it runs runtime.docker.main.main", docker_shim)
     hints = typing.get_type_hints(ExitRecord)
     yield f"its exit record needs {', '.join(sorted(ExitRecord.__required_keys__))}"
     yield from (f"its exit record has {key}: {_show(hint)}" for key, hint in hints.items())
@@ -195,6 +201,8 @@ def _class(kind):
     for attribute, hint in _attributes(kind).items():
         yield f"{name}.{attribute}: {_show(hint)}"
         yield from _choices(f"{name}.{attribute}", hint)
+    if name in ATTRIBUTES_ONLY:
+        return
     for member, value in inspect.getmembers(kind):
         if isinstance(value, property) and not member.startswith("_"):
             yield f"{name}.{member}: {_show(value.fget.__annotations__['return'])}"
@@ -290,14 +298,25 @@ def _constants(module):
     return [(k, v) for k, v in vars(module).items() if type(v) is int and k[0].isupper()]
 
 
-def _nodes(file, function, kind):
-    tree = ast.parse((PACKAGE / file).read_text())
-    functions = (ast.FunctionDef, ast.AsyncFunctionDef)
-    named = [
-        each for each in ast.walk(tree) if isinstance(each, functions) and each.name == function
-    ]
-    assert named or not function, f"{function} has left {file}; tell {__file__} where it is now"
-    return [node for top in named or [tree] for node in ast.walk(top) if isinstance(node, kind)]
+def _keys(function):
+    dictionaries = (node for node in ast.walk(function) if isinstance(node, ast.Dict))
+    return {
+        key.value for each in dictionaries for key in each.keys if isinstance(key, ast.Constant)
+    }
+
+
+@cache
+def _modules(subpackage):
+    return [ast.parse(path.read_text()) for path in sorted(PACKAGE.glob(f"{subpackage}/**/*.py"))]
+
+
+def _nodes(subpackage, kind, function=None):
+    """The syntax nodes of that kind in a subpackage, or in its functions of that name."""
+    tops = _modules(subpackage)
+    if function:
+        tops = [each for each in _nodes(subpackage, FUNCTIONS) if each.name == function]
+    assert tops, f"{subpackage} has no {function or 'module'}; tell {__file__} where it is now"
+    return [node for top in tops for node in ast.walk(top) if isinstance(node, kind)]
 
 
 def _imports_of_ray():

@@ -37,17 +37,17 @@ async def output(container, stream="stdout"):
 
 def test_the_present_format_has_been_saved():
     marks = f"PRAGMA user_version = {database.VERSION};"
-    assert any(marks in (folder / "state.sql").read_text() for folder in SAVED), (
+    assert any(marks in (directory / "state.sql").read_text() for directory in SAVED), (
         "run `python -m tests.promises.make_state RELEASE` as root"
     )
 
 
-@pytest.mark.parametrize("folder", SAVED, ids=lambda folder: folder.name)
-async def test_a_saved_state_opens_whole_after_a_reboot(team, folder):
-    before = json.loads((folder / "reports.json").read_text())
+@pytest.mark.parametrize("directory", SAVED, ids=lambda directory: directory.name)
+async def test_a_saved_state_opens_whole_after_a_reboot(team, directory):
+    before = json.loads((directory / "reports.json").read_text())
     make_driver(team.path / "driver", gpus=[MockGpu(uuid=uuid) for uuid in GPUS])
     team.config.touch()
-    restore(folder, team)
+    restore(directory, team)
     [lease] = team.path.glob("leases/*.json")
     assert msgspec.json.decode(lease.read_bytes(), type=records.LeaseRecord).share == "1/2"
 

@@ -12,7 +12,7 @@ RECORDED = set(LISTING.read_text().splitlines())
 
 @pytest.fixture(scope="module")
 def facts():
-    # In a process of its own, since it imports a stand-in for Ray.
+    # In a process of its own, since it imports a mock for Ray.
     command = [sys.executable, "-m", "tests.promises.surface"]
     return set(subprocess.check_output(command, cwd=LISTING.parents[2], text=True).splitlines())
 

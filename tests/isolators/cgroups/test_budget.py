@@ -65,11 +65,16 @@ async def test_reservations_survive_a_restart(site):
         assert (await launch(engine, holder(cpus=1))).state == "queued"
 
 
-async def test_a_queued_request_fails_once_the_budget_has_shrunk_below_it(site):
+async def test_a_queued_request_waits_out_a_budget_that_has_shrunk_below_it(site):
     async with site.engine(resources="cpus:2") as engine:
-        first, large = [await launch(engine, holder(cpus=cpus)) for cpus in (1, 2)]
+        first = await launch(engine, holder(cpus=1))
+        large = await launch(engine, sh("exit 3", resources={"cpus": 2}))
     async with site.engine(resources="cpus:1") as engine:
-        end = await engine.wait(large.id)
-        assert end.reason == "launch_failed"
-        assert "asks for 2 CPUs, but the engine has 1 CPU" in end.message
-        assert (await engine.status(first.id)).state == "running"
+        await engine.stop(first.id)
+        async for status in engine.changes(large.id):
+            assert status.state != "terminated"
+            if "the engine has 1 CPU in all" in (status.message or ""):
+                break
+        assert (await run(engine, sh("true", resources={"cpus": 1}))).exit_code == 0
+    async with site.engine(resources="cpus:2") as engine:
+        assert (await engine.wait(large.id)).exit_code == 3

@@ -157,7 +157,7 @@ def allowing_all_but(*entries):
 
 BAD_PROFILES = {
     b"": "line 1 column 1",
-    b"\xff\x00": "decode",
+    b"\xff\xff\xff": "decode",
     b"[" * 100_000: "cannot use",
     b" " * (2 << 20): "larger than 1 MiB",
     b"{}": "missing required field `defaultAction`",
