@@ -22,6 +22,7 @@ class Prewarmed(NamedTuple):
 
 
 def start_launcher() -> LauncherProcess:
+    """Start a launcher, in the user namespace of an engine that is not root's."""
     namespace = user_namespace()
     joined = [namespace.descriptor()] if namespace else []
     ours, theirs = protocol.pair()
