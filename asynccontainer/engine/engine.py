@@ -90,7 +90,7 @@ class Engine:
         self.containers_dir = settings.state_dir / "containers"
         self.index = ContainerIndex()
         self.journal = Journal(settings.state_dir / "events")
-        self.images = ImageStore(settings)
+        self.images = ImageStore(settings, tasks)
         self.ledger = Ledger(store, stored)
         self.owners = OwnerWatch(settings._batch_step, self._outlived_caller)
         self.owners.check_may_take_over(settings.state_dir, stored.records)
@@ -151,7 +151,6 @@ class Engine:
         await self._finish_passing_work()
         self.images.begin_closing()
         await self.tasks.cancel(_CANCEL_SECONDS)
-        await self.images.close()
         await self.hooks.survey(Isolator.close)
         self.owners.close()
         self.journal.close()

@@ -5,7 +5,6 @@ a commit marker, which appears once its files are durable and goes before any of
 without a marker is garbage, unless a pull is filling it or a container has pinned it.
 """
 
-import asyncio
 import logging
 import os
 from collections.abc import Collection, Set
@@ -18,6 +17,7 @@ import anyio.to_thread
 from asynccontainer.auth.userns import id_map_key, remove_any_tree
 from asynccontainer.images import disk
 from asynccontainer.images.disk import COMMIT_MARKER, DRAFT_MARKER, ROOT
+from asynccontainer.tasks import Task, Tasks
 
 log = logging.getLogger("asynccontainer")
 
@@ -32,15 +32,16 @@ class StoredLayer(NamedTuple):
 class LayerStore:
     """The `layers` by `diff_id`. `pinned` is a live view of the directories that containers use."""
 
-    def __init__(self, path: Path, pinned: Set[str]) -> None:
+    def __init__(self, path: Path, pinned: Set[str], tasks: Tasks) -> None:
         self.path = path
+        self._tasks = tasks
         self.layers: dict[str, StoredLayer] = {}
         # The size of each directory that was unpacked under another id map, as after `newgrp`.
         self.foreign: dict[str, int] = {}
         self._id_map = id_map_key()
         self._pinned = pinned
         self._drafts: set[str] = set()
-        self._removals: dict[str, asyncio.Task[None]] = {}
+        self._removals: dict[str, Task[None]] = {}
         # Removals have threads of their own, so that they never use up the containers'.
         self._threads = anyio.CapacityLimiter(4)
 
@@ -103,22 +104,15 @@ class LayerStore:
         unused = [directory for directory in self.foreign if directory not in self._pinned]
         return sum(map(self.foreign.pop, unused))
 
-    def sweep(self) -> list[asyncio.Task[None]]:
+    def sweep(self) -> list[Task[None]]:
         """Start removing the garbage, and give every removal that is under way."""
         kept = {*(layer.directory for layer in self.layers.values()), *self._drafts, *self._pinned}
         kept.update(self.foreign)
         for directory in self._directories():
             is_ours = directory.count(".") == 2
             if is_ours and directory not in kept and directory not in self._removals:
-                self._removals[directory] = asyncio.create_task(self._remove(directory))
+                self._removals[directory] = self._tasks.background(self._remove(directory))
         return list(self._removals.values())
-
-    async def close(self) -> None:
-        """Stop the removals. The next engine sweeps up what is left."""
-        if removals := list(self._removals.values()):
-            for removal in removals:
-                removal.cancel()
-            await asyncio.wait(removals)
 
     def _directories(self) -> list[str]:
         try:

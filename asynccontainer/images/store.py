@@ -1,7 +1,6 @@
 """The image store: pulling into it, starting from it, and giving space back."""
 
 import asyncio
-import contextvars
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
@@ -29,8 +28,8 @@ from asynccontainer.settings.network import read_hosts, read_mirrors
 from asynccontainer.spec.images import Reference, names_a_path, parse_reference
 from asynccontainer.spec.problems import Invalid, show
 from asynccontainer.status import LayerProgress
+from asynccontainer.tasks import Tasks, open_tasks, wait_for_all
 
-_CLOSING_SECONDS = 10
 _REREAD_SECONDS = 15
 
 # What callers must agree on to share a pull: namespace, reference, fingerprint, registry settings.
@@ -56,13 +55,13 @@ class _Use(NamedTuple):
 class ImageStore:
     """A state directory's images. Each member has a namespace of its own, and layers are shared."""
 
-    def __init__(self, settings: Settings, tasks: object = None) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
+    def __init__(self, settings: Settings, tasks: Tasks) -> None:
+        self._tasks = tasks
         self._settings = settings
         self.path = settings.state_dir / "images"
         self._pins: dict[str, _Use] = {}
         self._pinned: Counter[str] = Counter()
-        self._layer_store = LayerStore(self.path / "layers", self._pinned.keys())
+        self._layer_store = LayerStore(self.path / "layers", self._pinned.keys(), tasks)
         self._namespaces = ImageNamespaces(self.path)
         self._changing = anyio.Lock()
         # Every pull that still runs or is still waited for, and those that may be joined.
@@ -89,12 +88,6 @@ class ImageStore:
         self._is_closing = True
         for pull in self._pulls:
             pull.scope.cancel()
-
-    async def close(self) -> None:
-        """Wait for the aborted pulls to end."""
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
-        await self._layer_store.close()
 
     async def look_up(
         self, reference: Reference, principal: Principal, *, current: bool
@@ -345,8 +338,7 @@ class ImageStore:
     async def _collect(self, layers: Collection[str], changed: list[ImageNamespace]) -> int:
         with disk.explained(self.path):
             freed = self._layer_store.drop(self._unwanted(layers))
-            if removals := self._layer_store.sweep():
-                await asyncio.wait(removals)
+            await wait_for_all(self._layer_store.sweep(), None)
             for namespace in changed:
                 await anyio.to_thread.run_sync(namespace.catalog.sync)
         return freed
@@ -393,11 +385,15 @@ class ImageStore:
             reference, access, self._layer_store, namespace.fetches
         )
         self._pulls.add(pull)
-        task = asyncio.create_task(self._run(pull, fingerprint), context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: self._finish(pull))
+        task = self._tasks.background(self._run_to_end(pull, fingerprint))
+        # A callback, since a task that is cancelled before it starts runs no `finally` block.
+        task.outcome.add_done_callback(lambda _: self._finish(pull))
         return pull
+
+    async def _run_to_end(self, pull: ImagePull, fingerprint: str | None) -> None:
+        """Only `pull.scope` aborts a pull, so that a closing engine never cuts a commit short."""
+        async with open_tasks() as tasks:
+            await tasks.start(self._run(pull, fingerprint)).finish()
 
     def _finish(self, pull: ImagePull) -> None:
         pull.outcome = pull.outcome or Error("the engine has been closed")
@@ -488,8 +484,7 @@ class ImageStore:
             unwanted = self._unwanted(self._provisional)
             self._provisional -= unwanted
             self._layer_store.drop(unwanted)
-            if removals := self._layer_store.sweep():
-                await asyncio.wait(removals)
+            await wait_for_all(self._layer_store.sweep(), None)
 
 
 async def read_reference(text: str, principal: Principal) -> Reference:
