@@ -29,7 +29,7 @@ TEST_LIBRARIES := hypothesis jsonschema nvidia-nvml-dev pytest pytest-timeout py
 VERSION_TESTS := $(addprefix tests/,agent/test_metrics.py api/test_methods.py cli/test_launch.py \
 	cli/test_progress.py runtime/test_process.py engine gpu/test_containers.py gpu/health/test_health.py \
 	gpu/driver/test_volume.py images/layers/test_streams.py images/sources/test_faults.py \
-	isolators/network/test_bridge.py isolators/network/test_recovery.py engine/recovery/test_crashes.py spec)
+	isolators/network/test_bridge.py isolators/network/test_recovery.py scheduler spec)
 
 # Takes a virtual environment, and runs ARGS or VERSION_TESTS in it.
 define in_environment

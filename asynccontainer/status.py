@@ -13,6 +13,8 @@ def timestamp(seconds: float) -> str:
 
 
 class State(StrEnum):
+    """Where a container is in its life."""
+
     PROVISIONING = "provisioning"
     QUEUED = "queued"
     PREPARING = "preparing"
@@ -23,6 +25,8 @@ class State(StrEnum):
 
 
 class Reason(StrEnum):
+    """Why a container ended."""
+
     EXITED = "exited"
     SIGNALED = "signaled"
     OOM = "oom"
@@ -48,7 +52,7 @@ class LayerProgress:
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """What a container uses, over all of its tries. Sizes are in bytes.
+    """What a container uses, over all of its attempts. Sizes are in bytes.
 
     What this host does not count is None, and so are `memory` and `pids` unless it runs.
     """
@@ -73,7 +77,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """A container has entered `state`. `reason`, `exit_code` and `message` tell how a try ended."""
+    """A change of a container's `state`. `reason`, `exit_code` and `message` tell of an end."""
 
     number: int
     time: str
@@ -145,7 +149,7 @@ class LogChunk:
 
 @dataclass(frozen=True, kw_only=True)
 class Holder:
-    """A container on a GPU. `since` is when its present try started.
+    """A container on a GPU. `since` is when its present attempt started.
 
     That of another engine has only its `id` and `share`, and its `owner` if another user runs that
     engine. That of another user has no `name`.

@@ -1,6 +1,7 @@
 """What the import contracts in pyproject.toml cannot say, since they list what is forbidden."""
 
 import ast
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -38,3 +39,10 @@ def test_the_contract_of_the_runtime_names_every_third_party_package():
 
 def test_the_scheduler_imports_only_modules_without_io_or_a_clock():
     assert imported_by("asynccontainer/scheduler") - PURE == set()
+
+
+def test_only_the_task_that_hosts_a_sessions_group_is_outside_a_task_group():
+    bare = re.compile(r"\b(create_task|ensure_future)\(")
+    paths = (ROOT / "asynccontainer").rglob("*.py")
+    found = [path.name for path in paths if bare.search(path.read_text())]
+    assert found == ["session.py"]

@@ -43,13 +43,14 @@ class Backpressure:
         if process:
             self._processes.append(process)
 
-    def for_order(self) -> dict[str, object]:
+    def supervisor_fields(self) -> dict[str, object]:
         """What a new supervisor starts with."""
         return self._describe()
 
     def join(
         self, reader: object, pid: int | None, offset: int, supervisor: Supervisor | None
     ) -> None:
+        """A reader begins at `offset`. `pid` is its client's process, if that is known."""
         process = _watchable(pid)
         self._reading[reader] = _Place(offset, process, process in self._awaited)
         for each in list(self._awaited):
@@ -59,6 +60,7 @@ class Backpressure:
         self._tell(supervisor)
 
     def move(self, reader: object, offset: int, supervisor: Supervisor | None) -> None:
+        """The reader has got as far as `offset`."""
         place = self._reading[reader]
         if offset >= place.offset + MAX_DATA:
             self._reading[reader] = place._replace(offset=offset)

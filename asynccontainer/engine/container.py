@@ -103,7 +103,7 @@ class ManagedContainer:
         return self.supervisor is not None and self.phase in (Phase.STARTING, Phase.RUNNING)
 
     @property
-    def is_in_line(self) -> bool:
+    def will_wait(self) -> bool:
         """Whether it has to wait, and will: a `queue_timeout` of 0 fails instead."""
         must_wait = self.phase in (Phase.WAITING, Phase.DEFERRED)
         return must_wait and self.record.spec.queue_timeout != 0
@@ -209,7 +209,7 @@ class ManagedContainer:
             exec_error=outcome.exec_error if outcome else None,
             # A waiting container may hold some for an instant, until another isolator says no.
             gpus=[] if self.phase in _HOLDING_NOTHING else list(record.gpus),
-            gpu_limits=request.limits(record.gpus) if request else None,
+            gpu_limits=request._limits(record.gpus) if request else None,
             pid=self.workload.pid if self.phase is Phase.RUNNING else None,
             owner=record.owner,
             image=record.spec.image,

@@ -34,8 +34,9 @@ _MOST_FOR_A_MEMBER = 32
 
 @dataclass
 class _View:
-    """The mount namespace that a container's workers share, since one writable layer must not
-    be mounted twice. It lasts as long as they do, even if the container ends meanwhile.
+    """The mount namespace that a container's workers share, for as long as any of them runs.
+
+    It is shared because one writable layer must not be mounted twice.
     """
 
     init: Identity | None
@@ -49,6 +50,8 @@ class _View:
 
 
 class CopyWorkers:
+    """The processes that copy files into and out of an engine's containers."""
+
     def __init__(self, launcher: Launcher, tasks: Tasks) -> None:
         self._launcher = launcher
         self._tasks = tasks
@@ -66,7 +69,7 @@ class CopyWorkers:
                 raise Error(
                     f"{name} is {container.state}, so it has no files yet; wait until it runs"
                 )
-            self._check_allowance(container.record.principal)
+            self._check_limit(container.record.principal)
             view = self._views.get(container.id)
             if view is None:
                 view = self._views[container.id] = _View(
@@ -91,7 +94,7 @@ class CopyWorkers:
             with anyio.move_on_after(_EXIT_SECONDS):
                 await view.closed.wait()
 
-    def _check_allowance(self, principal: Principal) -> None:
+    def _check_limit(self, principal: Principal) -> None:
         own = (each for each in self._views.values() if uid_of(each.principal) == uid_of(principal))
         if principal is not ROOT and sum(each.users for each in own) >= _MOST_FOR_A_MEMBER:
             raise Error(
@@ -118,11 +121,11 @@ class CopyWorkers:
     async def _start(self, container: ManagedContainer, view: _View) -> socket.socket | None:
         """None if the container has just ended."""
         with ExitStack() as on_failure, ExitStack() as passed:
-            folder = None
+            directory = None
             if view.namespace is not None:
                 way_in: int | None = os.dup(view.namespace)
             elif container.has_ended:
-                way_in, folder = await self._plan_file(container), str(container.directory.path)
+                way_in, directory = await self._plan_file(container), str(container.directory.path)
             else:
                 way_in = open_process(view.init) if view.init else None
             if way_in is None:
@@ -134,11 +137,13 @@ class CopyWorkers:
                 passed.enter_context(each)
             for each in (client, worker):
                 on_failure.enter_context(each)
-            protocol.send(worker, "order", [far_end.fileno(), way_in], **_order(container, folder))
+            protocol.send(
+                worker, "order", [far_end.fileno(), way_in], **_worker_request(container, directory)
+            )
             async with self._launcher.asking("files", theirs):
                 passed.close()
                 is_taken = await _answer(worker)
-            # A volume may hang, and must not hold a place in the launcher's line meanwhile.
+            # A volume may hang, and must not hold a place in the launcher's queue meanwhile.
             match is_taken and await _answer(worker):
                 case {"kind": "ready", "descriptors": [int(namespace)]}:
                     if view.namespace is None:
@@ -166,11 +171,11 @@ class CopyWorkers:
         return _as_file(await container.backend.remains(container.workload))
 
 
-def _order(container: ManagedContainer, folder: str | None) -> dict[str, Any]:
+def _worker_request(container: ManagedContainer, directory: str | None) -> dict[str, Any]:
     spec, principal = container.workload.spec, container.record.principal
     return {
         "id": container.id,
-        "folder": folder,
+        "folder": directory,
         "user": None if has_single_id(spec, principal) else spec.user,
         "workdir": spec.workdir or spec.default_workdir or spec.sandbox or "/",
         "id_map": msgspec.to_builtins(id_map_of(principal)),

@@ -26,6 +26,7 @@ class Deferral:
 
     @property
     def message(self) -> str:
+        """What the container's status says meanwhile."""
         return f"waiting for the host: {self.cause}"
 
 

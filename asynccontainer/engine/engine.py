@@ -21,7 +21,6 @@ from asynccontainer.engine.index import ContainerIndex
 from asynccontainer.engine.launcher import Launcher
 from asynccontainer.engine.lifecycle import Lifecycle
 from asynccontainer.engine.owners import OwnerWatch
-from asynccontainer.engine.prewarm import Prewarmed
 from asynccontainer.engine.provisioning import Provisioner
 from asynccontainer.engine.removal import Remover
 from asynccontainer.engine.store.ledger import Ledger
@@ -47,13 +46,8 @@ _CANCEL_SECONDS = 5
 
 
 @asynccontextmanager
-async def open_engine(
-    settings: Settings, prewarmed: Prewarmed | None = None
-) -> AsyncIterator["Engine"]:
-    """An engine that has recovered. The caller holds the state directory's lock.
-
-    A caller that expects a launch at once has `prewarmed` the processes for it.
-    """
+async def open_engine(settings: Settings) -> AsyncIterator["Engine"]:
+    """An engine that has recovered. The caller holds the state directory's lock."""
     if shortcoming := kernel.shortcoming(kernel.ENGINE_CALLS):
         raise Error(shortcoming)
     # The outer group outlasts the engine's own tasks, and holds what must not be cancelled.
@@ -62,7 +56,7 @@ async def open_engine(
         try:
             store = await opening.finish()
             stored = await lasting.start(store.load()).finish()
-            engine = Engine(settings, store, stored, tasks, prewarmed)
+            engine = Engine(settings, store, stored, tasks)
             try:
                 await lasting.start(engine.recover(stored.records)).finish()
                 yield engine
@@ -76,14 +70,7 @@ async def open_engine(
 class Engine:
     """Every container of one state directory. `LocalService` is what callers can ask of it."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        store: Store,
-        stored: StoredState,
-        tasks: Tasks,
-        prewarmed: Prewarmed | None,
-    ) -> None:
+    def __init__(self, settings: Settings, store: Store, stored: StoredState, tasks: Tasks) -> None:
         self.settings = settings
         self.store = store
         self.tasks = tasks
@@ -98,10 +85,9 @@ class Engine:
         self.scheduler = Scheduler(budget, settings._quotas, self.ledger.recent)
         self.admission = Admission(self.scheduler)
         self._isolator_states = stored.isolators
-        isolators = load_isolators(settings.isolation, self._host, prewarmed and prewarmed.trial)
-        self.hooks = HookRunner(isolators, tasks)
+        self.hooks = HookRunner(load_isolators(settings.isolation, self._host), tasks)
         self.backends = Backends(self.hooks, self._host)
-        self.launcher = Launcher(self.detach, prewarmed.launcher if prewarmed else None)
+        self.launcher = Launcher(self.detach)
         self.provisioner = Provisioner(self.images)
         self.copy_workers = CopyWorkers(self.launcher, tasks)
         self.remover = Remover(
@@ -244,6 +230,7 @@ class Engine:
             start_soon=self.tasks.start_soon,
             detach=self.detach,
             quota=self.scheduler.accounts.quota,
+            operator_settings=self.settings._operators,
         )
 
     def _enrol(self, record: Record, phase: Phase) -> ManagedContainer:

@@ -44,8 +44,10 @@ _decoder = msgspec.json.Decoder(Event)
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """An engine's events, which it writes and its listeners read."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
         self._firsts: list[int] = []
         # The newest file, and the length of its whole lines.
         self._file: int | None = None
@@ -59,10 +61,10 @@ class Journal:
         self._is_closed = False
 
     def open(self) -> dict[str, Event]:
-        """Gives the last event of each container that had one lately."""
+        """Read the files, and give the last event of each container that had one lately."""
         with suppress(OSError):
             self._firsts = sorted(
-                int(name) for name in os.listdir(self._folder) if name.isdecimal()
+                int(name) for name in os.listdir(self._directory) if name.isdecimal()
             )
         latest = {}
         for first in self._firsts[-2:]:
@@ -84,6 +86,7 @@ class Journal:
             container.last_event = container.record.restarts, State.RUNNING
 
     def note(self, container: ManagedContainer) -> None:
+        """Write the event for the container's present state, unless it has been written before."""
         record, state = container.record, container.state
         if state in _REPLAYED and any(
             container.last_event == (record.restarts, later)
@@ -156,6 +159,7 @@ class Journal:
                 return
 
     def close(self) -> None:
+        """Write what can be written, and end the listeners."""
         self._is_closed = True
         self._flush()
         self._close_file()
@@ -173,7 +177,7 @@ class Journal:
     def _lines(self, first: int, offset: int, most: int) -> bytes:
         """No descriptor is kept, or a stalled listener would hold a removed file's space."""
         try:
-            with open(self._folder / str(first), "rb", buffering=0) as file:
+            with open(self._directory / str(first), "rb", buffering=0) as file:
                 block = os.pread(file.fileno(), most, offset)
         except OSError:
             return b""
@@ -192,7 +196,9 @@ class Journal:
                 self._grown.fire()
         except OSError as error:
             if not retry:
-                log.warning("events wait, as they cannot be written to %s: %s", self._folder, error)
+                log.warning(
+                    "events wait, as they cannot be written to %s: %s", self._directory, error
+                )
             if not self._is_closed:
                 self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._flush)
 
@@ -221,7 +227,7 @@ class Journal:
             preallocate(file, 0, _RESERVE_BYTES)
         except OSError:
             os.close(file)
-            (self._folder / str(first)).unlink()
+            (self._directory / str(first)).unlink()
             raise
         if self._file is not None:
             with suppress(OSError):
@@ -231,17 +237,19 @@ class Journal:
         self._file, self._size, self._reserved = file, 0, _RESERVE_BYTES
         while len(self._firsts) > _FILES:
             with suppress(OSError):
-                (self._folder / str(self._firsts.pop(0))).unlink()
+                (self._directory / str(self._firsts.pop(0))).unlink()
 
     def _open_file(self, first: int) -> int:
-        self._folder.mkdir(0o700, exist_ok=True)
+        self._directory.mkdir(0o700, exist_ok=True)
         if self._last_boot() != boot_id():
-            (self._folder / "boot").write_text(boot_id())
-        return os.open(self._folder / str(first), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            (self._directory / "boot").write_text(boot_id())
+        return os.open(
+            self._directory / str(first), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600
+        )
 
     def _last_boot(self) -> str | None:
         try:
-            return (self._folder / "boot").read_text(errors="replace")
+            return (self._directory / "boot").read_text(errors="replace")
         except OSError:
             return None
 

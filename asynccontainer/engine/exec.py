@@ -1,4 +1,4 @@
-"""Lines from a caller straight to a container's supervisor, which outlast the engine."""
+"""Exec channels: sockets from a caller straight to a supervisor, which outlast the engine."""
 
 import marshal
 import os
@@ -23,12 +23,13 @@ _MARSHAL_VERSION = 4
 
 
 async def open_exec(container: ManagedContainer, request: ExecRequest) -> socket.socket:
+    """A channel to a new process in the running container."""
     terminal = (request.window or DEFAULT_WINDOW) if request.tty else None
     file = memfd_create("exec")
     try:
         fields = msgspec.structs.asdict(request) | {"terminal": terminal}
         os.write(file, marshal.dumps(fields, _MARSHAL_VERSION))
-        return await _open_line(
+        return await _open_channel(
             container, "exec", [file], user=request.user, timeout=request.timeout
         )
     finally:
@@ -36,14 +37,15 @@ async def open_exec(container: ManagedContainer, request: ExecRequest) -> socket
 
 
 async def open_input(container: ManagedContainer, once: bool) -> socket.socket:
+    """A channel to the command's standard input. With `once`, closing it ends that input."""
     if not container.record.spec.stdin and not container.record.spec.tty:
         raise Error(f'{container.record.name} takes no input; launch it with -i, or "stdin": true')
-    line = await _open_line(container, "input", once=once)
+    channel = await _open_channel(container, "input", once=once)
     container.record.input_given |= once
-    return line
+    return channel
 
 
-async def _open_line(
+async def _open_channel(
     container: ManagedContainer, kind: str, descriptors: Sequence[int] = (), **fields: object
 ) -> socket.socket:
     await container.until(lambda: container.state not in _PASSING)

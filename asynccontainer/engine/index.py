@@ -28,15 +28,18 @@ class ContainerIndex:
         return iter(list(self._by_id.values()))
 
     def get(self, id: str) -> ManagedContainer | None:
+        """The container with exactly that id."""
         return self._by_id.get(id)
 
     def add(self, container: ManagedContainer) -> None:
+        """Enter a new or recovered container."""
         self._by_id[container.id] = container
         self._by_name.setdefault(container.record.name, {})[container.id] = container
         if not container.has_ended:
             self.live[container.id] = container
 
     def discard(self, container: ManagedContainer) -> None:
+        """Forget a container, if it is known."""
         if self._by_id.get(container.id) is container:
             del self._by_id[container.id]
             self.live.pop(container.id, None)
@@ -48,7 +51,7 @@ class ContainerIndex:
                 del self._by_name[container.record.name]
 
     def check_id(self, id: str, principal: Principal) -> None:
-        """Callers choose ids, so one must neither reach another's container nor shadow a name."""
+        """Refuse a caller's id that would reach another's container or shadow root's name."""
         if container := self._by_id.get(id):
             is_taken = not container.is_owned_by(principal)
         else:
@@ -59,6 +62,7 @@ class ContainerIndex:
             raise Error(f"the id {id} cannot be used; submit again with another random one")
 
     def name_for(self, spec: Spec, id: str, principal: Principal) -> str:
+        """The name of a new container: its spec's if that is free, or one made from its command."""
         uid = uid_of(principal)
         if spec.name is None:
             short = f"{_program_name(spec)}-{id[:6]}"
@@ -72,7 +76,10 @@ class ContainerIndex:
         return spec.name
 
     def find(self, ref: str, principal: Principal) -> ManagedContainer:
-        """A member finds its own. Root finds any, and no member can redirect what root means."""
+        """The container that an id, a prefix or a name means to this user.
+
+        A member finds its own. Root finds any, and no member can redirect what root means.
+        """
         uid = uid_of(principal)
         if (container := self._by_id.get(ref)) and container.is_open_to(principal):
             return container
@@ -106,6 +113,7 @@ class ContainerIndex:
 
 
 def not_found(ref: str) -> NotFoundError:
+    """The error for a reference that names no container."""
     return NotFoundError(
         f"no container has the id or name {ref[:80]!r}; `asynccontainer ps -a` lists them"
     )

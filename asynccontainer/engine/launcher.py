@@ -5,6 +5,7 @@ import marshal
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from importlib import import_module
@@ -13,11 +14,12 @@ from typing import Any
 import anyio
 import msgspec
 
-from asynccontainer.engine.prewarm import LauncherProcess, start_launcher
+from asynccontainer.auth.userns import user_namespace
 from asynccontainer.engine.supervisor import Supervisor
-from asynccontainer.errors import Error, HostError
+from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.linux.descriptors import memfd_create, pidfd_open
 from asynccontainer.runtime import protocol
+from asynccontainer.runtime.interpreter import python_command, python_environment
 from asynccontainer.runtime.plan import LaunchPlan
 
 # The launcher imports this through a read-only mount, where it could not save the bytecode.
@@ -41,16 +43,12 @@ class Launcher:
     `place` is given the pid of each new launcher, before that forks any supervisor.
     """
 
-    def __init__(
-        self, place: Callable[[int], Awaitable[None]], started: LauncherProcess | None = None
-    ) -> None:
+    def __init__(self, place: Callable[[int], Awaitable[None]]) -> None:
         self._place = place
         self._placing = anyio.Lock(fast_acquire=True)
         self._placed: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._requests: socket.socket | None = None
-        if started:
-            self._process, self._requests = started
         self._retired: list[subprocess.Popen[bytes]] = []
         # The spare supervisor. It has nothing on disk, and ends when its connection is closed.
         self._spare: tuple[_Kinds, socket.socket] | None = None
@@ -61,7 +59,7 @@ class Launcher:
     def start(self) -> socket.socket:
         """The socket of the launcher, which is started if there is none."""
         if not self._requests:
-            self._process, self._requests = start_launcher()
+            self._process, self._requests = _start_launcher()
         return self._requests
 
     async def ready(self) -> socket.socket:
@@ -160,6 +158,31 @@ class Launcher:
                     finally:
                         os.close(pidfd)
                     process.poll()
+
+
+def _start_launcher() -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """The process, and the socket for requests. The launcher ends when that is closed."""
+    namespace = user_namespace()
+    joined = [namespace.descriptor()] if namespace else []
+    ours, theirs = protocol.pair()
+    descriptors = map(str, [theirs.fileno(), *(joined or [-1])])
+    try:
+        with theirs:
+            process = subprocess.Popen(
+                python_command("runtime.launcher:start", *descriptors),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *joined],
+                cwd="/",
+                env=python_environment(),
+                start_new_session=True,
+            )
+    except OSError as error:
+        ours.close()
+        text = f"cannot start the launcher with {sys.executable}: {error}"
+        raise error_for(error, text) from None
+    return process, ours
 
 
 def _request(requests: socket.socket, kinds: _Kinds) -> socket.socket | None:

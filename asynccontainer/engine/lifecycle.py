@@ -244,7 +244,7 @@ class Lifecycle:
                 timeout=timeout,
                 log_limit=record.spec.log_limit,
                 heartbeat=usage.HEARTBEAT_SECONDS if workload.gpus else None,
-                **container.backpressure.for_order(),
+                **container.backpressure.supervisor_fields(),
             )
         with anyio.move_on_after(_BUILD_SECONDS):
             await container.changed.until(lambda: supervisor.init or supervisor.ended)

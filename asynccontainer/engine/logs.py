@@ -16,20 +16,20 @@ class Reader:
     """One reader's hold on a container's log. `Backpressure` describes each method."""
 
     def __init__(self, container: ManagedContainer, pid: int | None, offset: int) -> None:
-        self._job = container
+        self._container = container
         container.backpressure.join(self, pid, offset, container.supervisor)
 
     def move(self, offset: int) -> None:
-        self._job.backpressure.move(self, offset, self._job.supervisor)
+        self._container.backpressure.move(self, offset, self._container.supervisor)
 
     def interrupt(self) -> None:
-        self._job.backpressure.interrupt(self, self._job.supervisor)
+        self._container.backpressure.interrupt(self, self._container.supervisor)
 
     def finish(self) -> None:
-        self._job.backpressure.finish(self, self._job.supervisor)
+        self._container.backpressure.finish(self, self._container.supervisor)
 
     def leave(self) -> None:
-        self._job.backpressure.leave(self, self._job.supervisor)
+        self._container.backpressure.leave(self, self._container.supervisor)
 
 
 async def read_log(
@@ -123,11 +123,9 @@ def _gap(file: int, start: int, end: int, moment: float) -> LogChunk:
 
 
 def _open(container: ManagedContainer) -> int | None:
-    if (
-        container.state is not State.RUNNING
-        and not container.record.outcome
-        and not container.record.previous
-    ):  # Until then the folder may be made anew.
+    record = container.record
+    # Until the command has run, the container's directory may be made anew.
+    if container.state is not State.RUNNING and not record.outcome and not record.previous:
         return None
     try:
         return os.open(container.directory.log, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""The quota `longest_run`. All tries of a container share it, so a restart gains no time."""
+"""The quota `longest_run`. All attempts of a container share it, so a restart gains no time."""
 
 from asynccontainer.auth.principal import Member
 from asynccontainer.engine.store import clock
@@ -12,7 +12,7 @@ _OVERDUE_SECONDS = 30
 
 
 def begin_attempt(record: Record, quota: float | None) -> float | None:
-    """The timeout for its supervisor."""
+    """Put the attempt under the quota, and give the timeout for its supervisor."""
     record.longest_run = quota
     left = _left(record)
     if left is not None and left <= 0:
@@ -22,7 +22,7 @@ def begin_attempt(record: Record, quota: float | None) -> float | None:
 
 
 def until_overdue(record: Record) -> float | None:
-    """When the engine must end the try itself, since a member can hold up its supervisor."""
+    """The seconds until the engine ends the attempt, since a member can hold up a supervisor."""
     if (left := _left(record)) is None or record.mark is None:
         return None
     now = clock.now(record)
@@ -30,12 +30,13 @@ def until_overdue(record: Record) -> float | None:
 
 
 def give_up(record: Record) -> Verdict:
+    """The verdict on an attempt that its supervisor has failed to end in time."""
     record.is_last_attempt = True
     return Verdict(reason=Reason.TIMEOUT, message=_used_up(record))
 
 
 def end_attempt(record: Record, outcome: Outcome) -> None:
-    """Count the try's time, and rule out another if none is left."""
+    """Count the attempt's time, and rule out another if none is left."""
     if not (isinstance(record.principal, Member) and record.mark and outcome.ran):
         return
     was_cut = outcome.reason is Reason.TIMEOUT and _binds(record)

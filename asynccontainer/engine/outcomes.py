@@ -13,22 +13,25 @@ _IMPOSED = {reason.value: reason for reason in Reason}
 
 
 def never_ran(verdict: Verdict) -> Outcome:
+    """The outcome of an attempt that was ended before its command started."""
     reason = verdict.reason or Reason.STOPPED
     return Outcome(reason=reason, finished=time.time(), message=verdict.message or None)
 
 
 def failed(message: str) -> Outcome:
+    """The outcome of a launch that failed."""
     return never_ran(Verdict(reason=Reason.LAUNCH_FAILED, message=message))
 
 
 def lost(supervisor: Identity, damage: str | None) -> Outcome:
+    """The outcome of an attempt that left no exit record that can be read."""
     cause = "its supervisor was killed" if supervisor.boot == boot_id() else "the host restarted"
     message = f"{damage or cause}, so its exit code is unknown"
     return Outcome(reason=Reason.LOST, finished=time.time(), ran=True, message=message)
 
 
 def recorded(exit: ExitRecord, verdicts: Sequence[Verdict], timeout: float | None) -> Outcome:
-    """`verdicts` has the one that ended it first, if there is one."""
+    """The outcome that an exit record tells. The verdict that ended it, if any, comes first."""
     if exit["failure"]:
         outcome = failed(exit["failure"])
         outcome.exec_error, outcome.finished = exit["exec_error"], exit["finished"]

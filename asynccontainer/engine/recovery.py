@@ -73,6 +73,7 @@ def _runs_under_suspended_supervisor(mark: StartMark) -> bool:
 
 
 async def remove_orphans(containers_dir: Path, ids: Collection[str]) -> None:
+    """End and remove what lies in the containers' directory with none of these ids."""
     for path in list(containers_dir.iterdir()):
         if path.name not in ids:
             await _end_orphan(ContainerDirectory(path))
@@ -82,11 +83,11 @@ async def remove_orphans(containers_dir: Path, ids: Collection[str]) -> None:
                 log.warning("%s", error)
 
 
-async def _end_orphan(folder: ContainerDirectory) -> None:
+async def _end_orphan(directory: ContainerDirectory) -> None:
     """Where it has no cgroup, only its supervisor knows it. That hangs up once it has ended."""
     with (
         suppress(Error),
-        folder.connect() as connection,
+        directory.connect() as connection,
         anyio.move_on_after(_SETTLE_SECONDS),
     ):
         protocol.send(connection, "stop", grace=0, reason="stopped")

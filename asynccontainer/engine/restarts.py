@@ -1,4 +1,4 @@
-"""Restart policies: whether another try follows one that has ended, and when."""
+"""Restart policies: whether another attempt follows one that has ended, and when."""
 
 import msgspec
 
@@ -7,13 +7,14 @@ from asynccontainer.engine.store.record import Outcome, Record
 from asynccontainer.status import Reason
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 60
-# After a try that ran this long, the back-off starts afresh.
+# After an attempt that ran this long, the back-off starts afresh.
 _STEADY_SECONDS = 10
 # After these, what it holds may be the cause, so it queues anew.
 _GIVES_BACK = (Reason.GPU_FAULT, Reason.LAUNCH_FAILED)
 
 
 def is_possible(record: Record) -> bool:
+    """Whether its restart policy could still add an attempt."""
     policy, _, most = record.spec.restart.partition(":")
     return (
         policy != "no" and not record.is_last_attempt and (not most or record.restarts < int(most))
@@ -21,7 +22,7 @@ def is_possible(record: Record) -> bool:
 
 
 def conclude(record: Record, outcome: Outcome | None) -> None:
-    """Make it the container's end, or plan the next try. One commit then holds the decision."""
+    """Make it the container's end, or plan the next attempt. One commit then holds the decision."""
     if outcome is None:
         return
     if not _follows(record, outcome):
@@ -41,11 +42,12 @@ def conclude(record: Record, outcome: Outcome | None) -> None:
 
 
 def keeps_reservation(record: Record) -> bool:
+    """Whether the next attempt runs on what the last one held."""
     return record.previous is not None and record.previous.reason not in _GIVES_BACK
 
 
 def seconds_left(record: Record) -> float:
-    """Never more than the whole back-off, whatever has happened to the clock."""
+    """The rest of the back-off. It is never more than the whole, whatever the clock does."""
     now = clock.now(record)
     return min(max((record.restart_at or 0) - now, 0), record.back_off)
 

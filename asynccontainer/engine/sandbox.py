@@ -15,7 +15,7 @@ from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import error_for, write_failure
 from asynccontainer.images.store import ImageStore
 from asynccontainer.images.workers.spawning import fetch_into
-from asynccontainer.isolators.filesystem import SANDBOX
+from asynccontainer.isolators.base import SANDBOX
 from asynccontainer.linux.paths import make_in_root
 from asynccontainer.spec import Spec
 from asynccontainer.spec.problems import show

@@ -103,7 +103,7 @@ class LocalService:
             lambda: (
                 container.phase is Phase.RUNNING
                 or container.has_ended
-                or container.is_in_line
+                or container.will_wait
                 or container.record.previous
             )
         )
@@ -147,7 +147,7 @@ class LocalService:
         permissions.check_exec(self._principal, request)
         return await open_exec(await self._find(ref), request)
 
-    async def input(self, ref: str, once: bool) -> socket.socket:
+    async def input(self, ref: str, once: bool = False) -> socket.socket:
         container = await self._find(ref)
         channel = await open_input(container, once)
         if once and restarts.is_possible(container.record):
@@ -192,8 +192,7 @@ class LocalService:
                 container.forbid_restart()
             # A terminal sends its keys' signals to the whole process group, as `sh -c` expects.
             to_group = forwarded and signal in (signals.SIGINT, signals.SIGQUIT)
-            if not (to_group and supervisor.tell("signal", number=signal, group=True)):
-                supervisor.send_signal(signal)
+            supervisor.send_signal(signal, to_group=to_group)
         elif signal in _ENDING_SIGNALS:
             container.end(STOPPED)
             await _final_status(container)  # Until its end is on disk, a crash would launch it.

@@ -13,6 +13,7 @@ from asynccontainer.tasks import open_tasks
 
 
 async def resources(hooks: HookRunner) -> dict[str, Any]:
+    """What the isolators can hand out, by name."""
     found: dict[str, Any] = {"gpus": []}
     for offered in (await hooks.run(Isolator.resources)).values():
         found |= offered

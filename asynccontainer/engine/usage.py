@@ -1,4 +1,4 @@
-"""What containers use: the isolators' statistics, added up over a container's tries."""
+"""What containers use: the isolators' statistics, added up over a container's attempts."""
 
 import os
 from contextlib import suppress
@@ -17,6 +17,7 @@ _NAMES = (*_SUMS, "memory", "memory_peak", "pids", "gpu_memory", "gpu_percent")
 
 
 async def current(container: ManagedContainer) -> Usage:
+    """What the container has used so far."""
     earlier = container.record.usage
     if container.state is not State.RUNNING:
         return earlier or Usage()
@@ -24,7 +25,7 @@ async def current(container: ManagedContainer) -> Usage:
 
 
 async def totals(container: ManagedContainer, exit: ExitRecord | None, finished: float) -> Usage:
-    """After a try's processes have gone, and before its clean-up."""
+    """The totals with this attempt, whose processes have gone and which is not yet cleaned up."""
     reaped = exit.get("io", {}) if exit else {}
     values = reaped | await _ask(container) | {"memory": None, "pids": None}
     return _add(container.record.usage, values | _gpu_time(container, finished))
@@ -68,7 +69,7 @@ HEARTBEAT_SECONDS = 60
 
 
 def last_alive(container: ManagedContainer, was_seen_alive: bool) -> float:
-    """For one that left no exit record. A power cut may lie long before this engine's start."""
+    """When an attempt that left no exit record last ran, which may be before a power cut."""
     now = clock.now(container.record)
     if was_seen_alive:
         return now

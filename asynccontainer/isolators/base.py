@@ -17,6 +17,9 @@ from asynccontainer.settings import Settings
 from asynccontainer.spec import Spec
 from asynccontainer.status import Gpu, Reason
 
+# The name of the sandbox in a container's `folder`.
+SANDBOX = "sandbox"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
@@ -39,6 +42,8 @@ class Host:
     detach: Callable[[int], Awaitable[None]]
     # A user's quota as it is now.
     quota: Callable[[Principal], Quota]
+    # While a program's own settings are in force, those of the agent that will follow it.
+    operator_settings: Settings | None = None
 
 
 class Stored(Protocol):
@@ -226,7 +231,7 @@ class Isolator:
         return None
 
     async def isolate(self, workload: Workload, pid: int) -> None:
-        """Act on the container's pid 1, which is built and parked before the command starts."""
+        """Act on the container's pid 1, which is built and waits to start the command."""
 
     async def watch(self, workload: Workload) -> Verdict | None:
         """Return a verdict when a limit is hit, which ends the container; None to stop watching."""

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from graphlib import CycleError, TopologicalSorter
 from importlib import import_module
-from subprocess import Popen
 
 from asynccontainer.errors import Error, SettingsError
 from asynccontainer.isolators.base import Host, Isolator
-from asynccontainer.isolators.host import HostIsolator
 
 # Each is "module:class", within this package.
 ALWAYS_ON = {
@@ -28,16 +26,8 @@ HostFactory = Callable[[str], Host]
 GROUP = "asynccontainer.isolators"
 
 
-def load_isolators(
-    names: Sequence[str], make_host: HostFactory, probe: Popen[bytes] | None = None
-) -> list[Isolator]:
-    """Our own isolators and those named, in the order of their dependencies.
-
-    `probe` is a process that is already probing the host, while the isolators load.
-    """
-    first = HostIsolator(make_host(HostIsolator.name))
-    if probe:
-        first.probe_early(probe)
+def load_isolators(names: Sequence[str], make_host: HostFactory) -> list[Isolator]:
+    """Our own isolators and those named, in the order of their dependencies."""
     kinds = {name: _load(name, place) for name, place in ALWAYS_ON.items()}
     for name in names:
         if name not in kinds:
@@ -53,9 +43,7 @@ def load_isolators(
     except CycleError as error:
         cycle = " -> ".join(error.args[1])
         raise SettingsError(f"isolators require each other in a circle: {cycle}") from None
-    return [
-        first if name == first.name else _create(kinds[name], make_host(name)) for name in order
-    ]
+    return [_create(kinds[name], make_host(name)) for name in order]
 
 
 def _find(name: str) -> str:

@@ -3,12 +3,10 @@
 import asyncio
 import errno
 import os
-import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
-from asynccontainer.auth.userns.helpers import start_probe
+from asynccontainer.auth.userns.helpers import run_probe
 from asynccontainer.errors import Error, write_failure
 from asynccontainer.isolators.base import Host, Isolator, Workload
 from asynccontainer.linux import kernel
@@ -30,29 +28,15 @@ class HostIsolator(Isolator):
         super().__init__(host)
         self._refused: dict[str, int] | None = None
         self._probe: asyncio.Future[dict[str, int]] | None = None
-        self._early: asyncio.Future[dict[str, int]] | None = None
-
-    def probe_early(self, process: subprocess.Popen[bytes] | None) -> None:
-        """Probe before any container asks. What is refused now is probed again for the first."""
-        self._early = self._begin_probe(process)
-
-    def _begin_probe(
-        self, process: subprocess.Popen[bytes] | None = None
-    ) -> asyncio.Future[dict[str, int]]:
-        loop = asyncio.get_running_loop()
-        self._probe = loop.run_in_executor(None, _run_probe, self.host.folder, process)
-        return self._probe
 
     async def check(self, workload: Workload) -> None:
         _check_room(self.host.settings.state_dir)
-        if self._early:
-            with suppress(Error):
-                self._refused = await asyncio.shield(self._early)
-            self._early = None
         if self._refused is not None and not self._obstacle(workload):
             return
-        probe = self._probe if self._probe and not self._probe.done() else self._begin_probe()
-        self._refused = await asyncio.shield(probe)
+        if not self._probe or self._probe.done():
+            loop = asyncio.get_running_loop()
+            self._probe = loop.run_in_executor(None, _refused_steps, self.host.folder)
+        self._refused = await asyncio.shield(self._probe)
         if obstacle := self._obstacle(workload):
             raise Error(obstacle)
 
@@ -86,18 +70,11 @@ def _check_room(state_dir: Path) -> None:
             raise write_failure(f"write to {state_dir}", error) from None
 
 
-def _run_probe(directory: Path, process: subprocess.Popen[bytes] | None) -> dict[str, int]:
+def _refused_steps(directory: Path) -> dict[str, int]:
     """The errno of each step that the host refuses."""
     if shortcoming := kernel.shortcoming(kernel.CONTAINER_CALLS):
         raise Error(shortcoming)
-    if not (process := process or start_probe()):
-        return {}
-    with process:
-        try:
-            output = process.communicate(os.fsencode(directory), _PROBE_SECONDS)[0].decode()
-        except (OSError, subprocess.TimeoutExpired):
-            process.kill()
-            return {}
+    output = run_probe(directory, _PROBE_SECONDS)
     refused = {step: int(code) for step, code in map(str.split, output.splitlines())}
     if refused.get("overlay") == errno.ENOSPC:
         del refused["overlay"]

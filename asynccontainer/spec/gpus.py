@@ -113,7 +113,7 @@ class GpuRequest(msgspec.Struct, frozen=True, kw_only=True):
     memory: Annotated[int | None, _MEMORY] = None
     cpu_affinity: Annotated[bool, BOOLEAN] = False
 
-    def limits(self, uuids: Sequence[str]) -> dict[str, str]:
+    def _limits(self, uuids: Sequence[str]) -> dict[str, str]:
         """How a container has these GPUs, and what holds it to its part of them."""
         if self.mps:
             mode, limit = "mps", "cooperative"

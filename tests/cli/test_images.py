@@ -78,9 +78,7 @@ def test_an_images_text_reaches_no_terminal_as_it_is(site):
 
 
 @pytest.mark.parametrize("command", [["pull"], ["launch"], ["launch", "-d"]], ids=" ".join)
-def test_the_next_agent_resumes_a_pull_with_the_callers_credentials(
-    site, monkeypatch, command
-):
+def test_the_next_agent_resumes_a_pull_with_the_callers_credentials(site, monkeypatch, command):
     with held_image(site.path, monkeypatch) as relay:
         agent = start_stranger(site)
         what = relay.name if command == ["pull"] else site.spec_file({"image": relay.name})

@@ -117,8 +117,8 @@ async def test_leases_hold_the_gpus_of_a_record_that_has_lost_its_pid(start, dri
 async def test_a_request_that_is_bound_to_no_pool_waits_out_a_programs(start):
     queued, operators = workload(1), start()
     settings = operators.host.settings
-    own = replace(settings, nvidia_gpu_devices=(0,), _operators=settings)
-    programs = type(operators)(replace(operators.host, settings=own))
+    own = replace(settings, nvidia_gpu_devices=(0,))
+    programs = type(operators)(replace(operators.host, settings=own, operator_settings=settings))
     await programs.recover([queued])
     with pytest.raises(HostError, match="program's own choice of GPUs"):
         await programs.check(queued)

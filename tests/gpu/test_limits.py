@@ -95,4 +95,4 @@ def test_the_cap_names_the_gpus_region_as_the_driver_spells_it(tmp_path):
     ],
 )
 def test_the_status_says_what_is_enforced(gpus, held, expected):
-    assert list(workload(gpus).spec.resources.gpus.limits(held).values()) == expected.split()
+    assert list(workload(gpus).spec.resources.gpus._limits(held).values()) == expected.split()

@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+from pathlib import Path
 
 from asynccontainer.auth.userns.namespace import user_namespace
 from asynccontainer.errors import Error
@@ -44,22 +45,20 @@ def remove_any_tree(path: str | os.PathLike[str]) -> None:
             raise refused from None
 
 
-def start_probe() -> subprocess.Popen[bytes] | None:
-    """Start the process that probes the host, or return None if no process can be had.
-
-    It waits for a directory's path on its standard input.
-    """
+def run_probe(directory: Path, seconds: float) -> str:
+    """What the process that probes the host prints, or nothing if it cannot be run in time."""
     namespace = user_namespace()
     descriptors = [namespace.descriptor()] if namespace else []
+    command = python_command("runtime.helpers.probe:main", str(directory), *map(str, descriptors))
     try:
-        return subprocess.Popen(
-            python_command("runtime.helpers.probe:when_asked", *map(str, descriptors)),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+        return subprocess.run(
+            command,
+            input=b"",
+            capture_output=True,
+            timeout=seconds,
             pass_fds=descriptors,
             cwd="/",
             env=python_environment(),
-        )
-    except OSError:
-        return None
+        ).stdout.decode()
+    except (OSError, subprocess.TimeoutExpired):
+        return ""

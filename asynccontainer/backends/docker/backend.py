@@ -19,11 +19,11 @@ from asynccontainer.backends.docker.client import DockerClient
 from asynccontainer.errors import Error, HostError
 from asynccontainer.images.config import stop_signal
 from asynccontainer.images.sources import Config
-from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
+from asynccontainer.isolators.base import SANDBOX, Exit, Host, Isolator, Verdict, Workload
 from asynccontainer.isolators.cgroups import controls
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.isolator import out_of_memory
-from asynccontainer.isolators.filesystem import SANDBOX, check_present, devices
+from asynccontainer.isolators.filesystem import check_present, devices
 from asynccontainer.isolators.network import ports
 from asynccontainer.isolators.runner import HookRunner
 from asynccontainer.linux.process import Identity, identify, is_alive

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from asynccontainer.errors import Error
-from asynccontainer.isolators.base import Workload
-from asynccontainer.isolators.filesystem import SANDBOX, kernel
+from asynccontainer.isolators.base import SANDBOX, Workload
+from asynccontainer.isolators.filesystem import kernel
 from asynccontainer.isolators.namespaces import hostname
 from asynccontainer.runtime.plan import Node
 from asynccontainer.spec import Spec

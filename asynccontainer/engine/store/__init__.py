@@ -1,1 +1,1 @@
-"""What outlives the engine: the database, its records, and each container's folder."""
+"""What outlives the engine: the database, its records, and each container's directory."""

@@ -33,6 +33,7 @@ class Origin(msgspec.Struct):
     boot: str
 
     def is_same_host(self, other: "Origin") -> bool:
+        """Whether both are one host, judged by the best evidence that both have."""
         if self.boot == other.boot:
             return True
         if self.machine and other.machine:
@@ -41,9 +42,10 @@ class Origin(msgspec.Struct):
 
 
 def damaged(path: Path, cause: object) -> Error:
+    """The error for a database that cannot be used."""
     return Error(
         f"{path} is damaged ({cause}); nothing was changed\n"
-        "Restore it from a backup, or give --state-dir a new folder."
+        "Restore it from a backup, or give --state-dir a new directory."
     )
 
 
@@ -84,7 +86,7 @@ async def _check_and_migrate(connection: aiosqlite.Connection, path: Path) -> st
     if version > VERSION:
         raise Error(
             f"{path} has format {version}, from a later release; this one reads up to {VERSION}\n"
-            "Upgrade asynccontainer, or give --state-dir another folder."
+            "Upgrade asynccontainer, or give --state-dir another directory."
         )
     if (verdict := await ask("PRAGMA quick_check(1)")) != "ok":
         raise damaged(path, " ".join(str(verdict).split()))

@@ -18,12 +18,15 @@ _CONTROL = "control.sock"
 
 
 class ContainerDirectory:
+    """The directory of one container, in the state directory."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = f"{path}/log"
         self.exit = f"{path}/exit"
 
     def create(self) -> None:
+        """Make the directory, with an empty writable layer."""
         with self._explained():
             self.path.mkdir(0o700, exist_ok=True)  # A sandbox comes earlier.
             os.mkdir(f"{self.path}/work", 0o700)
@@ -32,7 +35,7 @@ class ContainerDirectory:
             os.chmod(f"{self.path}/upper", 0o755)
 
     def reuse(self) -> None:
-        """Make way for another try, which gets the same writable layer and log."""
+        """Make way for another attempt, which gets the same writable layer and log."""
         with self._explained():
             for path in (self.exit, f"{self.path}/{_CONTROL}"):
                 with suppress(FileNotFoundError):
@@ -40,6 +43,7 @@ class ContainerDirectory:
 
     @contextmanager
     def files_for_supervisor(self) -> Iterator[dict[str, int]]:
+        """Descriptors of the log, the exit record and the control socket, by name."""
         files: dict[str, int] = {}
         try:
             with self._explained():
@@ -57,6 +61,7 @@ class ContainerDirectory:
                 os.close(file)
 
     def connect(self) -> socket.socket:
+        """A connection to the container's supervisor."""
         connection = _control_socket()
         try:
             with self._control_address() as address:
@@ -67,7 +72,7 @@ class ContainerDirectory:
         return connection
 
     def read_exit(self) -> ExitRecord | None:
-        """None if the supervisor wrote nothing."""
+        """The exit record, or None if the supervisor wrote none."""
         try:
             with open(self.exit, "rb", buffering=0) as file:
                 found = exitfile.decode(file.read(exitfile.SIZE))
@@ -97,6 +102,7 @@ class ContainerDirectory:
         self.reuse()
 
     async def remove(self) -> None:
+        """Remove the directory with all that is in it."""
         if not os.path.lexists(self.path):
             return
         try:
@@ -109,11 +115,11 @@ class ContainerDirectory:
     @contextmanager
     def _control_address(self) -> Iterator[str]:
         # By descriptor, since an address has room for only 107 bytes.
-        folder = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+        directory = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
         try:
-            yield f"/proc/self/fd/{folder}/{_CONTROL}"
+            yield f"/proc/self/fd/{directory}/{_CONTROL}"
         finally:
-            os.close(folder)
+            os.close(directory)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Who has held GPUs, and when: in sums by the quarter hour, which outlive the containers.
 
-A record's `tenancy` is its time that no sum has yet. Time moves from there to the sums in one
-transaction, so a crash can neither drop it nor count it twice.
+A record's `usage_interval` is its time that no sum has yet. Time moves from there to the sums in
+one transaction, so a crash can neither drop it nor count it twice.
 """
 
 import math
@@ -59,10 +59,12 @@ class _Meter:
 
 
 class Ledger:
+    """Every user's GPU time: the stored sums, and the intervals that are still running."""
+
     def __init__(self, store: Store, stored: StoredState) -> None:
         self._sums: _Sums = {}
         self._meters: dict[int, _Meter] = defaultdict(_Meter)
-        self._tenants: dict[str, Record] = {}
+        self._running: dict[str, Record] = {}
         self._store = store
         now = time.time()
         for row in stored.ledger:
@@ -75,7 +77,7 @@ class Ledger:
         for record in stored.records:
             if record.usage_interval:
                 clock.now(record)
-                self._admit(record, record.usage_interval)
+                self._track(record, record.usage_interval)
 
     def recent(self, uid: int) -> float:
         """The user's GPU-seconds up to now, each of which counts half as much a day later."""
@@ -83,10 +85,10 @@ class Ledger:
         return meter.read() if meter else 0
 
     def begin(self, record: Record, gpus: float, since: float) -> None:
-        """The caller saves the record."""
+        """Begin a usage interval, unless one is running. The caller saves the record."""
         if gpus and not record.usage_interval:
             record.usage_interval = UsageInterval(gpus=gpus, since=since)
-            self._admit(record, record.usage_interval)
+            self._track(record, record.usage_interval)
 
     def charge(self, record: Record, until: float, *, goes_on: bool = False) -> None:
         """Move its time to the sums. The next commit, whoever asks for it, carries both."""
@@ -98,7 +100,7 @@ class Ledger:
             usage_interval.since = until
         else:
             record.usage_interval = None
-            del self._tenants[record.id]
+            del self._running[record.id]
             self._meters[user[0]].change(-usage_interval.gpus, until)
         rows = [
             LedgerDay(uid=user[0], user=user[1], day=day, seconds=self._sums[user, day].tolist())
@@ -112,7 +114,7 @@ class Ledger:
         The borders are ascending Unix times.
         """
         running: _Sums = {}
-        for record in self._tenants.values():
+        for record in self._running.values():
             now = clock.now(record)
             if record.usage_interval:
                 _add(running, _user_of(record), record.usage_interval, now)
@@ -127,8 +129,8 @@ class Ledger:
             for (period, (uid, name)), (first, seconds) in sorted(found.items())
         ]
 
-    def _admit(self, record: Record, usage_interval: UsageInterval) -> None:
-        self._tenants[record.id] = record
+    def _track(self, record: Record, usage_interval: UsageInterval) -> None:
+        self._running[record.id] = record
         self._meters[_user_of(record)[0]].change(usage_interval.gpus, usage_interval.since)
 
 

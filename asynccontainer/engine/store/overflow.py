@@ -28,6 +28,8 @@ class _Entry(msgspec.Struct):
 
 
 class Overflow:
+    """The overflow file of one state directory."""
+
     def __init__(self, path: Path, engine_id: str) -> None:
         self._path = path
         self._engine_id = engine_id
@@ -54,12 +56,13 @@ class Overflow:
         return rows
 
     def take_room(self) -> None:
+        """Allocate the file's blocks, while the disk has them."""
         with suppress(OSError), self._open() as file:
             if os.fstat(file.fileno()).st_size < 2 * _HALF:
                 os.posix_fallocate(file.fileno(), 0, 2 * _HALF)
 
     def write(self, rows: Rows) -> None:
-        """In place of the earlier rows, if that can be done. Blocks."""
+        """Replace the earlier rows with these, if that can be done. It blocks."""
         number = self._number + 1
         data = zlib.compress(msgspec.msgpack.encode(_Entry(self._engine_id, number, rows)), 1)
         data = _LENGTH.pack(len(data)) + data

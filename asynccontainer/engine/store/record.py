@@ -28,6 +28,8 @@ class StartMark(msgspec.Struct, kw_only=True):
 
 
 class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """How an attempt ended."""
+
     reason: Reason
     finished: float
     ran: bool = False
@@ -56,7 +58,7 @@ class LedgerDay(msgspec.Struct, kw_only=True):
 
 
 class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """Times are Unix seconds."""
+    """All that is stored of one container. Times are Unix seconds."""
 
     id: str
     # The order of arrival.
@@ -86,9 +88,9 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     states: dict[str, dict[str, Any]] = {}
     mark: StartMark | None = msgspec.field(default=None, name="attempt")
     usage_interval: UsageInterval | None = msgspec.field(default=None, name="tenancy")
-    # The number of the present try, from 0. It goes up when a back-off is over.
+    # The number of the present attempt, from 0. It goes up when a back-off is over.
     restarts: int = 0
-    # How the try before ended, and when the last one that ran had started.
+    # How the attempt before ended, and when the last one that ran had started.
     previous: Outcome | None = None
     previous_start: float | None = None
     # The last back-off's length, and its end for as long as it is still to be waited out.
@@ -98,16 +100,16 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     is_last_attempt: bool = msgspec.field(default=False, name="is_last_try")
     # What it counts against its owner's quota of GPUs, as an exact fraction.
     gpu_size: str = "0"
-    # The quota that its present try started under, and the seconds that earlier tries took of it.
+    # The quota that its present attempt started under, and the seconds that earlier ones took.
     longest_run: float | None = None
     time_used: float = 0
-    # The totals of the tries that have ended.
+    # The totals of the attempts that have ended.
     usage: Usage | None = None
     # How it ended for good.
     outcome: Outcome | None = None
     # The clients for which it keeps unread output, for as long as they live.
     readers: list[Identity] = []
-    # A caller has been given its input to close, so later tries get none.
+    # A caller has been given its input to close, so later attempts get none.
     input_given: bool = False
     terminated: bool = False
     # Every isolator has cleaned up and released. It can lag behind `terminated`.

@@ -20,10 +20,10 @@ UNREADABLE = (msgspec.MsgspecError, UnicodeError, RecursionError)
 
 def salvage(id: str, raw: bytes, cause: Exception, containers: Path) -> Record:
     """A record of the fields that can be read. What still runs is adopted, and nothing starts."""
-    folder = ContainerDirectory(containers / id)
-    kept = folder.path / "record.damaged"
+    directory = ContainerDirectory(containers / id)
+    kept = directory.path / "record.damaged"
     with suppress(OSError):
-        folder.path.mkdir(0o700, parents=True, exist_ok=True)
+        directory.path.mkdir(0o700, parents=True, exist_ok=True)
         kept.write_bytes(raw)
     unknown = {
         "sequence": 0,
@@ -38,7 +38,7 @@ def salvage(id: str, raw: bytes, cause: Exception, containers: Path) -> Record:
     record.is_last_attempt = True
     if record.outcome is None:
         record.terminated = record.cleaned = False
-        record.mark = record.mark or _running_attempt(folder)
+        record.mark = record.mark or _running_attempt(directory)
         if record.mark is None:
             record.outcome = Outcome(reason=Reason.LOST, finished=time.time())
     return record
@@ -54,9 +54,9 @@ def _readable_fields(raw: bytes) -> dict[str, Any]:
     return found
 
 
-def _running_attempt(folder: ContainerDirectory) -> StartMark | None:
+def _running_attempt(directory: ContainerDirectory) -> StartMark | None:
     """A supervisor says hello with its pid, and its first child is the container's init."""
-    with suppress(Error, OSError, KeyError, *UNREADABLE), folder.connect() as connection:
+    with suppress(Error, OSError, KeyError, *UNREADABLE), directory.connect() as connection:
         connection.settimeout(1)
         pid = msgspec.json.decode(connection.recv(4096))["pid"]
         if init := open_eldest_child(pid):

@@ -57,6 +57,7 @@ class Store:
 
     @classmethod
     async def open(cls, state_dir: Path, tasks: Tasks) -> "Store":
+        """Open a state directory's database, and migrate it if need be."""
         path = state_dir / "state.db"
         try:
             connection, engine_id = await open_database(path)
@@ -86,18 +87,23 @@ class Store:
             self._stage("ledger", f"{day.day} {day.uid} {day.user}", day)
 
     async def save(self, record: Record) -> None:
+        """Commit a record."""
         await self._wait(self._change("containers", record.id, record))
 
     def save_soon(self, record: Record) -> None:
+        """Ask for a commit of a record, and do not wait for it."""
         self._change("containers", record.id, record)
 
     async def delete(self, id: str) -> None:
+        """Commit the deletion of a record."""
         await self._wait(self._change("containers", id, None))
 
     async def save_isolator(self, name: str, state: dict[str, Any]) -> None:
+        """Commit an isolator's own state."""
         await self._wait(self._change("isolators", name, state))
 
     async def close(self) -> None:
+        """Commit what is left, and close the database."""
         try:
             if self._writer:
                 await self._writer.wait()
@@ -183,9 +189,8 @@ class Store:
                 )
         connection = self._connection
         try:
-            if (
-                len(rows) > 1
-            ):  # One statement is a transaction by itself, and saves two round trips.
+            # One statement is a transaction by itself, which saves two round trips.
+            if len(rows) > 1:
                 await connection.execute("BEGIN")
             for statement, parameters in statements.items():
                 await connection.executemany(statement, parameters)

@@ -12,7 +12,7 @@ from asynccontainer.auth.principal import run_as
 from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.mps import home
 from asynccontainer.images.chown_layers import with_chown_layers
-from asynccontainer.isolators.base import Host, Isolator, Workload
+from asynccontainer.isolators.base import SANDBOX, Host, Isolator, Workload
 from asynccontainer.isolators.filesystem import devices, kernel
 from asynccontainer.isolators.filesystem.host_view import HostView, account_files
 from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
@@ -20,7 +20,6 @@ from asynccontainer.runtime.plan import LaunchPlan, Mount
 from asynccontainer.spec import Spec
 
 # The sandbox's name in the container's directory.
-SANDBOX = "sandbox"
 
 
 class FilesystemIsolator(Isolator):

@@ -347,7 +347,7 @@ class GpuIsolator(Isolator):
 
     def _check_may_bind(self, workload: Workload) -> None:
         """A request that release 0.1 queued belongs to the operator's pool, not to a program's."""
-        operators = self.host.settings._operators
+        operators = self.host.operator_settings
         is_unbound = workload.id in self._unbound and not self._accepted(workload)
         if is_unbound and operators and scope_of(operators) != self._scope:
             raise HostError(

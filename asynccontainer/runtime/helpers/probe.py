@@ -4,7 +4,6 @@ It prints a line, STEP ERRNO, for each that fails.
 """
 
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -12,12 +11,6 @@ from asynccontainer.linux import mounts, namespaces
 from asynccontainer.linux.attributes import die_with_parent
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import remove_tree
-
-
-def when_asked(user_namespace: str = "") -> None:
-    """The entry point: `main`, with the directory that comes on standard input."""
-    if directory := sys.stdin.buffer.read():
-        main(os.fsdecode(directory), user_namespace)
 
 
 def main(directory: str, user_namespace: str = "") -> None:
