@@ -40,7 +40,7 @@ class _Report:
         self._pipe = None
 
 
-def _leave_starter_behind(report: _Report) -> None:
+def _reset_inherited_limits(report: _Report) -> None:
     """Whichever command happens to come first must not throttle every later container."""
     step = batch.current_step()
     if kept := inheritance.reset(step.task_pid() if step else None, is_confined=step is not None):
@@ -62,7 +62,7 @@ def main() -> None:
         os.dup2(nothing.fileno(), 0)
     gc.disable()  # Imports make no garbage. The agent turns it on again.
     try:
-        _leave_starter_behind(report)
+        _reset_inherited_limits(report)
         from asynccontainer.agent.main import run_in_background
 
         run_in_background(json.loads(sys.argv[1]), report.send, gate)

@@ -80,7 +80,7 @@ class Daemon:
         self._leaving = leaving
         self.outdated = asyncio.Event()
         self._has_manager = has_manager
-        self._makes_way = False
+        self._is_taken_over = False
         self._work_waits = False
         # Whether the program whose settings are in force is leaving, or has gone.
         self._ends_program = role is Role.EMBEDDED
@@ -109,7 +109,7 @@ class Daemon:
                 raise self._configuration.explained(error) from None
             if self._work_waits and self._ends_program:
                 await self._start_successor()
-            if not self._makes_way:
+            if not self._is_taken_over:
                 self._watchdog.dismiss()
 
     @asynccontextmanager
@@ -125,10 +125,10 @@ class Daemon:
                 await self.engine.detach(os.getpid())
             async with self._answering(), self._configuration.kept(self.service):
                 self._watchdog.begin(self._needs_watchdog, self._place_watchdog)
-                state_lock.open_gate()
+                state_lock.release_gate()
                 yield
                 # Clients wait at the gate, and start no agent from a half-installed release.
-                gate = state_lock.close_gate() if self._is_upgrading() else None
+                gate = state_lock.take_gate() if self._is_upgrading() else None
                 is_needed = self._is_needed()
             self._work_waits = self.engine.has_waiting_work() and self._database.holds()
             if not (self._work_waits and self._expects_successor()):
@@ -138,14 +138,14 @@ class Daemon:
             await self._hand_over(state_lock, gate, is_needed)
 
     def _is_needed(self) -> bool:
-        return not (self.engine.is_idle() and self._server.deserted.is_set())
+        return not (self.engine.is_idle() and self._server.no_clients.is_set())
 
     def _is_upgrading(self) -> bool:
         may = self._role is not Role.EMBEDDED and not self._leaving.is_set()
         return may and self.outdated.is_set() and self._database.holds()
 
     def _expects_successor(self) -> bool:
-        return self._ends_program or self._makes_way or self._is_upgrading()
+        return self._ends_program or self._is_taken_over or self._is_upgrading()
 
     async def _leave_with_step(self) -> None:
         await self.engine.end_with_step()
@@ -174,7 +174,7 @@ class Daemon:
         if step := self._step:
             step.claim(self._sockets)
         with ExitStack() as stack:
-            for_scrapers = self._listen_for_scrapers(stack)
+            metrics_socket = self._listen_for_metrics(stack)
             try:
                 async with anyio.create_task_group() as tasks:
                     self._server = Server(self, self._settings, tasks)
@@ -186,11 +186,11 @@ class Daemon:
                         tasks.start_soon(self._leave_with_program)
                     if step:
                         tasks.start_soon(self._leave_with_step)
-                    if for_scrapers:
+                    if metrics_socket:
                         from asynccontainer.agent.metrics.server import MetricsServer
 
                         metrics = MetricsServer(self.service, await self.service.last_event())
-                        tasks.start_soon(metrics.serve, for_scrapers)
+                        tasks.start_soon(metrics.serve, metrics_socket)
                     yield
                     tasks.cancel_scope.cancel()
             except ExceptionGroup as errors:
@@ -252,7 +252,7 @@ class Daemon:
                 spawn, self._state, {"state_dir": self._state.path}, gate
             )
 
-    def _listen_for_scrapers(self, stack: ExitStack) -> socket.socket | None:
+    def _listen_for_metrics(self, stack: ExitStack) -> socket.socket | None:
         if self._settings.metrics is None:
             return None
         address, port = self._settings.metrics
@@ -272,7 +272,7 @@ class Daemon:
 
     def check_may_leave(self, takeover: bool) -> None:
         if self._role is Role.BACKGROUND or (self._role is Role.FOREGROUND and not takeover):
-            self._makes_way = takeover  # Then the watchdog stays, in case the newcomer fails.
+            self._is_taken_over = takeover  # Then the watchdog stays, in case the newcomer fails.
             return
         if self._role is Role.EMBEDDED:
             remedy = "end that program"
@@ -298,10 +298,10 @@ class Daemon:
         server = self._server
         while True:
             await self.engine.idle()
-            await server.deserted.wait()
-            visits = server.visits
-            if self.engine.is_idle() and server.deserted.is_set():
+            await server.no_clients.wait()
+            accepted = server.accepted
+            if self.engine.is_idle() and server.no_clients.is_set():
                 await asyncio.sleep(seconds)
                 # Only a client can have brought new work.
-                if server.visits == visits:
+                if server.accepted == accepted:
                     return self.leave()

@@ -39,7 +39,7 @@ class RateLimit:
         self._unread_bytes = 0
         self._paid_until = 0.0
         self._turn = asyncio.Lock()
-        self._floor = asyncio.Lock()
+        self._stream_turn = asyncio.Lock()
         self._threads = asyncio.Semaphore(_MOST_THREADS)
 
     def check_room(self, most_connections: int) -> None:
@@ -84,7 +84,7 @@ class RateLimit:
 
     async def give_way(self) -> None:
         """However many streams a member has, they get one turn of the event loop between them."""
-        async with self._floor:
+        async with self._stream_turn:
             await asyncio.sleep(0)
 
     def _charge(self, seconds: float) -> None:

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class Server:
-    """An agent's connections. `deserted` is set while there is none; `visits` counts them all."""
+    """An agent's connections. `no_clients` is set while there is none; `accepted` counts them all."""
 
     def __init__(self, agent: handlers.Agent, settings: Settings, tasks: TaskGroup) -> None:
         self._agent = agent
@@ -36,9 +36,9 @@ class Server:
         self._tasks = tasks
         self._clients = 0
         self._rate_limits = RateLimits()
-        self.deserted = asyncio.Event()
-        self.deserted.set()
-        self.visits = 0
+        self.no_clients = asyncio.Event()
+        self.no_clients.set()
+        self.accepted = 0
 
     async def accept(self, listener: socket.socket, group: Group | None = None) -> None:
         """Admit or refuse each connection to `listener`, until cancelled."""
@@ -47,7 +47,7 @@ class Server:
             try:
                 # Refusals are cheap, and must not pile up in front of somebody else's connection.
                 for _ in range(_REFUSALS_AT_ONCE):
-                    if self._let_in(listener.accept()[0], group):
+                    if self._admit(listener.accept()[0], group):
                         break
             except (BlockingIOError, ConnectionError):
                 continue
@@ -55,7 +55,7 @@ class Server:
                 # Out of descriptors or memory. The client keeps its place in the backlog.
                 await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
 
-    def _let_in(self, peer: socket.socket, group: Group | None) -> bool:
+    def _admit(self, peer: socket.socket, group: Group | None) -> bool:
         if group and has_hung_up(peer):
             peer.close()
             return False
@@ -68,12 +68,12 @@ class Server:
                 peer.send(refusal, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
             return False
         self._clients += 1
-        self.visits += 1
-        self.deserted.clear()
-        self._tasks.start_soon(self._attend, peer, caller, rate_limit)
+        self.accepted += 1
+        self.no_clients.clear()
+        self._tasks.start_soon(self._serve, peer, caller, rate_limit)
         return True
 
-    async def _attend(
+    async def _serve(
         self, peer: socket.socket, caller: Caller, rate_limit: RateLimit | None
     ) -> None:
         try:
@@ -97,7 +97,7 @@ class Server:
                 self._rate_limits.leave(rate_limit)
             self._clients -= 1
             if not self._clients:
-                self.deserted.set()
+                self.no_clients.set()
 
     async def _answer(self, connection: AsyncConnection, caller: Caller) -> None:
         if not (frame := await _first_frame(connection, frames.MAX_REQUEST)):

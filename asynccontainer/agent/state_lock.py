@@ -96,17 +96,17 @@ class StateLock:
             async for _ in converse(connection, exchange):
                 pass
 
-    def open_gate(self) -> None:
+    def release_gate(self) -> None:
         """Let others start an engine, or find this one."""
         _release(self._gate)
         self._gate = None
 
-    def close_gate(self) -> int | None:
+    def take_gate(self) -> int | None:
         """Keep others from starting an engine, and give the gate. None if one is at it already."""
         with suppress(Error):
             self._gate = self._state.open_gate()
             if not state_directory.try_lock(self._gate):
-                self.open_gate()
+                self.release_gate()
         return self._gate
 
     def unlock(self) -> None:
@@ -117,7 +117,7 @@ class StateLock:
     def close(self) -> None:
         """Give up the directory and the gate."""
         self.unlock()
-        self.open_gate()
+        self.release_gate()
 
 
 def _release(descriptor: int | None) -> None:

@@ -7,7 +7,7 @@ from asynccontainer.isolators.catalog import HostFactory
 from asynccontainer.isolators.runner import HookRunner
 
 # By the name that a spec's `containerizer` gives. Each is imported when it is first asked for.
-_PLACES = {"native": "native:NativeBackend", "docker": "docker.backend:DockerBackend"}
+_CLASSES = {"native": "native:NativeBackend", "docker": "docker.backend:DockerBackend"}
 
 
 class Backends:
@@ -21,11 +21,11 @@ class Backends:
     def get(self, name: str) -> Backend:
         """The backend of that name."""
         if name not in self._made:
-            module, _, kind = _PLACES[name].partition(":")
+            module, _, kind = _CLASSES[name].partition(":")
             make = getattr(import_module(f"{__name__}.{module}"), kind)
             self._made[name] = make(self._hooks.serving(name), self._make_host(name))
         return self._made[name]
 
     def in_use(self, with_state: set[str]) -> list[Backend]:
         """Those that have been asked for, and those whose names have state from earlier engines."""
-        return [self.get(name) for name in _PLACES if name in self._made or name in with_state]
+        return [self.get(name) for name in _CLASSES if name in self._made or name in with_state]

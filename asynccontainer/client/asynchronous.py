@@ -251,11 +251,11 @@ class Remote:
             if self._search is None or self._search.done():
                 self._search = self._tasks.start(self._find_agent(after_loss))
             await self._search.wait()
-            if not self._locator.may_start_agent and (connection := await self._queue_up()):
+            if not self._locator.may_start_agent and (connection := await self._connect_blocking()):
                 break
         return connection
 
-    async def _queue_up(self) -> socket.socket | None:
+    async def _connect_blocking(self) -> socket.socket | None:
         """Only a blocking call gets a turn at a backlog that somebody else keeps full."""
         return await anyio.to_thread.run_sync(self._locator.connect, abandon_on_cancel=True)
 

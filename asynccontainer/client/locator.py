@@ -35,7 +35,7 @@ class Locator:
 
     def __init__(self, explicit: dict[str, str], *, by_program: bool = False) -> None:
         self._explicit = explicit
-        self._marks = {sources.BY_PROGRAM: str(os.getpid())} if by_program else {}
+        self._program_settings = {sources.BY_PROGRAM: str(os.getpid())} if by_program else {}
         self._directory = None
         self.batch_step = batch.current_step()
         has_place = explicit.get("socket") or explicit.get("state_dir") or self.batch_step
@@ -129,12 +129,12 @@ class Locator:
         with suppress(OSError):
             gate = os.open(self._directory.gate, os.O_RDWR)
             try:
-                self._pass_gate(self._directory, gate)
+                self._take_gate(self._directory, gate)
             finally:
                 state_directory.release(gate)
         return self.connect()
 
-    def _pass_gate(self, state: StateDirectory, gate: int) -> bool:
+    def _take_gate(self, state: StateDirectory, gate: int) -> bool:
         """Take the gate; or give False, because its holder's agent has begun to answer."""
         deadline = time.monotonic() + START_SECONDS
         while True:
@@ -150,8 +150,13 @@ class Locator:
     def _start(self, state: StateDirectory, refuse: Callable[[], None] = lambda: None) -> None:
         gate = state.open_gate()
         try:
-            if self._pass_gate(state, gate):
-                spawn(state, self._explicit | self._marks | {"state_dir": state.path}, gate, refuse)
+            if self._take_gate(state, gate):
+                spawn(
+                    state,
+                    self._explicit | self._program_settings | {"state_dir": state.path},
+                    gate,
+                    refuse,
+                )
         except OSError as error:
             raise Error(f"cannot start the agent with {sys.executable}: {error.strerror}") from None
         finally:

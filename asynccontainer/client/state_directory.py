@@ -101,9 +101,9 @@ class StateDirectory:
                 tell_watchdog(fifo, END)
             except OSError:  # ENXIO, for one: nobody reads it.
                 return False
-            deserted = select.poll()
-            deserted.register(fifo, select.POLLERR)
-            if wait and not deserted.poll(START_SECONDS * 1000):
+            closed = select.poll()
+            closed.register(fifo, select.POLLERR)
+            if wait and not closed.poll(START_SECONDS * 1000):
                 raise Error(f"the watchdog of {self.path} has not ended; see {self.log}")
         return True
 

@@ -9,27 +9,27 @@ import select
 import signal
 from threading import get_ident
 
-_alarms: dict[int, int] = {}  # By thread; only the main one runs handlers.
+_wakeup_pipes: dict[int, int] = {}  # By thread; only the main one runs handlers.
 
 
 def wake_on_signals() -> None:
     """For the main thread of a program that has no event loop."""
-    alarm, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
-    _alarms[get_ident()] = alarm
+    wakeup, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    _wakeup_pipes[get_ident()] = wakeup
 
 
 def readable(*descriptors: int, seconds: float | None = None) -> list[int]:
     """Wait until some can be read, or have hung up. It gives none once `seconds` have passed."""
-    watched, alarm = select.poll(), _alarms.get(get_ident())
-    for each in descriptors if alarm is None else (*descriptors, alarm):
+    watched, wakeup = select.poll(), _wakeup_pipes.get(get_ident())
+    for each in descriptors if wakeup is None else (*descriptors, wakeup):
         watched.register(each, select.POLLIN)
     while True:
         ready = [each for each, _ in watched.poll(None if seconds is None else seconds * 1000)]
         if not ready:
             return []
-        if alarm is not None and alarm in ready:
-            os.read(alarm, 4096)
-            ready.remove(alarm)
+        if wakeup is not None and wakeup in ready:
+            os.read(wakeup, 4096)
+            ready.remove(wakeup)
         if ready:
             return ready

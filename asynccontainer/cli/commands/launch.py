@@ -22,9 +22,9 @@ from asynccontainer.errors import Error, GpuShareError, NotFoundError
 Status = dict[str, Any]
 
 # A longer line of an instance is written in parts.
-_LONGEST_HELD = 1 << 16
+_LONGEST_LINE = 1 << 16
 # In other states, a message is left over from the last state or is about to be final.
-_TOLD_STATES = ("provisioning", "queued", "running", "terminated")
+_REPORTED_STATES = ("provisioning", "queued", "running", "terminated")
 
 
 class Narrator:
@@ -49,7 +49,7 @@ class Narrator:
     def tell(self, status: Status) -> None:
         """Say what is new in `status`."""
         self._follow_pull(status)
-        if status["state"] not in _TOLD_STATES:
+        if status["state"] not in _REPORTED_STATES:
             return
         message = status["message"]
         if not message and status["reason"] == "stopped" and status["exit_code"] is None:
@@ -349,7 +349,7 @@ def _stream_lines(client: Client, id: str, lock: Lock) -> Status:
         if isinstance(content, bytes):
             data = held[kind] + content
             end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1
-            end = len(data) if len(data) - end > _LONGEST_HELD else end
+            end = len(data) if len(data) - end > _LONGEST_LINE else end
             write(kind, data[:end])
             held[kind] = data[end:]
             continue
@@ -369,6 +369,6 @@ def _note_instance(said: set[str], status: Status) -> None:
     if state == "terminated" and not message and status["exit_code"]:
         message = f"exit code {status['exit_code']}"
     line = f"{name} is queued: {message}" if state == "queued" else f"{name}: {message}"
-    if message and state in _TOLD_STATES and line not in said:
+    if message and state in _REPORTED_STATES and line not in said:
         said.add(line)
         output.note(line)

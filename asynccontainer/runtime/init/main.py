@@ -104,16 +104,18 @@ def _build(
             namespaces.set_hostname(plan.hostname)
 
     sandbox = os.open(plan.sandbox, os.O_RDONLY | os.O_DIRECTORY) if plan.sandbox else None
-    members = None
+    member_overlay = None
     if plan.id_map:
-        early = _do_roots_part(plan, plan.id_map, early, pipes)
-        members = member.MemberOverlay(plan, request["folder"], request["volatile"], user_namespace)
+        early = _prepare_as_root(plan, plan.id_map, early, pipes)
+        member_overlay = member.MemberOverlay(
+            plan, request["folder"], request["volatile"], user_namespace
+        )
         attributes.die_with_parent()  # A change of user resets it.
 
     # Before the root is mounted, or a volume that holds the state directory would show it.
     trees = [early[i] if i in early else detach(each) for i, each in enumerate(plan.mounts)]
-    if members:
-        root = Rootfs(plan, members.mount_root())
+    if member_overlay:
+        root = Rootfs(plan, member_overlay.mount_root())
     else:
         root = Rootfs(plan, overlay.mount_over(request["folder"], plan.layers, request["volatile"]))
     root.fill(trees)
@@ -126,11 +128,11 @@ def _build(
     account = find_account(root.descriptor, plan.user)
     if sandbox is not None and not plan.single_id:
         with step("give the sandbox to the user"):
-            _give_away(sandbox, account)
+            _chown_sandbox(sandbox, account)
     return account
 
 
-def _give_away(sandbox: int, account: ContainerUser) -> None:
+def _chown_sandbox(sandbox: int, account: ContainerUser) -> None:
     """The top goes last, so its owner shows that this is done. No volume is seen from here."""
     owner, found, ids = (account.uid, account.gid), os.fstat(sandbox), own_ids()
     can_own = ids.has_user(account.uid) and ids.has_group(account.gid)
@@ -141,11 +143,11 @@ def _give_away(sandbox: int, account: ContainerUser) -> None:
         os.fchown(sandbox, *owner)
 
 
-def _do_roots_part(
+def _prepare_as_root(
     plan: LaunchPlan, id_map: IdMap, early: dict[int, int], pipes: Iterable[int]
 ) -> dict[int, int]:
     """What a member's container needs of root. Gives the mounts that are made, by their index."""
-    member.give(id_map, pipes)
+    member.chown(id_map, pipes)
     member.raise_ceilings(plan.rlimits)
     if "net" in plan.namespaces:
         member.open_own_network(id_map)
@@ -156,7 +158,7 @@ def _do_roots_part(
         if mount.target == "/dev" and mount.source is None:
             for node in plan.nodes:
                 with step(f"create {node.path}"):
-                    make_node(trees[i], member.as_own(node, id_map))
+                    make_node(trees[i], member.owned_by_member(node, id_map))
     return trees
 
 

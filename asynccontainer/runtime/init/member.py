@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Ranges = Sequence[tuple[int, int, int]]
 
 # Nobody's ids. With a single id, a layer's other groups go here, so that its files can be changed.
-_INERT = (1, 0x7FFE0001, 0xFFFF)
+_UNUSED_IDS = (1, 0x7FFE0001, 0xFFFF)
 _UNLIMITED = resource.RLIM_INFINITY
 
 
@@ -91,7 +91,7 @@ def open_own_network(id_map: IdMap) -> None:
             os.write(os.open(f"sys/net/ipv4/{name}", os.O_WRONLY, dir_fd=proc), text.encode())
 
 
-def give(id_map: IdMap, files: Iterable[int | str]) -> None:
+def chown(id_map: IdMap, files: Iterable[int | str]) -> None:
     """Make the member the owner of these files."""
     for file in files:
         os.chown(file, id_map.uids[0][1], id_map.gids[0][1])
@@ -104,16 +104,16 @@ def with_host_ids(mount: Mount, id_map: IdMap, is_single: bool) -> Mount:
         options = {"uid": "0", "gid": "0"} | options
     for key, ranges in (("uid", id_map.uids), ("gid", id_map.gids)):
         if key in options:
-            options[key] = str(_outside(0 if is_single else int(options[key]), ranges))
+            options[key] = str(_host_id(0 if is_single else int(options[key]), ranges))
     return replace(mount, options=options)
 
 
-def as_own(node: Node, id_map: IdMap) -> Node:
+def owned_by_member(node: Node, id_map: IdMap) -> Node:
     """The device node, owned by the member."""
     return replace(node, uid=id_map.uids[0][1], gid=id_map.gids[0][1])
 
 
-def _outside(id: int, ranges: Ranges) -> int:
+def _host_id(id: int, ranges: Ranges) -> int:
     found = (at + id - first for first, at, count in ranges if 0 <= id - first < count)
     return next(found, ranges[0][1])
 
@@ -127,7 +127,7 @@ class MemberOverlay:
         self._volatile = volatile
         self._stored: int | None = None
         with step("mount the overlay root"):
-            give(plan.id_map, [f"{directory}/upper", f"{directory}/work"])
+            chown(plan.id_map, [f"{directory}/upper", f"{directory}/work"])
             if not plan.members_rootfs:
                 self._stored = self._mount_stored_layers(plan.id_map, directory, namespace)
         with step("enter the user namespace"):
@@ -160,8 +160,8 @@ class MemberOverlay:
     def _mount_stored_layers(self, id_map: IdMap, directory: str, namespace: int) -> int:
         """Layers are stored once for everybody, and shown with the member's ids."""
         if len(id_map.uids) == 1:
-            namespace = make_namespace([*id_map.uids, _INERT], [*id_map.gids, _INERT])
-        lower = [_shifted(each, namespace) for each in overlay.open_layers(self._plan.layers)]
+            namespace = make_namespace([*id_map.uids, _UNUSED_IDS], [*id_map.gids, _UNUSED_IDS])
+        lower = [_idmapped(each, namespace) for each in overlay.open_layers(self._plan.layers)]
         # An overlay writes with the credentials that mounted it, whoever the writer is.
         with credentials.allocating_as(id_map.uids[0][1], id_map.gids[0][1]):
             root = overlay.mount_at(
@@ -174,7 +174,7 @@ class MemberOverlay:
         return copy
 
 
-def _shifted(layer: int, namespace: int) -> int:
+def _idmapped(layer: int, namespace: int) -> int:
     tree = mounts.clone_mount(directory=layer)
     try:
         mounts.shift_ids(tree, namespace)

@@ -64,12 +64,12 @@ class Rootfs:
         self.plan = plan
         self.descriptor = descriptor
         # Made read-only last, since mount points and links go into them first.
-        self._to_seal: list[int] = []
+        self._read_only: list[int] = []
         self._kernel_mounts: dict[str, int] = {}
         self._tops = {"/": os.fstat(descriptor)}
         self._covers: list[int] = []
         if plan.read_only_root:
-            self._to_seal.append(self.descriptor)
+            self._read_only.append(self.descriptor)
 
     def fill(self, trees: list[int]) -> None:
         """Apply the plan. `trees` has its mounts, detached."""
@@ -99,12 +99,12 @@ class Rootfs:
             make_in_root(self.descriptor, plan.workdir or "/")
         for path in plan.read_only_paths:
             with step(f"protect {path}"), suppress(FileNotFoundError):
-                self._protect(open_in_root(self.descriptor, path))
+                self._bind_read_only(open_in_root(self.descriptor, path))
         for path in plan.masked_paths:
             with step(f"mask {path}"), suppress(FileNotFoundError):
                 self._mask(open_in_root(self.descriptor, path))
         with step("make mounts read-only"):
-            for tree in self._to_seal:
+            for tree in self._read_only:
                 mounts.restrict(tree, ["ro"], recursive=False)
 
     def open_null(self) -> int:
@@ -143,7 +143,7 @@ class Rootfs:
         if is_kernels:
             self._kernel_mounts[mount.target], self._tops[mount.target] = tree, own
         if mount.read_only and mount.source is None:
-            self._to_seal.append(tree)
+            self._read_only.append(tree)
 
     def _refuse_detour(self, path: str, found: os.stat_result) -> None:
         for place, top in self._tops.items():
@@ -175,7 +175,9 @@ class Rootfs:
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EOVERFLOW):
                 raise
             if not self._make_in_volume(path, is_directory):
-                self._make_room(open_in_root(self.descriptor, os.path.dirname(error.filename)))
+                self._cover_with_tmpfs(
+                    open_in_root(self.descriptor, os.path.dirname(error.filename))
+                )
         return make_in_root(self.descriptor, path, directory=is_directory)
 
     def _make_in_volume(self, path: str, is_directory: bool) -> bool:
@@ -201,7 +203,7 @@ class Rootfs:
             ) from None
         return True
 
-    def _make_room(self, directory: int) -> None:
+    def _cover_with_tmpfs(self, directory: int) -> None:
         """Cover a read-only directory with a tmpfs that shows the same entries and takes more."""
         found, ids = os.fstat(directory), own_ids()
         options = {"mode": f"{stat.S_IMODE(found.st_mode):o}"}
@@ -210,7 +212,7 @@ class Rootfs:
         names = os.listdir(os.open(".", os.O_RDONLY, dir_fd=directory))
         cover = mounts.new_mount("tmpfs", options, ["nosuid", "nodev"])
         mounts.attach(cover, directory)
-        self._to_seal.append(cover)
+        self._read_only.append(cover)
         self._covers.append(cover)
         for name in names:
             entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
@@ -220,7 +222,7 @@ class Rootfs:
                 _bind(mounts.clone_mount(directory=entry), cover, name)
             os.close(entry)
 
-    def _protect(self, target: int) -> None:
+    def _bind_read_only(self, target: int) -> None:
         tree = mounts.clone_mount(directory=target)
         mounts.restrict(tree, ["ro"], recursive=True)
         mounts.attach(tree, target)

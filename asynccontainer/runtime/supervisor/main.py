@@ -230,7 +230,7 @@ class SupervisorProcess:
             self.loop.forget(self.engine.fileno())
             self.engine.close()
             self.engine = None
-            self.streams.loosen()
+            self.streams.expire_hold()
         if not self.record["released"]:
             self._signal(signal.SIGKILL)
 

@@ -96,16 +96,16 @@ class Streams:
         """Overwrite nothing from `held` on, nor from the offset of any of `readers` that lives."""
         self._readers = [(offset, Identity(*rest)) for offset, *rest in message.get("readers", ())]
         self._held, self._lingers = message["held"], message.get("lingers", True)
-        self._loop.cancel(self._let_go)
+        self._loop.cancel(self._drop_hold)
         if message["firm"]:
             self._adjust()
         else:
-            self.loosen()
+            self.expire_hold()
 
-    def loosen(self) -> None:
+    def expire_hold(self) -> None:
         """Let `held` lapse, since no engine vouches for it: at once, or soon if it `lingers`."""
         if self._held is not None and self._lingers:
-            self._loop.later(_HOLD_SECONDS, self._let_go)
+            self._loop.later(_HOLD_SECONDS, self._drop_hold)
         else:
             self._held = None
         self._adjust()
@@ -131,7 +131,7 @@ class Streams:
         self._sources.clear()
         self._adjust()
 
-    def _let_go(self) -> None:
+    def _drop_hold(self) -> None:
         self._held = None
         self._adjust()
 
