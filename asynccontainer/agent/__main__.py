@@ -1,6 +1,6 @@
 """The background agent, as `locator` starts it.
 
-The argument is the settings in JSON, standard input is the locked gate, and standard error is the
+The argument is the settings in JSON, standard input is `start.lock`, locked, and standard error the
 log. Standard output closes once the agent listens; before that, a NUL and JSON there are an error.
 A line there that begins with SOH is a warning.
 """
@@ -41,7 +41,7 @@ class _Report:
 
 
 def _reset_inherited_limits(report: _Report) -> None:
-    """Whichever command happens to come first must not throttle every later container."""
+    """Undo the starting command's limits and priority, or every container would inherit them."""
     step = batch.current_step()
     if kept := inheritance.reset(step.task_pid() if step else None, is_confined=step is not None):
         report.warn(

@@ -1,4 +1,4 @@
-"""Who is at the other end of a connection. Only the kernel's word counts."""
+"""Authenticating a connection's peer, by the credentials that the kernel reports."""
 
 import codecs
 import ctypes
@@ -104,11 +104,11 @@ def _peer_groups(connection: socket.socket) -> tuple[int, ...]:
         option = (socket.SOL_SOCKET, _SO_PEERGROUPS, groups, ctypes.byref(size))
         if _getsockopt(connection.fileno(), *option) == 0:
             return tuple(groups)
-        if (number := ctypes.get_errno()) != errno.ERANGE:  # That one comes with the size.
+        if (number := ctypes.get_errno()) != errno.ERANGE:  # ERANGE also sets `size`.
             raise OSError(number, os.strerror(number))
 
 
-# A spec file may need these, and that thread may be unable to load them.
+# Preload a spec file's codecs: a thread with a member's rights may be unable to import them.
 for _encoding in ("utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be"))):
     codecs.lookup(_encoding)
 

@@ -52,9 +52,9 @@ def sockets_of(settings: Settings) -> dict[str, Group | None]:
 class Daemon:
     """An engine, its locks, its sockets and its watchdog.
 
-    `leaving` is set when it is time to go: by whoever runs the daemon, or on a client's word.
-    An agent also goes once `outdated` is set, to hand over to the release that replaced its own.
-    `restarts` counts the watchdog's in a row. With a service manager, there is no watchdog.
+    Its owner, or a client's `shutdown`, sets `leaving` to end it. An agent also ends once
+    `outdated` is set, to hand over to a newly installed release. `restarts` is how often in a row
+    the watchdog has restarted it. With a service manager, there is no watchdog.
     """
 
     engine: Engine
@@ -82,7 +82,7 @@ class Daemon:
         self._has_manager = has_manager
         self._is_taken_over = False
         self._work_waits = False
-        # Whether the program whose settings are in force is leaving, or has gone.
+        # Whether we run with the settings of a Python program that is ending, or has ended.
         self._ends_program = role is Role.EMBEDDED
         self._step = step = batch.current_step()
         self._watchdog = WatchdogControl(self._state, restarts, step.process if step else None)
@@ -100,7 +100,7 @@ class Daemon:
                         has_begun = True
                         yield self.service
             except SettingsError as error:
-                # A slip in our settings must not strand the queue of the agent that made way.
+                # We made another agent exit, so our bad settings must not leave its queue unserved.
                 if state_lock.took_over:
                     with suppress(Error):
                         await self._start_successor()
@@ -156,7 +156,7 @@ class Daemon:
         self._hand_back_if_due()
 
     def _hand_back_if_due(self) -> bool:
-        """Leave once a program's settings have outlived it. True if that is under way."""
+        """Leave if the Python program whose settings we use has ended. True if we are leaving."""
         if self._configuration.is_outlived() and not self._leaving.is_set():
             self._ends_program = True
             self.leave()
@@ -202,7 +202,7 @@ class Daemon:
         return not self._has_manager and self.engine.has_waiting_work()
 
     def _place_watchdog(self, pid: int) -> asyncio.Future[None] | None:
-        """Have the watchdog outlive our session or service. A background agent's does already."""
+        """Move the watchdog out of our session or service. A background agent is out already."""
 
         async def place() -> None:
             with suppress(Error):  # The launcher's placement has reported the same.
@@ -247,7 +247,7 @@ class Daemon:
             await upgrade.wait_until_done(self._leaving)
         state_lock.unlock()
         is_due = self._role is Role.BACKGROUND and is_needed and not self._leaving.is_set()
-        if is_due and gate is not None:  # Without the gate, somebody else is starting one.
+        if is_due and gate is not None:  # With no gate, another process is starting an agent.
             await anyio.to_thread.run_sync(
                 spawn, self._state, {"state_dir": self._state.path}, gate
             )

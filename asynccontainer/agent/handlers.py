@@ -26,7 +26,7 @@ from asynccontainer.protocol.refusals import with_pool
 from asynccontainer.spec import Spec, parse_spec
 from asynccontainer.spec.execs import ExecRequest, parse_exec
 from asynccontainer.spec.formats import (
-    mesos as mesos,  # Not importable later, with a member's rights.
+    mesos as mesos,  # Preloaded: a thread with a member's rights may be unable to import it.
 )
 from asynccontainer.spec.images import parse_reference
 from asynccontainer.spec.problems import show
@@ -52,7 +52,7 @@ class Agent(Protocol):
 
 @dataclass(frozen=True)
 class Call:
-    """One request's surroundings. `pid` is the caller's, or 0 outside our pid namespace."""
+    """The context of one request. `pid` is the caller's, or 0 outside our pid namespace."""
 
     agent: Agent
     connection: AsyncConnection
@@ -69,7 +69,7 @@ class Call:
         return LocalService(self.agent.engine, self.principal)
 
     async def read(self, work: Callable[[], _T]) -> _T:
-        """Parse what the caller sent. That looks at its paths, and a file server may hang."""
+        """Run a parser in a thread with the caller's rights, since looking at paths may hang."""
         if not isinstance(self.principal, Member) or self.rate_limit is None:
             return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
         home = await self.rate_limit.in_thread(ROOT, partial(home_of, self.principal))
@@ -146,7 +146,7 @@ async def serve(request: ValidRequest, call: Call) -> None:
         call.agent.leave()  # Only now, or the answer would be cut off.
         return
     pinned = {}
-    if method.is_on_container:  # By the time of a repeat, a name may belong to a newer container.
+    if method.is_on_container:  # Pin the id: on a retry, the name may be another container's.
         pinned["ref"] = (await call.service.status(params["ref"])).id
     await call.send(frames.ACCEPTED, pinned)
     if handler := HANDLERS.get(method.name):

@@ -69,7 +69,7 @@ def _check_vacant(path: str) -> None:
 
 
 def _bind_for_group(listener: socket.socket, path: str, gid: int) -> None:
-    """In one step, or a member who came between two would find no shared agent."""
+    """Replace the socket atomically, or a member could find none and start a private agent."""
     directory = os.path.dirname(path)
     with suppress(FileExistsError):
         os.mkdir(directory)

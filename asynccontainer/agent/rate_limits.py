@@ -91,7 +91,7 @@ class RateLimit:
         self._paid_until = max(self._paid_until, time.monotonic()) + seconds
 
     async def in_thread(self, principal: Principal, work: Callable[[], _T]) -> _T:
-        """Like `run_as`, but charged. A thread that hangs keeps its place until it ends."""
+        """Run `work` in a thread as `principal`, and charge its CPU time to this member."""
         loop = asyncio.get_running_loop()
 
         spent = 0.0

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class Server:
-    """An agent's connections. `no_clients` is set while there is none; `accepted` counts them all."""
+    """An agent's socket server. `accepted` counts the connections that it has ever admitted."""
 
     def __init__(self, agent: handlers.Agent, settings: Settings, tasks: TaskGroup) -> None:
         self._agent = agent
@@ -105,7 +105,7 @@ class Server:
         request = handlers.read_request(*frame)
         refusal = None
         if request.method.name != "shutdown":
-            if self._settings._operators:  # The client's may match the next agent's.
+            if self._settings._operators:  # We use a program's settings, and may be due to leave.
                 await self._agent.receive(0, {})
             self._check_settings(request.settings)
             refusal = await self._agent.receive(caller.pid, request.settings)
@@ -132,7 +132,7 @@ class Server:
                 return
             with anyio.CancelScope() as scope, connection.on_hang_up(scope.cancel):
                 await rate_limit.take_turn(held)
-                # The settings are root's business, and comparing paths would look at them as root.
+                # A member's settings are not compared: that would resolve their paths as root.
                 request = handlers.read_request(*frame, by_member=True)
                 principal = await rate_limit.in_thread(ROOT, caller.as_member)
                 refusal = await self._agent.receive(caller.pid, {})
@@ -144,7 +144,7 @@ class Server:
             rate_limit.drop_request(held)
 
     def _check_settings(self, expected: dict[str, str]) -> None:
-        # The same text needs no reading, and is the common case.
+        # Settings with identical text, the common case, need no parsing.
         others = {
             k: text for k, text in expected.items() if text != self._settings._explicit.get(k)
         }
@@ -162,7 +162,7 @@ class Server:
 async def _first_frame(
     connection: AsyncConnection, limit: int, hold: Callable[[int], None] = lambda _size: None
 ) -> tuple[int, bytes] | None:
-    """None if it takes too long. `hold` is told of each piece, and may refuse it."""
+    """The request's frame, or None at the deadline. `hold` counts each piece, and may raise."""
     decoder = frames.Decoder(limit)
     with anyio.move_on_after(_REQUEST_SECONDS):
         while not (frame := decoder.take()):
@@ -174,7 +174,7 @@ async def _first_frame(
 
 
 def _error_frame(error: Exception, *, in_detail: bool) -> bytes:
-    """An unforeseen error may hold anything, so a member learns only its kind."""
+    """An error as a frame. An unexpected one may hold secrets, so a member gets only its type."""
     if not isinstance(error, Error):
         _log.error("a request failed", exc_info=error)
         cause = f"{error!r:.200}" if in_detail else type(error).__name__

@@ -44,11 +44,11 @@ def not_for_children(descriptor: int) -> Iterator[None]:
 
 
 class Withdrawn(Exception):
-    """The directory is not wanted any more."""
+    """This engine gave up starting: it was told to leave, or another one already answers."""
 
 
 class StateLock:
-    """The locks of one engine. `gate` is given if whoever started this process holds it for us."""
+    """An engine's locks on its state directory. `gate` is `start.lock`, if it was inherited."""
 
     def __init__(self, state: StateDirectory, gate: int | None = None) -> None:
         self._state = state
@@ -78,7 +78,7 @@ class StateLock:
         while not state_directory.try_lock(self._gate):
             await pause()
         check()
-        # A holder that does not answer is on its way out.
+        # An engine that holds the locks and does not answer is exiting.
         while not all(map(state_directory.try_lock, self._locks)):
             if connection := sockets.connect(self._state.socket, blocking=False):
                 if not take_over:
@@ -89,7 +89,7 @@ class StateLock:
             await pause()
 
     async def _ask_to_leave(self, connection: socket.socket) -> None:
-        """Raises the holder's refusal."""
+        """Ask the running engine to exit, and raise its error if it refuses."""
         locator = Locator({"state_dir": self._state.path})
         exchange = Exchange(locator, "shutdown", {"takeover": True}, dict)
         with anyio.move_on_after(_ANSWER_SECONDS):
@@ -102,7 +102,7 @@ class StateLock:
         self._gate = None
 
     def take_gate(self) -> int | None:
-        """Keep others from starting an engine, and give the gate. None if one is at it already."""
+        """Keep others from starting an engine, and give the gate. None if another has it."""
         with suppress(Error):
             self._gate = self._state.open_gate()
             if not state_directory.try_lock(self._gate):

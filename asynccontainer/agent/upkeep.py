@@ -96,7 +96,7 @@ async def follow(directories: Iterable[str], repair: Callable[[], Awaitable[bool
             changed.set()
 
     loop = asyncio.get_running_loop()
-    with suppress(OSError):  # A user has only so many.
+    with suppress(OSError):  # The user may have run out of inotify instances.
         watcher = inotify.open_watcher()
         loop.add_reader(watcher, note)
     try:

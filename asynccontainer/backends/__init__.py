@@ -27,5 +27,5 @@ class Backends:
         return self._made[name]
 
     def in_use(self, with_state: set[str]) -> list[Backend]:
-        """Those that have been asked for, and those whose names have state from earlier engines."""
+        """The backends used so far, and those named in `with_state`, which have saved state."""
         return [self.get(name) for name in _CLASSES if name in self._made or name in with_state]

@@ -11,9 +11,9 @@ from asynccontainer.runtime.plan import LaunchPlan
 
 
 class Backend:
-    """What provisions, creates, starts, enters, reports on, destroys and recovers a container.
+    """A way to run containers: it checks, provisions, plans, reports on, destroys and recovers.
 
-    The engine gives the plan of `create` to a supervisor, which owns the log and the exit code.
+    The engine gives the plan of `create` to a supervisor, which starts and enters the container.
     """
 
     name: ClassVar[str]
@@ -27,10 +27,10 @@ class Backend:
         self.host = host
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
-        """Take up its containers of an earlier engine, before the isolators do."""
+        """Recover the containers that an earlier engine left, before the isolators do."""
 
     async def check(self, workload: Workload) -> None:
-        """Refuse a request that it could never meet."""
+        """Refuse a request that this host could never meet."""
         await self.hooks.run(Isolator.check, workload)
 
     async def provision(self, workload: Workload) -> None:
@@ -50,18 +50,18 @@ class Backend:
         return self.hooks.watch(workload, end)
 
     def check_files(self, workload: Workload) -> None:
-        """Raise unless its files can be reached."""
+        """Raise if the container's files cannot be copied in or out."""
 
     async def remains(self, workload: Workload) -> LaunchPlan:
         """The plan that mounts the files of a container that has ended."""
         raise NotImplementedError
 
     async def usage(self, workload: Workload) -> dict[str, Mapping[str, Any]]:
-        """Statistics, by the name of whoever gave them."""
+        """Statistics, by isolator."""
         return await self.hooks.survey(Isolator.usage, workload)
 
     async def explain(self, workload: Workload, exit: Exit) -> list[Verdict]:
-        """What is known of why its command ended."""
+        """The isolators' verdicts on why the command ended."""
         asked = (each for each in self.hooks.isolators if exit.code != 0 or each.explains_success)
         hooks = self.hooks.only(*(each.name for each in asked))
         return list(filter(None, (await hooks.survey(Isolator.explain, workload, exit)).values()))
@@ -69,6 +69,6 @@ class Backend:
     async def destroy(self, workload: Workload, release: Callable[[], None] | None) -> Error | None:
         """Undo `create` and `isolate`, and give the first failure. It is safe to call again.
 
-        With `release`, it also gives the resources back, and calls that just before.
+        With `release`, it also frees the resources, and calls `release` first if clean-up worked.
         """
         return await self.hooks.undo(workload, release)

@@ -24,6 +24,6 @@ class NativeBackend(Backend):
         await super().check(workload)
 
     async def remains(self, workload: Workload) -> LaunchPlan:
-        """Its root and its volumes."""
+        """The plan that mounts an ended container's root and volumes."""
         (isolator,) = (each for each in self.hooks.isolators if type(each) is FilesystemIsolator)
         return await isolator.remains(workload)

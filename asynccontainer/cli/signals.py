@@ -23,7 +23,7 @@ class Detached(BaseException):
 
 
 class SignalProxy:
-    """Forwards each signal as itself. A second Ctrl-C kills, and a third leaves.
+    """A forwarder of this process's signals. A second Ctrl-C kills, and a third exits.
 
     Only the third raises, so that neither a submission nor the output is ever cut short.
     """
@@ -62,16 +62,16 @@ class SignalProxy:
             self._send(signal.SIGKILL if presses == 2 else number)
 
     def _begin(self) -> None:
-        """Called in the handler, for what cannot wait until repeats have been merged."""
+        """React at once in the signal handler, before duplicate signals are merged."""
 
     def _send(self, number: int) -> None:
         raise NotImplementedError
 
 
 class ContainerSignals(SignalProxy):
-    """Signals for containers. Those whose commands have not started are cancelled instead.
+    """A signal proxy for containers. Those that have not started are cancelled instead.
 
-    One that waits for a restart is cancelled only by a signal that asks for its end.
+    A container that waits for a restart is cancelled only by SIGINT, SIGTERM or SIGQUIT.
     """
 
     def __init__(self, settings: dict[str, str]) -> None:
@@ -88,7 +88,7 @@ class ContainerSignals(SignalProxy):
                 self._signal([id], self._sent)
 
     def _begin(self) -> None:
-        # Other clients may have got the same signal, and their containers are about to make room.
+        # Cancel queued containers now, or they could start on GPUs that this same signal frees.
         Thread(target=self._signal, args=(list(self._ids), []), daemon=True).start()
 
     def _send(self, number: int) -> None:
@@ -127,7 +127,7 @@ def _has_ended(client: Client, id: str) -> bool:
 
 
 class ExecSignals(SignalProxy):
-    """Signals for an exec's command, over its channel to the supervisor."""
+    """A signal proxy for an exec's command, over its channel to the supervisor."""
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel

@@ -1,4 +1,4 @@
-"""The `Service` of an agent, for asyncio. Every call rides through a restart of the agent."""
+"""The `Service` of an agent, for asyncio. Every call survives a restart of the agent."""
 
 import asyncio
 import inspect
@@ -27,7 +27,7 @@ from asynccontainer.tasks import Task, Tasks, open_tasks
 _PIECE_BYTES = 1 << 20
 # A reader that holds the log only collects it, so it need not be prompt.
 _HELD_LOG_SECONDS = 5
-# For calls, and again for watches. An agent limits its open files and each member's connections.
+# Calls and watches each get this many, since an agent limits each member's connections.
 _MOST_CONNECTIONS = 512
 _FOR_EACH_METHOD = 8
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 2
@@ -154,7 +154,7 @@ class Remote:
     async def _read_so_far(
         self, ref: str, offset: int, tail: int | None, hold: bool
     ) -> AsyncGenerator[LogChunk, None]:
-        """A follower may pause for ever, so it gets its chunks once the connection is closed."""
+        """Read the log in pieces, closing the connection before a slow reader gets each."""
         # An empty tail would give no offset to go on from, so it is read as the last line.
         lines = 1 if tail == 0 else tail
         while True:
@@ -216,7 +216,7 @@ class Remote:
                 yield item
 
     async def _carry(self, exchange: Exchange) -> AsyncGenerator[Any, None]:
-        exchange.await_agent()  # Its wait for a connection was not the agent's doing.
+        exchange.await_agent()  # Time spent waiting for a free connection is no stall.
         self._connected.add(exchange)
         self._check_for_stall_soon()
         try:
@@ -256,7 +256,7 @@ class Remote:
         return connection
 
     async def _connect_blocking(self) -> socket.socket | None:
-        """Only a blocking call gets a turn at a backlog that somebody else keeps full."""
+        """Connect in a thread: while the backlog is full, only a blocking connect gets through."""
         return await anyio.to_thread.run_sync(self._locator.connect, abandon_on_cancel=True)
 
     async def _find_agent(self, after_loss: bool) -> None:

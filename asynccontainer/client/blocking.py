@@ -1,4 +1,4 @@
-"""The blocking client of the command line. Every call rides through a restart of the agent."""
+"""The blocking client of the command line. Every call survives a restart of the agent."""
 
 import binascii
 import os
@@ -41,7 +41,7 @@ class Client:
     def submit(
         self, raw: bytes, base: str, origin: str, *, name: str | None, lifetime: str, **more: object
     ) -> dict[str, Any]:
-        """Submit a spec file's bytes. Its paths start at `base`, and errors call it `origin`."""
+        """Submit the spec in `raw`. Relative paths start at `base`; errors name it `origin`."""
         data = binascii.b2a_base64(raw, newline=False).decode()
         status: dict[str, Any] = self.call(
             "submit",
@@ -55,7 +55,7 @@ class Client:
         return status
 
     def launched(self, id: str, tell: Callable[[dict[str, Any]], None]) -> Any:
-        """Its status once it runs, is queued or has ended. `tell` gets those of its pull."""
+        """The status once the container runs, queues or ends. `tell` gets the pull's progress."""
         return self._follow(self._exchange("launched", ref=id, progress=True), tell)
 
     def pull(self, image: str, tell: Callable[[list[dict[str, Any]]], None]) -> Any:
@@ -95,7 +95,7 @@ class Client:
         return sockets.answers(self._locator.path)
 
     def start_unless(self, refuse: Callable[[], None]) -> None:
-        """Start an agent, unless one runs or `refuse` raises an error about the work."""
+        """Start an agent if none runs, unless the check `refuse` raises, as for a bad spec."""
         self._locator.start_unless(refuse)
 
     def stop_agent(self) -> bool:

@@ -17,14 +17,14 @@ from asynccontainer.protocol.methods import METHODS, AtMostOnce, GoneIsDone, Met
 STALL_CHECK_SECONDS = 1
 # An agent that is seen to run may only be busy, so it gets longer before it counts as stalled.
 _UNSEEN_SECONDS, _BUSY_SECONDS = 1.5, 15
-# An agent that keeps dying is given up on; one that served for a while starts the count afresh.
+# A call fails after this many lost connections. One that lasted `_STEADY_SECONDS` resets the count.
 _MOST_LOSSES = 20
 _STEADY_SECONDS = 5
 _USUAL_START_SECONDS = 15
 
 
 class Submissions:
-    """A client's containers with an image. No agent stores their environment for the pull."""
+    """A client's submissions, kept to resend: a restarted agent lacks their pull credentials."""
 
     def __init__(self) -> None:
         # By id: the parameters of `submit`, and the pid of the agent that last got them.
@@ -60,7 +60,7 @@ class Exchange:
         self._unanswered_since: float | None = time.monotonic()
         self._passed: socket.socket | None = None
         self._was_lost = self._is_resubmitting = False
-        # An older agent's refusal. The next connection asks that agent to make way for a new one.
+        # The error of an agent too old for this request. The next connection asks it to exit.
         self._outdated: Error | None = None
         self._replacing: Error | None = None
 
@@ -118,10 +118,10 @@ class Exchange:
         while self.expects_more and (frame := self._decoder.take()):
             kind, payload = frame
             if self._replacing:
-                if kind == frames.ERROR:  # Only a background agent makes way.
+                if kind == frames.ERROR:  # Only a background agent agrees to exit.
                     raise self._replacing
             elif self._is_resubmitting:
-                # If the resubmission fails, the request itself meets the cause.
+                # A failed resubmission is ignored, since the request that follows reports it.
                 self.expects_more = kind not in (frames.RESULT, frames.ERROR)
             elif kind == frames.OUTPUT:
                 _, output, _, offset, _ = chunk = frames.read_output(payload)

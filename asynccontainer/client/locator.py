@@ -1,4 +1,4 @@
-"""Finding the shared agent or a state directory's, and starting the latter if there is none."""
+"""Finding an agent's socket, and starting a background agent if none runs."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     import socket
     from collections.abc import Callable
 
-# How long a lost agent gets to come back: before we start one, and where we may not.
+# How long to wait for a lost agent: if we can start another ourselves, and if we cannot.
 _RESTART_SECONDS = 1
 _FOREIGN_RESTART_SECONDS = 60
-# A new call cannot tell a restart of the shared agent from its end.
+# A first call waits this long for the shared agent, which may only be restarting.
 _SHARED_START_SECONDS = 15
 _MOST_STARTS = 3
 
@@ -111,7 +111,7 @@ class Locator:
         raise Error(f"the agent ends as soon as it starts; see {self._directory.log}")
 
     def start_unless(self, refuse: Callable[[], None]) -> None:
-        """If no agent runs, `refuse` may raise an error, and then none is started for good."""
+        """Start an agent if none runs. If the check `refuse` raises, no new agent stays."""
         if sockets.answers(self.path):
             return
         # The agent and `refuse` both load slowly, so they overlap, unless a refusal would leave
@@ -135,7 +135,7 @@ class Locator:
         return self.connect()
 
     def _take_gate(self, state: StateDirectory, gate: int) -> bool:
-        """Take the gate; or give False, because its holder's agent has begun to answer."""
+        """Lock the gate (`start.lock`). False if another client's agent answers first."""
         deadline = time.monotonic() + START_SECONDS
         while True:
             taken = state_directory.try_lock(gate)
@@ -211,7 +211,7 @@ def spawn(
         except subprocess.TimeoutExpired:
             starter.kill()
             raise Error(f"the agent did not start in {START_SECONDS} s; see {state.log}") from None
-    # Whatever the interpreter printed as it started comes before the NUL.
+    # The format is in `agent.__main__`: warnings begin with SOH, and an error follows a NUL.
     printed, failed, described = report.partition(b"\0")
     for line in printed.splitlines():
         if line.startswith(b"\1"):
@@ -224,7 +224,7 @@ def spawn(
 
 
 def agent_environment() -> dict[str, str]:
-    """Our environment, with the way to this very package if it is not an installed one."""
+    """Our environment, with this package on PYTHONPATH if it is not installed."""
     environment = dict(os.environ)
     home = os.path.abspath(os.path.join(__file__, "../../.."))
     if not home.endswith(("/site-packages", "/dist-packages")):

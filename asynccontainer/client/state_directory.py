@@ -74,7 +74,7 @@ class StateDirectory:
         )
 
     def stuck(self) -> Error:
-        """The error for a holder of the directory that never answers."""
+        """The error for a process that holds the directory's locks and never answers."""
         return Error(
             f"a process holds {self.path} but does not answer at {self.socket}; "
             f"`fuser {self.lock} {self.gate}` names it"

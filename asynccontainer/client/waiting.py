@@ -13,7 +13,7 @@ _wakeup_pipes: dict[int, int] = {}  # By thread; only the main one runs handlers
 
 
 def wake_on_signals() -> None:
-    """For the main thread of a program that has no event loop."""
+    """Have signals wake `readable`. Call it in the main thread of a program with no event loop."""
     wakeup, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
     _wakeup_pipes[get_ident()] = wakeup

@@ -21,7 +21,7 @@ class AsyncConnection:
         connection: socket.socket,
         unread: Callable[[int], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`unread` gets the size of a frame, and is entered while that waits for the peer."""
+        """`unread(size)` is entered while a send blocks, so that rate limits can count it."""
         self._unread = unread
         connection.setblocking(False)
         self._socket = connection

@@ -56,19 +56,19 @@ Ref = str
 
 
 class AtMostOnce(NamedTuple):
-    """A request that is not repeated once accepted. `doubt` follows "the agent ended while"."""
+    """A retry rule: never repeat once accepted. `doubt` completes "the agent ended while"."""
 
     doubt: str
 
 
 class GoneIsDone(NamedTuple):
-    """A removal, whose repeat succeeds with `result` if it finds nothing left."""
+    """A retry rule for removals: a repeat that finds nothing left succeeds with `result`."""
 
     result: object = None
 
 
 class Resumes(NamedTuple):
-    """A stream, whose repeat sets `parameter` to the `key` of the last item."""
+    """A retry rule for streams: a repeat sets `parameter` to the `key` of the last item."""
 
     parameter: str
     key: str
@@ -85,9 +85,9 @@ class Method(NamedTuple):
     result: str = "null"
     # The kinds of frame that may come before the result.
     streams: tuple[int, ...] = ()
-    # How it is sent again after a lost connection. None is unchanged.
+    # The retry rule after a lost connection. With None, the request is repeated unchanged.
     repeat: AtMostOnce | GoneIsDone | Resumes | None = None
-    # Work that is under way goes on under whichever agent comes next; new work does not.
+    # Whether every call states the client's settings. Otherwise only its first call does.
     always_checks_settings: bool = False
 
     @property
@@ -127,7 +127,7 @@ def _spec_source(
     stdin: bool = False,
     tty: bool = False,
 ) -> None:
-    """The command line cannot parse a spec, so it sends the file and its changes to it."""
+    """The command line leaves parsing to the agent, so it sends the file and its overrides."""
 
 
 def _with_progress(progress: bool = False) -> None:
@@ -155,7 +155,7 @@ class Service(Protocol):
 
         `caller` is a pid. A request that is refused raises, and leaves no record.
         `environment` is the caller's, for a pull's credentials and proxies. It is never stored.
-        `attached` announces a reader with `hold`. `window` is its terminal's rows and columns.
+        `attached` keeps all output for a client that will attach. `window` is rows and columns.
         """
 
     @_method(
@@ -207,7 +207,7 @@ class Service(Protocol):
 
     @_method("members", "an [exec channel](#exec-channels)")
     async def input(self, ref: Ref, once: bool = False) -> socket.socket:
-        """A channel that brings the input's pipe or terminal. With `once`, a pipe is given away."""
+        """A channel that passes the container's stdin. With `once`, closing that gives it EOF."""
 
     @_method("members", "the final status")
     async def stop(self, ref: Ref, grace: Seconds | None = None) -> Status:
@@ -222,11 +222,11 @@ class Service(Protocol):
 
     @_method("members", repeat=AtMostOnce("sending the signal, which may or may not have arrived"))
     async def kill(self, ref: Ref, signal: Signal, forwarded: bool = False) -> None:
-        """Send a signal. With `forwarded`, an attached client got it, so no restart follows."""
+        """Send a signal. After one that ends it, `forwarded` from a client, it never restarts."""
 
     @_method("members", "a socket to a copy worker, for one request")
     async def files(self, ref: Ref) -> socket.socket:
-        """A socket for one request to a worker among the container's files."""
+        """A socket for one request to a copy worker, which sees the container's files."""
 
     @_method("members", repeat=GoneIsDone())
     async def remove(self, ref: Ref, force: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The fork server: a small, single-threaded process that forks supervisors and files workers.
+"""The fork server: a small, single-threaded process that forks supervisors and copy workers.
 
 It never sees a plan, so no container inherits another's secrets through its memory.
 """
@@ -22,7 +22,7 @@ def start(*descriptors: str) -> None:
 
 def main(requests_descriptor: int, user_namespace: int, true_root: int | None = None) -> None:
     """Fork for each request until the engine hangs up. `user_namespace` is -1 for root."""
-    if true_root is None:
+    if true_root is None:  # The first run. The re-exec below passes the real root's descriptor.
         if user_namespace >= 0:
             namespaces.join(user_namespace, ["user"])
         # Fails without the right to mount, and then no container can be built either.
@@ -69,7 +69,7 @@ def main(requests_descriptor: int, user_namespace: int, true_root: int | None = 
 
 
 def _restart_in_read_only_root() -> None:
-    """Init's /proc/1 shows this interpreter and its libraries: load them by unwritable paths."""
+    """Re-exec from a read-only mount, so no container can write to Python through /proc/1."""
     true_root, copy = os.open("/", os.O_PATH), _read_only_root()
     os.set_inheritable(true_root, True)
     os.set_inheritable(copy, True)  # Closing it would take its submounts away.
@@ -81,7 +81,7 @@ def _restart_in_read_only_root() -> None:
 
 
 def _read_only_root() -> int:
-    """A child makes it: without root, only a mount namespace of our own may be copied from."""
+    """A read-only clone of /. A child makes it: without root, that needs a new mount namespace."""
     copy = os.open(os.devnull, os.O_PATH)
     if (child := namespaces.fork_into(["mount"], share_files=True)) == 0:
         try:

@@ -21,7 +21,7 @@ from asynccontainer.errors import Error, GpuShareError, NotFoundError
 
 Status = dict[str, Any]
 
-# A longer line of an instance is written in parts.
+# Instances' output is written in whole lines, up to this length.
 _LONGEST_LINE = 1 << 16
 # In other states, a message is left over from the last state or is about to be final.
 _REPORTED_STATES = ("provisioning", "queued", "running", "terminated")
@@ -112,7 +112,7 @@ def launch_spec(
     tty: bool = False,
     as_json: bool = False,
 ) -> int:
-    """Run a spec file's bytes, whose paths start at `base`, and which errors call `origin`."""
+    """Launch the spec in `raw`. Relative paths start at `base`; errors name the file `origin`."""
     client = Client(settings)
     signals = ContainerSignals(settings)
     options: dict[str, object] = {"attached": not detach, "stdin": interactive, "tty": tty}
@@ -183,7 +183,7 @@ def _stream(
     once: bool,
     tail: int | None = None,
 ) -> Status | None:
-    """Relay output, and with `joins` input. Gives the final status, or None on detaching."""
+    """Relay output, and input too if `joins`. Gives the final status, or None on detaching."""
     status: Status = {}
     keyboard: ExitStack | None = None
     try:
@@ -308,7 +308,7 @@ def _withdraw(clients: dict[str, Client]) -> None:
 def _stream_all(clients: dict[str, Client], threads: int) -> list[Status]:
     lock = Lock()
     outcomes: SimpleQueue[Status | Exception] = SimpleQueue()
-    ended = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # Waiting for this misses no Ctrl-C.
+    ended = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # Unlike a queue, it can be polled.
 
     ids = iter(clients)
 

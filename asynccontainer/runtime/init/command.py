@@ -34,14 +34,14 @@ def join_cgroups(plan: LaunchPlan) -> None:
 def drop_privileges(
     plan: LaunchPlan, account: ContainerUser, pipes: Iterable[int], is_single: bool
 ) -> None:
-    """Become the user, with no more than the command gets, so that taking us over gains nothing."""
+    """Become the user and drop to the command's privileges, so hijacking init gains nothing."""
     ids = own_ids()
     if not is_single and not (ids.has_user(account.uid) and ids.has_group(account.gid)):
         raise Failure(
             f"the user {account.uid}:{account.gid} lies beyond your subordinate ids\n"
             "Choose a lower one, or have root widen your range in /etc/subuid and /etc/subgid."
         )
-    # While we still may raise them.
+    # Set the resource limits first, while we may still raise them.
     for number, limits in plan.rlimits.items():
         with step(f"set resource limit {number}"):
             resource.setrlimit(number, limits)

@@ -36,7 +36,7 @@ def fork(kinds: Collection[str], cgroup_v2: str | None, title: Title) -> Forked:
     with step("create the namespaces"):
         ours, theirs = protocol.pair()
         cgroup = os.open(cgroup_v2, os.O_PATH) if cgroup_v2 else None
-        # Init makes the other two itself, once it is in its cgroups and has taken its mounts.
+        # Init unshares the mount and cgroup namespaces later, in `_build`.
         if (pid := namespaces.fork_into({*kinds} - {"mount", "cgroup"}, cgroup)) == 0:
             try:
                 title.set("init")
@@ -91,7 +91,7 @@ def _main(supervisor: socket.socket, has_network: bool) -> None:
 def _build(
     plan: LaunchPlan, request: protocol.Message, pipes: Collection[int], user_namespace: int
 ) -> ContainerUser:
-    # First, so that all that follows is counted, and so that they are the cgroup namespace's root.
+    # Join the cgroups first, so that they count the build and are the cgroup namespace's root.
     command.join_cgroups(plan)
 
     # A descriptor can be bound only in the mount namespace where it was opened.
@@ -112,7 +112,7 @@ def _build(
         )
         attributes.die_with_parent()  # A change of user resets it.
 
-    # Before the root is mounted, or a volume that holds the state directory would show it.
+    # Clone the volumes first, or one that holds the state directory would show the new root.
     trees = [early[i] if i in early else detach(each) for i, each in enumerate(plan.mounts)]
     if member_overlay:
         root = Rootfs(plan, member_overlay.mount_root())
@@ -133,7 +133,7 @@ def _build(
 
 
 def _chown_sandbox(sandbox: int, account: ContainerUser) -> None:
-    """The top goes last, so its owner shows that this is done. No volume is seen from here."""
+    """Give the sandbox, without volumes, to the user. Its top goes last, and so marks it done."""
     owner, found, ids = (account.uid, account.gid), os.fstat(sandbox), own_ids()
     can_own = ids.has_user(account.uid) and ids.has_group(account.gid)
     if can_own and any(owner) and not (found.st_uid or found.st_gid):
@@ -146,7 +146,7 @@ def _chown_sandbox(sandbox: int, account: ContainerUser) -> None:
 def _prepare_as_root(
     plan: LaunchPlan, id_map: IdMap, early: dict[int, int], pipes: Iterable[int]
 ) -> dict[int, int]:
-    """What a member's container needs of root. Gives the mounts that are made, by their index."""
+    """Do the steps of a member's container that need root. Gives the mounts made, by index."""
     member.chown(id_map, pipes)
     member.raise_ceilings(plan.rlimits)
     if "net" in plan.namespaces:
@@ -173,7 +173,7 @@ def _drop_privileges(plan: LaunchPlan, account: ContainerUser, pipes: Iterable[i
 
 
 def _load_filter(plan: LaunchPlan) -> Failure | None:
-    """A failure waits for `start`, or the engine would take it for a crash and retry."""
+    """Load seccomp. A failure is reported after `start`, or the engine would retry the launch."""
     try:
         command.load_filter(plan)
     except Failure as failure:

@@ -1,4 +1,4 @@
-"""Turning a process of root's into one of a shared agent's member, inside a user namespace.
+"""Entering a user namespace as a member: a user, other than root, of a shared agent.
 
 Root does only what names no path of the member's choosing, and only before `become`. The user
 namespace belongs to root, so the member's processes on the host have no power over it.
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Ranges = Sequence[tuple[int, int, int]]
 
-# Nobody's ids. With a single id, a layer's other groups go here, so that its files can be changed.
+# Without subordinate ids, a layer's other owners map to this unused range, so files stay writable.
 _UNUSED_IDS = (1, 0x7FFE0001, 0xFFFF)
 _UNLIMITED = resource.RLIM_INFINITY
 

@@ -68,7 +68,7 @@ def forget_volatile_mount(directory: str) -> None:
 
 
 def _take_over_top_directories(layer: int, upper: int) -> None:
-    """A rootfs may belong to an id that does not exist here, and /etc and /tmp must be writable."""
+    """Copy up the top directories of a rootfs with an unmapped owner, so /tmp can be written."""
     top = os.open(".", os.O_RDONLY, dir_fd=layer)
     if os.fstat(top).st_uid == 0:
         return

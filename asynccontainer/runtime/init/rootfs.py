@@ -19,12 +19,12 @@ from asynccontainer.runtime.steps import Failure, step
 if TYPE_CHECKING:
     from asynccontainer.runtime.plan import File, LaunchPlan, Mount, Node
 
-# Their places must be real directories, and no other mount may land on them by way of a link.
+# These mount points must be real directories, and no symlink may lead another mount onto them.
 _KERNEL_DIRECTORIES = ("/proc", "/dev", "/sys")
 
 
 def detach(mount: Mount) -> int:
-    """The mount as a descriptor, attached nowhere."""
+    """Create the mount, attached nowhere yet, and give its descriptor."""
     with step(f"mount {mount.target}", on_host=not mount.within):
         if mount.source is None:
             return _new_file_system(mount)
@@ -155,7 +155,7 @@ class Rootfs:
                 )
 
     def _refuse_displaced(self, mount: Mount, tree: int) -> None:
-        """By links, a root could steer a read-only volume away from what it is to protect."""
+        """Refuse a volume whose target, through the image's symlinks, does not lead to it."""
         if mount.source is None or mount.target.startswith("/sys/"):
             return
         path, found = mount.target, None
@@ -171,7 +171,7 @@ class Rootfs:
         try:
             return make_in_root(self.descriptor, path, directory=is_directory)
         except OSError as error:
-            # The others: it belongs to an id that does not exist in this user namespace.
+            # EACCES and EOVERFLOW: the parent's owner is not mapped in this user namespace.
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EOVERFLOW):
                 raise
             if not self._make_in_volume(path, is_directory):
@@ -183,7 +183,7 @@ class Rootfs:
     def _make_in_volume(self, path: str, is_directory: bool) -> bool:
         """Make a mount point at the source of the volume that it lies in, if it lies in one.
 
-        A cover would freeze the volume's listing, and hide the host's later changes.
+        A tmpfs over it would freeze the volume's listing, and hide the host's later changes.
         """
         above = [each for each in self.plan.mounts if path.startswith(f"{each.target}/")]
         volume = max(above, key=lambda each: len(each.target), default=None)

@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
 
 class ContainerDriver(Protocol):
-    """The supervisor's child that lives as long as the container. Making a driver starts it.
+    """The supervisor's handle on its child, init or a shim. Making a driver forks that child.
 
-    On `connection` the child says `parked`, `started` or `failed`, and then gives a wait status.
+    On `connection` the child says `parked` (created), `started` or `failed`, then a wait status.
     """
 
     pid: int
@@ -54,7 +54,7 @@ class ContainerDriver(Protocol):
 
 
 class InitDriver:
-    """A container that our own init builds. `files` are the create request's descriptors."""
+    """The driver of our own init. `files` are the create request's descriptors."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class InitDriver:
         self._has_started = True
 
     def signal(self, number: int, to_group: bool = False) -> None:
-        # Init could pass on no SIGSTOP, nor (without CAP_KILL) anything to another user.
+        # Bypass init: it cannot forward SIGSTOP, nor (without CAP_KILL) signal another user.
         is_direct = number != signal.SIGKILL and self._has_started and not has_ended(self.pidfd)
         if is_direct and (found := open_eldest_child(self.pid)):
             pid, pidfd = found
@@ -112,7 +112,7 @@ class InitDriver:
 
 
 class ShimDriver:
-    """A container that another program runs. A shim takes init's place, and speaks as init does.
+    """The driver of a shim, which speaks as init does for a container that Docker runs.
 
     The command is no child of the shim's, so signals go to the shim as messages.
     """

@@ -32,14 +32,14 @@ _RETELL_SECONDS = 0.25
 
 
 def main(engine: socket.socket, title: Title, namespaces: list[str] | None) -> None:
-    """Be a supervisor. Given `namespaces`, it forks init before the create request comes."""
+    """Run a supervisor. Given `namespaces`, it forks init before the create request (`build`)."""
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     title.set("spare")
     protocol.send(engine, "hello", version=protocol.VERSION, pid=os.getpid())
     preforked = None
     if namespaces is not None:
-        with suppress(Failure):  # It is tried again once there is a record for the failure.
+        with suppress(Failure):  # Tried again at `build`, when a failure can be recorded.
             preforked = init.fork(namespaces, None, title)
     if request := protocol.receive(engine, protocol.MAX_DESCRIPTORS):
         title.set("supervisor", request["id"])
@@ -50,7 +50,7 @@ def main(engine: socket.socket, title: Title, namespaces: list[str] | None) -> N
 
 
 class SupervisorProcess:
-    """The state of a supervisor that has its create request."""
+    """A supervisor that has its create request. `released` means that it was told to start."""
 
     def __init__(self, engine: socket.socket, request: Message, title: Title) -> None:
         self.request = request
@@ -124,7 +124,7 @@ class SupervisorProcess:
             loop.on(files[name], self._caller_ended)
 
     def _collect(self, wait_status: int) -> None:
-        """Init has ended, which the kernel reports after every other process inside."""
+        """Fill in the exit record. Init has ended, so every other process inside has too."""
         with suppress(BlockingIOError):
             while self._hear_init():
                 pass
@@ -179,7 +179,7 @@ class SupervisorProcess:
             case None:
                 self.loop.forget(self.driver.connection.fileno())
                 return False
-            case {"kind": "parked", "descriptors": masters}:
+            case {"kind": "parked", "descriptors": masters}:  # Created, and waiting for `start`.
                 for master in masters:
                     self.streams.take_terminal(master)
                 for name in self.plan.snapshots:
@@ -207,7 +207,7 @@ class SupervisorProcess:
 
     def _accept(self) -> None:
         engine, _ = self.listener.accept()
-        if self.engine:  # One engine holds the state directory, so the last has gone.
+        if self.engine:  # Only one engine runs at a time, so the previous one has gone.
             with suppress(BlockingIOError):
                 while self.engine:
                     self._hear_engine()
@@ -268,7 +268,7 @@ class SupervisorProcess:
                     os.close(descriptor)
 
     def _heartbeat(self) -> None:
-        """If no exit record is ever written, the file's time says roughly when it ended."""
+        """Touch the exit file, so that after a crash its mtime says roughly when the run ended."""
         if seconds := self.request.get("heartbeat"):
             with suppress(OSError):
                 os.utime(self.files["exit"])

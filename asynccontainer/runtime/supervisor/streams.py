@@ -93,7 +93,7 @@ class Streams:
             self._input = None
 
     def hold(self, message: Mapping[str, Any]) -> None:
-        """Overwrite nothing from `held` on, nor from the offset of any of `readers` that lives."""
+        """Keep unread output: from the offset `held`, and from each live reader's own offset."""
         self._readers = [(offset, Identity(*rest)) for offset, *rest in message.get("readers", ())]
         self._held, self._lingers = message["held"], message.get("lingers", True)
         self._loop.cancel(self._drop_hold)
@@ -103,7 +103,7 @@ class Streams:
             self.expire_hold()
 
     def expire_hold(self) -> None:
-        """Let `held` lapse, since no engine vouches for it: at once, or soon if it `lingers`."""
+        """Drop `held`, which no engine renews: at once, or after a while if it `lingers`."""
         if self._held is not None and self._lingers:
             self._loop.later(_HOLD_SECONDS, self._drop_hold)
         else:
