@@ -35,7 +35,7 @@ class Locator:
 
     def __init__(self, explicit: dict[str, str], *, by_program: bool = False) -> None:
         self._explicit = explicit
-        self._program_settings = {sources.BY_PROGRAM: str(os.getpid())} if by_program else {}
+        self._marks = {sources.BY_PROGRAM: str(os.getpid())} if by_program else {}
         self._directory = None
         self.batch_step = batch.current_step()
         has_place = explicit.get("socket") or explicit.get("state_dir") or self.batch_step
@@ -151,12 +151,7 @@ class Locator:
         gate = state.open_gate()
         try:
             if self._take_gate(state, gate):
-                spawn(
-                    state,
-                    self._explicit | self._program_settings | {"state_dir": state.path},
-                    gate,
-                    refuse,
-                )
+                spawn(state, self._explicit | self._marks | {"state_dir": state.path}, gate, refuse)
         except OSError as error:
             raise Error(f"cannot start the agent with {sys.executable}: {error.strerror}") from None
         finally:

@@ -104,18 +104,16 @@ def _build(
             namespaces.set_hostname(plan.hostname)
 
     sandbox = os.open(plan.sandbox, os.O_RDONLY | os.O_DIRECTORY) if plan.sandbox else None
-    member_overlay = None
+    members = None
     if plan.id_map:
         early = _prepare_as_root(plan, plan.id_map, early, pipes)
-        member_overlay = member.MemberOverlay(
-            plan, request["folder"], request["volatile"], user_namespace
-        )
+        members = member.MemberOverlay(plan, request["folder"], request["volatile"], user_namespace)
         attributes.die_with_parent()  # A change of user resets it.
 
     # Clone the volumes first, or one that holds the state directory would show the new root.
     trees = [early[i] if i in early else detach(each) for i, each in enumerate(plan.mounts)]
-    if member_overlay:
-        root = Rootfs(plan, member_overlay.mount_root())
+    if members:
+        root = Rootfs(plan, members.mount_root())
     else:
         root = Rootfs(plan, overlay.mount_over(request["folder"], plan.layers, request["volatile"]))
     root.fill(trees)

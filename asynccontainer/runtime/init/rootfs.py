@@ -175,9 +175,7 @@ class Rootfs:
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EOVERFLOW):
                 raise
             if not self._make_in_volume(path, is_directory):
-                self._cover_with_tmpfs(
-                    open_in_root(self.descriptor, os.path.dirname(error.filename))
-                )
+                self._add_tmpfs(open_in_root(self.descriptor, os.path.dirname(error.filename)))
         return make_in_root(self.descriptor, path, directory=is_directory)
 
     def _make_in_volume(self, path: str, is_directory: bool) -> bool:
@@ -203,7 +201,7 @@ class Rootfs:
             ) from None
         return True
 
-    def _cover_with_tmpfs(self, directory: int) -> None:
+    def _add_tmpfs(self, directory: int) -> None:
         """Cover a read-only directory with a tmpfs that shows the same entries and takes more."""
         found, ids = os.fstat(directory), own_ids()
         options = {"mode": f"{stat.S_IMODE(found.st_mode):o}"}
