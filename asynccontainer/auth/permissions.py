@@ -115,21 +115,15 @@ CLASSES: dict[type, dict[str, _Rule]] = {
 }
 
 
-def check(principal: Principal, spec: Spec, quota: Quota) -> None:
-    """Refuse all that the principal's spec may not have, in one error."""
-    if isinstance(principal, Member):
-        _refuse(spec, quota)
+def check(principal: Principal, request: Spec | ExecRequest, quota: Quota) -> None:
+    """Refuse all that the principal's request may not have, in one error."""
+    if isinstance(principal, Member) and (refusals := list(_refusals(request, quota, ""))):
+        raise SpecError("\n".join(refusals))
 
 
 def check_exec(principal: Principal, request: ExecRequest) -> None:
     """Refuse an exec with a field that the principal may not set."""
-    if isinstance(principal, Member):
-        _refuse(request, Quota())
-
-
-def _refuse(request: msgspec.Struct, quota: Quota) -> None:
-    if refusals := list(_refusals(request, quota, "")):
-        raise SpecError("\n".join(refusals))
+    check(principal, request, Quota())
 
 
 def _refusals(value: object, quota: Quota, place: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
-from asynccontainer.auth.userns.ranges import Ranges, ranges_of
+from asynccontainer.auth.userns.ranges import Ranges, id_maps
 from asynccontainer.linux.credentials import see_files_as
 
 _T = TypeVar("_T")
@@ -59,9 +59,7 @@ def name_of(principal: Principal) -> str:
 
 def find_member(uid: int, gid: int, groups: Iterable[int]) -> Member:
     """The member with these credentials. Blocks, since a directory server may be asked."""
-    uids, gids = ranges_of("uid", uid, uid), ranges_of("gid", uid, gid)
-    if len(uids) == 1 or len(gids) == 1:
-        uids, gids = uids[:1], gids[:1]
+    uids, gids = id_maps(uid, gid)
     return Member(
         name=user_name(uid), uid=uid, gid=gid, groups=tuple(sorted(groups)), uids=uids, gids=gids
     )

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from asynccontainer.auth.userns.ranges import Ranges, find_ranges
+from asynccontainer.auth.userns.ranges import Ranges, id_maps
 from asynccontainer.errors import Error
 from asynccontainer.linux import namespaces
 from asynccontainer.linux.credentials import own_ids
@@ -25,11 +25,9 @@ class UserNamespace:
     """A user namespace that maps this user to root, and its subordinate ids if they work."""
 
     def __init__(self) -> None:
-        self.uids, self.gids = find_ranges("uid"), find_ranges("gid")
+        self.uids, self.gids = id_maps(os.geteuid(), os.getegid())
         # Why the user's subordinate ids go unused, if it has any.
         self.fallback_cause: str | None = None
-        if len(self.uids) == 1 or len(self.gids) == 1:
-            self._use_single_id()
         self._descriptor: int | None = None
         self._making = threading.Lock()
         with suppress(Error):  # Only an attempt shows whether the ranges can be used.
@@ -50,9 +48,6 @@ class UserNamespace:
                     raise refusal(error.errno or 0) from None
             return self._descriptor
 
-    def _use_single_id(self) -> None:
-        self.uids, self.gids = self.uids[:1], self.gids[:1]
-
     def _make(self) -> int:
         with subprocess.Popen(
             python_command("runtime.helpers.userns:found_namespace"),
@@ -71,12 +66,10 @@ class UserNamespace:
                     raise refusal(code)
                 if self.is_single:
                     self._map_own_ids(helper.pid)
-                elif fallback_cause := self._map_ranges(helper.pid):
-                    logging.getLogger("asynccontainer").warning(
-                        "using a single id: %s", fallback_cause
-                    )
-                    self.fallback_cause = fallback_cause
-                    self._use_single_id()
+                elif cause := self._map_ranges(helper.pid):
+                    logging.getLogger("asynccontainer").warning("using a single id: %s", cause)
+                    self.fallback_cause = cause
+                    self.uids, self.gids = self.uids[:1], self.gids[:1]
                     return self._make()
                 return os.open(f"/proc/{helper.pid}/ns/user", os.O_RDONLY)
             finally:

@@ -22,12 +22,13 @@ _LOOKUP_SECONDS = 10
 _MOST_RANGES = 100
 
 
-def find_ranges(kind: Literal["uid", "gid"]) -> Ranges:
-    """The id map of the user who runs this process."""
-    return ranges_of(kind, os.geteuid(), os.geteuid() if kind == "uid" else os.getegid())
+def id_maps(uid: int, gid: int) -> tuple[Ranges, Ranges]:
+    """A user's uid and gid maps. Subordinate ids are of use only if it has both kinds."""
+    uids, gids = _ranges_of("uid", uid, uid), _ranges_of("gid", uid, gid)
+    return (uids, gids) if len(uids) > 1 and len(gids) > 1 else (uids[:1], gids[:1])
 
 
-def ranges_of(kind: Literal["uid", "gid"], uid: int, own: int) -> Ranges:
+def _ranges_of(kind: Literal["uid", "gid"], uid: int, own: int) -> Ranges:
     """A user's id map: the `own` id as 0, then the subordinate ones from 1 on."""
     ranges, inside = [(0, own, 1)], 1
     for first, count in _granted(kind, uid)[:_MOST_RANGES]:
