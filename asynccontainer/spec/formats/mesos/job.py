@@ -84,9 +84,7 @@ class Job:
         """The spec of one instance, counted from 1."""
         spec = {key: self.fields[key] for key in self.fields if self.fields[key] or key != "ports"}
         if self.task_id_prefix:
-            spec["env"] = {"MESOS_TASK_ID": f"{self.task_id_prefix}.instance-{number}"} | spec[
-                "env"
-            ]
+            spec["env"] = {"MESOS_TASK_ID": f"{self.task_id_prefix}.instance-{number}"} | self.env
         if self.instances > 1:
             spec["name"] += f"-{number}"
         return spec

@@ -30,10 +30,6 @@ def _device(text: str) -> list[str]:
     return [path]
 
 
-def _same(text: str) -> str:
-    return text
-
-
 def _listed(text: str) -> list[str]:
     return [text]
 
@@ -47,16 +43,16 @@ _FLAGS: dict[str, tuple[str, Callable[[str], object], forms.Form]] = {
     "dns": ("dns", _listed, DNS),
     "entrypoint": ("entrypoint", lambda text: [text] if text else [], fields.ARGUMENTS),
     "env": ("env", _pair, fields.ENV),
-    "gpus": ("resources.gpus", _same, forms.Form(lambda v, base: GPUS.read(v, base) and v, {})),
-    "hostname": ("hostname", _same, fields.HOSTNAME),
-    "ipc": ("ipc", _same, forms.choice("private", "host")),
+    "gpus": ("resources.gpus", str, forms.Form(lambda v, base: GPUS.read(v, base) and v, {})),
+    "hostname": ("hostname", str, fields.HOSTNAME),
+    "ipc": ("ipc", str, forms.choice("private", "host")),
     "label": ("labels", lambda text: _pair(text if "=" in text else f"{text}="), fields.LABELS),
-    "pids-limit": ("resources.pids", _same, units.integer(2, 1 << 22)),
+    "pids-limit": ("resources.pids", str, units.integer(2, 1 << 22)),
     "read-only": ("read_only", lambda text: text or "true", forms.BOOLEAN),
-    "shm-size": ("resources.shm", _same, units.size()),
+    "shm-size": ("resources.shm", str, units.size()),
     "ulimit": ("rlimits", _limit, privileges.RLIMITS),
-    "user": ("user", _same, fields.USER),
-    "workdir": ("workdir", _same, paths.CONTAINER_PATH),
+    "user": ("user", str, fields.USER),
+    "workdir": ("workdir", str, paths.CONTAINER_PATH),
 }
 _IDLE = ("init", "log-driver", "log-opt", "rm")
 

@@ -158,10 +158,8 @@ def _read_container(container: Message, job: Job) -> None:
     for mapping in mappings:
         if network != "bridge":
             raise mapping.fault('a port mapping needs "network": "BRIDGE"')
-        host, inside = (
-            mapping.need("host_port", jobs.PORT),
-            mapping.need("container_port", jobs.PORT),
-        )
+        host = mapping.need("host_port", jobs.PORT)
+        inside = mapping.need("container_port", jobs.PORT)
         for protocol in mapping.get("protocol", jobs.PROTOCOLS, ["tcp"]):
             job.publish(host, inside, protocol)
     if network != "host":
