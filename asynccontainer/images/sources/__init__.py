@@ -32,9 +32,9 @@ def open_source(reference: Reference, access: Access) -> ImageSource:
     """The source that a reference names."""
     # Imported late: an HTTP client takes longer to load than a small image takes to unpack.
     if reference.is_local:
-        from asynccontainer.images.sources.local import open_local
+        from asynccontainer.images.sources.local import LocalSource
 
-        return open_local(reference, access)
+        return LocalSource(reference, access)
     from asynccontainer.images.sources.registry import RegistrySource
 
     return RegistrySource(reference, access)

@@ -16,12 +16,13 @@ def digest_of(data: bytes, like: str | None = None) -> str:
     return f"{algorithm}:{hashlib.new(algorithm, data).hexdigest()}"
 
 
-def wrong_digest(promised: str, found: str, where: str) -> Error:
-    """The error for bytes that have another digest than was promised."""
-    return Damaged(
-        f"wrong digest in {where}: expected {promised}, got {found}\n"
-        "The image is damaged or was tampered with; push or save it again."
-    )
+def check_digest(found: str, promised: str, where: str) -> None:
+    """Raise `Damaged` if bytes have another digest than was promised."""
+    if found != promised:
+        raise Damaged(
+            f"wrong digest in {where}: expected {promised}, got {found}\n"
+            "The image is damaged or was tampered with; push or save it again."
+        )
 
 
 def verified(chunks: Iterable[bytes], digest: str | None, size: int, where: str) -> Iterator[bytes]:
@@ -41,5 +42,5 @@ def verified(chunks: Iterable[bytes], digest: str | None, size: int, where: str)
             f"but has {'more' if count > size else count}\n"
             "The image is damaged; push or save it again."
         )
-    if digest and hasher and (found := f"{hasher.name}:{hasher.hexdigest()}") != digest:
-        raise wrong_digest(digest, found, where)
+    if digest and hasher:
+        check_digest(f"{hasher.name}:{hasher.hexdigest()}", digest, where)

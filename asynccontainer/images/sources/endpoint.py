@@ -87,12 +87,6 @@ class RegistryEndpoint:
         self._others: dict[tuple[str, str], RegistryEndpoint] = {}
         self._lock = threading.Lock()
 
-    def close(self) -> None:
-        """Close its connections."""
-        self._transport.close()
-        for other in list(self._others.values()):
-            other.close()
-
     def get(self, path: str, headers: Mapping[str, str], method: str = "GET") -> Response:
         """One attempt. Raises Missing, Transient or another Error unless it has succeeded."""
         return self._get(_RegistryRequest(method, f"/v2/{self._repository}/{path}", headers), 0)

@@ -6,14 +6,15 @@ import os
 import posixpath
 import tarfile
 import tempfile
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 from isal import igzip, isal_zlib
 
-from asynccontainer.auth.principal import Member, Principal
+from asynccontainer.auth.principal import Member
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images import disk
 from asynccontainer.images.layers.compression import zstd
@@ -48,19 +49,6 @@ def decompressor_of(file: IO[bytes]) -> Callable[..., Any] | None:
     return next((each for magic, each in _DECOMPRESSORS.items() if start.startswith(magic)), None)
 
 
-class ImageFiles(Protocol):
-    """A local image's files, by name."""
-
-    def size(self, name: str) -> int | None:
-        """A file's size, or None if there is no such file."""
-
-    def read(self, name: str) -> Iterator[bytes]:
-        """A file's bytes."""
-
-    def close(self) -> None:
-        """Close whatever is open."""
-
-
 @contextmanager
 def _reading(path: str) -> Iterator[None]:
     try:
@@ -74,13 +62,14 @@ def _reading(path: str) -> Iterator[None]:
 
 
 class ImageDirectory:
-    """The `ImageFiles` of a directory, read with the principal's rights."""
+    """The files of a directory, read with the principal's rights."""
 
-    def __init__(self, path: str, principal: Principal) -> None:
+    def __init__(self, path: str, access: Access) -> None:
         self._path = path
-        self._principal = principal
+        self._principal = access.principal
 
     def size(self, name: str) -> int | None:
+        """A file's size, or None if there is no such file."""
         path = os.path.join(self._path, name)
         with _reading(path):
             try:
@@ -89,13 +78,11 @@ class ImageDirectory:
                 return None
 
     def read(self, name: str) -> Iterator[bytes]:
+        """A file's bytes."""
         path = os.path.join(self._path, name)
         with _reading(path), open_regular(path, self._principal) as file:
             while chunk := file.read(CHUNK_SIZE):
                 yield chunk
-
-    def close(self) -> None:
-        pass
 
 
 class _Headers:
@@ -114,7 +101,7 @@ class _Headers:
 
 
 class ImageArchive:
-    """The `ImageFiles` of a tar. Nothing is extracted, so a link leads only to another member."""
+    """The files of a tar. Nothing is extracted, so a link leads only to another member."""
 
     def __init__(self, path: str, access: Access) -> None:
         self._path = path
@@ -126,7 +113,7 @@ class ImageArchive:
                 with decompressor(self._file) as stream:
                     self._file = self._expand(stream, access, files)
             self._list_members()
-            self._files = files.pop_all()
+            weakref.finalize(self, files.pop_all().close)
 
     def _expand(self, stream: IO[bytes], access: Access, files: ExitStack) -> IO[bytes]:
         """Decompress into a file, since the manifest comes last and layers are read at once."""
@@ -184,17 +171,16 @@ class ImageArchive:
         return self._extents.get(name)
 
     def size(self, name: str) -> int | None:
+        """A member's size, or None if there is no such member."""
         extent = self._find(name)
         return extent[1] if extent else None
 
     def read(self, name: str) -> Iterator[bytes]:
+        """A member's bytes."""
         start, size = self._find(name) or (0, 0)
         with _reading(self._path):
             for done in range(0, size, CHUNK_SIZE):
                 yield os.pread(self._file.fileno(), min(CHUNK_SIZE, size - done), start + done)
-
-    def close(self) -> None:
-        self._files.close()
 
 
 def _key(name: str) -> str:

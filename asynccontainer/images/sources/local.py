@@ -1,17 +1,17 @@
 """Images on this host: OCI layouts, in a directory or a tar, and what `docker save` writes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
 
 from asynccontainer.errors import Error, SpecError
 from asynccontainer.images.sources import manifests
-from asynccontainer.images.sources.digests import verified
-from asynccontainer.images.sources.files import ImageArchive, ImageDirectory, ImageFiles
+from asynccontainer.images.sources.digests import digest_of, verified
+from asynccontainer.images.sources.files import ImageArchive, ImageDirectory
 from asynccontainer.images.sources.manifests import Descriptor, Manifest
-from asynccontainer.images.sources.model import Access, ImageLayer, ImageSource, ResolvedImage
+from asynccontainer.images.sources.model import Access, ImageLayer, ImageSource, ResolvedImage, T
 from asynccontainer.spec.images import Reference, parse_reference
 from asynccontainer.spec.problems import show
 
@@ -26,23 +26,14 @@ class _Saved(msgspec.Struct, rename="pascal"):
     repo_tags: list[str] | None = None
 
 
-def open_local(reference: Reference, access: Access) -> ImageSource:
-    """The source for an OCI layout or an archive."""
-    if reference.transport == "oci":
-        return LocalSource(reference, ImageDirectory(reference.path, access.principal))
-    return LocalSource(reference, ImageArchive(reference.path, access))
-
-
 class LocalSource(ImageSource):
     """An image in a directory or an archive."""
 
-    def __init__(self, reference: Reference, files: ImageFiles) -> None:
+    def __init__(self, reference: Reference, access: Access) -> None:
         self._reference = reference
-        self._files = files
         self._where = show(str(reference))
-
-    def close(self) -> None:
-        self._files.close()
+        kind = ImageDirectory if reference.transport == "oci" else ImageArchive
+        self._files = kind(reference.path, access)
 
     def resolve(self, known: ResolvedImage | None = None) -> ResolvedImage:
         # Few users know which kind of archive their tool wrote, so either prefix reads both.
@@ -60,8 +51,9 @@ class LocalSource(ImageSource):
             'for a directory of plain files, use "rootfs".'
         )
 
-    def read(self, layer: ImageLayer) -> Iterator[bytes]:
-        return self._read(layer.member or _blob_name(layer.digest or ""), layer.digest, layer.size)
+    def feed(self, layer: ImageLayer, consume: Callable[[Iterator[bytes]], T]) -> T:
+        name = layer.member or _blob_name(layer.digest or "")
+        return consume(self._read(name, layer.digest, layer.size))
 
     def _size(self, name: str) -> int:
         if (size := self._files.size(name)) is None:
@@ -109,9 +101,15 @@ class LocalSource(ImageSource):
         self._check_single({image.config for image in images}, names)
         members = images[0].layers or []
         manifests.check_layer_count(len(members), where)
-        config = self._load(images[0].config, manifests.MAX_CONFIG_SIZE, "config")
-        blobs = [(name, _digest_in(name), self._size(name)) for name in members]
-        return manifests.resolve_config(config, blobs, where)
+        data = self._load(images[0].config, manifests.MAX_CONFIG_SIZE, "config")
+        sizes = [self._size(name) for name in members]
+        config, diff_ids = manifests.read_config(data, len(members), where)
+        layers = tuple(
+            ImageLayer(digest=_digest_in(name), size=size, diff_id=diff_id, member=name)
+            for name, size, diff_id in zip(members, sizes, diff_ids, strict=True)
+        )
+        digest = digest_of(data)
+        return ResolvedImage(digest=digest, config_digest=digest, config=config, layers=layers)
 
     def _select(self, names: Sequence[Sequence[str]]) -> Sequence[int]:
         """The places of the images that have the reference's tag, given each one's names."""

@@ -9,7 +9,6 @@ import msgspec
 
 from asynccontainer.errors import Error
 from asynccontainer.images import gojson
-from asynccontainer.images.sources.digests import digest_of
 from asynccontainer.images.sources.model import Config, ImageLayer, ResolvedImage, T
 from asynccontainer.spec.images import DIGEST
 from asynccontainer.spec.problems import show
@@ -215,19 +214,6 @@ def resolve(
             for layer, diff_id in zip(layers, diff_ids, strict=True)
         ),
     )
-
-
-def resolve_config(
-    data: bytes, blobs: Sequence[tuple[str, str | None, int]], where: str
-) -> ResolvedImage:
-    """An image without a manifest: its config, and each layer's member, digest and size."""
-    config, diff_ids = read_config(data, len(blobs), where)
-    layers = tuple(
-        ImageLayer(digest=digest, size=size, diff_id=diff_id, member=member)
-        for (member, digest, size), diff_id in zip(blobs, diff_ids, strict=True)
-    )
-    digest = digest_of(data)
-    return ResolvedImage(digest=digest, config_digest=digest, config=config, layers=layers)
 
 
 def read_config(data: bytes, layer_count: int | None, where: str) -> tuple[Config, list[str]]:

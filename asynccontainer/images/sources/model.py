@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -81,7 +81,7 @@ class ResolvedImage(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ImageSource(ABC):
-    """One image in one place. Every failure is an `Error`."""
+    """One image in one place, open for as long as its worker lives. Every failure is an `Error`."""
 
     @abstractmethod
     def resolve(self, known: ResolvedImage | None = None) -> ResolvedImage:
@@ -94,19 +94,8 @@ class ImageSource(ABC):
         return found.config
 
     @abstractmethod
-    def read(self, layer: ImageLayer) -> Iterator[bytes]:
-        """The blob as stored, to be trusted only once the iterator has ended. Thread-safe."""
-
     def feed(self, layer: ImageLayer, consume: Callable[[Iterator[bytes]], T]) -> T:
-        """Give `consume` the blob, and call it afresh if that was damaged and has another copy."""
-        return consume(self.read(layer))
+        """Give `consume` the blob as stored, to be trusted only once the iterator has ended.
 
-    @abstractmethod
-    def close(self) -> None:
-        """Close its files and connections."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        It is called afresh if the blob was damaged and has another copy. Thread-safe.
+        """

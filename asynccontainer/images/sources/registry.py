@@ -7,9 +7,8 @@ from functools import partial
 
 from asynccontainer.errors import Error, HostError
 from asynccontainer.images.sources import manifests
-from asynccontainer.images.sources.digests import Damaged, digest_of, verified, wrong_digest
+from asynccontainer.images.sources.digests import Damaged, check_digest, digest_of, verified
 from asynccontainer.images.sources.endpoint import Missing, RegistryEndpoint
-from asynccontainer.images.sources.manifests import Descriptor
 from asynccontainer.images.sources.model import (
     CHUNK_SIZE,
     Access,
@@ -53,10 +52,6 @@ class RegistrySource(ImageSource):
         # Some server has given a manifest, so the address is right.
         self._has_served = False
 
-    def close(self) -> None:
-        for endpoint in self._endpoints:
-            endpoint.close()
-
     def resolve(self, known: ResolvedImage | None = None) -> ResolvedImage:
         return self._from_first(partial(self._resolve, known))
 
@@ -66,8 +61,7 @@ class RegistrySource(ImageSource):
         def read(endpoint: RegistryEndpoint) -> Config:
             with endpoint.get(f"blobs/{digest}", {}) as response:
                 data = response.body(manifests.MAX_CONFIG_SIZE)
-            if (found := digest_of(data, digest)) != digest:
-                raise wrong_digest(digest, found, self._where)
+            check_digest(digest_of(data, digest), digest, self._where)
             return manifests.read_config(data, None, self._where)[0]
 
         return self._from_first(read)
@@ -93,9 +87,6 @@ class RegistrySource(ImageSource):
             kind = HostError if self._has_served else Unavailable
         return kind(f"{failures[-1]}{mirrors}")
 
-    def read(self, layer: ImageLayer) -> Iterator[bytes]:
-        return self._read(layer.digest or "", layer.size, self._first_working)
-
     def feed(self, layer: ImageLayer, consume: Callable[[Iterator[bytes]], T]) -> T:
         return self._feed(layer.digest or "", layer.size, consume)
 
@@ -114,7 +105,7 @@ class RegistrySource(ImageSource):
         return manifests.resolve(
             data,
             reference.digest or digest_of(data),
-            manifests=partial(self._listed_manifest, endpoint),
+            manifests=lambda entry: self._manifest(endpoint, entry.digest),
             blobs=lambda blob: self._feed(blob.digest, blob.size, b"".join),
             where=self._where,
         )
@@ -124,9 +115,6 @@ class RegistrySource(ImageSource):
         with suppress(Error), endpoint.get(f"manifests/{version}", _ACCEPT, "HEAD") as response:
             return response.headers.get("Docker-Content-Digest", self._reference.digest)
         return None
-
-    def _listed_manifest(self, endpoint: RegistryEndpoint, entry: Descriptor) -> bytes:
-        return self._manifest(endpoint, entry.digest)
 
     def _manifest(self, endpoint: RegistryEndpoint, version: str) -> bytes:
         retries = self._retries(endpoint)
@@ -147,8 +135,8 @@ class RegistrySource(ImageSource):
             # Schema 1, which is refused by name later, leaves its signatures out of its digest.
             is_signed = b'"signatures"' in data and b'"fsLayers"' in data
             promised = "" if is_signed else response.headers.get("Docker-Content-Digest", "")
-        if re.fullmatch(DIGEST, promised) and (found := digest_of(data, promised)) != promised:
-            raise wrong_digest(promised, found, self._where)
+        if re.fullmatch(DIGEST, promised):
+            check_digest(digest_of(data, promised), promised, self._where)
         return data
 
     def _not_found(self, endpoint: RegistryEndpoint, version: str, code: str | None) -> Error:
@@ -162,14 +150,14 @@ class RegistrySource(ImageSource):
         )
 
     def _feed(self, digest: str, size: int, consume: Callable[[Iterator[bytes]], T]) -> T:
+        def feed_from(first: int) -> T:
+            return consume(verified(self._from_any(digest, size, first), digest, size, self._where))
+
         last = len(self._endpoints) - 1
         for first in range(self._first_working, last):
             with suppress(Damaged):
-                return consume(self._read(digest, size, first))
-        return consume(self._read(digest, size, last))
-
-    def _read(self, digest: str, size: int, first: int) -> Iterator[bytes]:
-        return verified(self._from_any(digest, size, first), digest, size, self._where)
+                return feed_from(first)
+        return feed_from(last)
 
     def _from_any(self, digest: str, size: int, first: int) -> Iterator[bytes]:
         """A blob's bytes, which one server can continue where another stopped."""

@@ -99,9 +99,10 @@ def source_of(image, **access):
 
 def pull(image, **access):
     """The resolved image and its layers' bytes, read side by side as the store does."""
-    with source_of(image, **access) as source, ThreadPoolExecutor(8) as threads:
+    source = source_of(image, **access)
+    with ThreadPoolExecutor(8) as threads:
         resolved = source.resolve()
-        blobs = threads.map(lambda layer: b"".join(source.read(layer)), resolved.layers)
+        blobs = threads.map(lambda layer: source.feed(layer, b"".join), resolved.layers)
         return resolved, list(blobs)
 
 

@@ -49,8 +49,7 @@ def test_a_missing_tag_or_digest_is_named(plain, sample, tmp_path):
 
 def test_a_blob_damaged_in_the_registry_is_a_wrong_digest(plain, tmp_path):
     image = plain.push(Sample(1, size=77).layout(tmp_path), "damaged")
-    with source_of(image) as source:
-        digest = source.resolve().layers[0].digest
+    digest = source_of(image).resolve().layers[0].digest
     plain.blob_file(digest).write_bytes(plain.blob_file(digest).read_bytes()[::-1])
     assert f'wrong digest in "{image}:latest": expected {digest}' in failure_of(image)
 
