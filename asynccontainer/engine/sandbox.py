@@ -13,6 +13,7 @@ from asynccontainer.auth.principal import Member, Principal, run_as
 from asynccontainer.auth.userns import remove_any_tree
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import error_for, write_failure
+from asynccontainer.images.disk import closing
 from asynccontainer.images.store import ImageStore
 from asynccontainer.images.workers.spawning import fetch_into
 from asynccontainer.isolators.base import SANDBOX
@@ -89,12 +90,10 @@ def _make_empty(draft: Path, principal: Principal) -> None:
 
 def _make_sources(root: int, spec: Spec) -> None:
     """Make the volumes' sources. It closes `root`, since a cancelled caller does not wait."""
-    try:
+    with closing(root):
         for volume in spec.sandbox_volumes:
             try:
                 os.close(make_in_root(root, volume.source))
             except OSError as error:  # A fetched file may be in the way, which no wait cures.
                 text = f"cannot make {show(volume.source)} in the sandbox: {error.strerror}"
                 raise error_for(error, text) from None
-    finally:
-        os.close(root)

@@ -17,6 +17,15 @@ DRAFT_MARKER = COMMIT_MARKER + DRAFT
 
 
 @contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    """Close a descriptor when the block ends."""
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
 def explained(store: Path) -> Iterator[None]:
     """Turn an OSError of the block into an `Error` about the image store."""
     try:
@@ -60,11 +69,8 @@ def write_whole(path: Path, data: bytes) -> None:
 
 def sync_directory(path: Path) -> None:
     """Make a directory's entries durable."""
-    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as directory:
         os.fsync(directory)
-    finally:
-        os.close(directory)
 
 
 def sync_file_system(descriptor: int) -> None:

@@ -1,7 +1,5 @@
 """One pull, which any number of callers may wait for. A user's pulls share their work."""
 
-import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -17,7 +15,7 @@ from asynccontainer.images.workers.spawning import ImageWorker, spawn_worker
 from asynccontainer.spec.images import Reference
 from asynccontainer.spec.problems import show
 from asynccontainer.status import LayerProgress
-from asynccontainer.tasks import open_tasks
+from asynccontainer.tasks import Notifier, open_tasks
 
 # The limit on an image's layers together, as downloaded and as unpacked.
 MAX_IMAGE_SIZE = 512 << 30
@@ -37,7 +35,7 @@ class LayerFetch:
     def notify(self) -> None:
         """Wake every pull that waits for this layer."""
         for pull in (self.owner, *self.followers):
-            pull.notify()
+            pull.changed.fire()
 
 
 class LayerFetches(dict[str, LayerFetch]):
@@ -76,17 +74,12 @@ class ImagePull:
         self.lacked: set[str] = set()
         self.waits_for_slot = False
         self.outcome: StoredImage | Error | None = None
-        self.watchers: list[Callable[[], None]] = []
+        self.watchers = 0
+        # The pull itself and its watchers wait on this.
+        self.changed = Notifier()
         self.scope = anyio.CancelScope()
         self._layer_store = layer_store
         self._fetches = fetches
-        self._changed = asyncio.Event()
-
-    def notify(self) -> None:
-        """Wake the pull and its watchers."""
-        self._changed.set()
-        for watcher in self.watchers:
-            watcher()
 
     def progress(self) -> list[LayerProgress]:
         """How far each layer has come."""
@@ -94,13 +87,10 @@ class ImagePull:
 
     async def fetch(self, known: ResolvedImage | None) -> ResolvedImage:
         """Put all of the image's layers in the layer store."""
+        store = str(self._layer_store.path)
         try:
             async with spawn_worker("pull") as worker:
-                worker.send(
-                    messages.Resolve(
-                        self.reference, self.access, str(self._layer_store.path), known
-                    )
-                )
+                worker.send(messages.Resolve(self.reference, self.access, store, known))
                 found = await worker.receive()
                 assert isinstance(found, messages.FoundImage)
                 layers = {layer.diff_id: layer for layer in found.image.layers}
@@ -127,13 +117,12 @@ class ImagePull:
     async def _gather(self, worker: ImageWorker) -> None:
         async with open_tasks() as tasks:
             listener = tasks.start(self._listen(worker))
-            listener.outcome.add_done_callback(lambda _: self._changed.set())
-            self.notify()
+            listener.outcome.add_done_callback(lambda _: self.changed.fire())
+            self.changed.fire()
             while self._claim(worker):
                 if listener.done():
                     listener.outcome.result()
-                self._changed.clear()
-                await self._changed.wait()
+                await self.changed.next()
 
     def _claim(self, worker: ImageWorker) -> bool:
         """Request or follow each layer that is missing. False once none is."""
@@ -146,11 +135,9 @@ class ImagePull:
             if fetch := self._fetches.get(layer.diff_id):
                 if fetch.owner is not self:
                     fetch.followers.add(self)
-            elif layer.diff_id in stored:
-                self._fetches[layer.diff_id] = LayerFetch(self, None, layer.size)
-                worker.send(messages.Prove(layer, MAX_IMAGE_SIZE - size))
             else:
-                directory = self._layer_store.draft(layer.diff_id)
+                is_stored = layer.diff_id in stored
+                directory = None if is_stored else self._layer_store.draft(layer.diff_id)
                 self._fetches[layer.diff_id] = LayerFetch(self, directory, layer.size)
                 worker.send(messages.Unpack(layer, directory, MAX_IMAGE_SIZE - size))
         return bool(missing)
@@ -162,16 +149,10 @@ class ImagePull:
                     self._fetches[diff_id].done = done
                     self._fetches[diff_id].notify()
                 case messages.Unpacked(diff_id, size):
-                    directory = self._fetches[diff_id].directory
-                    assert directory
-                    self._layer_store.commit(diff_id, directory, size)
-                    self._arrive(diff_id)
-                case messages.Proven(diff_id):
-                    self._arrive(diff_id)
-
-    def _arrive(self, diff_id: str) -> None:
-        self._fetches.prove(diff_id)
-        self._fetches.pop(diff_id).notify()
+                    if directory := self._fetches[diff_id].directory:
+                        self._layer_store.commit(diff_id, directory, size)
+                    self._fetches.prove(diff_id)
+                    self._fetches.pop(diff_id).notify()
 
     def _check_size(self, size: int) -> None:
         if size > MAX_IMAGE_SIZE:

@@ -1,6 +1,5 @@
 """The image store: pulling into it, starting from it, and giving space back."""
 
-import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
@@ -109,28 +108,23 @@ class ImageStore:
         """
         access = self.access(environment, principal)
         route = repr((access.mirrors, access.insecure, access.ca_file))
-        key = (
-            self._namespaces.of(principal),
-            reference,
-            await _fingerprint(reference, principal),
-            route,
-        )
+        namespace = self._namespaces.of(principal)
+        key = namespace, reference, await _fingerprint(reference, principal), route
         while True:
             if self._is_closing:
                 raise Error("the engine has been closed")
             pull = self._joinable.get(key) or self._start(key, access)
-            with self._watching(pull) as changed:
+            with self._watching(pull):
                 told: list[LayerProgress] = []
                 has_told_wait = False
                 while True:
-                    changed.clear()
                     if not isinstance(pull.outcome, Error) and (now := pull.progress()) != told:
                         yield (told := now)
                     elif pull.waits_for_slot and not has_told_wait:
                         has_told_wait = True
                         yield []
                     elif pull.outcome is None:
-                        await changed.wait()
+                        await pull.changed.next()
                     else:
                         break
                 if isinstance(pull.outcome, StoredImage):
@@ -397,18 +391,17 @@ class ImageStore:
 
     def _finish(self, pull: ImagePull) -> None:
         pull.outcome = pull.outcome or Error("the engine has been closed")
-        pull.notify()
+        pull.changed.fire()
         if not pull.watchers:
             self._pulls.discard(pull)
 
     @contextmanager
-    def _watching(self, pull: ImagePull) -> Iterator[asyncio.Event]:
-        changed = asyncio.Event()
-        pull.watchers.append(changed.set)
+    def _watching(self, pull: ImagePull) -> Iterator[None]:
+        pull.watchers += 1
         try:
-            yield changed
+            yield
         finally:
-            pull.watchers.remove(changed.set)
+            pull.watchers -= 1
             if not pull.watchers:
                 self._stop_joining(pull)
                 pull.scope.cancel()
@@ -427,7 +420,7 @@ class ImageStore:
                 namespace = self._namespaces.of(pull.access.principal)
                 if not namespace.slots.value:
                     pull.waits_for_slot = True
-                    pull.notify()
+                    pull.changed.fire()
                 async with namespace.slots:
                     pull.waits_for_slot = False
                     name = namespace.catalog.look_up(pull.reference)
@@ -470,7 +463,7 @@ class ImageStore:
             resolved=None if reference.is_local else replace(found, config=image.config),
         )
         directories = [self._layer_store.layers[each].directory for each in pull.layers]
-        await anyio.to_thread.run_sync(partial(self._layer_store.sync_commits, directories))
+        await anyio.to_thread.run_sync(self._layer_store.sync_commits, directories)
         async with self._changing:
             await anyio.to_thread.run_sync(catalog.write, image, name)
             catalog.add(image, name)

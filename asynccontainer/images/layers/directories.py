@@ -3,23 +3,14 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
+from asynccontainer.images.disk import closing
 from asynccontainer.images.layers import metadata, overlay
 from asynccontainer.linux.paths import open_in_root
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _MAX_LINKS = 40
-
-
-@contextmanager
-def closing(descriptor: int) -> Iterator[int]:
-    """Close a descriptor when the block ends."""
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def open_child(directory: int, name: bytes) -> int:

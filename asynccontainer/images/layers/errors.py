@@ -7,13 +7,9 @@ class Malformed(Error):
     """The layer's bytes make no sense, which damage in transit would explain."""
 
 
-class TooLarge(Error):
-    """The layer is past a limit."""
-
-
-def too_many_bytes(limit: int) -> TooLarge:
+def too_many_bytes(limit: int) -> Error:
     """The error for a layer that unpacks to more than the limit."""
-    return TooLarge(f"its unpacked size is past the limit of {limit:,} bytes")
+    return Error(f"its unpacked size is past the limit of {limit:,} bytes")
 
 
 def shown(name: bytes) -> str:

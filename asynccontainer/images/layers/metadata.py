@@ -3,7 +3,8 @@
 import errno
 import os
 
-from asynccontainer.images.layers.errors import Malformed, TooLarge, shown
+from asynccontainer.errors import Error
+from asynccontainer.images.layers.errors import Malformed, shown
 from asynccontainer.images.layers.tar import EntryKind, TarEntry
 from asynccontainer.linux.credentials import own_ids
 
@@ -35,7 +36,7 @@ def apply(file: int, entry: TarEntry) -> None:
             except OSError as error:
                 if error.errno == errno.ENOSPC and os.fstatvfs(file).f_bavail > _AMPLE_BLOCKS:
                     # ext4 says this of attributes that outgrow one block, which no wait cures.
-                    raise TooLarge(
+                    raise Error(
                         f"{shown(entry.name)} has more extended attributes than the store can hold"
                     ) from None
                 names_missing_id = error.errno == errno.EINVAL and not own_ids().are_the_hosts

@@ -15,8 +15,7 @@ from asynccontainer.images.layers.compression import decompressed
 from asynccontainer.images.layers.errors import Malformed, too_many_bytes
 from asynccontainer.images.layers.streams import Abandoned, Pipe, gathered
 from asynccontainer.images.layers.writer import write_layer
-
-_DIFF_ID = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
+from asynccontainer.spec.images import DIGEST
 
 
 def unpack(
@@ -34,7 +33,7 @@ def unpack(
     removes it. Nothing is synced. Without a `target`, the blob is only checked. A member's layer
     leaves root's reserved blocks alone.
     """
-    if not _DIFF_ID.fullmatch(diff_id):
+    if not re.fullmatch(DIGEST, diff_id):
         raise Error(f"the image's config has the invalid diff_id {diff_id[:150]!r}")
     chunks = iter(chunks)
     pipeline = _Pipeline(target, diff_id, max_size, for_member)

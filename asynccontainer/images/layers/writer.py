@@ -7,15 +7,10 @@ import stat
 from collections.abc import Iterable
 
 from asynccontainer.errors import Error, error_for
+from asynccontainer.images.disk import closing
 from asynccontainer.images.layers import metadata, overlay
-from asynccontainer.images.layers.directories import (
-    Directories,
-    closing,
-    ensure_child,
-    look,
-    open_child,
-)
-from asynccontainer.images.layers.errors import Malformed, TooLarge, shown, too_many_bytes
+from asynccontainer.images.layers.directories import Directories, ensure_child, look, open_child
+from asynccontainer.images.layers.errors import Malformed, shown, too_many_bytes
 from asynccontainer.images.layers.tar import EntryKind, TarEntry, TarReader
 from asynccontainer.linux.paths import remove_tree
 
@@ -58,7 +53,7 @@ class _Writer:
     def _count_entry(self) -> None:
         self._entries += 1
         if self._entries > MAX_ENTRIES:
-            raise TooLarge(f"it is past the limit of {MAX_ENTRIES:,} entries")
+            raise Error(f"it is past the limit of {MAX_ENTRIES:,} entries")
 
     def _write(self, entry: TarEntry) -> None:
         parent, name = _split(entry.name)
@@ -89,12 +84,9 @@ class _Writer:
     def _create(self, directory: int, name: bytes, entry: TarEntry) -> None:
         """Make anything but a directory, or a device: those come from the spec alone."""
         if entry.kind is EntryKind.FILE:
-            file = os.open(name, _NEW_FILE, 0o600, dir_fd=directory)
-            try:
+            with closing(os.open(name, _NEW_FILE, 0o600, dir_fd=directory)) as file:
                 self._fill(file, entry)
                 metadata.apply(file, entry)
-            finally:
-                os.close(file)
         elif entry.kind is EntryKind.SYMLINK:
             os.symlink(entry.link, name, dir_fd=directory)
             metadata.apply_to_symlink(directory, name, entry)

@@ -7,6 +7,7 @@ from typing import IO
 
 from asynccontainer.auth.principal import Member, Principal, start_as
 from asynccontainer.errors import Error, error_for
+from asynccontainer.images.disk import closing
 from asynccontainer.images.sources.model import T, Unavailable
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.spec.problems import show
@@ -30,11 +31,8 @@ def _open(path: str, flags: int, principal: Principal) -> int:
 
 def status_of(path: str, principal: Principal) -> os.stat_result:
     """A file's `stat`, as the principal sees it."""
-    file = _open(path, os.O_PATH, principal)
-    try:
+    with closing(_open(path, os.O_PATH, principal)) as file:
         return os.fstat(file)
-    finally:
-        os.close(file)
 
 
 def is_file(path: str, principal: Principal) -> bool:

@@ -75,11 +75,8 @@ class SandboxTree:
     def _place(self, path: str) -> Iterator[tuple[int, str]]:
         directory, name = os.path.split(_checked(path))
         try:
-            parent = make_in_root(self._root, directory)
-            try:
+            with disk.closing(make_in_root(self._root, directory)) as parent:
                 yield parent, name
-            finally:
-                os.close(parent)
         except OSError as error:
             raise error_for(error, f"{show(path)} in the sandbox: {error.strerror}") from None
 

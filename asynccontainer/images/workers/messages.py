@@ -3,7 +3,7 @@
 import json
 import sys
 import threading
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -13,6 +13,8 @@ from asynccontainer.spec.images import Reference
 from asynccontainer.spec.sandbox import Fetch
 
 _reporting = threading.Lock()
+# The classes of error that the engine tells apart, each before its base class.
+_ERRORS = {"source": Unavailable, "room": NoSpaceError, "host": HostError, "request": Error}
 
 
 class Resolve(msgspec.Struct, tag=True):
@@ -38,14 +40,8 @@ class Unpack(msgspec.Struct, tag=True):
     """The request to unpack a layer into a directory of the layer store."""
 
     layer: ImageLayer
-    directory: str
-    max_size: int
-
-
-class Prove(msgspec.Struct, tag=True):
-    """The request to read a layer that is already stored, to show that the source has it."""
-
-    layer: ImageLayer
+    # None for a layer that is already stored, and is read only to show that the source has it.
+    directory: str | None
     max_size: int
 
 
@@ -77,16 +73,10 @@ class Read(msgspec.Struct, tag=True):
 
 
 class Unpacked(msgspec.Struct, tag=True):
-    """The report that a layer is complete, verified and durable."""
+    """The report that a layer is verified, and that any files of it are complete and durable."""
 
     diff_id: str
     size: int
-
-
-class Proven(msgspec.Struct, tag=True):
-    """The answer to `Prove`."""
-
-    diff_id: str
 
 
 class Fetched(msgspec.Struct, tag=True):
@@ -97,26 +87,21 @@ class Failed(msgspec.Struct, tag=True):
     """A worker's last report, which carries an `Error`."""
 
     message: str
-    cause: Literal["request", "host", "room", "source"]
+    cause: str
 
     @classmethod
     def of(cls, error: Error) -> "Failed":
         """The report for an error."""
         message = str(error).encode(errors="backslashreplace").decode()
-        if isinstance(error, Unavailable):
-            return cls(message, "source")
-        if isinstance(error, NoSpaceError):
-            return cls(message, "room")
-        return cls(message, "host" if isinstance(error, HostError) else "request")
+        return cls(message, next(key for key, kind in _ERRORS.items() if isinstance(error, kind)))
 
     def error(self) -> Error:
         """The error, with its class restored."""
-        kinds = {"request": Error, "host": HostError, "room": NoSpaceError, "source": Unavailable}
-        return kinds[self.cause](self.message)
+        return _ERRORS[self.cause](self.message)
 
 
-WorkerRequest = Resolve | ReadConfig | Unpack | Prove | FetchFiles
-WorkerReport = FoundImage | FoundConfig | Read | Unpacked | Proven | Fetched | Failed
+WorkerRequest = Resolve | ReadConfig | Unpack | FetchFiles
+WorkerReport = FoundImage | FoundConfig | Read | Unpacked | Fetched | Failed
 
 
 def encode(message: msgspec.Struct) -> bytes:

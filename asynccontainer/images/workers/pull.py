@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -18,7 +19,7 @@ from asynccontainer.errors import Error, HostError
 from asynccontainer.images import disk, layers
 from asynccontainer.images.sources import ImageLayer, open_source
 from asynccontainer.images.workers import messages
-from asynccontainer.images.workers.messages import Prove, ReadConfig, Resolve, Unpack, report
+from asynccontainer.images.workers.messages import ReadConfig, Resolve, Unpack, report
 from asynccontainer.linux import namespaces
 from asynccontainer.linux.attributes import die_with_parent
 from asynccontainer.linux.credentials import leave_keys
@@ -50,7 +51,7 @@ def main(engine_pid: str, user_namespace: str | None = None) -> None:
             return
         unpacker = _Unpacker(first)
         for line in sys.stdin.buffer:
-            unpacker.start(messages.decode(line, Unpack | Prove))
+            unpacker.start(messages.decode(line, Unpack))
     os._exit(0)
 
 
@@ -93,42 +94,32 @@ class _Unpacker:
         threading.Thread(target=self._sync, daemon=True).start()
         report(messages.FoundImage(self._source.resolve(request.known)))
 
-    def start(self, request: Unpack | Prove) -> None:
-        if isinstance(request, Prove):
-            self._threads.submit(self._prove, request)
-        else:
-            self._threads.submit(self._unpack, request)
-
-    def _prove(self, request: Prove) -> None:
-        layer = request.layer
-
-        def check(blob: Iterator[bytes]) -> None:
-            chunks = _with_progress(layer, blob)
-            layers.unpack(chunks, None, diff_id=layer.diff_id, max_size=request.max_size)
-
-        with _fatal(self._layer_store.parent):
-            self._source.feed(layer, check)
-            report(messages.Proven(layer.diff_id))
+    def start(self, request: Unpack) -> None:
+        self._threads.submit(self._unpack, request)
 
     def _unpack(self, request: Unpack) -> None:
-        layer, directory = request.layer, self._layer_store / request.directory
-        root = directory / disk.ROOT
+        layer = request.layer
 
-        def fill(blob: Iterator[bytes]) -> int:
-            remove_tree(root)  # What a mirror's damaged copy left.
-            root.mkdir(0o755)
-            chunks = _with_progress(layer, blob)
+        def read_into(root: Path | None, blob: Iterator[bytes]) -> int:
+            if root:
+                remove_tree(root)  # What a mirror's damaged copy left.
+                root.mkdir(0o755)
             return layers.unpack(
-                chunks,
-                str(root),
+                _with_progress(layer, blob),
+                str(root) if root else None,
                 diff_id=layer.diff_id,
                 max_size=request.max_size,
                 for_member=self._for_member,
             )
 
         with _fatal(self._layer_store.parent):
+            if request.directory is None:
+                size = self._source.feed(layer, partial(read_into, None))
+                report(messages.Unpacked(layer.diff_id, size))
+                return
+            directory = self._layer_store / request.directory
             directory.mkdir(0o700)
-            size = self._source.feed(layer, fill)
+            size = self._source.feed(layer, partial(read_into, directory / disk.ROOT))
             (directory / disk.DRAFT_MARKER).write_text(f"{size}\n")
             self._unsynced.put(messages.Unpacked(layer.diff_id, size))
 
