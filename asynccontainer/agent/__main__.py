@@ -5,7 +5,6 @@ log. Standard output closes once the agent listens; before that, a NUL and JSON 
 A line there that begins with SOH is a warning.
 """
 
-import gc
 import json
 import os
 import sys
@@ -60,7 +59,6 @@ def main() -> None:
     gate, report = os.dup(0), _Report()
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
-    gc.disable()  # Imports make no garbage. The agent turns it on again.
     try:
         _reset_inherited_limits(report)
         from asynccontainer.agent.main import run_in_background

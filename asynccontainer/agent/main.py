@@ -1,7 +1,6 @@
 """An agent as a process of its own, in the foreground or in the background."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -46,8 +45,6 @@ def _run(
     """Only a background agent has a `linger`."""
     _prepare_process()
     role = Role.FOREGROUND if linger is None else Role.BACKGROUND
-    gc.freeze()  # Modules stay for good, so no collection need look at them.
-    gc.enable()
     # The variable leaves the environment, so that no child speaks to systemd in our name.
     systemd = os.environ.pop("NOTIFY_SOCKET", None)
     has_manager = bool(systemd) and role is Role.FOREGROUND

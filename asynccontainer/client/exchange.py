@@ -165,7 +165,7 @@ class Exchange:
 
     def _finish(self, result: Any) -> None:
         self.done, self.expects_more, self.result = True, False, result
-        if self.method.name == "submit" and result["image"]:
+        if self.method.name == "submit" and (result["image"] or self._params.get("environment")):
             self._submissions.sent[result["id"]] = self._params, self._agent_pid
 
     def _fail(self, described: dict[str, Any]) -> None:

@@ -81,7 +81,11 @@ class Admission:
     def adopt(self, container: ManagedContainer) -> None:
         """Count what a container that an earlier engine started holds."""
         request = self.request_of(container, with_needs=False)
-        held = container.backend.hooks.held(container.workload)
+        try:
+            held = container.backend.hooks.held(container.workload)
+        except Error as error:  # Its isolator's `admit` still keeps others off what it holds.
+            container.warn(str(error))
+            held = {}
         self.scheduler.hold(Grant(request=request, held=held, start=time.monotonic()))
 
     def holds(self, container: ManagedContainer) -> bool:
@@ -135,7 +139,7 @@ class Admission:
             except StopIteration:
                 break
             finally:
-                # Only now do the books have the grant, for whoever waits to look at them.
+                # `send` has recorded the last grant, so those who wait may be woken now.
                 self._asking_about = None
                 self._asked.fire()
                 if tell:
@@ -158,7 +162,10 @@ class Admission:
                 entry.container.changed.fire()
 
     async def _ask(self, container: ManagedContainer, offer: Offer) -> Answer:
-        """All or nothing. After a failure, the container's clean-up releases."""
+        """Ask each isolator to admit the container. If one refuses, the others release.
+
+        After a failure, the container's clean-up releases.
+        """
         hooks, workload, needs = container.backend.hooks, container.workload, offer.request.needs
         names = [name for name in needs if needs[name].resources or not offer.is_what_if]
         names.sort(key=lambda name: (not needs[name].is_precondition, name != offer.refuser))

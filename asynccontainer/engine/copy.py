@@ -17,7 +17,7 @@ from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.launcher import Launcher
 from asynccontainer.errors import Error
 from asynccontainer.images.chown_layers import has_single_id
-from asynccontainer.isolators.process import id_map_of
+from asynccontainer.isolators.plans import id_map_of
 from asynccontainer.linux.descriptors import memfd_create
 from asynccontainer.linux.process import Identity, open_process
 from asynccontainer.runtime import protocol

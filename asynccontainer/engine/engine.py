@@ -40,7 +40,7 @@ from asynccontainer.settings import Settings
 from asynccontainer.tasks import Notifier, Tasks, open_tasks, wait_for_all
 
 # The phases that a container leaves by itself within moments.
-_PASSING = (Phase.SUBMITTED, Phase.PREPARING, Phase.ISOLATING, Phase.STARTING, Phase.DESTROYING)
+_TRANSIENT = (Phase.SUBMITTED, Phase.PREPARING, Phase.ISOLATING, Phase.STARTING, Phase.DESTROYING)
 _CLOSING_SECONDS = 10
 _CANCEL_SECONDS = 5
 
@@ -104,14 +104,14 @@ class Engine:
     async def recover(self, records: Sequence[Record]) -> None:
         """Take up what earlier engines left, and open the queue."""
         self.owners.open()
-        with suppress(Error):  # Said at the first launch. Everything else works without it.
+        with suppress(Error):  # The first launch reports it, and nothing else needs the launcher.
             self.launcher.start()
         eager = (each.name for each in self.hooks.isolators if not each.is_lazy)
         await self.hooks.only(*eager).run(Isolator.resources)
         with suppress(Error):
             await self.launcher.ready()
         self.containers_dir.mkdir(0o700, exist_ok=True)
-        containers = [self._enrol(record, recovery.phase_of(record)) for record in records]
+        containers = [self._add(record, recovery.phase_of(record)) for record in records]
         last_events = self.journal.open()
         for container in containers:
             self.journal.resume(container, last_events.get(container.id))
@@ -134,7 +134,7 @@ class Engine:
         """Let go of every container. They go on."""
         self._is_closing = True
         self.admission.pause()
-        await self._finish_passing_work()
+        await self._settle()
         self.images.begin_closing()
         await self.tasks.cancel(_CANCEL_SECONDS)
         await self.hooks.survey(Isolator.close)
@@ -155,7 +155,7 @@ class Engine:
 
     def submit(self, record: Record) -> ManagedContainer:
         """Take on a new container. Its task begins once the caller next awaits."""
-        container = self._enrol(record, Phase.SUBMITTED)
+        container = self._add(record, Phase.SUBMITTED)
         self.tasks.background(self._drive(container))
         return container
 
@@ -233,7 +233,7 @@ class Engine:
             operator_settings=self.settings._operators,
         )
 
-    def _enrol(self, record: Record, phase: Phase) -> ManagedContainer:
+    def _add(self, record: Record, phase: Phase) -> ManagedContainer:
         backend = self.backends.get(record.spec.containerizer)
         container = ManagedContainer(record, phase, backend, self)
         self.index.add(container)
@@ -273,8 +273,8 @@ class Engine:
             container.end(STOPPED)
             self.tasks.background(self._remove_abandoned(container))
 
-    async def _finish_passing_work(self) -> None:
-        """End what was tied to this process, and leave nothing half done that could be whole."""
+    async def _settle(self) -> None:
+        """Remove containers tied to this process, and let those in transient phases settle."""
         containers = list(self.index) if self._has_recovered else []
         removals = [
             self.tasks.background(self.remover.remove_once_accepted(container))
@@ -283,7 +283,7 @@ class Engine:
         ]
         with anyio.move_on_after(_CLOSING_SECONDS):
             for container in containers:
-                while container.phase in _PASSING:
+                while container.phase in _TRANSIENT:
                     await container.changed.next()
         removals += [container.removal for container in self.index if container.removal]
         await wait_for_all(removals, _CLOSING_SECONDS)

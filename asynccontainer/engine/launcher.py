@@ -63,7 +63,7 @@ class Launcher:
         return self._requests
 
     async def ready(self) -> socket.socket:
-        """The socket of a launcher that is alive and in its place."""
+        """The socket of a live launcher that has left the engine's service or login."""
         async with self._placing:
             self._reap()
             if self._process and self._process.poll() is not None:
@@ -107,7 +107,7 @@ class Launcher:
             yield
 
     def prefork(self) -> None:
-        """Have one more supervisor made like the last, so that the next launch need not wait."""
+        """Fork a spare supervisor with the last launch's namespaces, for the next launch."""
         if self._prefork_timer is None:  # Nothing has been launched.
             return
         self._prefork_timer.cancel()

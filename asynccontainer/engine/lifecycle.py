@@ -25,7 +25,7 @@ from asynccontainer.engine.store.record import Outcome, Record, StartMark
 from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.engine.transitions import LAUNCHING, Phase, Trigger
 from asynccontainer.errors import Error, HostError, LaunchError, SettingsError, SpecError, error_for
-from asynccontainer.isolators import Exit, Isolator, Verdict, open_files
+from asynccontainer.isolators import Exit, Isolator, Verdict
 from asynccontainer.linux.process import Identity, is_alive, open_process, send_signal
 from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.status import Reason
@@ -49,11 +49,11 @@ class Lifecycle:
     provisioner: Provisioner
     ledger: Ledger
     deferrals: Deferrals = field(default_factory=Deferrals)
-    # Of each kind of request, the last that began to be provisioned.
+    # For each kind of request, the latest container that is being provisioned.
     _provisioning: dict[Hashable, ManagedContainer] = field(default_factory=dict)
 
     async def drive(self, container: ManagedContainer) -> None:
-        """From whatever phase it is in, be that after a crash, until it is cleaned up."""
+        """Run the container's steps, from its present phase until it is cleaned up."""
         steps: dict[Phase, _Step] = {
             Phase.SUBMITTED: self._accept,
             Phase.PROVISIONING: self._provision,
@@ -121,7 +121,7 @@ class Lifecycle:
             raise HostError(str(error)) from None
 
     async def _launch_step(self, container: ManagedContainer, step: _Step) -> None:
-        """Take a step on the way to the start mark, and abort the launch if that is ruled out."""
+        """Run one step before the start mark, and abort the launch on a stop or a failure."""
         attempt = container.attempt
         if container.record.is_last_attempt:
             attempt.verdict = attempt.verdict or STOPPED
@@ -146,7 +146,7 @@ class Lifecycle:
             if record.previous.reason is Reason.LAUNCH_FAILED:  # It may fail again right here.
                 await _pause_before_restart(container)
             await self._check_again(container)
-        # Like requests take equally long here, and must reach the queue in their order.
+        # Identical requests must reach the queue in their order of arrival.
         kind = record.principal, spec.image, spec.resources, spec.fetch
         earlier, self._provisioning[kind] = self._provisioning.get(kind), container
         try:
@@ -224,11 +224,10 @@ class Lifecycle:
         quota = self.admission.scheduler.accounts.quota(record.principal)
         timeout = longest_run.begin_attempt(record, quota.longest_run)
         if record.previous:
-            await container.save()  # Before the exit record of the last attempt goes.
+            await container.save()  # First, since `reuse` erases the last attempt's exit record.
             directory.reuse()
         else:
             directory.create()
-        open_files.check_room(open_files.FOR_A_LAUNCH)
         await self.launcher.ready()  # A plan may depend on where the launcher is.
         plan = workload._plan = await self._plan(container)
         supervisor = await self.launcher.fork(plan, container.changed.fire)
@@ -256,7 +255,7 @@ class Lifecycle:
 
     async def _plan(self, container: ManagedContainer) -> LaunchPlan:
         record = container.record
-        # It holds its GPUs by now, and a member's paths may lead to a file system of its own.
+        # A member's file system may hang while the GPUs are held, so there is a deadline.
         with anyio.move_on_after(_BUILD_SECONDS if isinstance(record.principal, Member) else None):
             try:
                 plan = await container.backend.create(container.workload)
@@ -346,7 +345,7 @@ class Lifecycle:
         await self._collect(container)
 
     async def _collect(self, container: ManagedContainer) -> None:
-        """Find out how a marked attempt ended. One whose command provably never ran is repeated."""
+        """Read the outcome of an attempt with a start mark. If it never ran, launch it again."""
         record, attempt, workload = container.record, container.attempt, container.workload
         assert record.mark
         was_seen_alive = bool(attempt.supervisor or workload.pid)
@@ -382,7 +381,7 @@ class Lifecycle:
                 container.advance(Trigger.START)
         _conclude(container, outcome)
         self.ledger.charge(record, ended, goes_on=self._keeps_resources(container))
-        if verdicts or record.restart_at:  # The clean-up removes what they were read from.
+        if verdicts or record.restart_at:  # The clean-up removes the verdicts' evidence.
             await _save_if_possible(container)
 
     def _keeps_resources(self, container: ManagedContainer) -> bool:
@@ -508,7 +507,7 @@ async def _save_if_possible(container: ManagedContainer) -> None:
 
 
 async def _kill_and_wait(init: Identity) -> None:
-    """Pid 1 ends last. With no cgroup, nothing else shows that its GPUs are free."""
+    """Kill init and wait for it. Without a cgroup, only its end shows that the GPUs are free."""
     if (pidfd := open_process(init)) is not None:
         try:
             send_signal(pidfd, signal.SIGKILL)

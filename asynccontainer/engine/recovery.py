@@ -11,13 +11,15 @@ from asynccontainer.engine.store.directory import ContainerDirectory
 from asynccontainer.engine.store.record import Record, StartMark
 from asynccontainer.engine.supervisor import Supervisor
 from asynccontainer.engine.transitions import Phase
-from asynccontainer.errors import Error
-from asynccontainer.isolators import open_files
+from asynccontainer.errors import Error, HostError
+from asynccontainer.linux.descriptors import make_room, near_open_files_limit
 from asynccontainer.linux.process import is_alive, open_process
 from asynccontainer.runtime import protocol
 from asynccontainer.status import State
 from asynccontainer.tasks import log
 
+# Fewer than a launch asks for, so that whatever one engine could launch, the next can adopt.
+SPARE_DESCRIPTORS = 16
 _SETTLE_SECONDS = 10
 # Provisioning may be a download of minutes, which must not keep the queue shut.
 _PROVISION_SECONDS = 0.5
@@ -41,7 +43,8 @@ def adopt(container: ManagedContainer) -> None:
             container.warn(text)
     if mark is None or outcome:
         return
-    open_files.check_room(open_files.FOR_RECOVERY)
+    if not make_room(SPARE_DESCRIPTORS):
+        raise HostError(near_open_files_limit())
     if is_alive(mark.init):
         container.workload.pid = mark.init.pid
     pidfd = open_process(mark.supervisor)

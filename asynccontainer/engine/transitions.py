@@ -12,7 +12,7 @@ class Phase(Enum):
     SUBMITTED = auto()
     REFUSED = auto()
     PROVISIONING = auto()
-    # In the queue, and not yet passed over; then passed over at least once.
+    # In the queue. No round of the scheduler has refused a QUEUED one yet; a WAITING one, it has.
     QUEUED = auto()
     WAITING = auto()
     # Out of the queue and holding nothing, since the host could not launch it.
@@ -25,7 +25,7 @@ class Phase(Enum):
     STARTING = auto()
     RUNNING = auto()
     DESTROYING = auto()
-    # Ended, with a clean-up that is being tried again; then also removed by a caller.
+    # Ended, with a clean-up that is being retried. HIDDEN is the same after `rm`.
     UNCLEAN = auto()
     HIDDEN = auto()
     TERMINATED = auto()

@@ -1,4 +1,4 @@
-"""Where our own isolators are, by name. Each is imported only if it is turned on."""
+"""Loading isolators by name: the built-in ones, and those of installed packages."""
 
 from collections.abc import Callable, Sequence
 from graphlib import CycleError, TopologicalSorter

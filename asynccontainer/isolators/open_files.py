@@ -5,10 +5,9 @@ from collections.abc import Set
 
 from asynccontainer.errors import HostError
 from asynccontainer.isolators.base import Host, Isolator, Need, Waiting, Workload
-from asynccontainer.linux.descriptors import make_room, open_files_limit
+from asynccontainer.linux.descriptors import make_room, near_open_files_limit, open_files_limit
 
-# Recovery asks for less, so that whatever one engine could launch, the next can adopt.
-FOR_A_LAUNCH, FOR_RECOVERY = 64, 16
+FOR_A_LAUNCH = 64
 # The most that one container takes while it is built.
 _WHILE_BUILDING = 12
 # Kept for connections, log readers and execs, and for the program around a Containerizer.
@@ -39,7 +38,11 @@ class OpenFilesIsolator(Isolator):
         if self._recheck:
             self._recheck.cancel()
         self._recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self.host.wake)
-        return Waiting(message=_near_limit())
+        return Waiting(message=near_open_files_limit())
+
+    async def prepare(self, workload: Workload) -> None:
+        if not make_room(FOR_A_LAUNCH):
+            raise HostError(near_open_files_limit())
 
     async def isolate(self, workload: Workload, pid: int) -> None:
         self._building.discard(workload.id)
@@ -54,17 +57,3 @@ class OpenFilesIsolator(Isolator):
     async def close(self) -> None:
         if self._recheck:
             self._recheck.cancel()
-
-
-def check_room(wanted: int) -> None:
-    """Raise a `HostError` unless that many more files can be opened."""
-    if not make_room(wanted):
-        raise HostError(_near_limit())
-
-
-def _near_limit() -> str:
-    return (
-        f"the engine is near its limit of {open_files_limit()} open files, "
-        "and each running container takes up to 4\n"
-        "Raise it with `ulimit -n`, or with LimitNOFILE in a service."
-    )

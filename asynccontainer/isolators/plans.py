@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.errors import Error
-from asynccontainer.runtime.plan import LaunchPlan, Mount, Plan
+from asynccontainer.runtime.plan import IdMap, LaunchPlan, Mount, Plan
 
 # Lists whose entries claim a place, and the attribute that names it.
 _PLACED = {"mounts": "target", "nodes": "path", "files": "path"}
@@ -68,3 +69,10 @@ def merge(parts: Mapping[str, Plan | None]) -> LaunchPlan:
 
 def _mount_order(mount: Mount) -> tuple[bool, int]:
     return mount.target not in _FIRST_MOUNTS, mount.target.count("/")
+
+
+def id_map_of(principal: Principal) -> IdMap | None:
+    """The id mapping of a member's containers. Root's have none."""
+    if not isinstance(principal, Member):
+        return None
+    return IdMap(uids=principal.uids, gids=principal.gids, groups=principal.groups)

@@ -1,10 +1,10 @@
 """The command, and the environment, directory and user that it starts with."""
 
-from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.images.chown_layers import has_single_id
 from asynccontainer.isolators.base import Isolator, Workload
 from asynccontainer.isolators.namespaces import hostname
-from asynccontainer.runtime.plan import DEFAULT_WINDOW, IdMap, LaunchPlan
+from asynccontainer.isolators.plans import id_map_of
+from asynccontainer.runtime.plan import DEFAULT_WINDOW, LaunchPlan
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -29,10 +29,3 @@ class ProcessIsolator(Isolator):
             stop_signal=workload.stop_signal,
             stop_grace=spec.stop_grace,
         )
-
-
-def id_map_of(principal: Principal) -> IdMap | None:
-    """The id mapping of a member's containers. Root's have none."""
-    if not isinstance(principal, Member):
-        return None
-    return IdMap(uids=principal.uids, gids=principal.gids, groups=principal.groups)

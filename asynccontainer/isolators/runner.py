@@ -45,14 +45,16 @@ class HookRunner:
         """The isolators that serve that backend."""
         return self.only(*(each.name for each in self.isolators if backend in each.backends))
 
-    async def run(self, hook: _Hook[_P, _T], *args: _P.args, **_: _P.kwargs) -> dict[str, _T]:
+    async def run(self, hook: _Hook[_P, _T], *args: _P.args, **none: _P.kwargs) -> dict[str, _T]:
         """The results by isolator, in a fixed order. The first failure cancels the others."""
+        assert not none, "hooks take their arguments by position"
         isolators = self._implementers(hook)
         results = await self._call_all(hook, args, isolators, keep_going=False)
         return {each.name: results[each.name] for each in isolators}
 
-    async def survey(self, hook: _Hook[_P, _T], *args: _P.args, **_: _P.kwargs) -> dict[str, _T]:
-        """The results of those that did not fail. Failures are logged."""
+    async def survey(self, hook: _Hook[_P, _T], *args: _P.args, **none: _P.kwargs) -> dict[str, _T]:
+        """Like `run`, but a failure is logged and left out of the results."""
+        assert not none, "hooks take their arguments by position"
         isolators = self._implementers(hook)
         results = await self._call_all(hook, args, isolators, keep_going=True)
         failures = _failures(results)
@@ -62,18 +64,24 @@ class HookRunner:
 
     def needs(self, workload: Workload) -> dict[str, Need]:
         """What the container needs, by the isolator whose `admit` is to be asked for it."""
-        needs = {each.name: each.needs(workload) for each in self._implementers(Isolator.admit)}
+        needs = {
+            each.name: _ask(each, each.needs, workload)
+            for each in self._implementers(Isolator.admit)
+        }
         return {name: need for name, need in needs.items() if need is not None}
 
     def held(self, workload: Workload) -> dict[str, Fraction]:
         """The amount of each named resource that the container holds."""
-        parts = (each.held(workload) for each in self._implementers(Isolator.held))
+        parts = (_ask(each, each.held, workload) for each in self._implementers(Isolator.held))
         return {name: amount for part in parts for name, amount in part.items()}
 
     def needs_engine(self, workload: Workload) -> bool:
         """Whether any isolator needs an engine to stay beside the running container."""
         isolators = self._implementers(Isolator.needs_engine)
-        return any(each.needs_engine(workload) for each in isolators)
+        try:
+            return any(_ask(each, each.needs_engine, workload) for each in isolators)
+        except Error:
+            return True
 
     def watch(self, workload: Workload, end: Callable[[Verdict], None]) -> Callable[[], None]:
         """Start every `watch`, and give the function that ends them."""
@@ -89,7 +97,7 @@ class HookRunner:
     async def undo(self, workload: Workload, release: Callable[[], None] | None) -> Error | None:
         """Clean up in reverse order, and give the first failure.
 
-        With `release`, whatever is safe to release is too. If that is all, it is called first.
+        With `release`, each safe `release` hook runs too, after that if no clean-up failed.
         """
         stuck = await self._await_stragglers(workload)
         cleaners = [each for each in self._implementers(Isolator.cleanup) if each.name not in stuck]
@@ -194,6 +202,14 @@ def _seconds_for(isolator: Isolator, hook: object) -> float:
     return min(isolator.deadline, _MOST_SECONDS.get(hook, math.inf))
 
 
+def _ask(isolator: Isolator, hook: Callable[[Workload], _T], workload: Workload) -> _T:
+    """Call a hook that is not a coroutine, so that its failure is one container's alone."""
+    try:
+        return hook(workload)
+    except Exception as error:
+        raise _as_error(f"the {isolator.name} isolator's {hook.__name__}", error) from None
+
+
 async def _call(
     isolator: Isolator, hook: Callable[..., object], arguments: Sequence[object]
 ) -> Any:
@@ -215,10 +231,14 @@ def _result(call: Task[Any], isolator: Isolator, hook: Callable[..., object]) ->
     if call.outcome.cancelled():
         return Error(f"{subject} was cancelled")
     error = call.outcome.exception()
+    return _as_error(subject, error) if error else call.outcome.result()
+
+
+def _as_error(subject: str, error: BaseException) -> Error:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if error is None or isinstance(error, Error):
-        return error or call.outcome.result()
+    if isinstance(error, Error):
+        return error
     log.debug("%s failed", subject, exc_info=error)
     cause = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
     text = f"{subject} failed: {' '.join(cause.split())[:1000]}"

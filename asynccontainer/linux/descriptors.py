@@ -73,3 +73,12 @@ def allow_most_open_files() -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def near_open_files_limit() -> str:
+    """What to tell the user when `make_room` fails."""
+    return (
+        f"the engine is near its limit of {open_files_limit()} open files, "
+        "and each running container takes up to 4\n"
+        "Raise it with `ulimit -n`, or with LimitNOFILE in a service."
+    )

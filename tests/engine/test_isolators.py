@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from asynccontainer import SettingsError, SpecError
+from asynccontainer.errors import LaunchError
 from asynccontainer.isolators import Plan, Verdict, Waiting
 from asynccontainer.protocol.frames import new_id
 from asynccontainer.spec import parse_spec
@@ -84,6 +85,20 @@ async def test_a_wrong_answer_fails_the_launch_and_names_the_plug_in(
     async with site.engine() as engine:
         status = (await run(engine, sh("true"))).status
     assert (status.reason, f"probe isolator's {hook}" in status.message) == ("launch_failed", True)
+
+
+@pytest.mark.parametrize("hook", ["needs", "held"])
+async def test_a_failing_plain_hook_fails_one_launch_and_the_queue_goes_on(site, monkeypatch, hook):
+    async with site.engine() as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(Probe, hook, lambda self, workload: 1 / 0)
+            try:
+                status = await launch(engine, sh("true"))
+            except LaunchError as refusal:
+                status = refusal.status
+        assert status.reason == "launch_failed"
+        assert "the probe isolator's" in status.message
+        assert (await run(engine, sh("true"))).exit_code == 0
 
 
 @pytest.mark.parametrize("hook", ["watch", "explain"])

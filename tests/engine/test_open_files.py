@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from asynccontainer import Error
+from asynccontainer.engine import recovery
 from asynccontainer.isolators import open_files
 from asynccontainer.linux import descriptors as limits
 from asynccontainer.linux.process import identify, open_process
@@ -64,7 +65,7 @@ async def test_near_the_limit_a_launch_waits_and_a_recovery_is_refused(site, mon
         await engine.remove(waiting.id)
     # Asking for more stands for many containers.
     with monkeypatch.context() as patch, room_for(100):
-        patch.setattr(open_files, "FOR_RECOVERY", 200)
+        patch.setattr(recovery, "SPARE_DESCRIPTORS", 200)
         with pytest.raises(Error, match="ulimit -n"):
             async with site.engine():
                 pass
