@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Iterable
 
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.libc import syscall
 
 # "c" or "b", the major, and the minor or None for every minor.
@@ -64,13 +65,9 @@ def filter_devices(directory: str, devices: Iterable[DeviceNumber], *, any_mknod
     instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(1)
     addresses = ctypes.addressof(instructions), ctypes.addressof(licence)
     load = struct.pack("IIQQ", _PROG_TYPE_CGROUP_DEVICE, len(code) // 8, *addresses)
-    cgroup = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        program = syscall("bpf", _PROG_LOAD, load, len(load), about=directory)
-        try:
-            attach = struct.pack("4I", cgroup, program, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI)
-            syscall("bpf", _PROG_ATTACH, attach, len(attach), about=directory)
-        finally:
-            os.close(program)
-    finally:
-        os.close(cgroup)
+    with (
+        held(os.open(directory, os.O_RDONLY | os.O_DIRECTORY)) as cgroup,
+        held(syscall("bpf", _PROG_LOAD, load, len(load), about=directory)) as program,
+    ):
+        attach = struct.pack("4I", cgroup, program, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI)
+        syscall("bpf", _PROG_ATTACH, attach, len(attach), about=directory)

@@ -4,6 +4,8 @@ import os
 import re
 from typing import NamedTuple
 
+from asynccontainer.linux.descriptors import held
+
 
 class Hierarchy(NamedTuple):
     """One mounted tree of cgroups. `own` is the directory of this process's cgroup, if it shows."""
@@ -79,15 +81,12 @@ def counters(text: str) -> dict[str, int]:
 def write(directory: str, name: str, *values: object) -> None:
     """Write to a control file, a value at a time: the kernel takes one command from each."""
     path = f"{directory}/{name}"
-    file = os.open(path, os.O_WRONLY)
-    try:
+    with held(os.open(path, os.O_WRONLY)) as file:
         for value in values:
             try:
                 os.write(file, str(value).encode())
             except OSError as error:
                 raise OSError(error.errno, f"write '{value}': {error.strerror}", path) from None
-    finally:
-        os.close(file)
 
 
 def members(directory: str) -> set[int]:

@@ -3,12 +3,22 @@
 import errno
 import os
 import resource
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from asynccontainer.linux.libc import syscall
 
 _MFD_CLOEXEC = 0x1
 _FALLOC_FL_KEEP_SIZE = 0x1
+
+
+@contextmanager
+def held(descriptor: int) -> Iterator[int]:
+    """A block at whose end the descriptor is closed."""
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def pidfd_open(pid: int) -> int:

@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Iterable, Mapping
 
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.libc import syscall
 
 AT_FDCWD = -100
@@ -29,15 +30,12 @@ def _attributes(flags: Iterable[str]) -> int:
 
 def new_mount(kind: str, options: Mapping[str, str], flags: Iterable[str] = ()) -> int:
     """A new file system, attached nowhere. An empty option value makes it a flag."""
-    context = syscall("fsopen", kind, _FS_CLOEXEC, about=kind)
-    try:
+    with held(syscall("fsopen", kind, _FS_CLOEXEC, about=kind)) as context:
         for key, value in {"source": kind, **options}.items():
             command = _FSCONFIG_SET_STRING if value else _FSCONFIG_SET_FLAG
             syscall("fsconfig", context, command, key, value or None, about=f"{kind} {key}")
         syscall("fsconfig", context, _FSCONFIG_CREATE, about=kind)
         return syscall("fsmount", context, _FS_CLOEXEC, _attributes(flags), about=kind)
-    finally:
-        os.close(context)
 
 
 def clone_mount(path: str = "", directory: int = AT_FDCWD) -> int:

@@ -6,6 +6,7 @@ import stat
 import struct
 from contextlib import suppress
 
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.libc import syscall
 
 _RESOLVE_NO_MAGICLINKS = 0x02
@@ -28,11 +29,8 @@ def open_in_root(root: int, path: str, flags: int = os.O_PATH, *, links: bool = 
 
 def open_plainly(path: str, flags: int = os.O_RDONLY) -> int:
     """Open an absolute path of the host, but not by way of /proc's links to open files."""
-    root = os.open("/", os.O_PATH)
-    try:
+    with held(os.open("/", os.O_PATH)) as root:
         return open_in_root(root, path, flags)
-    finally:
-        os.close(root)
 
 
 def make_in_root(root: int, path: str, *, directory: bool = True, links: int = _MAX_LINKS) -> int:
@@ -68,11 +66,9 @@ def read_in_root(root: int, path: str, limit: int) -> bytes:
         file = open_in_root(root, path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError:
         return b""
-    try:
+    with held(file):
         found = os.fstat(file)
         return os.read(file, min(found.st_size, limit)) if stat.S_ISREG(found.st_mode) else b""
-    finally:
-        os.close(file)
 
 
 _RESOLVE_NO_XDEV = 0x01

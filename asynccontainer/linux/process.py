@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from asynccontainer.linux.descriptors import pidfd_open, pidfd_send_signal
+from asynccontainer.linux.descriptors import held, pidfd_open, pidfd_send_signal
 
 
 class Identity(NamedTuple):
@@ -27,11 +27,8 @@ def boot_id() -> str:
 
 def stat_fields(pid: int | str) -> list[bytes]:
     """The fields of /proc/PID/stat, where field N of proc(5) has the index N - 3."""
-    file = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-    try:
+    with held(os.open(f"/proc/{pid}/stat", os.O_RDONLY)) as file:
         return os.read(file, 4096).rpartition(b")")[2].split()
-    finally:
-        os.close(file)
 
 
 def identify(pid: int) -> Identity:

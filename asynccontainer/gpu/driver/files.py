@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.libc import MACHINE
 from asynccontainer.linux.paths import open_in_root
 
@@ -149,16 +150,12 @@ def _entries(directory: Path, prefix: str = "", suffix: str = "") -> list[Path]:
 
 def _resolve(root: Path, path: Path) -> Path:
     """Follow links as if `root` were "/", as Debian's need; failing that, as the host does."""
-    with suppress(OSError, ValueError):
-        top = os.open(root, os.O_PATH | os.O_DIRECTORY)
-        try:
-            found = open_in_root(top, str(path.relative_to(root)))
-        finally:
-            os.close(top)
-        try:
-            return Path(os.readlink(f"/proc/self/fd/{found}"))
-        finally:
-            os.close(found)
+    with (
+        suppress(OSError, ValueError),
+        held(os.open(root, os.O_PATH | os.O_DIRECTORY)) as top,
+        held(open_in_root(top, str(path.relative_to(root)))) as found,
+    ):
+        return Path(os.readlink(f"/proc/self/fd/{found}"))
     return Path(os.path.realpath(path))
 
 

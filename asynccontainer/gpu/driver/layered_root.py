@@ -6,12 +6,13 @@ The layers are untrusted. Links are followed here, a name at a time, and never b
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from asynccontainer.auth.principal import Member, Principal, start_as
 from asynccontainer.linux.credentials import own_ids
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import open_in_root, open_plainly
 
 _MAX_STEPS = 256
@@ -125,19 +126,12 @@ def _as(principal: Principal, opening: Callable[[], int]) -> int:
     return start_as(principal, opening).result() if isinstance(principal, Member) else opening()
 
 
-@contextmanager
-def _opened(layer: str, path: str, principal: Principal, flags: int = os.O_PATH) -> Iterator[int]:
+def _opened(
+    layer: str, path: str, principal: Principal, flags: int = os.O_PATH
+) -> AbstractContextManager[int]:
     def opening() -> int:
-        top = (open_plainly if isinstance(principal, Member) else os.open)(
-            layer, os.O_PATH | os.O_DIRECTORY
-        )
-        try:
+        open_top = open_plainly if isinstance(principal, Member) else os.open
+        with held(open_top(layer, os.O_PATH | os.O_DIRECTORY)) as top:
             return open_in_root(top, path, flags | os.O_NOFOLLOW, links=False)
-        finally:
-            os.close(top)
 
-    handle = _as(principal, opening)
-    try:
-        yield handle
-    finally:
-        os.close(handle)
+    return held(_as(principal, opening))

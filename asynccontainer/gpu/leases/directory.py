@@ -20,6 +20,7 @@ from pathlib import Path
 
 from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.leases.records import OUR_SHORTAGES
+from asynccontainer.linux.descriptors import held
 from asynccontainer.settings.parsed import ROOT_LEASE_DIR, USER_LEASE_DIR
 
 # /var/tmp outlasts a reboot. /run/lock is seen from a service or login with a private /tmp.
@@ -47,9 +48,9 @@ class LeaseDirectory:
         """This engine's directory, made if need be."""
         # A /var/tmp of our making would shut other users out.
         create = self._lease_dir not in BACKUP_DIRS
-        with _closing(_walk(self._lease_dir.parent, create)) as parent:
+        with held(_walk(self._lease_dir.parent, create)) as parent:
             directory = self._choose(parent)
-        with _closing(directory):
+        with held(directory):
             yield directory
 
     def readable(self, but: Path | None = None) -> Iterator[tuple[Path, int]]:
@@ -84,7 +85,7 @@ def _members(path: Path, but: Path | None) -> Iterator[tuple[Path, int]]:
     except (Error, FileNotFoundError, NotADirectoryError, PermissionError):
         return
     counts: Counter[int] = Counter()
-    with _closing(parent):
+    with held(parent):
         for name in (path.name, *(_names(parent, path.name) if _is_common(parent) else ())):
             if (member := path.parent / name) == but:
                 continue
@@ -94,7 +95,7 @@ def _members(path: Path, but: Path | None) -> Iterator[tuple[Path, int]]:
                 if isinstance(error, OSError) and error.errno in OUR_SHORTAGES:
                     raise
                 continue
-            with _closing(directory):
+            with held(directory):
                 counts[owner := os.fstat(directory).st_uid] += 1
                 if counts[owner] <= _MOST_OF_A_USER or owner in trusted_uids():
                     yield member, directory
@@ -102,7 +103,7 @@ def _members(path: Path, but: Path | None) -> Iterator[tuple[Path, int]]:
 
 def _names(parent: int, first: str) -> list[str]:
     most = _MOST_NEIGHBOURS if os.geteuid() == 0 else None
-    with _closing(os.open(".", _DIRECTORY, dir_fd=parent)) as listed, os.scandir(listed) as entries:
+    with held(os.open(".", _DIRECTORY, dir_fd=parent)) as listed, os.scandir(listed) as entries:
         names = [entry.name for entry in islice(entries, most)]
     if len(names) == most:  # A lease counts only while its owner has a process.
         names += (f"{first}.{uid}" for uid in _uids_with_processes())
@@ -142,14 +143,14 @@ def _open_directory(parent: int, path: Path) -> int:
     try:
         return os.open(path.name or ".", _DIRECTORY, dir_fd=parent)
     except NotADirectoryError:  # Perhaps a link.
-        with _closing(_walk(path)) as place:
+        with held(_walk(path)) as place:
             return os.open(".", _DIRECTORY, dir_fd=place)
 
 
 def _make_directory(parent: int, name: str) -> None:
     with suppress(FileExistsError):
         os.mkdir(name, 0o755, dir_fd=parent)
-        with _closing(os.open(name, _DIRECTORY, dir_fd=parent)) as made:
+        with held(os.open(name, _DIRECTORY, dir_fd=parent)) as made:
             if os.fstat(made).st_uid == os.geteuid():
                 os.fchmod(made, 0o755)  # Whatever the umask: other users' engines must read it.
 
@@ -186,7 +187,7 @@ def _open_child(parent: int, name: str, create: bool) -> int:
 
 
 def _trusted_link(parent: int, name: str, goal: Path) -> Path:
-    with _closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)) as entry:
+    with held(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)) as entry:
         found = os.fstat(entry)
         if not stat.S_ISLNK(found.st_mode):
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), name)
@@ -206,11 +207,3 @@ def trusted_uids() -> set[int]:
 def _is_common(directory: int) -> bool:
     """Whether anybody may add an entry, and only its owner remove it."""
     return os.fstat(directory).st_mode & 0o1002 == 0o1002
-
-
-@contextmanager
-def _closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

@@ -22,7 +22,7 @@ import msgspec
 
 from asynccontainer.gpu.shares import Holding, Portion
 from asynccontainer.gpu.taints import Taint
-from asynccontainer.linux.descriptors import pidfd_open
+from asynccontainer.linux.descriptors import held, pidfd_open
 from asynccontainer.linux.process import Identity, boot_id, has_ended, identify
 
 _NAME = re.compile(r"([\w-]+)\.([\w-]+)\.([\w-]+)\.json", re.ASCII)
@@ -33,6 +33,7 @@ MOST_ENTRIES = 4096
 OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # The sticky bit keeps a file from the cleaner of /tmp.
 _MODE = 0o1644
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _UNSEEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 _Content = TypeVar("_Content")
 
@@ -172,12 +173,9 @@ def read_file(
         if not stat.S_ISREG(found.st_mode):
             return None
         try:
-            file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
-            try:
+            with held(os.open(name, _READ, dir_fd=directory)) as file:
                 content = msgspec.json.decode(os.read(file, _MAX_SIZE), type=kind)
                 return content, os.fstat(file).st_uid
-            finally:
-                os.close(file)
         except (OSError, msgspec.DecodeError, RecursionError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno in OUR_SHORTAGES:
                 raise

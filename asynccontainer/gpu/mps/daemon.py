@@ -19,6 +19,7 @@ from asynccontainer.gpu.driver.files import Driver
 from asynccontainer.gpu.mps import home
 from asynccontainer.gpu.mps.entry import PIPES, SHM
 from asynccontainer.linux import process
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.process import Identity
 from asynccontainer.runtime.interpreter import python_command
 
@@ -213,10 +214,8 @@ class MpsDaemon:
 
 async def _until_ended(identity: Identity) -> None:
     if (pidfd := process.open_process(identity)) is not None:
-        try:
+        with held(pidfd):
             await anyio.wait_readable(pidfd)
-        finally:
-            os.close(pidfd)
     with suppress(ProcessLookupError, ChildProcessError):  # An earlier engine may be its parent.
         if process.identify(identity.pid) == identity:
             os.waitpid(identity.pid, os.WNOHANG)  # noqa: ASYNC222

@@ -3,11 +3,12 @@
 import os
 import select
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import anyio
 
 from asynccontainer.linux import cgroups
+from asynccontainer.linux.descriptors import held
 
 # Seconds. v1 reports an OOM before it has chosen a victim, and reports nothing once it has.
 _PAUSES_AFTER_EVENT = (0.002, 0.01, 0.05, 0.25, 1, 5)
@@ -34,8 +35,7 @@ def oom_kills_v1(directory: str) -> int:
 
 async def until_oom_kill_v1(directory: str) -> None:
     """Wait until the OOM killer has ended a process of a v1 cgroup."""
-    with ExitStack() as stack:
-        eventfd = _new_eventfd(stack)
+    with _new_eventfd() as eventfd:
         _subscribe_v1(eventfd, directory, "memory.oom_control", "")
         pauses: list[float] = []
         # An event alone proves nothing: it also comes when a cgroup above runs out.
@@ -53,7 +53,7 @@ def memory_pressure(
     """Give a function that returns if the cgroup has come near its limit since the last call."""
     with ExitStack() as stack:
         if version == 1:
-            ready = _new_eventfd(stack)
+            ready = stack.enter_context(_new_eventfd())
             sizes = (int(size * part) for part in _THRESHOLDS)
             _subscribe_v1(ready, directory, "memory.usage_in_bytes", *sizes)
             # File cache keeps the use at the limit, and then only its reclaim shows growth.
@@ -74,16 +74,11 @@ def memory_pressure(
         yield wait
 
 
-def _new_eventfd(stack: ExitStack) -> int:
-    eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-    stack.callback(os.close, eventfd)
-    return eventfd
+def _new_eventfd() -> AbstractContextManager[int]:
+    return held(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
 
 
 def _subscribe_v1(eventfd: int, directory: str, name: str, *arguments: object) -> None:
-    control = os.open(f"{directory}/{name}", os.O_RDONLY)
-    try:
+    with held(os.open(f"{directory}/{name}", os.O_RDONLY)) as control:
         lines = (f"{eventfd} {control} {argument}" for argument in arguments)
         cgroups.write(directory, "cgroup.event_control", *lines)
-    finally:
-        os.close(control)

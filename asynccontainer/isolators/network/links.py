@@ -17,6 +17,7 @@ from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
 
 from asynccontainer.isolators.network.endpoint import mac_of, uplinks
 from asynccontainer.linux import namespaces
+from asynccontainer.linux.descriptors import held
 
 _Result = TypeVar("_Result")
 _INSIDE = "eth0"
@@ -98,13 +99,11 @@ def connect(bridge: str, veth: str, pid: int, address: str, gateway: str) -> Non
         namespaces.join(namespace, ["net"])
         _with_netlink(inside)
 
-    try:
+    with held(namespace):
         _with_netlink(outside)
         # A short-lived thread enters the namespace, since pyroute2 would fork to do so.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(enter).result()
-    finally:
-        os.close(namespace)
 
 
 def remove(name: str) -> None:

@@ -19,7 +19,7 @@ from asynccontainer.isolators.base import Host, Verdict, Workload
 from asynccontainer.isolators.network import ports as host_ports
 from asynccontainer.isolators.network.endpoint import uplinks
 from asynccontainer.isolators.network.names import host_resolvers, name_files
-from asynccontainer.linux.descriptors import pidfd_open
+from asynccontainer.linux.descriptors import held, pidfd_open
 from asynccontainer.linux.process import Identity, identify, is_alive, open_process, send_signal
 from asynccontainer.runtime.helpers.user_network import NAMESPACE, RUNTIME_DIRECTORIES, SOCKET
 from asynccontainer.runtime.interpreter import python_command, python_environment
@@ -295,8 +295,8 @@ def _closed_networks(spec: Spec) -> list[str]:
 def _start_helper(directory: Path, pid: int) -> subprocess.Popen[bytes]:
     namespace = user_namespace()
     assert namespace
-    descriptors = [namespace.descriptor(), init := pidfd_open(pid)]
-    try:
+    with held(pidfd_open(pid)) as init:
+        descriptors = [namespace.descriptor(), init]
         return subprocess.Popen(
             python_command("runtime.helpers.user_network:main", *map(str, descriptors)),
             stdin=subprocess.PIPE,
@@ -307,15 +307,11 @@ def _start_helper(directory: Path, pid: int) -> subprocess.Popen[bytes]:
             env=python_environment(),
             start_new_session=True,
         )
-    finally:
-        os.close(init)
 
 
 async def _wait_for_end(identity: list[Any], *, kill: bool = False) -> None:
     if (pidfd := open_process(Identity(*identity))) is not None:
-        try:
+        with held(pidfd):
             if kill:
                 send_signal(pidfd, signal.SIGKILL)
             await anyio.wait_readable(pidfd)
-        finally:
-            os.close(pidfd)

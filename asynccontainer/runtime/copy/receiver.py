@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from asynccontainer.linux.descriptors import memfd_create
-from asynccontainer.runtime.copy.tree import MAX_DEPTH, HostTree, held, refusal
+from asynccontainer.linux.descriptors import held, memfd_create
+from asynccontainer.runtime.copy.tree import MAX_DEPTH, HostTree, refusal
 from asynccontainer.runtime.copy.wire import Message, Wire, garbled
 
 _MAX_LINKS = 40

@@ -5,7 +5,8 @@ import os
 import stat
 from collections.abc import Iterator
 
-from asynccontainer.runtime.copy.tree import MAX_DEPTH, HostTree, held, refusal
+from asynccontainer.linux.descriptors import held
+from asynccontainer.runtime.copy.tree import MAX_DEPTH, HostTree, refusal
 from asynccontainer.runtime.copy.wire import PIECE, Wire
 
 

@@ -12,15 +12,6 @@ from asynccontainer.errors import Error
 MAX_DEPTH = 200
 
 
-@contextmanager
-def held(descriptor: int) -> Iterator[int]:
-    """A block at whose end the descriptor is closed."""
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
 def refusal(code: int, reason: str = "") -> OSError:
     """An OSError that says `reason`, if one is given."""
     return OSError(code, reason or os.strerror(code))

@@ -8,6 +8,7 @@ import os
 import shutil
 import stat
 
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import remove_tree
 
 CHOWN_LAYER_SUFFIX = ".single"
@@ -16,16 +17,13 @@ CHOWN_LAYER_SUFFIX = ".single"
 def make_chown_layer(layer: str) -> None:
     """Make a layer's chown layer, whole or not at all. It is empty if root owns everything."""
     finished, draft = layer + CHOWN_LAYER_SUFFIX, f"{layer}{CHOWN_LAYER_SUFFIX}.draft"
-    lock = os.open(layer, os.O_RDONLY)
-    try:
+    with held(os.open(layer, os.O_RDONLY)) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not os.path.exists(finished):
             remove_tree(draft)
             if not _copy_foreign(layer, draft):
                 os.mkdir(draft)
             os.rename(draft, finished)
-    finally:
-        os.close(lock)
 
 
 def _copy_foreign(source: str, target: str) -> bool:
@@ -59,10 +57,7 @@ def _copy(source: str, target: str, found: os.stat_result) -> None:
 
 
 def _finish(path: str, like: os.stat_result) -> None:
-    file = os.open(path, os.O_RDONLY)
-    try:
+    with held(os.open(path, os.O_RDONLY)) as file:
         os.fchmod(file, stat.S_IMODE(like.st_mode))
         os.utime(file, ns=(like.st_atime_ns, like.st_mtime_ns))
         os.fsync(file)
-    finally:
-        os.close(file)
