@@ -1,5 +1,6 @@
 """Where this process sees the cgroup hierarchies, and their control files."""
 
+import errno
 import os
 import re
 from typing import NamedTuple
@@ -101,3 +102,11 @@ def children(directory: str) -> list[str]:
             return [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
     except FileNotFoundError:
         return []
+
+
+def is_busy_or_gone(error: OSError) -> bool:
+    """Whether a call failed because its cgroup is in use, or somebody has removed it."""
+    if isinstance(error, FileNotFoundError):
+        # A missing file in a cgroup that exists is one that this kernel will never have.
+        return not os.path.isdir(os.path.dirname(error.filename or ""))
+    return error.errno in (errno.EBUSY, errno.ENODEV)

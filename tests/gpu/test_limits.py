@@ -8,7 +8,6 @@ import pytest
 
 from asynccontainer.errors import Error
 from asynccontainer.gpu.devices import Device
-from asynccontainer.isolators.cgroups import cpuset, dmem
 from asynccontainer.isolators.gpu import limits
 from asynccontainer.linux.cgroups import find_hierarchies
 from tests.gpu.harness import workload
@@ -55,7 +54,7 @@ async def test_a_node_that_containers_may_not_use_is_refused(site, driver, monke
 
 
 def test_a_devices_node_is_the_stated_one_or_that_of_its_cpus_or_the_only_one():
-    host = {0: cpuset.parse_list("0-1,4\n"), 1: cpuset.parse_list("2-3\n"), 2: set()}
+    host = {0: limits.parse_list("0-1,4\n"), 1: limits.parse_list("2-3\n"), 2: set()}
     assert limits.nodes_of(Device(index=0, numa_node=1), host) == {1}
     assert limits.nodes_of(Device(index=0, cpus=(4,)), host) == {0}
     assert limits.nodes_of(Device(index=0, numa_node=2, cpus=(3,)), host) == {1}
@@ -66,7 +65,7 @@ def test_a_devices_node_is_the_stated_one_or_that_of_its_cpus_or_the_only_one():
 
 async def test_a_memory_cap_is_refused_where_nothing_would_enforce_it(site, driver):
     lists = [Path(each.top, "dmem.capacity") for each in find_hierarchies()]
-    if any(each.exists() and dmem.regions(each.read_text()) for each in lists):
+    if any(each.exists() and limits.regions(each.read_text()) for each in lists):
         pytest.skip("this host can cap GPU memory")
     async with site.engine() as engine:
         status = (await run(engine, sh("true", resources={"gpus": {"memory": "1G"}}))).status
@@ -78,8 +77,8 @@ async def test_a_memory_cap_is_refused_where_nothing_would_enforce_it(site, driv
 def test_the_cap_names_the_gpus_region_as_the_driver_spells_it(tmp_path):
     (tmp_path / "dmem.max").write_text(LISTING)
     with pytest.raises(Error, match=r"has not registered the GPU at 0000:03:00\.0"):
-        dmem.cap(str(tmp_path), "0000:03:00.0", 1 << 30)
-    dmem.cap(str(tmp_path), "0000:1a:00.0", 1 << 30)
+        limits.cap_memory(str(tmp_path), "0000:03:00.0", 1 << 30)
+    limits.cap_memory(str(tmp_path), "0000:1a:00.0", 1 << 30)
     assert (tmp_path / "dmem.max").read_text().startswith(f"{LISTING.split()[2]} {1 << 30}")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from asynccontainer.isolators.cgroups import cpuset, dmem
+from asynccontainer.isolators.gpu import limits
 from asynccontainer.linux.cgroups import find_hierarchies
 from tests.hardware import test_gpu
 from tests.hardware.test_gpu import output, python
@@ -51,7 +51,7 @@ def test_mps_holds_a_client_to_its_share(site, device):
 @pytest.mark.needs_root("systemd delegates dmem to no user")
 def test_dmem_refuses_memory_beyond_the_cap(site, device):
     lists = [Path(each.top, "dmem.capacity") for each in find_hierarchies()]
-    if not any(each.exists() and dmem.regions(each.read_text()) for each in lists):
+    if not any(each.exists() and limits.regions(each.read_text()) for each in lists):
         pytest.skip("this host's dmem controller knows no NVIDIA GPU")
     assert probe(site, device, memory=device["memory"] // 4)[1:] == [0, OUT_OF_MEMORY]
 
@@ -65,4 +65,4 @@ def test_affinity_gives_cpus_that_sysfs_calls_local_to_the_gpu(site, device):
         site, {"command": ["sh", "-c", script], "resources": {"gpus": gpus}}
     ).split()
     local = Path("/sys/bus/pci/devices", bus[-12:].lower(), "local_cpulist").read_text()
-    assert cpuset.parse_list(cpus) <= cpuset.parse_list(local)
+    assert limits.parse_list(cpus) <= limits.parse_list(local)

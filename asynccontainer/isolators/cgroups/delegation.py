@@ -6,6 +6,7 @@ A cgroup other than the root can hold processes or pass controllers to its child
 import os
 from collections.abc import Set
 from contextlib import suppress
+from itertools import pairwise
 
 import anyio
 
@@ -33,6 +34,14 @@ def lineage(top: str, directory: str) -> list[str]:
     """The directories from `top` down to `directory`, both included."""
     parts = directory.removeprefix(top).split("/")[1:]
     return ["/".join([top, *parts[:depth]]) for depth in range(len(parts) + 1)]
+
+
+def inherit_cpusets_v1(top: str, directory: str) -> None:
+    """Give new v1 cpusets their parents' CPUs and nodes, without which they take no process."""
+    for above, each in pairwise(lineage(top, directory)):
+        for name in ("cpuset.cpus", "cpuset.mems"):
+            if not cgroups.read(each, name).strip():
+                cgroups.write(each, name, cgroups.read(above, name).strip())
 
 
 async def check(top: str, parent: str, controllers: Set[str]) -> None:

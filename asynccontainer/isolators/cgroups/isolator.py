@@ -1,6 +1,5 @@
 """The cgroups isolator."""
 
-import errno
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,14 +12,14 @@ import anyio
 from asynccontainer.auth.principal import Member
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
-from asynccontainer.isolators.cgroups import controls, cpuset, delegation, members, victims, view
+from asynccontainer.isolators.cgroups import controls, delegation, members, victims, view
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import BUILT_INTO_V2, Parent, Parents
 from asynccontainer.isolators.cgroups.removal import destroy, unless_gone
 from asynccontainer.isolators.cgroups.scope import Scope
 from asynccontainer.linux import capabilities
 from asynccontainer.linux.bpf import DeviceNumber
-from asynccontainer.linux.cgroups import Hierarchy, can_filter_devices
+from asynccontainer.linux.cgroups import Hierarchy, can_filter_devices, is_busy_or_gone
 from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.spec import Spec
 from asynccontainer.spec.units import show_size
@@ -38,8 +37,6 @@ _MKNOD = 1 << capabilities.NAMES.index("MKNOD")
 _ORPHAN_SECONDS = 5
 # A command that ends this soon is never watched. `explain` still reads its count of OOM kills.
 _UNWATCHED_SECONDS = 0.01
-# The host's faults: a shortage, a cgroup that is in use, or one that somebody has removed.
-_HOSTS_ERRNOS = PASSING_ERRNOS | {errno.EBUSY, errno.ENODEV}
 
 _TOTALS = {
     "cpu_seconds": ("cpuacct", controls.cpu_seconds),
@@ -136,7 +133,7 @@ class CgroupIsolator(Isolator):
                     await _pass_controllers(parent, _served(chosen, parent), limited)
                 await _create(directory)
                 if parent.hierarchy.version == 1 and "cpuset" in parent.hierarchy.controllers:
-                    cpuset.inherit_v1(parent.hierarchy.top, directory)
+                    delegation.inherit_cpusets_v1(parent.hierarchy.top, directory)
         caps = workload.spec.resources
         with explained("enforce the container's limits"):
             if member and (own := members.member_cgroups(cgroups)):
@@ -163,13 +160,13 @@ class CgroupIsolator(Isolator):
         devices += [(each.kind, each.major, each.minor) for each in plan.device_rules]
         with explained("restrict the container's devices"):
             controls.allow_only(
-                recorded_cgroups(workload)["devices"],
+                _recorded(workload)["devices"],
                 list(dict.fromkeys(devices)),
                 any_mknod=bool((plan.capabilities or 0) & _MKNOD),
             )
 
     async def watch(self, workload: Workload) -> Verdict | None:
-        if memory := recorded_cgroups(workload).get("memory"):
+        if memory := _recorded(workload).get("memory"):
             await anyio.sleep(_UNWATCHED_SECONDS)
             with unless_gone():
                 await controls.until_oom_kill(memory)
@@ -177,14 +174,14 @@ class CgroupIsolator(Isolator):
         return None
 
     async def explain(self, workload: Workload, exit: Exit) -> Verdict | None:
-        if memory := recorded_cgroups(workload).get("memory"):
+        if memory := _recorded(workload).get("memory"):
             with unless_gone():
                 if controls.oom_kills(memory):
                     return self._out_of_memory(workload, memory)
         return None
 
     async def usage(self, workload: Workload) -> Mapping[str, Any]:
-        cgroups, usage = recorded_cgroups(workload), {}
+        cgroups, usage = _recorded(workload), {}
         for key, (controller, measure) in (_STATISTICS if workload.pid else _TOTALS).items():
             if controller in cgroups:
                 with unless_gone():
@@ -199,7 +196,7 @@ class CgroupIsolator(Isolator):
         return usage
 
     async def cleanup(self, workload: Workload) -> None:
-        directories = {each.directory for each in recorded_cgroups(workload).values()}
+        directories = {each.directory for each in _recorded(workload).values()}
         with explained("remove the container's cgroups"):
             await destroy(directories | self._found.get(workload.id, set()))
         self._found.pop(workload.id, None)
@@ -240,12 +237,12 @@ class CgroupIsolator(Isolator):
         return True
 
     def _note_members(self, workload: Workload) -> None:
-        if workload.member and members.member_cgroups(recorded_cgroups(workload)):
+        if workload.member and members.member_cgroups(_recorded(workload)):
             self._of_members.setdefault(workload.member.uid, {})[workload.id] = workload
 
     def _bound(self, uid: int) -> None:
         """Apply the quota of the member's newest container, since its groups may have changed."""
-        running = [(each, recorded_cgroups(each)) for each in self._of_members[uid].values()]
+        running = [(each, _recorded(each)) for each in self._of_members[uid].values()]
         newest, cgroups = running[-1]
         assert newest.member
         own = members.member_cgroups(cgroups)
@@ -338,7 +335,7 @@ class CgroupIsolator(Isolator):
         )
 
 
-def recorded_cgroups(workload: Workload) -> dict[str, Cgroup]:
+def _recorded(workload: Workload) -> dict[str, Cgroup]:
     """The container's cgroups, by controller."""
     recorded = workload.state_of(CgroupIsolator.name).get("cgroups", {})
     return {name: Cgroup(*each) for name, each in recorded.items()}
@@ -419,11 +416,7 @@ def explained(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        # A missing file in a cgroup that exists is one that this kernel will never have.
-        is_removed = isinstance(error, FileNotFoundError) and not os.path.isdir(
-            os.path.dirname(error.filename or "")
-        )
-        raise (HostError if is_removed or error.errno in _HOSTS_ERRNOS else Error)(
+        raise (HostError if error.errno in PASSING_ERRNOS or is_busy_or_gone(error) else Error)(
             f"cannot {action}: {error.filename}: {error.strerror}\n"
             "Check what this host's cgroups allow, or choose another --cgroup-parent."
         ) from None

@@ -1,17 +1,20 @@
 """The limits that depend on which GPUs a container got, and that its cgroups enforce."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Sequence, Set
+from contextlib import suppress
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.gpu.devices import Device
 from asynccontainer.isolators.base import Workload
-from asynccontainer.isolators.cgroups import cpuset, dmem
-from asynccontainer.isolators.cgroups.isolator import explained, recorded_cgroups
-from asynccontainer.linux.cgroups import read
+from asynccontainer.linux.cgroups import find_hierarchies, is_busy_or_gone, read, write
 from asynccontainer.spec import GpuRequest
 
 _NODES = "/sys/devices/system/node"
+_NOUNS = {"cpus": "CPUs", "mems": "NUMA nodes"}
+# The driver pads the PCI domain to eight digits, where sysfs has four.
+_REGION = re.compile(r"^nvidia/0*([0-9a-f]{4,}:[0-9a-f:.]+)/vidmem(?= )", re.I | re.M)
 
 
 def check(request: GpuRequest, candidates: Sequence[Device]) -> None:
@@ -23,21 +26,65 @@ def check(request: GpuRequest, candidates: Sequence[Device]) -> None:
         if request.mps:
             cause = "an MPS server, which is outside the container, may be charged instead"
         raise Error(f"cannot enforce resources.gpus.memory: {cause}\nLeave the cap out.")
-    dmem.check_driver()
+    for each in find_hierarchies():
+        with suppress(FileNotFoundError):  # Only the host's root cgroup has this file.
+            if not regions(read(each.top, "dmem.capacity")):
+                raise _unregistered("any GPU")
 
 
 def enforce(workload: Workload, request: GpuRequest, devices: Sequence[Device]) -> None:
     """Write the limits to the container's cgroups, which exist and are still empty."""
-    cgroups = recorded_cgroups(workload)
-    with explained("enforce the limits in resources.gpus"):
+    cgroups = workload.state_of("cgroups").get("cgroups", {})
+    try:
         if request.memory:
+            _, directory = cgroups["dmem"]
             for device in devices:
-                dmem.cap(cgroups["dmem"].directory, device.bus_id, request.memory)
+                cap_memory(directory, device.bus_id, request.memory)
         if request.cpu_affinity:
             host = _cpus_by_node()
             nodes = {node for device in devices for node in nodes_of(device, host)}
             cpus = {cpu for node in nodes for cpu in host.get(node, ())}
-            cpuset.confine(cgroups["cpuset"], cpus, nodes)
+            version, directory = cgroups["cpuset"]
+            _confine(version, directory, cpus, nodes)
+    except OSError as error:
+        raise (HostError if error.errno in PASSING_ERRNOS or is_busy_or_gone(error) else Error)(
+            f"cannot enforce the limits in resources.gpus: {error.filename}: {error.strerror}\n"
+            "Check what this host's cgroups allow, or choose another --cgroup-parent."
+        ) from None
+
+
+def regions(listing: str) -> dict[str, str]:
+    """By bus id, the regions of NVIDIA's GPUs in the text of a dmem file."""
+    return {found[1].lower(): found[0] for found in _REGION.finditer(listing)}
+
+
+def cap_memory(directory: str, bus_id: str | None, size: int) -> None:
+    """Cap the cgroup's memory on the GPU with that bus id, through v2's dmem controller."""
+    region = regions(read(directory, "dmem.max")).get(bus_id or "")
+    if region is None:
+        raise _unregistered(f"the GPU at {bus_id or 'an unknown address'}")
+    write(directory, "dmem.max", f"{region} {size}")
+
+
+def _unregistered(what: str) -> Error:
+    return Error(
+        f"cannot enforce resources.gpus.memory: the NVIDIA driver has not registered {what} with "
+        "the dmem cgroup controller\nIt takes driver 615 or later. Or leave the cap out."
+    )
+
+
+def _confine(version: int, directory: str, cpus: Set[int], nodes: Set[int]) -> None:
+    """Keep a cgroup to those CPUs and nodes that its parent allows. With none, v2 gives all."""
+    for kind, wanted in (("cpus", cpus), ("mems", nodes)):
+        name = f"cpuset.effective_{kind}" if version == 1 else f"cpuset.{kind}.effective"
+        allowed = parse_list(read(directory, name))
+        if not wanted & allowed:
+            raise Error(
+                f"cannot enforce resources.gpus.cpu_affinity: the GPUs' {_NOUNS[kind]} are "
+                f"{_show(wanted) or 'none'}, but containers may use only {_show(allowed)}\n"
+                "Leave it out, or name other GPUs in resources.gpus.devices."
+            )
+        write(directory, f"cpuset.{kind}", _show(wanted & allowed))
 
 
 def nodes_of(device: Device, host: dict[int, set[int]]) -> set[int]:
@@ -56,8 +103,21 @@ def nodes_of(device: Device, host: dict[int, set[int]]) -> set[int]:
 
 def _cpus_by_node() -> dict[int, set[int]]:
     if not os.path.isdir(_NODES):  # A kernel without NUMA.
-        return {0: cpuset.parse_list(read("/sys/devices/system/cpu", "online"))}
+        return {0: parse_list(read("/sys/devices/system/cpu", "online"))}
     return {
-        node: cpuset.parse_list(read(f"{_NODES}/node{node}", "cpulist"))
-        for node in cpuset.parse_list(read(_NODES, "online"))
+        node: parse_list(read(f"{_NODES}/node{node}", "cpulist"))
+        for node in parse_list(read(_NODES, "online"))
     }
+
+
+def parse_list(text: str) -> set[int]:
+    """The numbers in a list of the kernel's form, such as "0-3,8"."""
+    spans = [part.split("-") for part in text.strip().split(",") if part]
+    return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _show(numbers: Set[int]) -> str:
+    starts = sorted(each for each in numbers if each - 1 not in numbers)
+    ends = sorted(each for each in numbers if each + 1 not in numbers)
+    spans = zip(starts, ends, strict=True)
+    return ",".join(str(start) if start == end else f"{start}-{end}" for start, end in spans)
