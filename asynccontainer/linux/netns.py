@@ -7,7 +7,7 @@ Routes would not do: a socket that is bound to an interface sends past them.
 import os
 import socket
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Network
 
 # Under /proc/PID.
@@ -113,3 +113,12 @@ def _load(*changes: tuple[int, bytes]) -> None:
         (code,) = struct.unpack_from("i", link.recv(65536), 16)
     if code:
         raise OSError(-code, os.strerror(-code))
+
+
+def netlink_records(data: bytes, header: str = "IH10x") -> Iterator[tuple[int, bytes]]:
+    """The type and body of each netlink message, or with the header "HH" of each attribute."""
+    size = struct.calcsize(header)
+    while len(data) >= size:
+        length, kind = struct.unpack_from(header, data)
+        yield kind, data[size:length]
+        data = data[max(length + 3 & ~3, size) :]

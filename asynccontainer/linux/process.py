@@ -31,6 +31,13 @@ def stat_fields(pid: int | str) -> list[bytes]:
         return os.read(file, 4096).rpartition(b")")[2].split()
 
 
+def pid_namespace(pid: int) -> str | None:
+    """What names the process's pid namespace, unless it has ended or is hidden from this user."""
+    with suppress(OSError):
+        return os.readlink(f"/proc/{pid}/ns/pid")
+    return None
+
+
 def identify(pid: int) -> Identity:
     """The identity of the process that has this pid now. ProcessLookupError if there is none."""
     try:
@@ -39,8 +46,11 @@ def identify(pid: int) -> Identity:
         raise ProcessLookupError(f"no process has pid {pid}") from None
 
 
-def open_process(identity: Identity) -> int | None:
-    """A pidfd of that very process, readable once it has ended; None if it already has."""
+def open_process(identity: Identity, *, may_be_hidden: bool = False) -> int | None:
+    """A pidfd of that very process, readable once it has ended; None if it already has.
+
+    Another user's process `may_be_hidden` in /proc, and then its pid must do.
+    """
     if identity.boot != boot_id():
         return None
     try:
@@ -52,8 +62,11 @@ def open_process(identity: Identity) -> int | None:
     # Checked after the open, so that the descriptor cannot be of a successor.
     is_same = False
     try:
-        with suppress(ProcessLookupError):
-            is_same = identify(identity.pid) == identity and not has_ended(pidfd)
+        is_same = identify(identity.pid) == identity and not has_ended(pidfd)
+    except (ProcessLookupError, PermissionError) as error:
+        if isinstance(error, PermissionError) and not may_be_hidden:
+            raise
+        is_same = may_be_hidden and not has_ended(pidfd)
     finally:
         if not is_same:
             os.close(pidfd)

@@ -7,7 +7,6 @@ import stat
 import subprocess
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 
 import anyio.to_thread
@@ -150,14 +149,8 @@ def _device_numbers(path: Path | str) -> tuple[int, int] | None:
 
 def _character_drivers(root: Path = Path("/")) -> Mapping[int, str]:
     """A tree with a dev/ of its own may have a proc/ too."""
-    table = f"{root}/proc/devices"
-    with open(table if os.path.exists(table) else "/proc/devices", "rb", buffering=0) as file:
-        return _parse_drivers(file.read())
-
-
-@lru_cache(maxsize=2)
-def _parse_drivers(table: bytes) -> Mapping[int, str]:
-    section = table.decode().partition("\n\n")[0]
+    table = Path(own if os.path.exists(own := root / "proc/devices") else "/proc/devices")
+    section = table.read_bytes().decode().partition("\n\n")[0]
     rows = (line.split(maxsplit=1) for line in section.splitlines()[1:])
     return {int(major): name for major, name in rows}
 
@@ -187,13 +180,9 @@ def drm_nodes(dev: Path, devices: Iterable[Device], capabilities: Set[str]) -> I
     # A slice gets none, since they would reach its whole parent.
     for bus_id in (device.bus_id for device in devices if device.bus_id and not device.mig):
         for name in _drm_names(dev, bus_id):
-            with suppress(OSError):
-                found = (source := dev / "dri" / name).stat()
-                if stat.S_ISCHR(found.st_mode):
-                    major, minor = os.major(found.st_rdev), os.minor(found.st_rdev)
-                    yield Node(
-                        path=f"/dev/dri/{name}", major=major, minor=minor, source=str(source)
-                    )
+            if numbers := _device_numbers(source := f"{dev}/dri/{name}"):
+                major, minor = numbers
+                yield Node(path=f"/dev/dri/{name}", major=major, minor=minor, source=source)
 
 
 def _drm_names(dev: Path, bus_id: str) -> list[str]:

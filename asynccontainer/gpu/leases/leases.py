@@ -202,9 +202,8 @@ class Leases:
             self._our_holdings[container] = holding
             record = None  # Another engine may rightly have taken a dead container's GPUs.
             if init := _identify_if_alive(pid):
-                record = LeaseRecord.whole(self._process, init, _identify_if_alive(shim)).of(
-                    holding
-                )
+                whole = LeaseRecord.whole(self._process, init, _identify_if_alive(shim))
+                record = whole.of(holding)
             self._ours |= {LeaseKey(uuid, self._engine_id, container): record for uuid in uuids}
         self._count()
         if not (self._ours or self._taints.of_user or list(left_behind)):

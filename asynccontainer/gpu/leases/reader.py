@@ -10,16 +10,11 @@ from typing import NamedTuple
 from asynccontainer.errors import HostError
 from asynccontainer.gpu.leases import records
 from asynccontainer.gpu.leases.directory import trusted_uids
-from asynccontainer.gpu.leases.records import (
-    LeaseKey,
-    LeaseRecord,
-    open_holder,
-    read_file,
-)
+from asynccontainer.gpu.leases.records import LeaseKey, LeaseRecord, read_file
 from asynccontainer.gpu.shares import Holding
 from asynccontainer.gpu.taints import Taint, TaintKey
 from asynccontainer.linux import inotify
-from asynccontainer.linux.process import Identity, has_ended
+from asynccontainer.linux.process import Identity, has_ended, open_process
 
 _REREADS = 8
 # An engine spends no more time and descriptors on another user, however many leases that writes.
@@ -181,7 +176,9 @@ class LeaseReader:
         """Whether it is alive. If so, its end is an event."""
         if process in self._pidfds and has_ended(self._pidfds[process]):
             _stop_reading(self._pidfds.pop(process))
-        elif process not in self._pidfds and (pidfd := open_holder(process)) is not None:
+        elif process not in self._pidfds:
+            if (pidfd := open_process(process, may_be_hidden=True)) is None:
+                return False
             self._pidfds[process] = pidfd
             asyncio.get_running_loop().add_reader(pidfd, self._on_exit, process)
         return process in self._pidfds

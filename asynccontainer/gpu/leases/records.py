@@ -22,8 +22,8 @@ import msgspec
 
 from asynccontainer.gpu.shares import Holding, Portion
 from asynccontainer.gpu.taints import Taint
-from asynccontainer.linux.descriptors import held, pidfd_open
-from asynccontainer.linux.process import Identity, boot_id, has_ended, identify
+from asynccontainer.linux.descriptors import held
+from asynccontainer.linux.process import Identity, boot_id
 
 _NAME = re.compile(r"([\w-]+)\.([\w-]+)\.([\w-]+)\.json", re.ASCII)
 _SHARE = re.compile(r"[1-9][0-9]{0,23}/[1-9][0-9]{0,23}")
@@ -120,25 +120,6 @@ def list_names(directory: int) -> list[str]:
     """The directory's entries. It stops at one more than `MOST_ENTRIES`."""
     with os.scandir(directory) as entries:
         return [entry.name for entry in islice(entries, MOST_ENTRIES + 1)]
-
-
-def open_holder(process: Identity) -> int | None:
-    """A pidfd, unless it has ended. Where /proc hides other users' processes, the pid must do."""
-    if process.boot != boot_id():
-        return None
-    try:
-        pidfd = pidfd_open(process.pid)
-    except OSError as error:
-        if error.errno in (errno.ESRCH, errno.ENOENT, errno.EINVAL):
-            return None
-        raise
-    is_same = True
-    with suppress(ProcessLookupError, PermissionError):
-        is_same = identify(process.pid) == process
-    if is_same and not has_ended(pidfd):
-        return pidfd
-    os.close(pidfd)
-    return None
 
 
 def is_process_of(uid: int, pid: int) -> bool:

@@ -146,9 +146,7 @@ class Parents:
         """Remove the empty parents that we made, and forget unused ones. True if any changed."""
         before = self._recorded("parents"), self._recorded("made")
         self._ready.clear()
-        made = [directory for directory in reversed(before[1]) if not remove_if_empty(directory)][
-            ::-1
-        ]
+        made = sorted(each for each in reversed(before[1]) if not remove_if_empty(each))
         parents = sorted({os.path.dirname(child) for child in self.existing_children()})
         self._host.state.update(parents=parents, made=made)
         return (parents, made) != before

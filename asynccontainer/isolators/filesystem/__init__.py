@@ -19,8 +19,6 @@ from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
 from asynccontainer.runtime.plan import LaunchPlan, Mount
 from asynccontainer.spec import Spec
 
-# The sandbox's name in the container's directory.
-
 
 class FilesystemIsolator(Isolator):
     """Gives a container its root, its mounts and its device nodes."""

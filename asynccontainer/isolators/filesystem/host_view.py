@@ -1,4 +1,4 @@
-"""The passwd and group files of the host view. They name nobody but the spec's own user."""
+"""The host view: the root of a container that has no image, with its passwd and group files."""
 
 import glob
 import grp

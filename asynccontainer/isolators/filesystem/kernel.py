@@ -3,6 +3,7 @@
 import os
 from typing import Final
 
+from asynccontainer.isolators.cgroups.controls import HOST_MEMORY
 from asynccontainer.runtime.plan import Mount
 from asynccontainer.spec import Spec
 
@@ -44,7 +45,6 @@ _ALWAYS = (
     ),
 )
 _IPC_DIRECTORIES = ("/dev/mqueue", "/dev/shm")
-_HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def mounts(spec: Spec) -> list[Mount]:
@@ -86,4 +86,4 @@ def _ipc_mounts(spec: Spec) -> list[Mount]:
 
 def default_size(spec: Spec) -> int:
     """The size of a tmpfs that states none."""
-    return spec.resources.memory or _HOST_MEMORY // 2
+    return spec.resources.memory or HOST_MEMORY // 2

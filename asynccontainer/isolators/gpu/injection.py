@@ -1,10 +1,11 @@
 """Injection: the files, mounts and search paths by which a container's root finds the driver."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import anyio.to_thread
 
@@ -21,7 +22,6 @@ from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
 from asynccontainer.runtime.plan import Plan
 
 _KEPT = 32
-_Result = TypeVar("_Result")
 
 
 class _Inputs(NamedTuple):
@@ -52,28 +52,21 @@ class Injector:
     """Works out injections, and caches them for the next container with the same root."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[_Inputs, Hashable], _Injection] = {}
+        self._computed = lru_cache(_KEPT)(lambda inputs, _stamp: _compute(inputs))
 
     async def incompatible(self, workload: Workload, found: Discovery, source: Path) -> Set[str]:
         """The UUIDs that do not meet the requirements. It is an error if too few others do."""
-        spec, inputs = workload.spec, _inputs_of(workload, found, source)
+        spec = workload.spec
         assert spec.resources.gpus
-        requirements = requirements_of(spec.env)
-        if not requirements and any(inputs == known for known, _ in self._kept):
-            return set()  # The root has been read before, and `plan` sees any change.
-        injection = await self._injection(inputs)
-        if not requirements:
+        injection = await self._injection(_inputs_of(workload, found, source))
+        if not (requirements := requirements_of(spec.env)):
             return set()
         demand = found.pool.demand(spec.resources.gpus)
-        refusals = {
-            device.uuid: error
-            for device in demand.candidates
-            if (
-                error := refusal(
-                    requirements, _facts(found, device, injection.forward_for([device]))
-                )
-            )
-        }
+        refusals = {}
+        for device in demand.candidates:
+            facts = _facts(found, device, injection.forward_for([device]))
+            if error := refusal(requirements, facts):
+                refusals[device.uuid] = error
         if refusals and not demand.can_be_met(refusals.keys()):
             raise next(iter(refusals.values()))
         return set(refusals)
@@ -90,13 +83,18 @@ class Injector:
         return injection.with_compat if forward else injection.plain
 
     async def _injection(self, inputs: _Inputs) -> _Injection:
-        # An image's layers never change, but a rootfs and the host do.
-        key = inputs, None if inputs.is_image else await _in_thread(_stamp, inputs)
-        injection = self._kept.pop(key, None) or await _in_thread(_compute, inputs)
-        self._kept[key] = injection
-        if len(self._kept) > _KEPT:
-            del self._kept[next(iter(self._kept))]
-        return injection
+        def work() -> _Injection:
+            # An image's layers never change, but a rootfs and the host do.
+            return self._computed(inputs, None if inputs.is_image else _stamp(inputs))
+
+        try:
+            return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+        except OSError as error:
+            raise error_for(
+                error,
+                f"cannot inject the NVIDIA driver into the container's root: {error}\n"
+                "Check that path, and launch the container again.",
+            ) from None
 
 
 def _inputs_of(workload: Workload, found: Discovery, source: Path) -> _Inputs:
@@ -119,17 +117,6 @@ def _facts(found: Discovery, device: Device, forward: compat.Compat | None) -> F
     cuda = (forward and forward.cuda) or found.cuda_version
     arch = ".".join(map(str, device.compute_capability or ()))
     return Facts(cuda, found.version, arch, device.brand or "")
-
-
-async def _in_thread(work: Callable[[_Inputs], _Result], inputs: _Inputs) -> _Result:
-    try:
-        return await anyio.to_thread.run_sync(work, inputs, abandon_on_cancel=True)
-    except OSError as error:
-        raise error_for(
-            error,
-            f"cannot inject the NVIDIA driver into the container's root: {error}\n"
-            "Check that path, and launch the container again.",
-        ) from None
 
 
 def _stamp(inputs: _Inputs) -> Hashable:

@@ -1,8 +1,6 @@
 """What the GPUs are doing: for the pool's report, and for a container's statistics."""
 
-import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +11,7 @@ from asynccontainer.gpu.health.external_processes import lineage, name_if_extern
 from asynccontainer.gpu.leases.leases import Leases, user_name
 from asynccontainer.gpu.nvml.sampler import Sample, Sampler
 from asynccontainer.isolators.base import Host, Workload
+from asynccontainer.linux.process import pid_namespace
 from asynccontainer.status import Gpu, Holder
 
 # The wait for a container's figures must stay under the engine's deadline for `usage`.
@@ -118,16 +117,10 @@ def _part_of(reading: Sample, init: int) -> Sample:
 
 def _is_inside(pid: int, init: int) -> bool:
     """An exec is no descendant of pid 1, and a descendant may have a pid namespace of its own."""
-    namespace = _namespace(init)
+    namespace = pid_namespace(init)
     return any(
-        each == init or (namespace and _namespace(each) == namespace) for each in lineage(pid)
+        each == init or (namespace and pid_namespace(each) == namespace) for each in lineage(pid)
     )
-
-
-def _namespace(pid: int) -> str | None:
-    with suppress(OSError):  # Without root, it may be hidden.
-        return os.readlink(f"/proc/{pid}/ns/pid")
-    return None
 
 
 def _total(values: Iterable[Any]) -> Any:

@@ -2,12 +2,12 @@
 
 import logging
 import socket
-import struct
 from collections.abc import Awaitable, Callable
 
 import anyio
 
 from asynccontainer.errors import Error
+from asynccontainer.linux.netns import netlink_records
 
 _log = logging.getLogger("asynccontainer")
 _NETLINK_NETFILTER = 12
@@ -15,7 +15,6 @@ _NFTABLES_GROUP = 1 << 6
 _IPV4_ROUTE_GROUP, _IPV4_NETCONF_GROUP = 1 << 6, 1 << 23
 # The message types for the deletion of a table, a chain and a rule.
 _DELETIONS = {10 << 8 | number for number in (2, 5, 8)}
-_HEADER = struct.Struct("IH")
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 10
 
 _Reaction = Callable[[], Awaitable[None]]
@@ -64,12 +63,9 @@ def _drain(netlink: socket.socket, matters: Callable[[int, bytes], bool]) -> boo
     found = False
     while True:
         try:
-            packet = memoryview(netlink.recv(65536))
+            packet = netlink.recv(65536)
         except BlockingIOError:
             return found
         except OSError:  # The socket overflowed, so a change may have been missed.
             return True
-        while len(packet) >= _HEADER.size:
-            length, kind = _HEADER.unpack_from(packet)
-            found |= matters(kind, bytes(packet[:length]))
-            packet = packet[max(length + 3 & ~3, _HEADER.size) :]
+        found |= any(matters(kind, body) for kind, body in netlink_records(packet))

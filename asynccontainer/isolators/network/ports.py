@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from asynccontainer.errors import Error, HostError
 from asynccontainer.isolators.base import Host, Isolator, Need, Waiting, Workload
 from asynccontainer.isolators.network.endpoint import Forward
+from asynccontainer.linux.process import pid_namespace
 from asynccontainer.runtime.plan import Plan
 from asynccontainer.spec import Spec
 from asynccontainer.spec.network import EVERY_ADDRESS
@@ -196,9 +197,9 @@ class PortIsolator(Isolator):
         inits = [each.pid for each in self._holders.values() if each.spec.network == "host"]
         if not inits:
             return True
-        ours = _pid_namespaces(filter(None, inits))
+        ours = set(map(pid_namespace, filter(None, inits))) - {None}
         pids = await anyio.to_thread.run_sync(_bound_to, port)
-        return ours.isdisjoint(_pid_namespaces(pids))
+        return ours.isdisjoint(map(pid_namespace, pids))
 
 
 def port_variables(workload: Workload) -> dict[str, str]:
@@ -259,11 +260,3 @@ def _shown(holder: Workload, asker: Workload) -> str:
     """A member is not told the names of other users' containers."""
     is_hidden = asker.member and (not holder.member or holder.member.uid != asker.member.uid)
     return holder.id if is_hidden else holder.name
-
-
-def _pid_namespaces(pids: Iterable[int]) -> set[str]:
-    found = set()
-    for pid in pids:
-        with suppress(OSError):
-            found.add(os.readlink(f"/proc/{pid}/ns/pid"))
-    return found

@@ -6,14 +6,16 @@ from functools import lru_cache
 import anyio.to_thread
 
 from asynccontainer.auth.userns import user_namespace
+from asynccontainer.errors import Error
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
-from asynccontainer.isolators.privileges import capabilities
 from asynccontainer.isolators.privileges.default_filter import RELEVANT_CAPABILITIES, default_filter
 from asynccontainer.isolators.privileges.filters import compile_filter
 from asynccontainer.isolators.privileges.rlimits import Rlimits
 from asynccontainer.linux.capabilities import NAMES, held_capabilities, mask_of, names_in
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.runtime.plan import LaunchPlan
+from asynccontainer.spec import Capabilities
+from asynccontainer.spec.privileges import DEFAULT_CAPABILITIES
 
 
 class PrivilegeIsolator(Isolator):
@@ -33,7 +35,7 @@ class PrivilegeIsolator(Isolator):
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         spec = workload.spec
-        mask = capabilities.choose(spec.capabilities, self._available)
+        mask = choose_capabilities(spec.capabilities, self._available)
         return LaunchPlan(
             capabilities=mask,
             rlimits=self._rlimits.choose(spec.rlimits),
@@ -70,3 +72,18 @@ class PrivilegeIsolator(Isolator):
 @lru_cache(maxsize=32)
 def _default_program(capability_names: frozenset[str]) -> bytes:
     return compile_filter(default_filter(capability_names))
+
+
+def choose_capabilities(changes: Capabilities, available: int) -> int:
+    """The capability mask. As in Docker, a name wins over ALL, and adding wins over dropping."""
+    added = [name for name in changes.add if name != "ALL"]
+    dropped = mask_of(name for name in changes.drop if name != "ALL")
+    if lacking := [name for name in added if not mask_of([name]) & available]:
+        raise Error(
+            f"cannot add the capability {', '.join(lacking)}, which the engine itself lacks\n"
+            "Leave it out of capabilities.add, or start the engine with it."
+        )
+    if "ALL" in changes.add:
+        return available & ~dropped
+    kept = 0 if "ALL" in changes.drop else mask_of(DEFAULT_CAPABILITIES) & available & ~dropped
+    return kept | mask_of(added)

@@ -9,19 +9,16 @@ from asynccontainer.runtime.docker.init_shim import InitShim
 from asynccontainer.runtime.steps import Failure, step
 
 
-def main(role: str, order_file: str, line_end: str, *request_file: str) -> None:
+def main(role: str, config_file: str, socket_file: str, *request_file: str) -> None:
     """Run a shim. Supervisors of earlier releases call this too, for each exec."""
-    config, connection = (
-        protocol.read_marshalled(int(order_file)),
-        socket.socket(fileno=int(line_end)),
-    )
+    config = protocol.read_marshalled(int(config_file))
+    connection = socket.socket(fileno=int(socket_file))
     docker = Docker(config["program"], config["environment"], config["name"])
     try:
         with step("run Docker's command"):
             if role == "exec":
-                ExecShim(
-                    docker, config, protocol.read_marshalled(int(*request_file)), connection
-                ).run()
+                request = protocol.read_marshalled(int(*request_file))
+                ExecShim(docker, config, request, connection).run()
             else:
                 InitShim(docker, config, connection).run()
     except Failure as failure:

@@ -51,9 +51,8 @@ def _own_mounts() -> None:
 
 
 def _mount_overlay(directory: str) -> None:
-    namespaces.unshare(
-        ["mount"]
-    )  # So that the mount has gone when the parent removes its directories.
+    # In a namespace of its own, the mount has gone when the parent removes its directories.
+    namespaces.unshare(["mount"])
     os.chdir(directory)
     is_root = own_ids().are_the_hosts
     # The mount may succeed without these, and then keeps showing what was deleted.

@@ -12,7 +12,7 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +20,7 @@ from asynccontainer.linux import mounts, namespaces
 from asynccontainer.linux.attributes import die_with_parent
 from asynccontainer.linux.descriptors import pidfd_open
 from asynccontainer.linux.libc import syscall
-from asynccontainer.linux.netns import load_firewall
+from asynccontainer.linux.netns import load_firewall, netlink_records
 from asynccontainer.linux.process import identify
 from asynccontainer.runtime.steps import Failure
 
@@ -132,18 +132,10 @@ def _host_addresses() -> set[str]:
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as link:
         link.send(struct.pack("IHH8xB7x", 24, _GET_ADDRESSES, _DUMP_REQUEST, socket.AF_INET))
         while True:
-            for kind, body in _records(link.recv(65536), "IH10x"):
+            for kind, body in netlink_records(link.recv(65536)):
                 if kind != _NEW_ADDRESS:
                     return found
-                found.add(socket.inet_ntoa(dict(_records(body[8:], "HH"))[_LOCAL_ADDRESS]))
-
-
-def _records(data: bytes, header: str) -> Iterator[tuple[int, bytes]]:
-    """The type and body of each netlink message or attribute, whose header has this format."""
-    while data:
-        length, kind = struct.unpack_from(header, data)
-        yield kind, data[struct.calcsize(header) : length]
-        data = data[length + 3 & ~3 :]
+                found.add(socket.inet_ntoa(dict(netlink_records(body[8:], "HH"))[_LOCAL_ADDRESS]))
 
 
 def _start(command: list[str]) -> subprocess.Popen[bytes]:

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from asynccontainer.errors import Error
-from asynccontainer.isolators.privileges.capabilities import choose
+from asynccontainer.isolators.privileges.isolator import choose_capabilities
 from asynccontainer.linux.capabilities import NAMES, held_capabilities, mask_of
 from asynccontainer.spec import Capabilities
 from tests.support.needs import IS_ROOT
@@ -53,6 +53,6 @@ async def test_a_setuid_program_gains_nothing(site):
 def test_a_capability_that_the_engine_lacks_is_refused_only_when_named():
     available = mask_of(NAMES) & ~mask_of(["SYS_NICE", "CHOWN"])
     with pytest.raises(Error, match="SYS_NICE, which the engine itself lacks"):
-        choose(Capabilities(add=("SYS_NICE",)), available)
-    assert choose(Capabilities(add=("ALL",)), available) == available
-    assert choose(Capabilities(), available) == DEFAULT & available
+        choose_capabilities(Capabilities(add=("SYS_NICE",)), available)
+    assert choose_capabilities(Capabilities(add=("ALL",)), available) == available
+    assert choose_capabilities(Capabilities(), available) == DEFAULT & available
