@@ -35,6 +35,10 @@ class Reason(StrEnum):
     LAUNCH_FAILED = "launch_failed"
     LOST = "lost"
     GPU_FAULT = "gpu_fault"
+    CANCELLED = "cancelled"
+    IDLE = "idle"
+    # Only an attempt ends so, and only events show it: the container queues again.
+    PREEMPTED = "preempted"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +89,7 @@ class Event:
     name: str
     state: State
     restarts: int
+    preemptions: int = 0
     reason: Reason | None = None
     exit_code: int | None = None
     message: str | None = None
@@ -115,11 +120,24 @@ class Status:
     address: str | None = None
     ports: list[dict[str, Any]] = field(default_factory=list)
     restarts: int = 0
+    # How often it has been preempted, and for whom the last time.
+    preemptions: int = 0
+    preempted_for: str | None = None
+    # The user who stopped, killed or removed it.
+    stopped_by: str | None = None
+    # The name of the array that it is a member of.
+    array: str | None = None
     created: str
+    # When it starts, if every container before it runs until its time limit.
+    estimated_start: str | None = None
     started: str | None = None
     finished: str | None = None
     # The totals, once a container that ran is terminated.
     usage: Usage | None = None
+    # As it runs, in a form that `launch` takes. Lists of containers leave it out.
+    spec: dict[str, Any] | None = None
+    # Only in the queue's listing: `gpus`, `cpus`, `memory`, `priority`, `timeout`, `preemptible`.
+    request: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -147,7 +147,7 @@ async def serve(request: ValidRequest, call: Call) -> None:
         return
     pinned = {}
     if method.is_on_container:  # Pin the id: on a retry, the name may be another container's.
-        pinned["ref"] = (await call.service.status(params["ref"])).id
+        pinned["ref"] = await call.service.resolve(params["ref"])
     await call.send(frames.ACCEPTED, pinned)
     if handler := HANDLERS.get(method.name):
         result = await handler(call, **params | pinned)
@@ -208,7 +208,7 @@ async def _submit(call: Call, *, must_exist: bool = False, **params: Any) -> Sta
     source = {key: params.pop(key) for key in ("spec", "file", "name", "stdin", "tty")}
     [spec] = await call.read_specs(lambda: [read_submission(**source)])
     if must_exist:  # A container that was removed meanwhile must not come back.
-        await call.service.status(params["id"])
+        await call.service.resolve(params["id"])
     return await call.service.submit(spec, caller=caller, **params)
 
 
@@ -305,7 +305,7 @@ async def _attach(call: Call, **place: Any) -> Status:
         status = await anext(changes)
         while status.state != State.TERMINATED:
             await call.send(frames.STATUS, status)
-            if status.state == State.RUNNING or status.restarts:
+            if status.state == State.RUNNING or status.restarts or status.preemptions:
                 break
             status = await anext(changes)
         await log.send(follow=True)

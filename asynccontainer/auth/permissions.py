@@ -11,6 +11,7 @@ from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.auth.quotas import Quota
 from asynccontainer.errors import SpecError
 from asynccontainer.spec import Capabilities, GpuRequest, Spec
+from asynccontainer.spec.batch import After
 from asynccontainer.spec.execs import ExecRequest
 from asynccontainer.spec.model import Resources
 from asynccontainer.spec.network import Port
@@ -81,8 +82,9 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         **_all_safe("image", "rootfs", "fetch"),
         # The queue holds these to the quota.
         **_all_safe("timeout", "queue_timeout", "priority", "restart", "stop_grace"),
+        **_all_safe("preemptible", "idle_timeout", "array", "array_limit"),
         # Each of their own fields has a rule below.
-        **_all_safe("resources", "volumes", "tmpfs", "ports", "capabilities"),
+        **_all_safe("resources", "volumes", "tmpfs", "ports", "capabilities", "after"),
         "devices": _listed_in("devices"),
         "isolators": _listed_in("isolators"),
         "network": _needs("host_network", lambda name: name not in ("none", "bridge")),
@@ -93,6 +95,8 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         "rlimits": _raised_limits,
         "containerizer": _only_native,
     },
+    # A member finds only its own containers by these.
+    After: _all_safe("container", "condition"),
     Resources: _all_safe("cpus", "memory", "pids", "shm", "gpus"),
     GpuRequest: {
         **_all_safe("count", "devices", "min_memory", "model", "capabilities", "share", "mig"),

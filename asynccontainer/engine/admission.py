@@ -1,18 +1,30 @@
 """Admission: putting the scheduler's offers to the isolators, one at a time."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
+import anyio
+
+from asynccontainer.engine import longest_run
 from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.engine.index import ContainerIndex
+from asynccontainer.engine.store import clock
 from asynccontainer.errors import Error
 from asynccontainer.isolators import Isolator
-from asynccontainer.scheduler.request import Caps, Grant, Request
+from asynccontainer.scheduler import reasons
+from asynccontainer.scheduler.forecast import forecast
+from asynccontainer.scheduler.request import FAR_FUTURE, Caps, Grant, Request
 from asynccontainer.scheduler.scheduler import Answer, Offer, Refusal, Scheduler
+from asynccontainer.spec import Spec
 from asynccontainer.tasks import Notifier
+
+# Allowed for building a container and for taking it down, beyond its timeout and its grace.
+_LAUNCH_SECONDS = _TEARDOWN_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -31,28 +43,77 @@ class QueueEntry:
 class Admission:
     """The engine's end of the scheduler. It holds a round whenever it is woken."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, index: ContainerIndex, last_sequence: int) -> None:
         self.scheduler = scheduler
+        self.sequences = itertools.count(last_sequence + 1)
+        self._index = index
+        self._epoch = time.time() - time.monotonic()
+        self._forecast: dict[str, float] | None = None
         self._woken = asyncio.Event()
         self._entries: dict[str, QueueEntry] = {}
         self._arrivals: list[QueueEntry] = []
         self._asking_about: ManagedContainer | None = None
         self._asked = Notifier()
         self._is_paused = False
+        # Kept containers that would give their resources up if a request waited for them.
+        self._resting: set[ManagedContainer] = set()
 
-    def request_of(self, container: ManagedContainer, *, with_needs: bool = True) -> Request:
+    def request_of(
+        self, container: ManagedContainer, *, with_needs: bool = True, spec: Spec | None = None
+    ) -> Request:
         """The container as the scheduler sees it. Its needs are known once it has been checked."""
-        record, resources = container.record, container.record.spec.resources
+        record = container.record
+        spec = spec or record.spec
         quota = self.scheduler.accounts.quota(record.principal)
+        limit = longest_run.time_limit(record, quota.longest_run, spec.timeout)
+        grace = spec.stop_grace + _TEARDOWN_SECONDS
+        clock.now(record)
         return Request(
             id=record.id,
             principal=record.principal,
-            sequence=record.sequence,
-            priority=min(record.spec.priority, quota.priority),
+            sequence=record.requeued or record.sequence,
+            priority=min(spec.priority, quota.priority),
             needs=container.backend.hooks.needs(container.workload) if with_needs else {},
-            caps=Caps.of(resources.cpus, resources.memory, resources.pids),
+            caps=Caps.of(spec.resources.cpus, spec.resources.memory, spec.resources.pids),
             gpus=Fraction(record.gpu_size),
+            since=(record.requeued_at or record.created) - self._clock_steps(),
+            timeout=spec.timeout,
+            time_limit=math.inf if limit is None else _LAUNCH_SECONDS + limit + grace,
+            is_service=spec.restart == "always" and limit is None,
+            is_preemptible=spec.preemptible,
+            grace=grace,
         )
+
+    async def check(self, container: ManagedContainer) -> None:
+        """Refuse a request that this host could never meet, and note its size in GPUs."""
+        await container.backend.check(container.workload)
+        request = self.request_of(container)
+        self.scheduler.allocator.check(request.caps)
+        container.record.gpu_size = str(sum(need.gpus for need in request.needs.values()))
+
+    def check_change(self, container: ManagedContainer, spec: Spec) -> None:
+        """Refuse a new priority, timeout or caps that its quota or others' claims rule out."""
+        scheduler, changed = self.scheduler, self.request_of(container, with_needs=False, spec=spec)
+        if spec.priority != container.record.spec.priority:
+            scheduler.accounts.check_priority(changed.principal, spec.priority)
+        if spec.resources != container.record.spec.resources:
+            scheduler.accounts.check_size(changed)
+            scheduler.allocator.check(changed.caps)
+        if grant := scheduler.allocator.grants.get(container.id):
+            scheduler.check_change(grant, changed)
+
+    def take_up_change(self, container: ManagedContainer) -> None:
+        """Bring its request up to date with its spec and its quota. Await `done_with` first."""
+        scheduler, fresh = self.scheduler, self.request_of(container, with_needs=False)
+        if grant := scheduler.allocator.grants.get(container.id):
+            scheduler.hold(replace(grant, request=replace(fresh, needs=grant.request.needs)))
+        elif old := scheduler.queue.get(container.id):
+            fresh.needs, fresh.claims = old.needs, old.claims
+            fresh.passes, fresh.passes_by_owner = old.passes, old.passes_by_owner
+            scheduler.queue.remove(container.id)
+            scheduler.queue.add(fresh)
+            self._entries[container.id].request = fresh
+        self.wake()
 
     def enter(self, container: ManagedContainer) -> QueueEntry:
         """Put a container in the queue."""
@@ -68,15 +129,30 @@ class Admission:
             self.scheduler.queue.remove(container.id)
             self.wake()
 
-    def place_of(self, container: ManagedContainer) -> tuple[float, ...]:
-        """What sorts waiting containers into the queue's order. Those not in it come last."""
-        request = self.scheduler.queue.get(container.id)
-        return self.scheduler.policy.rank(request) if request else (math.inf,)
+    def in_order(self, containers: list[ManagedContainer]) -> list[ManagedContainer]:
+        """Waiting containers in the queue's order. Those that are not in it yet come last."""
+        queue, policy = self.scheduler.queue, self.scheduler.policy
+        policy.now = self._now()
+        return sorted(
+            containers,
+            key=lambda each: policy.rank(its) if (its := queue.get(each.id)) else (math.inf,),
+        )
+
+    def work_out_estimates(self) -> None:
+        """Have `estimated_start` answer for more than the reserved requests, until a change."""
+        if self._forecast is None:
+            self._forecast = forecast(self.scheduler, self._now())
+
+    def estimated_start(self, container: ManagedContainer) -> float | None:
+        """The Unix time at which it should start, if that is known."""
+        starts = {each.request.id: each.start for each in self.scheduler.reservations}
+        start = (starts if self._forecast is None else self._forecast).get(container.id, math.inf)
+        return math.ceil(start) + self._clock_steps() if start < FAR_FUTURE else None
 
     def reason(self, container: ManagedContainer) -> str | None:
         """Why it waits, if it is in the queue."""
         request = self.scheduler.queue.get(container.id)
-        return self.scheduler.reason(request) if request else None
+        return reasons.reason(self.scheduler, request, self._now()) if request else None
 
     def adopt(self, container: ManagedContainer) -> None:
         """Count what a container that an earlier engine started holds."""
@@ -86,7 +162,42 @@ class Admission:
         except Error as error:  # Its isolator's `admit` still keeps others off what it holds.
             container.warn(str(error))
             held = {}
-        self.scheduler.hold(Grant(request=request, held=held, start=time.monotonic()))
+        record = container.record
+        grant = Grant(request=request, held=held, start=0, passed=frozenset(record.passed))
+        if record.leaves_by:
+            grant.leaves_by = record.leaves_by - self._clock_steps()
+        self.scheduler.hold(grant)
+        self.note_start(container)
+
+    def note_start(self, container: ManagedContainer) -> None:
+        """Count its time limit from its start mark, or from now if it has none yet."""
+        grant, record = self.scheduler.allocator.grants[container.id], container.record
+        started = record.mark.started - _LAUNCH_SECONDS if record.mark else time.time()
+        grant.start = started - self._clock_steps()
+        record.passed = sorted(grant.passed)
+        self._forecast = None
+
+    async def until_wanted(self, container: ManagedContainer) -> None:
+        """Wait until a request waits for what this container holds."""
+        self._resting.add(container)
+        try:
+            await container.changed.until(lambda: self.is_wanted(container))
+        finally:
+            self._resting.remove(container)
+
+    def is_wanted(self, container: ManagedContainer) -> bool:
+        """Whether a request waits for what this container holds."""
+        return self.scheduler.is_wanted(self.scheduler.allocator.grants[container.id])
+
+    def send_to_back(self, container: ManagedContainer) -> None:
+        """Have its next attempt queue behind all that wait now."""
+        record = container.record
+        record.requeued, record.requeued_at = next(self.sequences), clock.now(record)
+
+    def may_keep(self, container: ManagedContainer) -> bool:
+        """Whether it holds resources, and has not been preempted."""
+        grant = self.scheduler.allocator.grants.get(container.id)
+        return grant is not None and not grant.is_leaving
 
     def holds(self, container: ManagedContainer) -> bool:
         """Whether it was admitted or adopted, and has not been released since."""
@@ -102,6 +213,7 @@ class Admission:
 
     def wake(self) -> None:
         """Ask for another round."""
+        self._forecast = None
         self._woken.set()
 
     def pause(self) -> None:
@@ -109,28 +221,29 @@ class Admission:
         self._is_paused = True
 
     def take_up_quotas(self) -> None:
-        """Order the queue anew, since a quota caps its owner's priority."""
-        queue = self.scheduler.queue
-        for request in list(queue):
-            queue.remove(request.id)
-            container = self._entries[request.id].container
-            request.priority = self.request_of(container, with_needs=False).priority
-            queue.add(request)
+        """Order the queue anew, since a quota caps its owner's priority and time."""
+        for request in list(self.scheduler.queue):
+            self.take_up_change(self._entries[request.id].container)
         self.wake()
 
     async def serve(self) -> None:
         """Hold a round whenever one is asked for."""
         while True:
-            await self._woken.wait()
+            with anyio.move_on_after(self.scheduler.next_round - self._now()):
+                await self._woken.wait()
             self._woken.clear()
             arrivals, self._arrivals = self._arrivals, []
             await self._hold_round()
+            self._forecast = None
+            self._preempt()
+            for container in self._resting:
+                container.changed.fire()
             for entry in arrivals:
                 if self.scheduler.queue.get(entry.request.id) is entry.request:
                     self._hold_back(entry)
 
     async def _hold_round(self) -> None:
-        offers, answer = self.scheduler.round(time.monotonic()), None
+        offers, answer = self.scheduler.round(self._now()), None
         refused: list[QueueEntry] = []
         tell: Callable[[], None] | None = None
         while not self._is_paused:
@@ -183,10 +296,27 @@ class Admission:
         await hooks.only(*(each.name for each in holders)).run(Isolator.release, workload)
         return answer
 
+    def _preempt(self) -> None:
+        for victim, request, grace in self.scheduler.take_preemptions():
+            container, other = self._index.get(victim.request.id), self._index.get(request.id)
+            if container and self.holds(container):
+                is_own = other and other.is_owned_by(container.record.principal)
+                whom = other.record.name if other and is_own else f"the container {request.id}"
+                whose = f" of {other.record.owner}" if other and not is_own else ""
+                container.preempt(min(grace, container.record.spec.stop_grace), whom + whose)
+
+    def _now(self) -> float:
+        """The scheduler's time: Unix time, as if the clock had not been stepped since the start."""
+        return self._epoch + time.monotonic()
+
+    def _clock_steps(self) -> int:
+        return round(time.time() - self._now())
+
     def _hold_back(self, entry: QueueEntry) -> None:
         if self._is_paused:
             return
-        if refusal := self.scheduler.accounts.refusal_to_wait(entry.request.principal):
+        refusal = self.scheduler.accounts.refusal_to_wait(entry.request.principal)
+        if refusal and not entry.container.record.previous:
             self._fail(entry, refusal)
         else:
             entry.must_wait = True

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from asynccontainer.auth.principal import ROOT, Member, Principal, uid_of
+from asynccontainer.auth.principal import ROOT, Member, Principal, name_of, uid_of
 from asynccontainer.backends.base import Backend
 from asynccontainer.engine import restarts
 from asynccontainer.engine.attempt import Attempt
 from asynccontainer.engine.backpressure import Backpressure
+from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.directory import ContainerDirectory
 from asynccontainer.engine.store.record import Record
 from asynccontainer.engine.store.store import Store
@@ -16,14 +17,16 @@ from asynccontainer.engine.supervisor import Supervisor
 from asynccontainer.engine.transitions import LAUNCHING, STATES, TRANSITIONS, Phase, Trigger
 from asynccontainer.errors import Error
 from asynccontainer.isolators import Verdict, Workload
+from asynccontainer.spec.model import without_defaults
 from asynccontainer.status import LayerProgress, Reason, State, Status, timestamp
 from asynccontainer.tasks import Notifier, Task, log
 
 # A member's container shares pipes with its supervisor, and can make that hang.
 _SUPERVISOR_PATIENCE_SECONDS = 30
-_HOLDING_NOTHING = (Phase.QUEUED, Phase.WAITING, Phase.DEFERRED)
+_HOLDING_NOTHING = (Phase.BLOCKED, Phase.QUEUED, Phase.WAITING, Phase.DEFERRED)
 
 STOPPED = Verdict(reason=Reason.STOPPED, message="")
+PREEMPTED = Verdict(reason=Reason.PREEMPTED, message="")
 
 
 class EngineView(Protocol):
@@ -36,7 +39,10 @@ class EngineView(Protocol):
         """Called after each change of a container's phase."""
 
     def waiting_reason(self, container: "ManagedContainer") -> str | None:
-        """Why the queue holds a container back."""
+        """Why a blocked or waiting container is held back."""
+
+    def estimated_start(self, container: "ManagedContainer") -> float | None:
+        """When a waiting container should start, as far as that has been worked out."""
 
 
 class ManagedContainer:
@@ -60,6 +66,8 @@ class ManagedContainer:
             _stored=record,
         )
         self.changed = Notifier()
+        # Whether its record is on disk or in a commit. Until then, no change may ask for one.
+        self.is_stored = phase is not Phase.SUBMITTED
         # Why its submission was refused.
         self.refusal: Error | None = None
         # The caller's, held only until the image and the sandbox are there. It may have secrets.
@@ -106,7 +114,7 @@ class ManagedContainer:
     def will_wait(self) -> bool:
         """Whether it has to wait, and will: a `queue_timeout` of 0 fails instead."""
         must_wait = self.phase in (Phase.WAITING, Phase.DEFERRED)
-        return must_wait and self.record.spec.queue_timeout != 0
+        return self.phase is Phase.BLOCKED or (must_wait and self.record.spec.queue_timeout != 0)
 
     def is_open_to(self, principal: Principal) -> bool:
         """Whether that user may see and act on it: root may, and so may its owner."""
@@ -122,7 +130,7 @@ class ManagedContainer:
 
     def save_soon(self) -> None:
         """Ask for a commit of its record, and do not wait for it."""
-        if self.is_accepted:
+        if self.is_stored:
             self._engine.store.save_soon(self.record)
 
     def offer(self, environment: Mapping[str, str]) -> None:
@@ -159,9 +167,24 @@ class ManagedContainer:
             if isinstance(self.record.principal, Member):
                 attempt.supervisor.kill_later(grace + _SUPERVISOR_PATIENCE_SECONDS)
 
+    def preempt(self, grace: float, whom: str) -> None:
+        """Have its attempt end and queue again, to make room for `whom`."""
+        record = self.record
+        if self.has_process:
+            record.preempted_for, record.leaves_by = whom, clock.now(record) + grace
+            self.save_soon()
+            self.changed.fire()
+        self.end(PREEMPTED, grace)
+
+    def blame(self, principal: Principal) -> None:
+        """Note who is about to stop, kill or remove it."""
+        if not (self.record.outcome or self.record.stopped_by):
+            self.record.stopped_by = name_of(principal)
+            self.save_soon()
+
     def forbid_restart(self) -> None:
         """Make the present attempt its last, so durably that not even a reboot brings it back."""
-        if restarts.is_possible(self.record):
+        if restarts.is_possible(self.record) or self.record.spec.preemptible:
             self.record.is_last_attempt = True
             self.save_soon()
 
@@ -190,14 +213,15 @@ class ManagedContainer:
             log.warning("%s: %s", self.record.name, text)
             self.warnings.append(text)
 
-    def status(self) -> Status:
+    def status(self, *, with_spec: bool = True) -> Status:
         """What callers are told of it now."""
         record, request = self.record, self.record.spec.resources.gpus
         outcome = record.outcome if self.has_ended else None
         ran = record.outcome.ran if record.outcome else self.phase is Phase.RUNNING
         started = record.mark.started if record.mark and ran else record.previous_start
         stall = self.supervisor.message if self.supervisor else None
-        messages = [self._message(), stall, record.damage, *self.warnings]
+        estimate = self._engine.estimated_start(self) if self.phase is Phase.WAITING else None
+        messages = [*self._messages(), stall, record.damage, *self.warnings]
         return Status(
             id=record.id,
             name=record.name,
@@ -218,21 +242,27 @@ class ManagedContainer:
             address=record.address,
             ports=[dict(port) for port in record.ports],
             restarts=record.restarts,
+            preemptions=record.preemptions,
+            preempted_for=record.preempted_for if record.preemptions or record.leaves_by else None,
+            stopped_by=record.stopped_by,
+            array=record.array.name if record.array else None,
             created=timestamp(record.created),
+            estimated_start=timestamp(estimate) if estimate else None,
             started=timestamp(started) if started else None,
             finished=timestamp(outcome.finished) if outcome else None,
             usage=record.usage if outcome else None,
+            spec=without_defaults(record.spec) if with_spec else None,
         )
 
-    def _message(self) -> str | None:
+    def _messages(self) -> list[str | None]:
         if self.has_ended and self.record.outcome:
-            return self.record.outcome.message
+            return [self.record.outcome.message]
         if self.phase is Phase.DEFERRED and self.attempt.deferral:
-            return self.attempt.deferral.message
-        if self.phase is Phase.WAITING and (reason := self._engine.waiting_reason(self)):
-            return reason
+            return [self.attempt.deferral.message]
+        if self.phase in (Phase.BLOCKED, Phase.WAITING):
+            return [restarts.describe(self.record), self._engine.waiting_reason(self)]
         note = self.note if self.phase is Phase.PROVISIONING else None
-        return note or restarts.describe(self.record)
+        return [note or restarts.describe(self.record)]
 
     def _save_readers(self) -> None:
         if not self.record.outcome:

@@ -1,6 +1,5 @@
 """The engine: its parts, its recovery and its end, and the task that it gives each container."""
 
-import itertools
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -12,10 +11,11 @@ import anyio
 from asynccontainer.auth.principal import Member
 from asynccontainer.auth.quotas import Quotas
 from asynccontainer.backends import Backends
-from asynccontainer.engine import recovery, restarts
+from asynccontainer.engine import dependencies, recovery, restarts
 from asynccontainer.engine.admission import Admission
 from asynccontainer.engine.container import STOPPED, ManagedContainer
 from asynccontainer.engine.copy import CopyWorkers
+from asynccontainer.engine.dependencies import Dependencies
 from asynccontainer.engine.events import Journal
 from asynccontainer.engine.index import ContainerIndex
 from asynccontainer.engine.launcher import Launcher
@@ -26,6 +26,7 @@ from asynccontainer.engine.removal import Remover
 from asynccontainer.engine.store.ledger import Ledger
 from asynccontainer.engine.store.record import Record
 from asynccontainer.engine.store.store import Store, StoredState
+from asynccontainer.engine.submission import Submissions
 from asynccontainer.engine.transitions import STATES, Phase
 from asynccontainer.errors import Error
 from asynccontainer.images.store import ImageStore
@@ -82,8 +83,15 @@ class Engine:
         self.owners = OwnerWatch(settings._batch_step, self._outlived_caller)
         self.owners.check_may_take_over(settings.state_dir, stored.records)
         budget = Caps.of(settings.cpus, settings.memory)
-        self.scheduler = Scheduler(budget, settings._quotas, self.ledger.recent)
-        self.admission = Admission(self.scheduler)
+        self.scheduler = Scheduler(
+            budget,
+            settings._quotas,
+            self.ledger.recent,
+            is_short_first=settings.queue_order == "short-first",
+        )
+        last = max((each.requeued or each.sequence for each in stored.records), default=0)
+        self.admission = Admission(self.scheduler, self.index, last)
+        self.dependencies = Dependencies(self.index)
         self._isolator_states = stored.isolators
         self.hooks = HookRunner(load_isolators(settings.isolation, self._host), tasks)
         self.backends = Backends(self.hooks, self._host)
@@ -94,9 +102,17 @@ class Engine:
             store, self.provisioner, self.index, self.owners, tasks, self.copy_workers
         )
         self.lifecycle = Lifecycle(
-            store, self.admission, self.launcher, self.owners, self.provisioner, self.ledger
+            store,
+            self.index,
+            self.admission,
+            self.launcher,
+            self.owners,
+            self.provisioner,
+            self.ledger,
         )
-        self._sequence = itertools.count(stored.records[-1].sequence + 1 if stored.records else 1)
+        self.submissions = Submissions(
+            store, self.index, self.admission, self.owners, self.provisioner
+        )
         self._identity = identify(os.getpid())  # At the close, no descriptor may be free.
         self._transitioned = Notifier()
         self._has_recovered = self._is_closing = False
@@ -124,6 +140,7 @@ class Engine:
             await backend.recover([each.workload for each in unclean if each.backend is backend])
         await self.hooks.run(Isolator.recover, [each.workload for each in unclean])
         await recovery.remove_orphans(self.containers_dir, {each.id for each in containers})
+        self.dependencies.link(containers)
         for container in containers:
             self._resume(container)
         self._has_recovered = True
@@ -149,15 +166,12 @@ class Engine:
         if self._is_closing:
             raise Error("the engine has been closed")
 
-    def next_sequence(self) -> int:
-        """The next place in the order of arrival."""
-        return next(self._sequence)
-
-    def submit(self, record: Record) -> ManagedContainer:
-        """Take on a new container. Its task begins once the caller next awaits."""
-        container = self._add(record, Phase.SUBMITTED)
-        self.tasks.background(self._drive(container))
-        return container
+    def submit(self, records: Sequence[Record]) -> list[ManagedContainer]:
+        """Take on new containers, all or none. Their checks begin once the caller next awaits."""
+        batch = [self._add(record, Phase.SUBMITTED) for record in records]
+        self.dependencies.link(batch)
+        self.tasks.background(self._accept(batch))
+        return batch
 
     def use_quotas(self, quotas: Quotas) -> None:
         """Take up new quotas. What runs goes on, and what waits is considered anew."""
@@ -205,7 +219,10 @@ class Engine:
             await self.idle()
 
     def on_transition(self, container: ManagedContainer, was: Phase) -> None:
-        """Write the event for a change of state, and keep the index up to date."""
+        """Write the event for a change of state, and tell those who wait for the container."""
+        self.dependencies.on_transition(container)
+        if container.has_ended and (array := self.index.array_of(container)):
+            array.leave_place(container)
         if container.phase is Phase.REFUSED:
             self.index.discard(container)
         elif container.state is not STATES[was] or was is Phase.SUBMITTED:
@@ -215,8 +232,19 @@ class Engine:
         self._transitioned.fire()
 
     def waiting_reason(self, container: ManagedContainer) -> str | None:
-        """Why the queue holds a container back."""
-        return self.admission.reason(container)
+        """Why a blocked or waiting container is held back."""
+        record = container.record
+        if container.phase is not Phase.BLOCKED:
+            return self.admission.reason(container)
+        if record.after:
+            return dependencies.describe(record.after)
+        if record.array and record.array.limit and not record.restart_at:
+            return f"waiting for its turn in the array (array_limit = {record.array.limit})"
+        return None
+
+    def estimated_start(self, container: ManagedContainer) -> float | None:
+        """When a waiting container should start, as far as that has been worked out."""
+        return self.admission.estimated_start(container)
 
     def _host(self, name: str) -> Host:
         state: dict[str, Any] = self._isolator_states.setdefault(name, {})
@@ -248,17 +276,26 @@ class Engine:
             self.scheduler.accounts.of(record.principal).live.add(record.id)
             if container.workload.pid:
                 self.admission.adopt(container)
+            if (array := self.index.array_of(container)) and (record.mark or record.previous):
+                array.take_free_place(container)
             if self.owners.is_outlived(record):
                 container.end(STOPPED)
         self.owners.add(container)
         self.tasks.background(self._drive(container))
+
+    async def _accept(self, batch: Sequence[ManagedContainer]) -> None:
+        self.launcher.prefork()
+        await self.submissions.accept(batch)
+        for container in batch:
+            if container.is_accepted:
+                self.tasks.background(self._drive(container))
 
     async def _drive(self, container: ManagedContainer) -> None:
         await self.lifecycle.drive(container)
         is_abandoned = container.record.lifetime == "removed" and not self.owners.has(container)
         if container.record.removed:
             await self.remover.delete(container)
-        elif is_abandoned and container.is_accepted:
+        elif is_abandoned:
             await self._remove_abandoned(container)
 
     async def _remove_abandoned(self, container: ManagedContainer) -> None:

@@ -79,22 +79,23 @@ class Journal:
     def resume(self, container: ManagedContainer, last: Event | None) -> None:
         """Tell an end that was committed, if the last engine died before it could."""
         if last:
-            container.last_event = last.restarts, last.state
+            container.last_event = last.restarts + last.preemptions, last.state
             if container.record.outcome:
                 self.note(container)
         elif container.state is State.ISOLATING:  # Its events are old, so it has long been running.
-            container.last_event = container.record.restarts, State.RUNNING
+            container.last_event = container.record.attempt_number, State.RUNNING
 
     def note(self, container: ManagedContainer) -> None:
         """Write the event for the container's present state, unless it has been written before."""
         record, state = container.record, container.state
         if state in _REPLAYED and any(
-            container.last_event == (record.restarts, later)
+            container.last_event == (record.attempt_number, later)
             for later in _REPLAYED[_REPLAYED.index(state) :]
         ):
             return
-        container.last_event = record.restarts, state
-        outcome = record.outcome or (record.previous if record.restart_at else None)
+        container.last_event = record.attempt_number, state
+        has_attempt_ended = record.restart_at or (record.leaves_by and not record.mark)
+        outcome = record.outcome or (record.previous if has_attempt_ended else None)
         self._last += 1
         event = Event(
             number=self._last,
@@ -103,6 +104,7 @@ class Journal:
             name=record.name,
             state=state,
             restarts=record.restarts,
+            preemptions=record.preemptions,
             reason=outcome.reason if outcome else None,
             exit_code=outcome.exit_code if outcome else None,
             message=outcome.message[:_MESSAGE_LENGTH] if outcome and outcome.message else None,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from weakref import WeakValueDictionary
 
 from asynccontainer.auth.principal import ROOT, Principal, uid_of
+from asynccontainer.engine.arrays import ContainerArray
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import Error, NotFoundError, SpecError
 from asynccontainer.spec import Spec
@@ -23,6 +24,8 @@ class ContainerIndex:
         # Removed, but their clean-up is still being tried.
         self._leaving: WeakValueDictionary[str, ManagedContainer] = WeakValueDictionary()
         self.live: dict[str, ManagedContainer] = {}
+        self.arrays: dict[str, ContainerArray] = {}
+        self._arrays_by_name: dict[str, dict[str, ContainerArray]] = {}
 
     def __iter__(self) -> Iterator[ManagedContainer]:
         return iter(list(self._by_id.values()))
@@ -37,6 +40,15 @@ class ContainerIndex:
         self._by_name.setdefault(container.record.name, {})[container.id] = container
         if not container.has_ended:
             self.live[container.id] = container
+        if place := container.record.array:
+            if place.id not in self.arrays:
+                self.arrays[place.id] = ContainerArray(place)
+                self._arrays_by_name.setdefault(place.name, {})[place.id] = self.arrays[place.id]
+            self.arrays[place.id].members[container.id] = container
+
+    def array_of(self, container: ManagedContainer) -> ContainerArray | None:
+        """The array that a container is a member of."""
+        return self.arrays.get(container.record.array.id) if container.record.array else None
 
     def discard(self, container: ManagedContainer) -> None:
         """Forget a container, if it is known."""
@@ -49,6 +61,12 @@ class ContainerIndex:
             del namesakes[container.id]
             if not namesakes:
                 del self._by_name[container.record.name]
+            if array := self.array_of(container):
+                del array.members[container.id]
+                if not array.members:
+                    del self.arrays[array.id], self._arrays_by_name[array.name][array.id]
+                    if not self._arrays_by_name[array.name]:
+                        del self._arrays_by_name[array.name]
 
     def check_id(self, id: str, principal: Principal) -> None:
         """Refuse a caller's id that would reach another's container or shadow root's name."""
@@ -73,7 +91,30 @@ class ContainerIndex:
                 f"the name {spec.name!r} is taken by the {holder.state} container {holder.id}\n"
                 "Stop that one, or choose another name."
             )
+        array = self._newest_arrays(spec.name).get(uid)
+        if array and not all(each.has_ended for each in array.members.values()):
+            raise SpecError(
+                f"the name {spec.name!r} is taken by an array that has not ended\n"
+                "Stop that one, or choose another name."
+            )
         return spec.name
+
+    def find_array(self, ref: str, principal: Principal) -> ContainerArray | None:
+        """The array that a name means to this user, unless a container has the better claim."""
+        uid, arrays = uid_of(principal), self._newest_arrays(ref)
+        if not arrays or ((same := self._by_id.get(ref)) and same.is_open_to(principal)):
+            return None
+        named = self._newest(ref)
+        if array := arrays.get(uid):
+            is_newer = uid in named and named[uid].record.sequence > array.first.record.sequence
+            return None if is_newer else array
+        if principal is not ROOT or uid in named or any(id.startswith(ref) for id in self._by_id):
+            return None
+        if len(arrays) > 1 or named.keys() - arrays.keys():
+            raise NotFoundError(f"{ref!r} is ambiguous, as several users have it; give the ids")
+        ((owner, array),) = arrays.items()
+        is_newer = owner in named and named[owner].record.sequence > array.first.record.sequence
+        return None if is_newer else array
 
     def find(self, ref: str, principal: Principal) -> ManagedContainer:
         """The container that an id, a prefix or a name means to this user.
@@ -83,6 +124,9 @@ class ContainerIndex:
         uid = uid_of(principal)
         if (container := self._by_id.get(ref)) and container.is_open_to(principal):
             return container
+        if array := self.find_array(ref, principal):
+            member = array.first.record.name
+            raise NotFoundError(f"{ref!r} is an array; give one of its members, such as {member!r}")
         named = self._newest(ref)
         if uid in named:
             return named[uid]
@@ -110,6 +154,10 @@ class ContainerIndex:
         return {
             uid_of(each.record.principal): each for each in self._by_name.get(name, {}).values()
         }
+
+    def _newest_arrays(self, name: str) -> dict[int, ContainerArray]:
+        arrays = self._arrays_by_name.get(name, {}).values()
+        return {uid_of(each.first.record.principal): each for each in arrays}
 
 
 def not_found(ref: str) -> NotFoundError:

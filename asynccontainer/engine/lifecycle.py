@@ -9,13 +9,14 @@ from functools import partial
 
 import anyio
 
-from asynccontainer.auth import permissions
 from asynccontainer.auth.principal import Member
 from asynccontainer.engine import deferrals, longest_run, outcomes, restarts, usage
 from asynccontainer.engine.admission import Admission
 from asynccontainer.engine.attempt import Attempt
-from asynccontainer.engine.container import STOPPED, ManagedContainer
+from asynccontainer.engine.container import PREEMPTED, STOPPED, ManagedContainer
 from asynccontainer.engine.deferrals import Deferral, Deferrals
+from asynccontainer.engine.dependencies import cancellation_of
+from asynccontainer.engine.index import ContainerIndex
 from asynccontainer.engine.launcher import Launcher, send_create_request
 from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
@@ -24,7 +25,7 @@ from asynccontainer.engine.store.ledger import Ledger
 from asynccontainer.engine.store.record import Outcome, Record, StartMark
 from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.engine.transitions import LAUNCHING, Phase, Trigger
-from asynccontainer.errors import Error, HostError, LaunchError, SettingsError, SpecError, error_for
+from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.isolators import Exit, Isolator, Verdict
 from asynccontainer.linux.process import Identity, is_alive, open_process, send_signal
 from asynccontainer.runtime.plan import LaunchPlan
@@ -35,6 +36,9 @@ _BUILD_SECONDS = 120
 _EXIT_SECONDS = 5
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 60
 
+# The reasons of a stop, which a command may forestall by ending by itself.
+_STOPS = (Reason.STOPPED, Reason.PREEMPTED, Reason.IDLE)
+
 _Step = Callable[[ManagedContainer], Awaitable[None]]
 
 
@@ -43,6 +47,7 @@ class Lifecycle:
     """The steps. Each ends by advancing its container to another phase."""
 
     store: Store
+    index: ContainerIndex
     admission: Admission
     launcher: Launcher
     owners: OwnerWatch
@@ -55,8 +60,8 @@ class Lifecycle:
     async def drive(self, container: ManagedContainer) -> None:
         """Run the container's steps, from its present phase until it is cleaned up."""
         steps: dict[Phase, _Step] = {
-            Phase.SUBMITTED: self._accept,
             Phase.PROVISIONING: self._provision,
+            Phase.BLOCKED: self._wait_until_eligible,
             Phase.QUEUED: self._wait_in_queue,
             Phase.DEFERRED: self._wait_for_host,
             Phase.ADMITTED: self._wait_for_restart,
@@ -78,51 +83,18 @@ class Lifecycle:
             if container.supervisor:
                 container.supervisor.close()
 
-    async def _accept(self, container: ManagedContainer) -> None:
-        record, accounts = container.record, self.admission.scheduler.accounts
-        self.launcher.prefork()
-        try:
-            self.owners.bind(record)
-            accounts.check_new(record.principal, record.spec.priority)
-            accounts.of(record.principal).live.add(record.id)
-            permissions.check(record.principal, record.spec, accounts.quota(record.principal))
-            await self.provisioner.take_from_store(container)
-            await self._check(container)
-            accounts.check_size(self.admission.request_of(container, with_needs=False))
-            await container.save()
-        except Exception as error:
-            if not isinstance(error, Error):  # Its caller must be answered even so.
-                log.exception("the checks of %s failed", record.name)
-            if isinstance(error, StoreError):
-                with suppress(StoreError):  # Or the next engine would run what was refused.
-                    await self.store.delete(record.id)
-            accounts.of(record.principal).live.discard(record.id)
-            container.backend.hooks.forget(container.workload)
-            self.provisioner.release(container)
-            record.outcome = outcomes.failed(str(error))
-            container.advance(Trigger.REFUSE)
-            plain = error if isinstance(error, SpecError | SettingsError) else None
-            container.refusal = plain or LaunchError(container.status())
-        else:
-            container.advance(Trigger.ACCEPT)
-            self.owners.add(container)
-
-    async def _check(self, container: ManagedContainer) -> None:
-        await container.backend.check(container.workload)
-        request = self.admission.request_of(container)
-        self.admission.scheduler.allocator.check(request.caps)
-        container.record.gpu_size = str(sum(need.gpus for need in request.needs.values()))
-
     async def _check_again(self, container: ManagedContainer) -> None:
         """The request has not changed since it was accepted, so a refusal is the host's fault."""
         try:
-            await self._check(container)
+            await self.admission.check(container)
         except Error as error:
             raise HostError(str(error)) from None
 
     async def _launch_step(self, container: ManagedContainer, step: _Step) -> None:
         """Run one step before the start mark, and abort the launch on a stop or a failure."""
         attempt = container.attempt
+        if container.record.cancellation:
+            attempt.verdict = attempt.verdict or cancellation_of(container)
         if container.record.is_last_attempt:
             attempt.verdict = attempt.verdict or STOPPED
         try:
@@ -150,14 +122,30 @@ class Lifecycle:
         kind = record.principal, spec.image, spec.resources, spec.fetch
         earlier, self._provisioning[kind] = self._provisioning.get(kind), container
         try:
+            # An array's members take turns, or thousands at once would stall the engine.
+            if earlier and record.array and earlier.record.array == record.array:
+                await _let_go_first(earlier, container)
             await self.provisioner.provide(container)
             await container.backend.provision(container.workload)
-            if earlier and earlier.record.sequence < record.sequence:
-                await earlier.changed.until(lambda: earlier.phase is not Phase.PROVISIONING)
+            if earlier:
+                await _let_go_first(earlier, container)
         finally:
             if self._provisioning.get(kind) is container:
                 del self._provisioning[kind]
-        container.advance(Trigger.PROVISION)
+        if not restarts.seconds_left(record):
+            await _pause_before_restart(container)
+        array = self.index.array_of(container)
+        is_blocked = (
+            record.after or record.restart_at or (array and not array.take_free_place(container))
+        )
+        container.advance(Trigger.BLOCK if is_blocked else Trigger.PROVISION)
+
+    async def _wait_until_eligible(self, container: ManagedContainer) -> None:
+        await container.changed.until(lambda: not container.record.after)
+        if array := self.index.array_of(container):
+            await array.take_place(container)
+        await _pause_before_restart(container)
+        container.advance(Trigger.UNBLOCK)
 
     async def _wait_in_queue(self, container: ManagedContainer) -> None:
         record, admission = container.record, self.admission
@@ -182,6 +170,7 @@ class Lifecycle:
         container.attempt.first_wait, record.waiting_since = record.waiting_since, None
         if entry.failure:
             raise entry.failure
+        record.leaves_by = None
         container.advance(Trigger.ADMIT)
 
     async def _wait_for_host(self, container: ManagedContainer) -> None:
@@ -207,16 +196,31 @@ class Lifecycle:
         container.advance(Trigger.RETRY)
 
     async def _wait_for_restart(self, container: ManagedContainer) -> None:
-        record, workload = container.record, container.workload
-        await _pause_before_restart(container)
-        hooks = container.backend.hooks
-        if record.previous and not all((await hooks.run(Isolator.may_keep, workload)).values()):
-            self.ledger.charge(record, clock.now(record))
-            await self._undo_until_clean(container, await self._undo(container))
-            workload.gpus.clear()
-            container.advance(Trigger.RETRY)
+        """Sit out a back-off with what the last attempt held, unless that must be given up."""
+        record, workload, admission = container.record, container.workload, self.admission
+        gives_way = False
+        # Others count on the end of one with a time limit, and a crash loop has no end.
+        has_limit = record.spec.timeout or record.longest_run
+        if record.restart_at and (has_limit or restarts.is_crash_looping(record)):
+            container.changed.fire()
+            with anyio.move_on_after(restarts.seconds_left(record)):
+                await admission.until_wanted(container)
+            gives_way = admission.is_wanted(container)
+        if gives_way:
+            admission.send_to_back(container)
         else:
+            await _pause_before_restart(container)
+            admission.note_start(container)
+        hooks = container.backend.hooks
+        if not gives_way and (
+            not record.previous or all((await hooks.run(Isolator.may_keep, workload)).values())
+        ):
             container.advance(Trigger.PREPARE)
+            return
+        self.ledger.charge(record, clock.now(record))
+        await self._undo_until_clean(container, await self._undo(container))
+        workload.gpus.clear()
+        container.advance(Trigger.RETRY)
 
     async def _create(self, container: ManagedContainer) -> None:
         """Have a supervisor build the container, up to the start of its command."""
@@ -239,7 +243,7 @@ class Lifecycle:
                 files | self.owners.files_for_supervisor(container),
                 id=record.id,
                 folder=str(directory.path),
-                volatile=record.lifetime != "kept" and record.spec.restart == "no",
+                volatile=record.lifetime != "kept" and not _may_run_again(record),
                 timeout=timeout,
                 log_limit=record.spec.log_limit,
                 heartbeat=usage.HEARTBEAT_SECONDS if workload.gpus else None,
@@ -288,6 +292,7 @@ class Lifecycle:
         now = clock.now(record)
         record.mark = StartMark(supervisor=supervisor.identity, init=supervisor.init, started=now)
         self.ledger.begin(record, workload.gpu_weight, now)
+        self.admission.note_start(container)
         await container.save()
         if not container.attempt.verdict:
             supervisor.tell("start")
@@ -296,12 +301,11 @@ class Lifecycle:
             self.launcher.prefork_soon()
 
     async def _abort(self, container: ManagedContainer) -> None:
-        """End a launch whose command has not started. Without a verdict, it is deferred."""
-        record, verdict, supervisor = (
-            container.record,
-            container.attempt.verdict,
-            container.supervisor,
-        )
+        """End a launch whose command has not started. Unless it ends for good, it is repeated."""
+        if container.attempt.verdict is PREEMPTED:
+            container.attempt.verdict = None
+        record, supervisor = container.record, container.supervisor
+        verdict = container.attempt.verdict
         record.mark = container.attempt.supervisor = None
         now = clock.now(record)
         if verdict:
@@ -333,7 +337,16 @@ class Lifecycle:
         supervisor = container.supervisor
         assert supervisor
         if not supervisor.ended:
-            stop_watching = container.backend.watch(container.workload, container.end)
+            record = container.record
+
+            def end(verdict: Verdict) -> None:
+                container.end(
+                    verdict, record.spec.stop_grace if verdict.reason is Reason.IDLE else 0
+                )
+
+            stop_watching = container.backend.watch(container.workload, end)
+            if record.leaves_by and not container.attempt.verdict:  # An earlier engine told it.
+                supervisor.kill_later(record.leaves_by - clock.now(record) + _EXIT_SECONDS)
             try:
                 with anyio.move_on_after(longest_run.until_overdue(container.record)):
                     await container.changed.until(lambda: supervisor.ended)
@@ -363,11 +376,13 @@ class Lifecycle:
         if exit is None:
             await _kill_and_wait(record.mark.init)
             outcome = outcomes.lost(record.mark.supervisor, damage)
+            if record.leaves_by:
+                outcome.reason = Reason.PREEMPTED
         elif isinstance(failure, HostError):  # The host lacked the memory or a process for it.
             _defer(attempt, failure)
         elif exit["released"]:
             # A stop that came too late changes nothing, unless we had to carry it out ourselves.
-            if attempt.verdict and (exit["signal"] or attempt.verdict.reason is not Reason.STOPPED):
+            if attempt.verdict and (exit["signal"] or attempt.verdict.reason not in _STOPS):
                 verdicts.append(attempt.verdict)
             ending = Exit(code=exit["code"], signal=exit["signal"], snapshots=exit["snapshots"])
             verdicts += await container.backend.explain(workload, ending)
@@ -381,13 +396,15 @@ class Lifecycle:
                 container.advance(Trigger.START)
         _conclude(container, outcome)
         self.ledger.charge(record, ended, goes_on=self._keeps_resources(container))
-        if verdicts or record.restart_at:  # The clean-up removes the verdicts' evidence.
+        if (
+            verdicts or record.restart_at or record.leaves_by
+        ):  # The clean-up removes the verdicts' evidence.
             await _save_if_possible(container)
 
     def _keeps_resources(self, container: ManagedContainer) -> bool:
         if container.record.outcome or container.attempt.deferral:
             return False
-        return self.admission.holds(container) and restarts.keeps_reservation(container.record)
+        return self.admission.may_keep(container) and restarts.keeps_reservation(container.record)
 
     async def _destroy(self, container: ManagedContainer) -> None:
         record = container.record
@@ -471,9 +488,28 @@ def _conclude(container: ManagedContainer, outcome: Outcome | None) -> None:
         record.waiting_since = None
         longest_run.end_attempt(record, outcome)
         restarts.conclude(record, outcome)
+        _note_who_stopped(record)
         if not record.outcome:
             container.attempt = Attempt()
     container.advance(Trigger.END)
+
+
+def _note_who_stopped(record: Record) -> None:
+    outcome = record.outcome
+    if outcome is None or (outcome.reason is Reason.EXITED and outcome.exit_code == 0):
+        record.stopped_by = None
+    elif record.stopped_by and record.stopped_by != record.owner:
+        texts = (f"stopped by {record.stopped_by}", outcome.message)
+        outcome.message = "; ".join(filter(None, texts))
+
+
+def _may_run_again(record: Record) -> bool:
+    return record.spec.restart != "no" or record.spec.preemptible
+
+
+async def _let_go_first(earlier: ManagedContainer, container: ManagedContainer) -> None:
+    if earlier.record.sequence < container.record.sequence:
+        await earlier.changed.until(lambda: earlier.phase is not Phase.PROVISIONING)
 
 
 async def _pause_before_restart(container: ManagedContainer) -> None:
@@ -539,7 +575,8 @@ def _note_wait(container: ManagedContainer) -> None:
 
 def _queue_time_left(record: Record) -> float | None:
     now, limit = clock.now(record), record.spec.queue_timeout
-    if limit is None or record.waiting_since is None:
+    # A preempted container has been admitted in time, and must not lose its work for waiting.
+    if limit is None or record.waiting_since is None or record.preemptions:
         return None
     return record.waiting_since + limit - now
 

@@ -21,6 +21,13 @@ def begin_attempt(record: Record, quota: float | None) -> float | None:
     return left if _binds(record) else record.spec.timeout
 
 
+def time_limit(record: Record, quota: float | None, timeout: float | None) -> float | None:
+    """The seconds after which its present or next attempt is told to end."""
+    most = record.longest_run if record.mark else quota
+    left = None if most is None else max(most - record.time_used, 0)
+    return min((each for each in (left, timeout) if each is not None), default=None)
+
+
 def until_overdue(record: Record) -> float | None:
     """The seconds until the engine ends the attempt, since a member can hold up a supervisor."""
     if (left := _left(record)) is None or record.mark is None:
@@ -43,7 +50,7 @@ def end_attempt(record: Record, outcome: Outcome) -> None:
     # The pause before it counts too, since a container keeps its GPUs meanwhile.
     record.time_used += record.back_off + max(outcome.finished - record.mark.started, 0)
     left = _left(record)
-    if was_cut or (left is not None and left <= 0):
+    if was_cut or (left is not None and left <= 0 and outcome.reason is not Reason.PREEMPTED):
         record.is_last_attempt = True
     if was_cut:
         others = (outcome.message or "").split("; ")

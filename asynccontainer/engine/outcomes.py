@@ -42,7 +42,7 @@ def recorded(exit: ExitRecord, verdicts: Sequence[Verdict], timeout: float | Non
     messages = [each.message for each in verdicts if each.reason is reason][:1]
     if reason is Reason.TIMEOUT and timeout:
         messages = [f"it ran past its timeout of {timeout:g} s"]
-    if reason is not Reason.STOPPED:
+    if reason not in (Reason.STOPPED, Reason.PREEMPTED):
         messages += [each.message for each in verdicts if each.reason is None]
     if lost := exit["lost_output"]:
         messages.append(f"{lost} bytes of output were lost, as the log had no room for them")

@@ -44,6 +44,7 @@ class Remover:
     async def delete(self, container: ManagedContainer) -> None:
         """Delete the record and the files of one that has been cleaned up."""
         await self.copy_workers.release(container)
+        container.is_stored = False
         # The record first: after a crash, files that have none are removed as orphans.
         try:
             await self.store.delete(container.id)

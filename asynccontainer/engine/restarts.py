@@ -1,4 +1,4 @@
-"""Restart policies: whether another attempt follows one that has ended, and when."""
+"""Whether another attempt follows one that has ended, by a restart policy or a preemption."""
 
 import msgspec
 
@@ -9,8 +9,10 @@ from asynccontainer.status import Reason
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 60
 # After an attempt that ran this long, the back-off starts afresh.
 _STEADY_SECONDS = 10
-# After these, what it holds may be the cause, so it queues anew.
-_GIVES_BACK = (Reason.GPU_FAULT, Reason.LAUNCH_FAILED)
+# After these it queues anew: what it holds may be the cause, or is another's now.
+_GIVES_BACK = (Reason.GPU_FAULT, Reason.LAUNCH_FAILED, Reason.PREEMPTED)
+# An attempt that ends sooner is part of a crash loop. Loading a model alone can take minutes.
+_CRASH_LOOP_SECONDS = 600
 
 
 def is_possible(record: Record) -> bool:
@@ -25,6 +27,16 @@ def conclude(record: Record, outcome: Outcome | None) -> None:
     """Make it the container's end, or plan the next attempt. One commit then holds the decision."""
     if outcome is None:
         return
+    if outcome.reason is Reason.PREEMPTED and record.is_last_attempt:
+        outcome.reason, outcome.message = Reason.STOPPED, None
+    if outcome.reason is Reason.PREEMPTED:
+        assert record.mark
+        record.preemptions += 1
+        record.leaves_by = outcome.finished
+        record.previous, record.previous_start, record.mark = outcome, record.mark.started, None
+        outcome.message = describe(record)
+        return
+    record.leaves_by = None
     if not _follows(record, outcome):
         if record.previous and outcome.reason is Reason.STOPPED and not outcome.ran:
             outcome = msgspec.structs.replace(
@@ -46,6 +58,12 @@ def keeps_reservation(record: Record) -> bool:
     return record.previous is not None and record.previous.reason not in _GIVES_BACK
 
 
+def is_crash_looping(record: Record) -> bool:
+    """Whether its last attempt ended soon after it had started."""
+    previous, started = record.previous, record.previous_start
+    return not (previous and started) or previous.finished - started < _CRASH_LOOP_SECONDS
+
+
 def seconds_left(record: Record) -> float:
     """The rest of the back-off. It is never more than the whole, whatever the clock does."""
     now = clock.now(record)
@@ -53,7 +71,13 @@ def seconds_left(record: Record) -> float:
 
 
 def describe(record: Record) -> str | None:
-    """Why it waits, during the back-off."""
+    """What its status says of a preemption, or of a back-off."""
+    if record.leaves_by:
+        whom = record.preempted_for or "another request"
+        if record.mark:
+            return f"being preempted for {whom}"
+        times = "" if record.preemptions == 1 else f" {record.preemptions} times, last"
+        return f"preempted{times} for {whom}"
     previous = record.previous
     if previous is None or record.restart_at is None:
         return None
@@ -62,7 +86,7 @@ def describe(record: Record) -> str | None:
 
 
 def _follows(record: Record, outcome: Outcome) -> bool:
-    if not is_possible(record) or outcome.reason is Reason.STOPPED:
+    if not is_possible(record) or outcome.reason in (Reason.STOPPED, Reason.CANCELLED, Reason.IDLE):
         return False
     if outcome.reason is Reason.LAUNCH_FAILED:
         # What never ran has a mistake in its spec. What did may only lack a mount after a reboot.

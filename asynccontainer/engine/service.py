@@ -1,12 +1,12 @@
 """What one user can ask of an engine. Whose containers it may touch is decided here alone."""
 
-import re
 import signal as signals
 import socket
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 
 from asynccontainer.auth import permissions
@@ -21,6 +21,7 @@ from asynccontainer.engine.provisioning import describe
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.record import Record
 from asynccontainer.engine.store.store import StoreError
+from asynccontainer.engine.submission import array_id
 from asynccontainer.engine.survey import resources
 from asynccontainer.engine.transitions import Phase
 from asynccontainer.errors import Error, NotFoundError
@@ -46,7 +47,6 @@ from asynccontainer.status import (
 )
 from asynccontainer.tasks import wait_for_all
 
-_ID = re.compile(r"[0-9a-f]{12}")
 _ENDING_SIGNALS = (signals.SIGKILL, signals.SIGTERM, signals.SIGINT, signals.SIGQUIT)
 
 
@@ -68,34 +68,31 @@ class LocalService:
         attached: bool = False,
         window: tuple[int, int] | None = None,
     ) -> Status:
-        engine, principal = self.engine, self._principal
-        engine.index.check_id(id, principal)
-        container = engine.index.get(id)
-        if container is None:
-            if not _ID.fullmatch(id):
-                raise Error(f"a container's id is 12 hexadecimal digits, not {id[:80]!r}")
-            engine.check_open()
-            record = Record(
-                id=id,
-                sequence=engine.next_sequence(),
-                name=engine.index.name_for(spec, id, principal),
-                spec=spec,
-                owner=name_of(principal),
-                member=principal if isinstance(principal, Member) else None,
-                created=time.time(),
-                lifetime=lifetime,
-                caller=None if lifetime == "kept" else _identify_caller(caller),
-            )
-            clock.now(record)
-            container = engine.submit(record)
-            container.window = window
-            if attached:
-                container.backpressure.expect(caller)
-        container.offer(environment)
-        await container.until(lambda: container.phase is not Phase.SUBMITTED)
-        if container.refusal:
-            raise container.refusal
-        return container.status()
+        batch = self._submit({id: spec}, lifetime, caller, attached, window)
+        return (await _accepted(batch, environment))[0].status()
+
+    async def submit_many(
+        self,
+        specs: list[Spec],
+        *,
+        ids: list[str],
+        lifetime: Lifetime = "kept",
+        caller: int | None = None,
+        environment: Mapping[str, str] = {},
+    ) -> list[Status]:
+        if len(set(ids)) != len(ids) or len(ids) != len(specs):
+            raise Error("each spec needs an id of its own")
+        by_id = dict(zip(ids, specs, strict=True))
+        batch = self._submit(by_id, lifetime, caller, False, None) if specs else []
+        return [each.status(with_spec=False) for each in await _accepted(batch, environment)]
+
+    async def expand(self, refs: list[str]) -> dict[str, list[str]]:
+        arrays = {ref: self.engine.index.find_array(ref, self._principal) for ref in refs}
+        return {ref: list(array.members) for ref, array in arrays.items() if array}
+
+    async def resolve(self, ref: str) -> str:
+        """The id of the container that a reference means now."""
+        return (await self._find(ref)).id
 
     async def launched(self, ref: str) -> Status:
         container = await self._find(ref)
@@ -110,7 +107,10 @@ class LocalService:
         return container.status()
 
     async def status(self, ref: str) -> Status:
-        return (await self._find(ref)).status()
+        container = await self._find(ref)
+        if container.phase is Phase.WAITING:
+            self.engine.admission.work_out_estimates()
+        return container.status()
 
     async def changes(self, ref: str) -> AsyncGenerator[Status, None]:
         container = await self._find(ref)
@@ -161,6 +161,7 @@ class LocalService:
 
     async def stop(self, ref: str, grace: float | None = None) -> Status:
         container = await self._find(ref)
+        container.blame(self._principal)
         container.end(STOPPED, container.record.spec.stop_grace if grace is None else grace)
         return await _final_status(container)
 
@@ -175,6 +176,7 @@ class LocalService:
                     found[ref] = container
         # Nothing is awaited until all have their verdict, so none can take another's place.
         for container in found.values():
+            container.blame(self._principal)
             container.end(STOPPED)
         for container in found.values():
             await _final_status(container)
@@ -187,8 +189,10 @@ class LocalService:
             raise Error(f"{signal} is not the number of a signal")
         if container.record.outcome:
             raise Error(f"{name} has already ended")
+        if signal in _ENDING_SIGNALS:
+            container.blame(self._principal)
         if supervisor and container.has_process:
-            if forwarded and signal in _ENDING_SIGNALS:
+            if (forwarded or container.record.leaves_by) and signal in _ENDING_SIGNALS:
                 container.forbid_restart()
             # A terminal sends its keys' signals to the whole process group, as `sh -c` expects.
             to_group = forwarded and signal in (signals.SIGINT, signals.SIGQUIT)
@@ -207,6 +211,7 @@ class LocalService:
         if not force and not container.record.outcome:
             name, state = container.record.name, container.state
             raise Error(f"{name} is {state}; stop it first, or remove it with -f")
+        container.blame(self._principal)
         await self.engine.remover.remove(container)
         self.engine.lifecycle.deferrals.hasten()
 
@@ -250,8 +255,9 @@ class LocalService:
 
     async def containers(self, all: bool = False) -> list[Status]:
         index = self.engine.index
+        self.engine.admission.work_out_estimates()
         return [
-            each.status()
+            each.status(with_spec=False)
             for each in (index if all else index.live.values())
             if each.is_accepted and each.is_open_to(self._principal)
         ]
@@ -270,15 +276,11 @@ class LocalService:
         await self.engine.hooks.survey(Isolator.describe_gpus, gpus)
         return [replace(gpu, holders=list(map(self._named, gpu.holders))) for gpu in gpus]
 
+    async def queue(self) -> list[Status]:
+        return self._waiting(lambda spec: True)
+
     async def gpu_queue(self) -> list[Status]:
-        engine = self.engine
-        waiting = [
-            each
-            for each in engine.index.live.values()
-            if each.state is State.QUEUED and each.record.spec.resources.gpus
-            if not engine.admission.holds(each)
-        ]
-        return [self._seen(each) for each in sorted(waiting, key=engine.admission.place_of)]
+        return self._waiting(lambda spec: spec.resources.gpus)
 
     async def usage(self, borders: list[float]) -> list[GpuTime]:
         if borders != sorted(borders):
@@ -312,6 +314,64 @@ class LocalService:
         self.engine.check_open()
         return await self.engine.tasks.start(self.engine.images.remove(ref, self._principal)).wait()
 
+    def _submit(
+        self,
+        specs: Mapping[str, Spec],
+        lifetime: Lifetime,
+        caller: int | None,
+        attached: bool,
+        window: tuple[int, int] | None,
+    ) -> list[ManagedContainer]:
+        """The containers of these specs by id: new ones, unless the ids have been seen before."""
+        engine, principal, known = self.engine, self._principal, list[ManagedContainer]()
+        for id in specs:
+            engine.index.check_id(id, principal)
+            if (array := engine.index.arrays.get(array_id(id))) and array.first.is_owned_by(
+                principal
+            ):
+                known += array.members.values()
+            elif container := engine.index.get(id):
+                known.append(container)
+        if known:
+            return known
+        engine.check_open()
+        created, process = time.time(), None if lifetime == "kept" else _identify_caller(caller)
+
+        def make(id: str, name: str, spec: Spec) -> Record:
+            record = Record(
+                id=id,
+                sequence=next(engine.admission.sequences),
+                name=name,
+                spec=spec,
+                owner=owner,
+                member=principal if isinstance(principal, Member) else None,
+                created=created,
+                lifetime=lifetime,
+                caller=process,
+            )
+            clock.now(record)
+            return record
+
+        owner = name_of(principal)
+        batch = engine.submit(engine.submissions.records_for(specs, principal, make))
+        for container in batch:
+            container.window = window
+            if attached:
+                container.backpressure.expect(caller)
+        return batch
+
+    def _waiting(self, selects: Callable[[Spec], object]) -> list[Status]:
+        admission = self.engine.admission
+        admission.work_out_estimates()
+        waiting = [
+            each
+            for each in self.engine.index.live.values()
+            if each.state is State.QUEUED
+            and selects(each.record.spec)
+            and not admission.holds(each)
+        ]
+        return [self._seen(each) for each in admission.in_order(waiting)]
+
     async def _find(self, ref: str) -> ManagedContainer:
         """The one way from a caller's words to a container."""
         self.engine.check_open()
@@ -326,16 +386,31 @@ class LocalService:
             raise Error(f"only root may {action}")
 
     def _seen(self, container: ManagedContainer) -> Status:
-        """Its status, or as much as another user may see of one that waits."""
+        """Its row in the queue, with only as much as another user may see."""
+        record, status = container.record, container.status(with_spec=False)
+        spec = record.spec
+        request = {
+            "gpus": float(Fraction(record.gpu_size)),
+            "cpus": spec.resources.cpus,
+            "memory": spec.resources.memory,
+            "priority": spec.priority,
+            "timeout": spec.timeout,
+            "preemptible": spec.preemptible,
+        }
         if container.is_open_to(self._principal):
-            return container.status()
+            return replace(status, request=request)
+        is_blocked = container.phase is Phase.BLOCKED  # The reason would name its containers.
         return Status(
             id=container.id,
             name="",
             state=container.state,
-            message=self.engine.waiting_reason(container),
-            owner=container.record.owner,
-            created=timestamp(container.record.created),
+            message="waiting for others of its owner"
+            if is_blocked
+            else self.engine.waiting_reason(container),
+            owner=record.owner,
+            created=status.created,
+            estimated_start=status.estimated_start,
+            request=request,
         )
 
     def _named(self, holder: Holder) -> Holder:
@@ -345,6 +420,18 @@ class LocalService:
         since = timestamp(record.mark.started) if record.mark else None
         name = record.name if container.is_open_to(self._principal) else None
         return replace(holder, name=name, owner=record.owner, since=since)
+
+
+async def _accepted(
+    batch: list[ManagedContainer], environment: Mapping[str, str]
+) -> list[ManagedContainer]:
+    for container in batch:
+        container.offer(environment)
+    for last in batch[-1:]:
+        await last.until(lambda: batch[-1].phase is not Phase.SUBMITTED)
+        if last.refusal:
+            raise last.refusal
+    return batch
 
 
 async def _final_status(container: ManagedContainer) -> Status:

@@ -12,6 +12,8 @@ class Phase(Enum):
     SUBMITTED = auto()
     REFUSED = auto()
     PROVISIONING = auto()
+    # Not yet in the queue: it waits for its `after`, a place in its array or a back-off's end.
+    BLOCKED = auto()
     # In the queue. No round of the scheduler has refused a QUEUED one yet; a WAITING one, it has.
     QUEUED = auto()
     WAITING = auto()
@@ -38,6 +40,8 @@ class Trigger(Enum):
     ACCEPT = auto()
     REFUSE = auto()
     PROVISION = auto()
+    BLOCK = auto()
+    UNBLOCK = auto()
     HOLD_BACK = auto()
     ADMIT = auto()
     PREPARE = auto()
@@ -58,7 +62,7 @@ class Trigger(Enum):
 # On the way to the start mark. Here a stop aborts the launch.
 LAUNCHING = frozenset(
     (
-        *(Phase.PROVISIONING, Phase.QUEUED, Phase.WAITING, Phase.DEFERRED),
+        *(Phase.PROVISIONING, Phase.BLOCKED, Phase.QUEUED, Phase.WAITING, Phase.DEFERRED),
         *(Phase.ADMITTED, Phase.PREPARING, Phase.ISOLATING),
     )
 )
@@ -67,12 +71,14 @@ TRANSITIONS: dict[tuple[Phase, Trigger], Phase] = {
     (Phase.SUBMITTED, Trigger.ACCEPT): Phase.PROVISIONING,
     (Phase.SUBMITTED, Trigger.REFUSE): Phase.REFUSED,
     (Phase.PROVISIONING, Trigger.PROVISION): Phase.QUEUED,
+    (Phase.PROVISIONING, Trigger.BLOCK): Phase.BLOCKED,
+    (Phase.BLOCKED, Trigger.UNBLOCK): Phase.QUEUED,
     (Phase.QUEUED, Trigger.HOLD_BACK): Phase.WAITING,
     (Phase.QUEUED, Trigger.ADMIT): Phase.ADMITTED,
     (Phase.WAITING, Trigger.ADMIT): Phase.ADMITTED,
     (Phase.DEFERRED, Trigger.RETRY): Phase.PROVISIONING,
     (Phase.ADMITTED, Trigger.PREPARE): Phase.PREPARING,
-    # What a restart had kept has left the pool, as a faulty GPU does.
+    # What a restart had kept has left the pool, as a faulty GPU does, or another waits for it.
     (Phase.ADMITTED, Trigger.RETRY): Phase.PROVISIONING,
     (Phase.PREPARING, Trigger.ISOLATE): Phase.ISOLATING,
     (Phase.ISOLATING, Trigger.MARK): Phase.STARTING,
@@ -95,6 +101,7 @@ STATES: dict[Phase, State] = {
     Phase.SUBMITTED: State.PROVISIONING,
     Phase.REFUSED: State.TERMINATED,
     Phase.PROVISIONING: State.PROVISIONING,
+    Phase.BLOCKED: State.QUEUED,
     Phase.QUEUED: State.QUEUED,
     Phase.WAITING: State.QUEUED,
     Phase.DEFERRED: State.QUEUED,

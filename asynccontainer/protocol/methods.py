@@ -156,7 +156,27 @@ class Service(Protocol):
         `caller` is a pid. A request that is refused raises, and leaves no record.
         `environment` is the caller's, for a pull's credentials and proxies. It is never stored.
         `attached` keeps all output for a client that will attach. `window` is rows and columns.
+        An array gives the status of its first member, which has the `id`.
         """
+
+    @_method("members", "the statuses, once all are on disk", always_checks_settings=True)
+    async def submit_many(
+        self,
+        specs: list[Spec],
+        *,
+        ids: list[Id],
+        lifetime: Lifetime = "kept",
+        caller: int | None = None,
+        environment: Environment = {},  # noqa: B006
+    ) -> list[Status]:
+        """Like `submit`, for all or none of some specs, whose `after` may name each other.
+
+        An array gives a status for each of its members.
+        """
+
+    @_method("members", "for each of `refs` that names an array, the ids of its members")
+    async def expand(self, refs: list[str]) -> dict[str, list[str]]:
+        """The ids of the members of each array that one of these references names."""
 
     @_method(
         "members",
@@ -264,6 +284,10 @@ class Service(Protocol):
     @_method("members", "the pool", always_checks_settings=True)
     async def gpus(self) -> list[Gpu]:
         """The pool, and who holds each GPU."""
+
+    @_method("members", "the statuses of all who wait, in the queue's order")
+    async def queue(self) -> list[Status]:
+        """Every user's waiting containers, in the queue's order."""
 
     @_method("members", "the statuses of those who wait for GPUs, in the queue's order")
     async def gpu_queue(self) -> list[Status]:

@@ -2,17 +2,30 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from typing import NamedTuple
 
 from asynccontainer.auth.principal import Member, Principal, uid_of
 from asynccontainer.auth.quotas import Quota, Quotas
 from asynccontainer.errors import Error
-from asynccontainer.scheduler.request import PARTS_OF_CPU, Caps, Request
+from asynccontainer.scheduler.request import PARTS_OF_CPU, WHOLE, Caps, Request
 from asynccontainer.spec.units import show_size
 
 _BOUNDLESS = Quota(queued=None, priority=(1 << 31) - 1)
 _REMEDY = "or ask the administrator for a higher quota"
+# The GPUs of preemptible containers are counted apart, since they keep no other from the quota.
+_REVOCABLE = "revocable"
+
+
+class Room(NamedTuple):
+    """The most that a quota allows one more request, in the units of `Least`."""
+
+    cpus: float
+    memory: float
+    pids: float
+    gpus: float
 
 
 @dataclass(eq=False)
@@ -31,6 +44,11 @@ class Account:
         """How many of its containers hold nothing yet."""
         return len(self.live) - sum(each in self.live for each in self.held)
 
+    @property
+    def gpus(self) -> Fraction:
+        """All the GPUs that it holds, beyond its quota too."""
+        return self.used["gpus"] + self.used[_REVOCABLE]
+
 
 class Accounts:
     """Every user's account and quota."""
@@ -41,7 +59,7 @@ class Accounts:
 
     def use(self, quotas: Quotas) -> None:
         """Take up new quotas."""
-        self._quotas = quotas
+        self.quotas = quotas
         self._known: dict[Member, Quota] = {}
 
     def of(self, principal: Principal) -> Account:
@@ -54,7 +72,7 @@ class Accounts:
         if not isinstance(principal, Member):
             return _BOUNDLESS
         if principal not in self._known:
-            self._known[principal] = self._quotas.of(principal)
+            self._known[principal] = self.quotas.of(principal)
         return self._known[principal]
 
     def hold(self, request: Request) -> None:
@@ -71,8 +89,8 @@ class Accounts:
         for key, amount in account.held.pop(request.id, {}).items():
             account.used[key] -= amount
 
-    def check_new(self, principal: Principal, priority: int) -> None:
-        """Refuse a submission that its quota rules out. It is not among the live ones yet."""
+    def check_priority(self, principal: Principal, priority: int) -> None:
+        """Refuse a priority above its owner's quota."""
         quota = self.quota(principal)
         # 0 is what a spec has that says nothing. Under a negative quota it is lowered instead.
         if priority and priority > quota.priority:
@@ -80,14 +98,18 @@ class Accounts:
                 f"priority {priority} is above {_name(principal, 'priority', quota.priority)}\n"
                 f"Give a lower priority, {_REMEDY}."
             )
+
+    def check_new(self, principal: Principal, count: int) -> None:
+        """Refuse so many submissions if the quota rules them out. They are not live yet."""
+        quota = self.quota(principal)
         if quota.containers == 0:
             raise Error(
                 f"{_name(principal, 'containers', 0)} allows none\n"
                 "Ask the administrator for a higher quota."
             )
         # Under a quota of 0 it may still run at once.
-        if quota.queued is not None and self.of(principal).waiting >= max(quota.queued, 1):
-            raise _full_queue(principal, quota.queued)
+        if quota.queued is not None and self.of(principal).waiting + count > max(quota.queued, 1):
+            raise _full_queue(principal, quota.queued, count)
 
     def check_size(self, request: Request) -> None:
         """Refuse a request that is larger than its owner's whole quota."""
@@ -118,21 +140,48 @@ class Accounts:
             for key, (amount, most) in self._counted(first).items()
         )
 
-    def room(self, principal: Principal, gpus: Fraction) -> tuple[float, float, float] | None:
-        """The largest caps that the quota allows beside that many GPUs. None if it allows none."""
-        quota, account = self.quota(principal), self.of(principal)
-        if quota.containers is not None and len(account.held) >= quota.containers:
-            return None
-        if gpus and quota.gpus is not None and account.used["gpus"] + gpus > _exact(quota.gpus):
+    def room(self, sample: Request, besides: Iterable[Request] = ()) -> Room | None:
+        """What the quota leaves for such a request, once those others of its owner have started.
+
+        It is None if it allows no more containers.
+        """
+        quota, account = self.quota(sample.principal), self.of(sample.principal)
+        others = [_amounts(each) for each in besides]
+        if quota.containers is not None and len(account.held) + len(others) >= quota.containers:
             return None
 
-        def left(key: str, unit: int = 1) -> float:
-            most = getattr(quota, key)
-            if most is None:
+        def left(key: str, unit: int = 1, also: str = "") -> float:
+            if (most := getattr(quota, key)) is None:
                 return math.inf
-            return max(math.floor((_exact(most) - account.used[key]) * unit), 0)
+            used = sum(each.get(key, 0) + each.get(also, 0) for each in (account.used, *others))
+            return max(math.floor((_exact(most) - used) * unit), 0)
 
-        return left("cpus", PARTS_OF_CPU), left("memory"), left("pids")
+        gpus = left("gpus", WHOLE, _REVOCABLE if sample.is_preemptible else "")
+        return Room(left("cpus", PARTS_OF_CPU), left("memory"), left("pids"), gpus)
+
+    def may_borrow(self, principal: Principal) -> bool:
+        """Whether that user has a quota of GPUs that preemptible containers can exceed."""
+        return bool(self.quota(principal).gpus)
+
+    def could_borrow(self, request: Request) -> bool:
+        """Whether the quota that holds a request back would let it start as preemptible."""
+        revocable = replace(request, is_preemptible=True)
+        return self.obstacle(request) is not None and self.obstacle(revocable) is None
+
+    def excess(self, principal: Principal) -> Fraction:
+        """How many GPUs that user holds beyond its quota. It is 0 or less within it."""
+        most = self.quota(principal).gpus
+        return Fraction(0) if most is None else self.of(principal).gpus - _exact(most)
+
+    def check_growth(self, held: Request, wanted: Request) -> None:
+        """Refuse larger caps for a running container, if its owner's quota lacks the room."""
+        used, before = self.of(held.principal).used, _amounts(held)
+        for key, (amount, most) in self._counted(wanted).items():
+            if (more := amount - before.get(key, 0)) > 0 and used[key] + more > most:
+                raise Error(
+                    f"{_name(held.principal, key, float(most))} has no room for "
+                    f"{_count(key, more)} more\nAsk for less, {_REMEDY}."
+                )
 
     def obstacle(self, request: Request, *, yields: bool = False) -> str | None:
         """The waiting message, if a quota binds. With `yields`, an earlier request has the room."""
@@ -152,17 +201,19 @@ class Accounts:
 
     def _counted(self, request: Request) -> dict[str, tuple[Fraction, Fraction]]:
         """For each quota that the request counts against: its amount, and the quota."""
-        quota = self.quota(request.principal)
+        quota, amounts = self.quota(request.principal), _amounts(request)
+        if amounts.pop(_REVOCABLE, 0) and quota.gpus == 0:  # That quota bars the GPUs altogether.
+            amounts["gpus"] = request.gpus
         return {
             key: (amount, _exact(most))
-            for key, amount in _amounts(request).items()
+            for key, amount in amounts.items()
             if (most := getattr(quota, key)) is not None
         }
 
 
 def _amounts(request: Request) -> dict[str, Fraction]:
     cpus, memory, pids = request.caps if isinstance(request.principal, Member) else Caps()
-    amounts = {"gpus": request.gpus}
+    amounts = {_REVOCABLE if request.is_preemptible else "gpus": request.gpus}
     if cpus or memory or pids:
         amounts |= {
             "cpus": Fraction(cpus, PARTS_OF_CPU),
@@ -195,8 +246,8 @@ def _count(key: str, amount: Fraction) -> str:
     return f"{_show(key, amount)} {noun}{'' if amount == 1 else 's'}"
 
 
-def _full_queue(principal: Principal, most: int) -> Error:
+def _full_queue(principal: Principal, most: int, count: int = 1) -> Error:
+    cause = "lets no more requests wait" if count == 1 else f"has no room for {count} more requests"
     return Error(
-        f"{_name(principal, 'queued', most)} lets no more requests wait\n"
-        f"Try again when fewer wait or run, {_REMEDY}."
+        f"{_name(principal, 'queued', most)} {cause}\nTry again when fewer wait or run, {_REMEDY}."
     )

@@ -1,40 +1,49 @@
 """The books on what is held, which can say when a request would fit without reserving anything."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from fractions import Fraction
+from typing import NamedTuple
 
 from asynccontainer.errors import Error
-from asynccontainer.scheduler.request import PARTS_OF_CPU, Caps, Grant, Need, Request
+from asynccontainer.scheduler.request import (
+    FAR_FUTURE,
+    PARTS_OF_CPU,
+    WHOLE,
+    Caps,
+    Grant,
+    Need,
+    Request,
+    parts,
+)
 from asynccontainer.spec.units import show_size
 
-# When a holder with no time limit counts as ending. It is finite, so that every limit is earlier.
-FAR_FUTURE = 1e15
-# The parts of a named resource. Shares are rounded down to them.
-_WHOLE = 10**9
 BUDGETED = ("cpus", "memory")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Reservation:
     """A promise to a waiting request: what it gets, and when that comes free at the latest."""
 
     request: Request
     start: float
-    # For each resource that it gets, how much others can hold beyond the start, and their group.
+    # For each resource that it gets: how much, how much others can hold beyond the start, and
+    # the group that those must be of.
+    amounts: Mapping[str, int]
     spare: dict[str, int]
     groups: Mapping[str, str]
     # The resources of which there is too little now.
     lacking: frozenset[str]
+    # Its victims are leaving, and may be gone at any moment. So nobody passes it.
+    is_closed: bool = False
 
-    def rules_out(self, need: Need) -> set[str]:
-        """The resources on which that need, if it lasted beyond the start, would delay it."""
+    def rules_out(self, need: Need, amount: int) -> set[str]:
+        """The resources on which that much of a need would delay it, if held beyond the start."""
         return {
             name
             for name in need.resources & self.spare.keys()
-            if _parts(need.amount) > self.spare[name] or need.group != self.groups[name]
+            if amount > self.spare[name] or need.group != self.groups[name]
         }
 
     def has_room_for(self, cpus: int, memory: int) -> bool:
@@ -54,10 +63,15 @@ class Allocator:
     """
 
     def __init__(self, budget: Caps) -> None:
+        self.budget = budget
         self._totals = {name: total for name in BUDGETED if (total := int(getattr(budget, name)))}
         self.grants: dict[str, Grant] = {}
+        self.preemptible: dict[str, Grant] = {}
+        self._amounts: dict[Grant, dict[str, int]] = {}
         self._holders: dict[str, dict[Grant, int]] = defaultdict(dict)
         self._used: dict[str, int] = defaultdict(int)
+        # The group of each resource's holders, where a request's need has told it.
+        self._groups: dict[str, str] = {}
 
     def check(self, caps: Caps) -> None:
         """Refuse caps that exceed the whole budget."""
@@ -73,88 +87,150 @@ class Allocator:
         """What these caps take of the budget."""
         return {name: amount for name in self._totals if (amount := getattr(caps, name))}
 
-    def amounts(self, grant: Grant) -> dict[str, int]:
-        """All that a grant holds."""
-        named = {name: _parts(amount) for name, amount in grant.held.items()}
-        return named | self.budgeted(grant.request.caps)
+    def amounts(self, grant: Grant) -> Mapping[str, int]:
+        """All that a grant in the books holds."""
+        return self._amounts[grant]
 
     def hold(self, grant: Grant) -> None:
         """Enter a grant in the books."""
-        self.release(grant.request.id)
-        self.grants[grant.request.id] = grant
-        for name, amount in self.amounts(grant).items():
+        request = grant.request
+        self.release(request.id)
+        self.grants[request.id] = grant
+        if request.is_preemptible:
+            self.preemptible[request.id] = grant
+        named = {name: parts(amount) for name, amount in grant.held.items()}
+        self._amounts[grant] = named | self.budgeted(request.caps)
+        for name, amount in self._amounts[grant].items():
             self._holders[name][grant] = amount
             self._used[name] += amount
+        for need in request.needs.values():
+            self._groups |= dict.fromkeys(need.resources & named.keys(), need.group)
 
     def release(self, id: str) -> Grant | None:
         """Take a container's grant out of the books."""
+        self.preemptible.pop(id, None)
         if grant := self.grants.pop(id, None):
-            for name in self.amounts(grant):
+            for name in self._amounts.pop(grant):
                 self._used[name] -= self._holders[name].pop(grant)
+                if not self._holders[name]:
+                    self._groups.pop(name, None)
         return grant
 
     def free(self, name: str) -> float:
         """How much of the budget's `cpus` or `memory` is free."""
         return max(self._totals[name] - self._used[name], 0) if name in self._totals else math.inf
 
-    def with_room(self, need: Need) -> set[str]:
-        """The need's resources that have room for it now."""
-        amount = _parts(need.amount)
-        return {name for name in need.resources if self._room(name, need) >= amount}
+    def holders(self, name: str, need: Need | None) -> Mapping[Grant, int]:
+        """How much each holder keeps from that need. One of another group keeps all."""
+        if need and self._groups.get(name, need.group) != need.group:
+            return dict.fromkeys(self._holders[name], WHOLE)
+        return self._holders[name]
 
-    def what_if(self, request: Request, needs: Iterable[Need], now: float) -> Reservation | None:
-        """The resources that come free soonest for the request. None if they never would."""
-        budget, needs = self.budgeted(request.caps), [each for each in needs if each.resources]
-        times = {name: self._when_free(name, amount, None, now) for name, amount in budget.items()}
-        start = max([now, *times.values()])
-        lacking = {name for name, moment in times.items() if moment > now}
-        for need in needs:
-            amount = _parts(need.amount)
-            times |= {name: self._when_free(name, amount, need, now) for name in need.resources}
-            soonest = sorted(times[name] for name in need.resources)[need.count - 1 :]
-            moment = soonest[0] if soonest else math.inf
-            start = max(start, moment)
-            lacking |= need.resources if moment > now else set()
-        if start == math.inf:
-            return None
-        spare = {name: self._spare(name, amount, None, start) for name, amount in budget.items()}
-        groups = {}
-        for need in needs:
-            ready = [name for name in sorted(need.resources) if times[name] <= start]
-            # Of those that are free by a known time, the last to come free leave the fewest idle.
-            ready.sort(key=times.__getitem__, reverse=start < FAR_FUTURE)
-            for name in ready[: need.count]:
-                spare[name] = self._spare(name, _parts(need.amount), need, start)
-                groups[name] = need.group
-        return Reservation(
-            request=request, start=start, spare=spare, groups=groups, lacking=frozenset(lacking)
-        )
-
-    def end_of(self, grant: Grant) -> float:
-        """When a grant is over at the latest."""
-        # Those with no limit end one by one, so that a reservation counts on no more than it must.
-        return min(grant.start + grant.request.time_limit, FAR_FUTURE + grant.request.sequence)
-
-    def _room(self, name: str, need: Need | None) -> int:
+    def room(self, name: str, need: Need | None) -> int:
+        """How much of a resource that need could take now. Without one, it is the budget's."""
         if need is None:
             return self._totals[name] - self._used[name]
-        return _WHOLE - self._used[name] - _parts(need.taken.get(name, 0))
+        is_own_group = self._groups.get(name, need.group) == need.group
+        used = self._used[name] if is_own_group else WHOLE * len(self._holders[name])
+        return WHOLE - used - parts(need.taken.get(name, 0))
 
-    def _when_free(self, name: str, amount: int, need: Need | None, now: float) -> float:
-        room = self._room(name, need)
-        if room >= amount:
-            return now
-        ends = [(self.end_of(grant), held) for grant, held in self._holders[name].items()]
-        ends.append((2 * FAR_FUTURE, _parts(need.taken.get(name, 0)) if need else 0))
-        for end, held in sorted(ends):
-            if (room := room + held) >= amount:
-                return max(end, math.nextafter(now, math.inf))
+
+class Want(NamedTuple):
+    """`amount` of each of any `number` of these resources. The budget's have no `need`."""
+
+    names: list[str]
+    amount: int
+    number: int = 1
+    need: Need | None = None
+
+
+class WhatIf:
+    """When one request would fit, and on what. `promised` is kept for other requests.
+
+    Where a method takes `ends`, those grants count as over by the times given there.
+    """
+
+    def __init__(
+        self,
+        allocator: Allocator,
+        request: Request,
+        needs: Iterable[Need],
+        promised: Counter[str] | None = None,
+    ) -> None:
+        self.request = request
+        budget = allocator.budgeted(request.caps).items()
+        self.wants = [Want([name], amount) for name, amount in budget] + [
+            Want(sorted(need.resources), parts(need.amount), need.count, need) for need in needs
+        ]
+        self.rooms: dict[str, int] = {}
+        self.holders: dict[str, Mapping[Grant, int]] = {}
+        for want in self.wants:
+            for name in want.names:
+                self.rooms[name] = allocator.room(name, want.need)
+                self.rooms[name] -= promised[name] if promised else 0
+                self.holders[name] = allocator.holders(name, want.need)
+        # The resources of which there is too little now.
+        self.lacking = frozenset(
+            name for want in self.wants if not _is_met(want, self.rooms) for name in want.names
+        )
+
+    def fits(self, rooms: Mapping[str, int]) -> bool:
+        """Whether the request would fit, if its resources had that much room."""
+        return all(_is_met(want, rooms) for want in self.wants)
+
+    def rooms_at(self, moment: float, ends: Mapping[Grant, float]) -> dict[str, int]:
+        """The room that each resource is sure to have by then."""
+        return {
+            name: room
+            + sum(held for each, held in self.holders[name].items() if _end(each, ends) <= moment)
+            for name, room in self.rooms.items()
+        }
+
+    def start(self, now: float, ends: Mapping[Grant, float] = {}) -> float:
+        """The time by which the request is sure to fit. It is infinite if it never would."""
+        return self._start(now, self._times(now, ends))
+
+    def reservation(self, now: float, ends: Mapping[Grant, float] = {}) -> Reservation | None:
+        """The resources that come free soonest for the request. None if they never would."""
+        times = self._times(now, ends)
+        if (start := self._start(now, times)) == math.inf:
+            return None
+        rooms, amounts, groups = self.rooms_at(start, ends), {}, {}
+        for want in self.wants:
+            ready = [name for name in want.names if times[name] <= start]
+            # Of those that are free by a known time, the last to come free leave the fewest idle.
+            ready.sort(key=times.__getitem__, reverse=start < FAR_FUTURE)
+            for name in ready[: want.number]:
+                amounts[name], groups[name] = want.amount, want.need.group if want.need else ""
+        return Reservation(
+            request=self.request,
+            start=start,
+            amounts=amounts,
+            spare={name: max(rooms[name] - amount, 0) for name, amount in amounts.items()},
+            groups=groups,
+            lacking=self.lacking,
+        )
+
+    def _start(self, now: float, times: Mapping[str, float]) -> float:
+        for want in self.wants:
+            soonest = sorted(times[name] for name in want.names)[want.number - 1 :]
+            now = max(now, soonest[0] if soonest else math.inf)
+        return now
+
+    def _times(self, now: float, ends: Mapping[Grant, float]) -> dict[str, float]:
+        wanted = ((name, want) for want in self.wants for name in want.names)
+        return {name: max(self._when_free(name, want, ends), now) for name, want in wanted}
+
+    def _when_free(self, name: str, want: Want, ends: Mapping[Grant, float]) -> float:
+        if (room := self.rooms[name]) >= want.amount:
+            return -math.inf
+        frees = [(_end(grant, ends), held) for grant, held in self.holders[name].items()]
+        if want.need:  # What other engines hold comes free last.
+            frees.append((2 * FAR_FUTURE, parts(want.need.taken.get(name, 0))))
+        for end, held in sorted(frees):
+            if (room := room + held) >= want.amount:
+                return end
         return math.inf
-
-    def _spare(self, name: str, amount: int, need: Need | None, start: float) -> int:
-        holders = self._holders[name].items()
-        freed = sum(held for grant, held in holders if self.end_of(grant) <= start)
-        return max(self._room(name, need) + freed - amount, 0)
 
 
 def show(name: str, amount: float) -> str:
@@ -164,5 +240,9 @@ def show(name: str, amount: float) -> str:
     return f"{amount / PARTS_OF_CPU:g} CPU{'' if amount == PARTS_OF_CPU else 's'}"
 
 
-def _parts(amount: Fraction | int) -> int:
-    return amount.numerator * _WHOLE // amount.denominator
+def _is_met(want: Want, rooms: Mapping[str, int]) -> bool:
+    return sum(rooms[name] >= want.amount for name in want.names) >= want.number
+
+
+def _end(grant: Grant, ends: Mapping[Grant, float]) -> float:
+    return min(grant.end, ends[grant]) if grant in ends else grant.end

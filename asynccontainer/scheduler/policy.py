@@ -1,5 +1,7 @@
 """The queue's order: by priority, then the user who holds and has used the least, then arrival.
 
+Under `short-first`, the time waited over the `timeout` takes the place of arrival.
+
 Users' places change with every grant, so a large request might never stay first for long enough.
 One that has been passed often is overdue, and stays ahead of its equals until it is admitted.
 """
@@ -17,13 +19,20 @@ MOST_PASSES = 8
 class Policy:
     """Who goes first. `recent` gives the GPU time that a user id has lately used."""
 
-    def __init__(self, accounts: Accounts, recent: Callable[[int], float]) -> None:
+    def __init__(
+        self, accounts: Accounts, recent: Callable[[int], float], is_short_first: bool
+    ) -> None:
         self._accounts = accounts
-        self._recent = recent
+        self.recent = recent
+        self.is_short_first = is_short_first
+        # The time for which the order holds.
+        self.now = 0.0
 
     def order(self, least: Least) -> Order:
         """The order among one user's requests, lowest first."""
-        return least.urgency, least.sequence
+        if not self.is_short_first:
+            return least.urgency, least.sequence
+        return least.urgency, min(least.since - self.now, 0) / least.timeout, least.sequence
 
     def own_rank(self, request: Request) -> Order:
         """Like `order`, with overdue requests first among their priority."""
@@ -36,7 +45,7 @@ class Policy:
         if is_overdue(request):
             return own
         account = self._accounts.of(request.principal)
-        share = float(account.used["gpus"]), self._recent(account.uid), len(account.held)
+        share = float(account.gpus), self.recent(account.uid), len(account.held)
         return *own[:2], *share, *own[2:]
 
     def note_grant(self, grant: Grant, heads: Iterable[Request]) -> None:
@@ -50,7 +59,7 @@ class Policy:
             account, is_over_quota = accounts.of(head.principal), accounts.obstacle(head)
             if account is accounts.of(granted.principal):
                 head.passes_by_owner += bool(is_over_quota and accounts.compete(head, granted))
-            elif not is_over_quota and not taken.isdisjoint(_wanted(head)):
+            elif not is_over_quota and not taken.isdisjoint(wanted_by(head)):
                 passed.setdefault(account.uid, head)
         for head in passed.values():
             head.passes += 1
@@ -59,6 +68,11 @@ class Policy:
         """Whether its owner's later requests must now leave it room in their quota."""
         is_due = request.passes_by_owner >= MOST_PASSES and self._accounts.obstacle(request)
         return bool(is_due) and self._accounts.could_fit(request)
+
+
+def make_overdue(request: Request) -> None:
+    """Keep a request ahead of its equals, until it is admitted."""
+    request.passes = MOST_PASSES
 
 
 def is_overdue(request: Request) -> bool:
@@ -70,6 +84,7 @@ def _capped(request: Request) -> set[str]:
     return {name for name in BUDGETED if getattr(request.caps, name)}
 
 
-def _wanted(request: Request) -> set[str]:
+def wanted_by(request: Request) -> set[str]:
+    """The names of all resources that could serve a request."""
     named = (need.resources for need in request.needs.values())
     return request.claims.union(_capped(request), *named)

@@ -2,10 +2,15 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
+from dataclasses import replace
+from fractions import Fraction
 from typing import NamedTuple
 
-from asynccontainer.scheduler.request import Request, Waiting
+from asynccontainer.scheduler.request import Need, Request, Waiting, parts
+
+# What a request without a `timeout` counts as, in the order `short-first`.
+_NO_TIMEOUT_SECONDS = 2 * 86400
 
 
 class Least(NamedTuple):
@@ -16,12 +21,27 @@ class Least(NamedTuple):
     cpus: int
     memory: int
     pids: int
-    time_limit: float
+    # In parts of a whole one: its GPUs for its quota, and its share, or 0 if it has none.
+    gpus: int
+    share: int
+    hold_time: float
+    since: float
+    timeout: float
 
     @classmethod
     def of(cls, request: Request) -> "Least":
         """The values of one request."""
-        return cls(-request.priority, request.sequence, *request.caps, request.time_limit)
+        share = request.share
+        return cls(
+            -request.priority,
+            request.sequence,
+            *request.caps,
+            parts(request.gpus),
+            parts(share.amount) if share else 0,
+            request.hold_time,
+            request.since,
+            request.timeout or _NO_TIMEOUT_SECONDS,
+        )
 
 
 Order = tuple[float, ...]
@@ -41,8 +61,8 @@ class _Node:
         self.right: _Node | None = None
 
     def refreshed(self) -> "_Node":
-        parts = [child.least for child in (self.left, self.right) if child]
-        self.least = Least._make(map(min, self.own, *parts)) if parts else self.own
+        below = [child.least for child in (self.left, self.right) if child]
+        self.least = Least._make(map(min, self.own, *below)) if below else self.own
         return self
 
 
@@ -89,19 +109,24 @@ def _without(node: _Node | None, key: Order) -> _Node | None:
 
 
 class RequestClass:
-    """One user's waiting requests with equal needs. They may differ in caps, priority and time.
+    """One user's waiting requests with like needs. They differ only in what `Least` has.
 
-    An allocator would give them all the same answer, so it is asked about one at a time.
+    An allocator is asked about the first, and then only about those that fit by the books.
     """
 
     def __init__(self, sample: Request) -> None:
         self.sample = sample
         # The last refusal, the allocator that gave it, and the request that it was about.
         self.refusal: tuple[Waiting, str, Request] | None = None
+        # Their needs as things stood at that refusal. None if no holder's end would help them.
+        self.needs: list[Need] | None = [need for need in sample.needs.values() if need.resources]
         self._root: _Node | None = None
 
     def first(
-        self, order: Callable[[Least], Order], fits: Callable[[Least], bool] = lambda least: True
+        self,
+        order: Callable[[Least], Order],
+        fits: Callable[[Least], bool] = lambda least: True,
+        besides: Container[Request] = (),
     ) -> Request | None:
         """The first request in that order that fits.
 
@@ -117,12 +142,21 @@ class RequestClass:
         visit(self._root, True)
         while open:
             *_, node, is_whole = heapq.heappop(open)
-            if not is_whole:
+            if is_whole:
+                visit(node.right, True)
+                visit(node.left, True)
+                visit(node, False)
+            elif node.request not in besides:
                 return node.request
-            visit(node.right, True)
-            visit(node.left, True)
-            visit(node, False)
         return None
+
+    def needs_of(self, request: Request) -> list[Need]:
+        """The class's needs as things stand, with the size of that request's share."""
+        share = request.share
+        return [
+            replace(need, amount=share.amount) if share and need.amount < 1 else need
+            for need in self.needs or ()
+        ]
 
 
 class Queue:
@@ -153,7 +187,12 @@ class Queue:
     def add(self, request: Request) -> None:
         """Put a request in its place. To change what orders it, remove it first."""
         # The whole principal, since its groups decide its quota and may differ between its logins.
-        shape = request.principal, *request.needs.items()
+        share, any_size = request.share, Fraction(0)
+        needs = {
+            name: replace(need, amount=any_size, gpus=any_size) if need is share else need
+            for name, need in request.needs.items()
+        }
+        shape = request.principal, request.is_preemptible, *needs.items()
         group = self._classes.setdefault(shape, RequestClass(request))
         node = _Node(request)
         group._root = _inserted(group._root, node)

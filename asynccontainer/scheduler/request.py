@@ -10,6 +10,15 @@ from asynccontainer.auth.principal import Principal
 
 # CPUs are counted in whole parts, so that ten times 0.1 is 1.
 PARTS_OF_CPU = 100_000
+# The parts of a named resource. Shares are rounded down to them.
+WHOLE = 10**9
+# When a holder with no time limit counts as ending. It is finite, so that every limit is earlier.
+FAR_FUTURE = 1e15
+
+
+def parts(amount: Fraction | int) -> int:
+    """An amount of a named resource, in parts of which it has `WHOLE`."""
+    return amount.numerator * WHOLE // amount.denominator
 
 
 class Caps(NamedTuple):
@@ -75,8 +84,16 @@ class Request:
     caps: Caps = field(default_factory=Caps)
     # What it counts against its owner's quota of GPUs.
     gpus: Fraction = Fraction(0)
+    # When it was submitted, and its `timeout`. They decide the order `short-first`.
+    since: float = 0
+    timeout: float | None = None
     # The most seconds for which it can hold its resources.
     time_limit: float = math.inf
+    # A service has no time limit and is restarted for ever, so nobody counts on its end.
+    is_service: bool = False
+    is_preemptible: bool = False
+    # The most seconds from a stop until it has ended.
+    grace: float = 0
     # The resources without a `Need` that it has waited for. They are all kept for it, or later
     # requests could take them in turns.
     claims: set[str] = field(default_factory=set)
@@ -84,11 +101,44 @@ class Request:
     passes: int = 0
     passes_by_owner: int = 0
 
+    @property
+    def hold_time(self) -> float:
+        """The seconds for which, once started, it can keep another request waiting."""
+        return min(self.time_limit, self.grace) if self.is_preemptible else self.time_limit
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+    @property
+    def share(self) -> Need | None:
+        """Its need for a part of a resource, if it has exactly one such."""
+        shares = [need for need in self.needs.values() if need.amount < 1]
+        return shares[0] if len(shares) == 1 else None
+
+
+@dataclass(kw_only=True, eq=False)
 class Grant:
     """What a request holds, and since when. `held` has the amount of each named resource."""
 
     request: Request
     held: Mapping[str, Fraction]
     start: float
+    # The ids of the reserved requests that it started ahead of.
+    passed: frozenset[str] = frozenset()
+    # When its grace is over, once it has been preempted.
+    leaves_by: float = math.inf
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it has been preempted, and has yet to end."""
+        return self.leaves_by < math.inf
+
+    @property
+    def end(self) -> float:
+        """When it is over at the latest."""
+        request = self.request
+        # Those with no limit end one by one, so that a reservation counts on no more than it must.
+        unknown = math.inf if request.is_service else FAR_FUTURE + request.sequence
+        return min(self.start + request.time_limit, self.leaves_by, unknown)
+
+    def has_passed(self, request: Request) -> bool:
+        """Whether it was backfilled while that request waited ahead of it."""
+        was_ahead = request.sequence < self.request.sequence
+        return request.id in self.passed or (bool(self.passed) and was_ahead)

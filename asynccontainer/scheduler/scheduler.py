@@ -1,22 +1,28 @@
-"""The scheduler: from the requests, the grants and the time, it says whom to start.
+"""The scheduler: from the requests, the grants and the time, it says whom to start or preempt.
 
 In a round, the first request of each class is offered a start. One that lacks nothing but
-resources gets a reservation, and later requests start only if they cannot delay it.
+resources gets a reservation, and later requests start only if they cannot delay it. Last come
+preemptible requests beyond their owner's quota.
 """
 
 import heapq
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
 
 from asynccontainer.auth.principal import Member
 from asynccontainer.auth.quotas import Quotas
+from asynccontainer.errors import Error
+from asynccontainer.scheduler import preemption
 from asynccontainer.scheduler.accounting import Account, Accounts
-from asynccontainer.scheduler.allocator import Allocator, Reservation, show
-from asynccontainer.scheduler.policy import Policy
+from asynccontainer.scheduler.allocator import Allocator, Reservation, WhatIf, show
+from asynccontainer.scheduler.policy import Policy, make_overdue, wanted_by
+from asynccontainer.scheduler.preemption import Preemption
 from asynccontainer.scheduler.queue import Least, Order, Queue, RequestClass
-from asynccontainer.scheduler.request import Caps, Grant, Need, Request, Waiting
+from asynccontainer.scheduler.request import Caps, Grant, Need, Request, Waiting, parts
 
 
 @dataclass(frozen=True)
@@ -49,15 +55,24 @@ class Scheduler:
     """The queue, the accounts and the books, and the rounds that go through them."""
 
     def __init__(
-        self, budget: Caps, quotas: Quotas, recent: Callable[[int], float] = lambda uid: 0
+        self,
+        budget: Caps,
+        quotas: Quotas,
+        recent: Callable[[int], float] = lambda uid: 0,
+        *,
+        is_short_first: bool = False,
     ) -> None:
         self.accounts = Accounts(quotas)
         self.allocator = Allocator(budget)
-        self.policy = Policy(self.accounts, recent)
+        self.policy = Policy(self.accounts, recent, is_short_first)
         self.queue = Queue()
-        # Those of the last round.
+        # Of the last round: its reservations, the resources that somebody waits for, and the time
+        # at which another is due even if nothing has changed.
         self.reservations: list[Reservation] = []
-        self._savers: dict[Account, Request] = {}
+        self.wanted: set[str] = set()
+        self.next_round = math.inf
+        self._preemptions: list[Preemption] = []
+        self._blockers: dict[Account, Request] = {}
 
     def hold(self, grant: Grant) -> None:
         """Note what a request holds, which ends its wait."""
@@ -75,55 +90,84 @@ class Scheduler:
 
         Requests may come and go between an offer and its answer.
         """
+        self.policy.now = now
         return _Round(self, now).offers()
 
-    def reason(self, request: Request) -> str:
-        """Why a request waits."""
-        if obstacle := self.accounts.obstacle(request, yields=self.must_yield(request)):
-            return obstacle
-        shortages = []
-        for name, amount in self.allocator.budgeted(request.caps).items():
-            others = (each for each in self.reservations if each.request is not request)
-            if amount > (free := self.allocator.free(name)):
-                shortages.append(f"{show(name, amount)} ({show(name, free)} free)")
-            elif any(amount > each.spare.get(name, amount) for each in others):
-                shortages.append(f"{show(name, amount)} (behind an earlier request)")
-        if shortages:
-            return f"waiting for {' and '.join(shortages)}"
-        if not (refusal := self.queue.class_of(request).refusal):
-            return "waiting for its turn: earlier requests come first"
-        waiting, allocator, asked = refusal
-        theirs, ours = (each.needs[allocator].description for each in (asked, request))
-        return waiting.message.replace(theirs, ours, 1)
+    def take_preemptions(self) -> list[Preemption]:
+        """The preemptions that rounds have decided since the last call, to be carried out."""
+        taken, self._preemptions = self._preemptions, []
+        return taken
+
+    def is_wanted(self, grant: Grant) -> bool:
+        """Whether a request waited, in the last round, for something that this grant holds."""
+        return not self.wanted.isdisjoint(self.allocator.amounts(grant))
+
+    def check_change(self, grant: Grant, changed: Request) -> None:
+        """Refuse new caps or a new time limit for a holder, if that would be at others' cost."""
+        self.accounts.check_growth(grant.request, changed)
+        allocator, end = self.allocator, replace(grant, request=changed).end
+        held = allocator.amounts(grant)
+        for name, amount in allocator.budgeted(changed.caps).items():
+            more = amount - held.get(name, 0)
+            if more > allocator.free(name):
+                free = show(name, allocator.free(name))
+                raise Error(f"it would need {show(name, more)} more, with only {free} free")
+            if any(more > each.spare.get(name, more) for each in self.reservations):
+                raise Error(f"{show(name, more)} more would delay a request that waits for it")
+        for each in self.reservations:
+            is_in_the_way = end > max(each.start, grant.end) and each.amounts.keys() & held.keys()
+            if is_in_the_way and grant.has_passed(each.request) and not changed.is_preemptible:
+                raise Error(
+                    "it started ahead of an earlier request only because its timeout was short, "
+                    "and a longer one would delay that request"
+                )
 
     def must_yield(self, request: Request) -> bool:
         """Whether an earlier, larger request of the same owner has the room in their quota."""
-        saver = self._savers.get(self.accounts.of(request.principal))
-        if saver is None or self.policy.own_rank(request) <= self.policy.own_rank(saver):
+        blocker = self._blockers.get(self.accounts.of(request.principal))
+        if blocker is None or self.policy.own_rank(request) <= self.policy.own_rank(blocker):
             return False
         return self.accounts.is_counted(request)
 
 
 class _Round:
     def __init__(self, scheduler: Scheduler, now: float) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._accounts = scheduler, scheduler.accounts
         self._allocator, self._policy = scheduler.allocator, scheduler.policy
         self._now = now
         self._reservations: list[Reservation] = []
+        self._wanted: set[str] = set()
+        self._next_round = math.inf
         # Resources without a `Need` that earlier requests wait for.
         self._claims: set[str] = set()
-        # The classes whose first request cannot start, with their needs as things stand.
-        self._blocked: dict[RequestClass, list[Need]] = {}
+        # The classes whose first request cannot start.
+        self._blocked: set[RequestClass] = set()
+        # By owner, the requests that start as soon as their victims have gone.
+        self._served: dict[Account, list[Request]] = defaultdict(list)
+        # True in the round's second part, which is for requests beyond their owner's quota.
+        self._is_lending = False
         # A heap for each user, since a grant moves all of that user's classes together.
         self._candidates: dict[Account, list[tuple[Order, Request, RequestClass]]] = {}
 
     def offers(self) -> Generator[Offer, Answer, None]:
-        scheduler, candidates = self._scheduler, self._candidates
+        scheduler = self._scheduler
         heads = self._heads()
         heads.sort(key=self._policy.own_rank, reverse=True)
-        savers = filter(self._policy.blocks_backfill, heads)
-        scheduler._savers = {scheduler.accounts.of(each.principal): each for each in savers}
-        for group in scheduler.queue.classes():
+        blockers = filter(self._policy.blocks_backfill, heads)
+        scheduler._blockers = {self._accounts.of(each.principal): each for each in blockers}
+        yield from self._go_through(scheduler.queue.classes())
+        self._is_lending = True
+        yield from self._go_through(
+            group
+            for group in scheduler.queue.classes()
+            if group.sample.is_preemptible and self._accounts.may_borrow(group.sample.principal)
+        )
+        scheduler.reservations, scheduler.wanted = self._reservations, self._wanted
+        scheduler.next_round = self._next_round
+
+    def _go_through(self, groups: Iterable[RequestClass]) -> Generator[Offer, Answer, None]:
+        candidates = self._candidates
+        for group in groups:
             self._nominate(group, self._search(group))
         while candidates:
             account = min(candidates, key=lambda each: self._policy.rank(candidates[each][0][1]))
@@ -135,7 +179,6 @@ class _Round:
                 self._nominate(group, found)
             elif (yield from self._offer(request, group)):
                 self._nominate(group, self._search(group))
-        scheduler.reservations = self._reservations
 
     def _heads(self) -> list[Request]:
         """The first request of each class, whatever its quota. Only members can be passed."""
@@ -146,94 +189,184 @@ class _Round:
 
     def _nominate(self, group: RequestClass, request: Request | None) -> None:
         if request:
-            heap = self._candidates.setdefault(self._scheduler.accounts.of(request.principal), [])
+            heap = self._candidates.setdefault(self._accounts.of(request.principal), [])
             heapq.heappush(heap, (self._policy.own_rank(request), request, group))
 
     def _search(self, group: RequestClass) -> Request | None:
         """The class's first request within its quota; once that is blocked, the first that fits."""
-        room = self._scheduler.accounts.room(group.sample.principal, group.sample.gpus)
-        if room is None:
+        served = self._served[self._accounts.of(group.sample.principal)]
+        if (room := self._accounts.room(group.sample, served)) is None:
             return None
-        cpus, memory, pids = room
-        fits = self._fitting(self._blocked[group]) if group in self._blocked else None
+        cpus, memory, pids, gpus = room._replace(gpus=math.inf) if self._is_lending else room
 
-        def accepts(least: Least) -> bool:
-            is_allowed = least.cpus <= cpus and least.memory <= memory and least.pids <= pids
-            return is_allowed and (fits is None or fits(least))
+        def first(fits: Callable[[Least], bool]) -> Request | None:
+            def accepts(least: Least) -> bool:
+                has_caps = least.cpus <= cpus and least.memory <= memory and least.pids <= pids
+                return has_caps and least.gpus <= gpus and fits(least)
 
-        found = group.first(self._policy.order, accepts)
+            return group.first(self._policy.order, accepts, served)
+
+        if group not in self._blocked:
+            found = first(lambda least: True)
+        else:
+            found = first(self._fitting(group, preempts=False))
+            if not found and self._allocator.preemptible and not self._is_lending:
+                found = first(self._fitting(group, preempts=True))
         return None if found and self._scheduler.must_yield(found) else found
 
-    def _fitting(self, needs: list[Need]) -> Callable[[Least], bool]:
-        rooms = [(need, self._allocator.with_room(need)) for need in needs if need.resources]
+    def _fitting(self, group: RequestClass, *, preempts: bool) -> Callable[[Least], bool]:
+        """The test of whether such a request fits by the books, or would after preempting."""
+        allocator = self._allocator
+        needs = group.needs or []
+        rooms = [{name: allocator.room(name, need) for name in need.resources} for need in needs]
+        preemptible = allocator.preemptible.values() if preempts else ()
+        borrowing = preemption.borrowers(preemptible, self._accounts)
 
         @cache
-        def has_resources(outlasted: tuple[int, ...]) -> bool:
-            reservations = [self._reservations[index] for index in outlasted]
-            return all(
-                len(room.difference(*(each.rules_out(need) for each in reservations))) >= need.count
-                for need, room in rooms
-            )
+        def freed(priority: int) -> Counter[str]:
+            amounts: Counter[str] = Counter()
+            for grant in preemptible:
+                if grant in borrowing or grant.request.priority < priority:
+                    amounts.update(allocator.amounts(grant))
+            return amounts
 
-        return lambda least: self._has_budget(least) and has_resources(self._outlasted(least))
+        @cache
+        def has_resources(outlasted: tuple[int, ...], share: int, priority: int) -> bool:
+            for need, room in zip(needs, rooms, strict=True):
+                amount = share if share and need.amount < 1 else parts(need.amount)
+                more = freed(priority)
+                names = {name for name in room if room[name] + more[name] >= amount}
+                ruled_out = (self._reservations[each].rules_out(need, amount) for each in outlasted)
+                if len(names.difference(*ruled_out)) < need.count:
+                    return False
+            return True
 
-    def _outlasted(self, least: Least) -> tuple[int, ...]:
+        def fits(least: Least) -> bool:
+            priority = -least.urgency if preempts else 0
+            if not self._has_budget(least, freed(priority)):
+                return False
+            return has_resources(self._outlasted(least.hold_time), least.share, priority)
+
+        return fits
+
+    def _outlasted(self, hold_time: float) -> tuple[int, ...]:
         """The indexes of the reservations beyond whose start such a request could hold on."""
-        end = self._now + least.time_limit
-        return tuple(index for index, each in enumerate(self._reservations) if end > each.start)
+        end = self._now + hold_time
+        numbered = enumerate(self._reservations)
+        return tuple(index for index, each in numbered if end > each.start or each.is_closed)
 
-    def _has_budget(self, least: Least) -> bool:
-        free = self._allocator.free
-        if least.cpus > free("cpus") or least.memory > free("memory"):
-            return False
-        outlasted = (self._reservations[index] for index in self._outlasted(least))
+    def _has_budget(self, least: Least, freed: Mapping[str, int] = {}) -> bool:
+        for name, amount in (("cpus", least.cpus), ("memory", least.memory)):
+            if amount > self._allocator.free(name) + freed.get(name, 0):
+                return False
+        outlasted = (self._reservations[index] for index in self._outlasted(least.hold_time))
         return all(each.has_room_for(least.cpus, least.memory) for each in outlasted)
 
     def _offer(self, request: Request, group: RequestClass) -> Generator[Offer, Answer, bool]:
         """Offer it a start. Gives whether others of its class are still worth an offer."""
-        least, needs = Least.of(request), request.needs
-        outlasted = [self._reservations[index] for index in self._outlasted(least)]
-        is_what_if = not self._has_budget(least)
+        outlasted = [self._reservations[index] for index in self._outlasted(request.hold_time)]
+        is_what_if = not self._has_budget(Least.of(request))
         spoken_for = set(self._claims)
-        for wanted in needs.values():
-            if is_what_if:
-                spoken_for |= wanted.resources
-            else:
-                spoken_for.update(*(each.rules_out(wanted) for each in outlasted))
+        for wanted in request.needs.values():
+            spoken_for |= wanted.resources if is_what_if else _ruled_out(wanted, outlasted)
         refuser = group.refusal[1] if group.refusal else None
         answer = yield Offer(request, frozenset(spoken_for), is_what_if, refuser)
         if isinstance(answer, Mapping):
-            self._grant(Grant(request=request, held=answer, start=self._now), outlasted)
+            self._grant(request, answer, outlasted)
             return True
         if self._scheduler.queue.get(request.id) is not request:
             return True
-        if answer and not (is_what_if and answer.waiting.need and group.refusal):
+        need = answer.waiting.need if answer else None
+        if answer and not (is_what_if and need and group.refusal):
             group.refusal = answer.waiting, answer.allocator, request
-        if group in self._blocked:
-            return False
         if answer and not answer.waiting.resources:
             request.claims.clear()  # It waits for something else, so free GPUs stay usable.
+            group.needs = None
             return False
-        need = answer.waiting.need if answer else None
-        if answer and need is None:
+        # With no need in its answer, an allocator lacks something that the books do not have.
+        is_off_books = bool(answer and need is None)
+        needs = {**request.needs, answer.allocator: need} if answer and need else request.needs
+        current = [each for each in needs.values() if each.resources]
+        if group in self._blocked:
+            return not is_off_books and self._preempt(request, current, is_first=False)
+        group.needs = None if is_off_books else current
+        if answer and is_off_books:
             request.claims |= answer.waiting.resources
         self._claims |= request.claims
-        current = list(({**needs, answer.allocator: need} if answer and need else needs).values())
-        self._reserve(request, current, is_short=bool(answer and need is None))
-        self._blocked[group] = current
-        return answer is None or need is not None
+        if not self._reserve(request, current, is_off_books):
+            self._blocked.add(group)
+        return not is_off_books
 
-    def _reserve(self, request: Request, needs: list[Need], *, is_short: bool) -> None:
-        """With `is_short`, it lacks something that the books do not have."""
-        reservation = self._allocator.what_if(request, needs, self._now)
-        if reservation is None:
-            return
-        earlier = self._reservations
-        is_first = all(each.lacking.isdisjoint(reservation.lacking) for each in earlier)
-        if is_first and (reservation.lacking or is_short or not earlier):
-            earlier.append(reservation)
+    def _reserve(self, request: Request, needs: list[Need], is_off_books: bool) -> bool:
+        """Reserve for the first request of a class. Gives whether it only awaits its victims."""
+        what_if, earlier = WhatIf(self._allocator, request, needs), self._reservations
+        self._wanted |= what_if.lacking
+        if self._is_lending:
+            return False
+        is_first = all(each.lacking.isdisjoint(what_if.lacking) for each in earlier)
+        is_first &= bool(what_if.lacking or is_off_books or not earlier)
+        if not is_off_books and self._preempt(request, needs, is_first=is_first):
+            return request in self._served[self._accounts.of(request.principal)]
+        if is_first and (reservation := what_if.reservation(self._now)):
+            self._add(reservation)
+        return False
 
-    def _grant(self, grant: Grant, outlasted: list[Reservation]) -> None:
+    def _preempt(self, request: Request, needs: list[Need], *, is_first: bool) -> bool:
+        """Make a reservation that counts on preemptions, if they would help, and say so.
+
+        Only a request that `is_first` for its resources gets one that starts later.
+        """
+        now, preemptible = self._now, self._allocator.preemptible.values()
+        if not preemptible or self._is_lending:
+            return False
+        borrowing = preemption.borrowers(preemptible, self._accounts)
+        graces = preemption.candidates(request, preemptible, borrowing)
+        leaving = {grant: now for grant in preemptible if grant.is_leaving}
+        longest = request.hold_time + max(graces.values(), default=0)
+        outlasted = [self._reservations[index] for index in self._outlasted(longest)]
+        promised: Counter[str] = Counter()
+        for each in outlasted:
+            if each.is_closed:
+                promised.update(each.amounts)
+            elif not each.has_room_for(request.caps.cpus, request.caps.memory):
+                return False
+        needs = [replace(n, resources=n.resources - _ruled_out(n, outlasted)) for n in needs]
+        what_if = WhatIf(self._allocator, request, needs, promised)
+        soonest = what_if.start(now, dict.fromkeys(graces, now) | leaving)
+        if soonest >= what_if.start(now) or (soonest > now and not is_first):
+            return False
+        victims = preemption.fewest_victims(what_if, graces, soonest, leaving)
+        ends = {each: max(soonest, now + graces[each]) for each in victims}
+        reservation = what_if.reservation(now, ends)
+        assert reservation
+        for victim in victims:
+            # Until the others are sure to go within its grace, a victim may as well run on.
+            if (due := soonest - graces[victim]) > now:
+                self._next_round = min(self._next_round, due)
+            elif victim.end > ends[victim]:
+                victim.leaves_by = leaving[victim] = now + graces[victim]
+                self._scheduler._preemptions.append(Preemption(victim, request, graces[victim]))
+        held = (name for grant in leaving for name in self._allocator.amounts(grant))
+        reservation.is_closed = soonest == now or not reservation.amounts.keys().isdisjoint(held)
+        for each in outlasted:
+            each.deduct(reservation.amounts)
+        self._add(reservation)
+        if soonest == now:
+            make_overdue(request)  # Or a victim could be ahead of it when that queues again.
+            self._served[self._accounts.of(request.principal)].append(request)
+        return True
+
+    def _add(self, reservation: Reservation) -> None:
+        self._reservations.append(reservation)
+        self._wanted |= reservation.amounts.keys()
+
+    def _grant(
+        self, request: Request, held: Mapping[str, Fraction], outlasted: list[Reservation]
+    ) -> None:
+        taken = {*held, *self._allocator.budgeted(request.caps)}
+        ahead = (each.request for each in self._reservations)
+        passed = frozenset(each.id for each in ahead if taken & wanted_by(each))
+        grant = Grant(request=request, held=held, start=self._now, passed=passed)
         self._scheduler.hold(grant)
         for reservation in outlasted:
             reservation.deduct(self._allocator.amounts(grant))
@@ -241,3 +374,7 @@ class _Round:
             self._policy.note_grant(grant, heads)
             for heap in self._candidates.values():  # Some may be overdue now.
                 heap[:] = sorted((self._policy.own_rank(each[1]), *each[1:]) for each in heap)
+
+
+def _ruled_out(need: Need, reservations: Iterable[Reservation]) -> set[str]:
+    return {name for each in reservations for name in each.rules_out(need, parts(need.amount))}

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,7 @@ class Settings:
     nvidia_strangers: str = "wait"
     # Whether root's engine waits for a GPU that an ordinary user's engine has leased.
     nvidia_user_leases: str = "wait"
+    queue_order: str = "arrival"
     # If absolute, from each hierarchy's root; if relative, beneath the engine's own cgroup.
     cgroup_parent: str | None = None
     bridge_subnet: IPv4Network | None = None
@@ -201,9 +203,9 @@ def _read_gpu_devices(text: str) -> object:
     return gpus.DEVICES.read(text.split(",") if text.strip() else [], None)
 
 
-def _read_wait_or_ignore(text: str) -> str:
-    if text not in ("wait", "ignore"):
-        raise expected('"wait" or "ignore"', text)
+def _read_either(one: str, other: str, text: str) -> str:
+    if text not in (one, other):
+        raise expected(f'"{one}" or "{other}"', text)
     return text
 
 
@@ -286,8 +288,9 @@ _READERS: dict[str, _Reader] = {
     "isolation": _read_isolation,
     "nvidia_gpu_devices": _read_gpu_devices,
     "nvidia_driver_root": Path,
-    "nvidia_strangers": _read_wait_or_ignore,
-    "nvidia_user_leases": _read_wait_or_ignore,
+    "nvidia_strangers": partial(_read_either, "wait", "ignore"),
+    "nvidia_user_leases": partial(_read_either, "wait", "ignore"),
+    "queue_order": partial(_read_either, "arrival", "short-first"),
     "lease_dir": Path,
     "cgroup_parent": _read_cgroup_parent,
     "bridge_subnet": network.read_subnet,

@@ -19,6 +19,7 @@ OPTIONS = (
     ("state_dir", "DIR", "where everything is stored"),
     ("isolation", "NAMES", "optional isolators, with commas (default: gpu/nvidia)"),
     ("resources", "LIST", "what may be handed out, such as 'cpus:8;mem:32768;gpus:4'"),
+    ("queue_order", "ORDER", "arrival (default), or short-first by time waited over timeout"),
     ("nvidia_gpu_devices", "GPUS", "restrict the pool to these NVML indexes or UUIDs"),
     ("nvidia_driver_root", "DIR", "the tree that holds the driver's libraries and programs"),
     ("nvidia_strangers", "MODE", "wait (default) for outside processes on a GPU, or ignore them"),

@@ -18,7 +18,7 @@ from asynccontainer.spec.forms import (
 from asynccontainer.spec.problems import Invalid, expected, show
 from asynccontainer.spec.units import MAX_INT64, as_number
 
-_MAX_NAME = 128
+MAX_NAME = 128
 _HOST_NAME_MAX = 64
 _MAX_ID = (1 << 32) - 2  # To the kernel, the next one means "leave it unchanged".
 _USER = re.compile(r"[^\s:-][^\s:]{0,255}(:[^\s:-][^\s:]{0,255})?")
@@ -42,8 +42,8 @@ def _read_setting(value: object) -> str:
 
 
 def _check_name(name: str) -> str:
-    if not 0 < len(name) <= _MAX_NAME or not name.isprintable() or "/" in name or ":" in name:
-        raise expected(f'1 to {_MAX_NAME} printable characters without "/" or ":"', name)
+    if not 0 < len(name) <= MAX_NAME or not name.isprintable() or "/" in name or ":" in name:
+        raise expected(f'1 to {MAX_NAME} printable characters without "/" or ":"', name)
     if name[0] in "-. " or name[-1] == " ":
         raise Invalid(f'{show(name)} cannot start with "-", "." or a space, or end with a space')
     return name

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import msgspec
 
 from asynccontainer.errors import SpecError
-from asynccontainer.spec import fields, forms, paths, privileges, units
+from asynccontainer.spec import batch, fields, forms, paths, privileges, units
+from asynccontainer.spec.batch import After
 from asynccontainer.spec.document import Document, read_file
 from asynccontainer.spec.fields import RESTART
 from asynccontainer.spec.formats.dialects import dialect_of
@@ -81,6 +82,11 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     stop_grace: Annotated[float, units.duration(may_be_zero=True)] = 10.0
     queue_timeout: Annotated[float | None, units.duration(may_be_zero=True)] = None
     priority: Annotated[int, units.integer(-(1 << 31), (1 << 31) - 1)] = 0
+    preemptible: Annotated[bool, forms.BOOLEAN] = False
+    idle_timeout: Annotated[float | None, units.duration(may_be_zero=False)] = None
+    after: Annotated[tuple[After, ...], batch.AFTER] = ()
+    array: Annotated[int | str | tuple[dict[str, str], ...] | None, batch.ARRAY] = None
+    array_limit: Annotated[int | None, batch.ARRAY_LIMIT] = None
     restart: Annotated[str, RESTART] = "no"
     read_only: Annotated[bool, forms.BOOLEAN] = False
     capabilities: Annotated[Capabilities, privileges.CAPABILITIES] = Capabilities()
@@ -144,6 +150,24 @@ def _check_network(spec: Spec) -> Spec:
     return spec
 
 
+def _check_scheduling(spec: Spec) -> Spec:
+    if spec.array_limit and not spec.array:
+        raise Invalid('this needs an "array"; add one, or leave the limit out', "array_limit")
+    if spec.array and spec.name:
+        last = f"{spec.name}-{batch.indexes_of(spec.array)[-1]}"
+        if len(last) > fields.MAX_NAME:
+            cause = f"its members' names would be over {fields.MAX_NAME} characters; shorten it"
+            raise Invalid(cause, "name")
+    if spec.idle_timeout and not spec.resources.gpus:
+        raise Invalid("only GPUs can be idle; ask for one, or leave this out", "idle_timeout")
+    if spec.preemptible and spec.stdin and not spec.tty:
+        cause = (
+            "input cannot be read again after a preemption; give it as a file, or leave this out"
+        )
+        raise Invalid(cause, "preemptible")
+    return spec
+
+
 def _check_image_source(spec: Spec) -> Spec:
     # The store's copy outlives an archive, which may be too large to keep.
     if spec.image and spec.pull != "never":
@@ -175,6 +199,9 @@ _SPEC = forms.record(
         "cpu": "resources.cpus",
         "mem": "resources.memory",
         "pull_policy": "pull",
+        "depends_on": "after",
+        "dependency": "after",
+        "preemptable": "preemptible",
         "cmd": "command",
         "args": "command",
         "environment": "env",
@@ -195,6 +222,7 @@ for _check in (
     _check_has_program,
     _check_mounts,
     _check_network,
+    _check_scheduling,
 ):
     _SPEC = _SPEC.then(_check)
 
@@ -248,6 +276,37 @@ def _read(data: object, base: Path | None) -> Spec:
         raise Invalid(cause, "instances")
     conversion.warn()
     return spec
+
+
+def without_defaults(spec: Spec) -> dict[str, Any]:
+    """The fields that differ from their defaults, as JSON values that `parse_spec` takes again."""
+
+    def differing(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if value != defaults[key]}
+
+    values, defaults = spec.to_dict(), Spec().to_dict()
+    resources = differing(values["resources"], defaults["resources"])
+    if "gpus" in resources:
+        plain = msgspec.json.decode(msgspec.json.encode(GpuRequest()))
+        resources["gpus"] = differing(resources["gpus"], plain) or 1
+    return differing(values, defaults) | ({"resources": resources} if resources else {})
+
+
+def members_of(spec: Spec, name: str) -> dict[int, Spec]:
+    """The spec of each member of an array with that name, by index."""
+    assert spec.array
+    return {
+        index: msgspec.structs.replace(
+            spec,
+            name=f"{name}-{index}",
+            env=spec.env
+            | (spec.array[index] if isinstance(spec.array, tuple) else {})
+            | {batch.INDEX_VARIABLE: str(index)},
+            array=None,
+            array_limit=None,
+        )
+        for index in batch.indexes_of(spec.array)
+    }
 
 
 def restore_spec(data: Mapping[str, Any]) -> Spec:

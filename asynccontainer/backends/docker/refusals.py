@@ -8,6 +8,7 @@ import msgspec
 from asynccontainer.errors import Error, SpecError
 from asynccontainer.runtime.docker import variables
 from asynccontainer.spec import Capabilities, GpuRequest, Spec
+from asynccontainer.spec.batch import After
 from asynccontainer.spec.images import parse_reference
 from asynccontainer.spec.model import Resources
 from asynccontainer.spec.network import Port
@@ -23,7 +24,8 @@ _HONOURED: dict[type, str] = {
         default_workdir
         sandbox sandbox_volumes fetch devices network ports dns hosts ipc stdin tty log_limit
         timeout stop_grace queue_timeout priority restart read_only capabilities seccomp rlimits
-        labels containerizer""",
+        labels containerizer after array array_limit idle_timeout""",
+    After: "container condition",
     Resources: "cpus memory pids shm gpus",
     GpuRequest: "count devices min_memory model capabilities mig",
     Volume: "source target read_only",

@@ -9,6 +9,7 @@ from asynccontainer.images.store import Pin
 from asynccontainer.linux.process import Identity
 from asynccontainer.protocol.methods import Lifetime
 from asynccontainer.spec import Spec
+from asynccontainer.spec.batch import Condition
 from asynccontainer.status import Reason, Usage
 
 
@@ -57,6 +58,22 @@ class LedgerDay(msgspec.Struct, kw_only=True):
     seconds: Annotated[list[float], msgspec.Meta(min_length=96, max_length=96)]
 
 
+class ArrayPlace(msgspec.Struct, kw_only=True):
+    """The array that a container is a member of. `limit` is how many members run at once."""
+
+    id: str
+    name: str
+    limit: int | None
+
+
+class Dependency(msgspec.Struct, kw_only=True):
+    """A condition on a container or an array, which `target` gives by id."""
+
+    target: str
+    name: str
+    condition: Condition
+
+
 class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     """All that is stored of one container. Times are Unix seconds."""
 
@@ -80,6 +97,20 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     image: Pin | None = None
     # The part of its caller's environment that holds no secret, until it is provisioned.
     environment: dict[str, str] | None = None
+    array: ArrayPlace | None = None
+    # The conditions of `spec.after` that are yet to be met, and why one of them never can be.
+    after: list[Dependency] = []
+    cancellation: str | None = None
+    # Its place in the order of arrival and the time, if a restart has sent it to the queue's end.
+    requeued: int | None = None
+    requeued_at: float | None = None
+    # The ids of the reserved requests that its present attempt started ahead of.
+    passed: list[str] = []
+    preemptions: int = 0
+    preempted_for: str | None = None
+    # When its preempted attempt ends or ended. It is set until the next one is admitted.
+    leaves_by: float | None = None
+    stopped_by: str | None = None
     # When it first had to wait in the queue.
     waiting_since: float | None = None
     gpus: list[str] = []
@@ -88,7 +119,7 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     states: dict[str, dict[str, Any]] = {}
     mark: StartMark | None = msgspec.field(default=None, name="attempt")
     usage_interval: UsageInterval | None = msgspec.field(default=None, name="tenancy")
-    # The number of the present attempt, from 0. It goes up when a back-off is over.
+    # How often its restart policy has added an attempt. It goes up when a back-off is over.
     restarts: int = 0
     # How the attempt before ended, and when the last one that ran had started.
     previous: Outcome | None = None
@@ -118,6 +149,11 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     removed: bool = False
     # Why its stored record could not be read whole. It is never launched again.
     damage: str | None = None
+
+    @property
+    def attempt_number(self) -> int:
+        """The number of its present attempt, from 0."""
+        return self.restarts + self.preemptions
 
     @property
     def principal(self) -> Principal:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sqlite3
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -90,13 +91,19 @@ class Store:
         """Commit a record."""
         await self._wait(self._change("containers", record.id, record))
 
+    async def save_all(self, records: Sequence[Record]) -> None:
+        """Commit some records in one transaction."""
+        commits = [self._change("containers", record.id, record) for record in records]
+        await self._wait(commits[-1])
+
     def save_soon(self, record: Record) -> None:
         """Ask for a commit of a record, and do not wait for it."""
         self._change("containers", record.id, record)
 
-    async def delete(self, id: str) -> None:
-        """Commit the deletion of a record."""
-        await self._wait(self._change("containers", id, None))
+    async def delete(self, *ids: str) -> None:
+        """Commit the deletion of some records, in one transaction."""
+        commits = [self._change("containers", id, None) for id in ids]
+        await self._wait(commits[-1])
 
     async def save_isolator(self, name: str, state: dict[str, Any]) -> None:
         """Commit an isolator's own state."""
