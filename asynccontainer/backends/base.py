@@ -49,6 +49,10 @@ class Backend:
         """Call `end` if the running container hits a limit. Gives the function that stops this."""
         return self.hooks.watch(workload, end)
 
+    async def update(self, workload: Workload) -> None:
+        """Give the running container the caps that its spec has now, or raise."""
+        await self.hooks.run(Isolator.update, workload)
+
     def check_files(self, workload: Workload) -> None:
         """Raise if the container's files cannot be copied in or out."""
 

@@ -102,9 +102,9 @@ class Admission:
         if grant := scheduler.allocator.grants.get(container.id):
             scheduler.check_change(grant, changed)
 
-    def take_up_change(self, container: ManagedContainer) -> None:
+    def take_up_change(self, container: ManagedContainer, spec: Spec | None = None) -> None:
         """Bring its request up to date with its spec and its quota. Await `done_with` first."""
-        scheduler, fresh = self.scheduler, self.request_of(container, with_needs=False)
+        scheduler, fresh = self.scheduler, self.request_of(container, with_needs=False, spec=spec)
         if grant := scheduler.allocator.grants.get(container.id):
             scheduler.hold(replace(grant, request=replace(fresh, needs=grant.request.needs)))
         elif old := scheduler.queue.get(container.id):

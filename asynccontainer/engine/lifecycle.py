@@ -25,6 +25,7 @@ from asynccontainer.engine.store.ledger import Ledger
 from asynccontainer.engine.store.record import Outcome, Record, StartMark
 from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.engine.transitions import LAUNCHING, Phase, Trigger
+from asynccontainer.engine.update import Updates
 from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.isolators import Exit, Isolator, Verdict
 from asynccontainer.linux.process import Identity, is_alive, open_process, send_signal
@@ -57,6 +58,9 @@ class Lifecycle:
     # For each kind of request, the latest container that is being provisioned.
     _provisioning: dict[Hashable, ManagedContainer] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.updates = Updates(self.admission)
+
     async def drive(self, container: ManagedContainer) -> None:
         """Run the container's steps, from its present phase until it is cleaned up."""
         steps: dict[Phase, _Step] = {
@@ -74,6 +78,7 @@ class Lifecycle:
             Phase.HIDDEN: self._clean_again,
         }
         try:
+            await self.updates.resume(container)
             while step := steps.get(container.phase):
                 if container.phase in LAUNCHING:
                     await self._launch_step(container, step)
@@ -199,13 +204,12 @@ class Lifecycle:
         """Sit out a back-off with what the last attempt held, unless that must be given up."""
         record, workload, admission = container.record, container.workload, self.admission
         gives_way = False
-        # Others count on the end of one with a time limit, and a crash loop has no end.
-        has_limit = record.spec.timeout or record.longest_run
-        if record.restart_at and (has_limit or restarts.is_crash_looping(record)):
+        if record.restart_at:
             container.changed.fire()
             with anyio.move_on_after(restarts.seconds_left(record)):
+                await container.changed.until(lambda: _must_give_way(record))
                 await admission.until_wanted(container)
-            gives_way = admission.is_wanted(container)
+            gives_way = _must_give_way(record) and admission.is_wanted(container)
         if gives_way:
             admission.send_to_back(container)
         else:
@@ -225,6 +229,7 @@ class Lifecycle:
     async def _create(self, container: ManagedContainer) -> None:
         """Have a supervisor build the container, up to the start of its command."""
         record, workload, directory = container.record, container.workload, container.directory
+        await self.updates.done_with(container)
         quota = self.admission.scheduler.accounts.quota(record.principal)
         timeout = longest_run.begin_attempt(record, quota.longest_run)
         if record.previous:
@@ -360,6 +365,7 @@ class Lifecycle:
     async def _collect(self, container: ManagedContainer) -> None:
         """Read the outcome of an attempt with a start mark. If it never ran, launch it again."""
         record, attempt, workload = container.record, container.attempt, container.workload
+        await self.updates.done_with(container)
         assert record.mark
         was_seen_alive = bool(attempt.supervisor or workload.pid)
         workload.pid = None
@@ -501,6 +507,11 @@ def _note_who_stopped(record: Record) -> None:
     elif record.stopped_by and record.stopped_by != record.owner:
         texts = (f"stopped by {record.stopped_by}", outcome.message)
         outcome.message = "; ".join(filter(None, texts))
+
+
+def _must_give_way(record: Record) -> bool:
+    """Others count on the end of one with a time limit, and a crash loop has no end."""
+    return bool(record.spec.timeout or record.longest_run) or restarts.is_crash_looping(record)
 
 
 def _may_run_again(record: Record) -> bool:

@@ -18,7 +18,12 @@ def begin_attempt(record: Record, quota: float | None) -> float | None:
     if left is not None and left <= 0:
         record.is_last_attempt = True
         raise Error(_used_up(record))
-    return left if _binds(record) else record.spec.timeout
+    return attempt_timeout(record)
+
+
+def attempt_timeout(record: Record) -> float | None:
+    """The seconds from its start after which the supervisor ends the present attempt."""
+    return _left(record) if _binds(record) else record.spec.timeout
 
 
 def time_limit(record: Record, quota: float | None, timeout: float | None) -> float | None:

@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+from typing import Any
 
 from asynccontainer.auth import permissions
 from asynccontainer.auth.principal import ROOT, Member, Principal, name_of
@@ -30,6 +31,7 @@ from asynccontainer.isolators import Isolator
 from asynccontainer.linux.process import Identity, identify
 from asynccontainer.protocol.methods import Lifetime
 from asynccontainer.spec import Spec
+from asynccontainer.spec.changes import parse_changes
 from asynccontainer.spec.execs import ExecRequest
 from asynccontainer.status import (
     Event,
@@ -158,6 +160,12 @@ class LocalService:
                 channel.close()
                 raise
         return channel
+
+    async def update(self, ref: str, changes: dict[str, Any]) -> Status:
+        checked, container = parse_changes(changes), await self._find(ref)
+        updating = self.engine.lifecycle.updates.update(container, checked)
+        await self.engine.tasks.start(updating).wait()
+        return container.status()
 
     async def stop(self, ref: str, grace: float | None = None) -> Status:
         container = await self._find(ref)

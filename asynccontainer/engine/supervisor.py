@@ -71,6 +71,11 @@ class Supervisor:
         return None
 
     @property
+    def is_connected(self) -> bool:
+        """Whether messages can reach it."""
+        return self._connection is not None
+
+    @property
     def message(self) -> str | None:
         """Why the container's output is waiting, if the log cannot take it."""
         if self.ended or not self._write_error:

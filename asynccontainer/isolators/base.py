@@ -237,6 +237,12 @@ class Isolator:
         """Return a verdict when a limit is hit, which ends the container; None to stop watching."""
         return None
 
+    async def update(self, workload: Workload) -> None:
+        """Bring the running container up to the `cpus` and `memory` that its spec has now.
+
+        Raise to refuse; it is then called again with the spec as it was. Safe twice.
+        """
+
     async def usage(self, workload: Workload) -> Mapping[str, Any]:
         """Statistics by name. Asked once more, with no `pid`, between the end and `cleanup`."""
         return {}

@@ -229,6 +229,13 @@ class Service(Protocol):
     async def input(self, ref: Ref, once: bool = False) -> socket.socket:
         """A channel that passes the container's stdin. With `once`, closing that gives it EOF."""
 
+    @_method("members", "the status, once the change is on disk and in force")
+    async def update(self, ref: Ref, changes: dict[str, Any]) -> Status:
+        """Change any of `priority`, `timeout`, `cpus` and `memory`, all or none.
+
+        The values are written as in a spec. A `timeout` of "none" removes it.
+        """
+
     @_method("members", "the final status")
     async def stop(self, ref: Ref, grace: Seconds | None = None) -> Status:
         """Send SIGTERM, then SIGKILL after `grace` or the spec's `stop_grace`."""

@@ -1,7 +1,7 @@
 """Messages between engine, supervisor and init: one JSON object in a packet, with descriptors.
 
 A later engine adopts today's supervisors, so what they say and accept only ever grows, and
-`VERSION` rises with it. Version 2 added `blocked`, and the fields of `FIELDS_SINCE`.
+`VERSION` rises with it. Version 2 added `blocked`, `MESSAGES_SINCE` and `FIELDS_SINCE`.
 
     supervisor to engine                     engine to supervisor
     hello    version, pid                    build   id, timeout, volatile, ... and descriptors
@@ -12,6 +12,7 @@ A later engine adopts today's supervisors, so what they say and accept only ever
                                              hold    held, firm, lingers, readers: output to keep
                                              exec    user, timeout, a client's socket, its request
                                              input   once, and a client's socket
+                                             timeout seconds: a new one, from `start`, or null
 """
 
 import errno
@@ -24,6 +25,8 @@ from collections.abc import Sequence
 from typing import Any
 
 VERSION = 2
+# The messages that supervisors have learnt since version 1, which an older one would ignore.
+MESSAGES_SINCE = {"timeout": 2}
 # The fields that supervisors have learnt since version 1: by message, the version that added each.
 # For an older supervisor the engine leaves them out, which has the effect given here.
 FIELDS_SINCE = {

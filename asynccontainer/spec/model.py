@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from asynccontainer.spec.formats.mesos import Conversion
 
 CPUS = units.number(0.01, 100_000)
+MEMORY = units.size(least=6 * units.MIB)
+TIMEOUT = units.duration(may_be_zero=False)
+PRIORITY = units.integer(-(1 << 31), (1 << 31) - 1)
 _PID_MAX_LIMIT = 1 << 22
 
 
@@ -34,7 +37,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     """A container's limits and GPUs. Sizes are in bytes, and `pids` counts the container's init."""
 
     cpus: Annotated[float | None, CPUS] = None
-    memory: Annotated[int | None, units.size(least=6 * units.MIB)] = None
+    memory: Annotated[int | None, MEMORY] = None
     pids: Annotated[int | None, units.integer(2, _PID_MAX_LIMIT)] = None
     shm: Annotated[int | None, units.size(least=4 * units.KIB)] = None
     gpus: Annotated[GpuRequest | None, GPUS] = None
@@ -78,10 +81,10 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     stdin: Annotated[bool, forms.BOOLEAN] = False
     tty: Annotated[bool, forms.BOOLEAN] = False
     log_limit: Annotated[int, units.size(least=4 * units.MIB)] = 4096 * units.MIB
-    timeout: Annotated[float | None, units.duration(may_be_zero=False)] = None
+    timeout: Annotated[float | None, TIMEOUT] = None
     stop_grace: Annotated[float, units.duration(may_be_zero=True)] = 10.0
     queue_timeout: Annotated[float | None, units.duration(may_be_zero=True)] = None
-    priority: Annotated[int, units.integer(-(1 << 31), (1 << 31) - 1)] = 0
+    priority: Annotated[int, PRIORITY] = 0
     preemptible: Annotated[bool, forms.BOOLEAN] = False
     idle_timeout: Annotated[float | None, units.duration(may_be_zero=False)] = None
     after: Annotated[tuple[After, ...], batch.AFTER] = ()

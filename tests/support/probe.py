@@ -70,6 +70,9 @@ class Probe(Isolator):
     async def watch(self, workload):
         await self.step("watch", workload)
 
+    async def update(self, workload):
+        await self.step("update", workload)
+
     async def explain(self, workload, exit):
         await self.step("explain", workload)
 

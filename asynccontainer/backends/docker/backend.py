@@ -22,7 +22,7 @@ from asynccontainer.images.sources import Config
 from asynccontainer.isolators.base import SANDBOX, Exit, Host, Isolator, Verdict, Workload
 from asynccontainer.isolators.cgroups import controls
 from asynccontainer.isolators.cgroups.controls import Cgroup
-from asynccontainer.isolators.cgroups.isolator import out_of_memory
+from asynccontainer.isolators.cgroups.isolator import below_use, explained, out_of_memory
 from asynccontainer.isolators.filesystem import check_present, devices
 from asynccontainer.isolators.network import ports
 from asynccontainer.isolators.runner import HookRunner
@@ -180,6 +180,23 @@ class DockerBackend(Backend):
             if memory := cgroups.get("memory"):
                 await controls.until_oom_kill(memory)
                 end(out_of_memory(workload.spec))
+
+    async def update(self, workload: Workload) -> None:
+        spec, client = workload.spec, _client_of(workload)
+        assert client
+        refusals.check_daemon(spec, await client.info())
+        found = await self._inspect(workload)
+        size, before = spec.resources.memory, found["HostConfig"].get("Memory")
+        if size and (not before or size < before):  # On cgroup v2, Docker would kill to get there.
+            memory = readings.cgroups_of(found["State"]["Pid"], found["Id"]).get("memory")
+            if memory is None:
+                raise Error("cannot lower resources.memory: Docker's cgroups are out of reach")
+            with explained("read the container's use of memory"):
+                if controls.memory_held(memory) > size:
+                    raise below_use(memory, size)
+        await super().update(workload)
+        if caps := flags.for_update(spec):
+            await client.call("update", *caps, self._name(workload))
 
     def check_files(self, workload: Workload) -> None:
         raise Error(

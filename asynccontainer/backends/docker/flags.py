@@ -55,10 +55,7 @@ def options(workload: Workload, devices: Sequence[Node], image_workdir: str) -> 
         "ipc": spec.ipc,
         "user": spec.user,
         "workdir": spec.workdir or image_workdir or spec.default_workdir or spec.sandbox,
-        "cpu-period": caps.cpus and 100_000,
-        "cpu-quota": caps.cpus and round(caps.cpus * 100_000),
-        "memory": caps.memory,
-        "memory-swap": caps.memory,
+        **_changeable_caps(spec),
         "pids-limit": caps.pids,
         "shm-size": spec.ipc == "private" and (caps.shm or kernel.default_size(spec)),
         "read-only": spec.read_only and "true",
@@ -125,3 +122,18 @@ def _privileges(spec: Spec) -> Iterator[str]:
 
 def _csv(*fields: str) -> str:
     return ",".join('"' + field.replace('"', '""') + '"' for field in fields)
+
+
+def for_update(spec: Spec) -> list[str]:
+    """The flags of `docker update` that give a container the spec's caps."""
+    return [f"--{name}={value}" for name, value in _changeable_caps(spec).items() if value]
+
+
+def _changeable_caps(spec: Spec) -> dict[str, float | None]:
+    caps = spec.resources
+    return {
+        "cpu-period": caps.cpus and 100_000,
+        "cpu-quota": caps.cpus and round(caps.cpus * 100_000),
+        "memory": caps.memory,
+        "memory-swap": caps.memory,
+    }

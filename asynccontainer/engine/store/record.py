@@ -10,6 +10,7 @@ from asynccontainer.linux.process import Identity
 from asynccontainer.protocol.methods import Lifetime
 from asynccontainer.spec import Spec
 from asynccontainer.spec.batch import Condition
+from asynccontainer.spec.changes import Changes
 from asynccontainer.status import Reason, Usage
 
 
@@ -82,6 +83,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     sequence: int
     name: str
     spec: Spec
+    # The changes of an update that is under way, which `spec` does not have yet.
+    pending_changes: Changes | None = None
     owner: str
     # Whose rights it has, if root's agent runs it for an ordinary user.
     member: Member | None = None

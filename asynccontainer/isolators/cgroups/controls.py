@@ -15,6 +15,7 @@ HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _PERIOD = 100_000  # Microseconds; the kernel's default.
 # The file that holds the memory cap, by cgroup version.
 MEMORY_LIMIT = {1: "memory.limit_in_bytes", 2: "memory.max"}
+_SWAP_LIMIT = {1: "memory.memsw.limit_in_bytes", 2: "memory.swap.max"}
 _NO_MEMORY_LIMIT = {1: "-1", 2: "max"}
 # The most by which the use of memory stays under a limit at which an allocation has failed.
 _LIMIT_SLACK = 1 << 20
@@ -39,6 +40,12 @@ def _cpu_quota(cpus: float | None) -> int:
 def has_cpu_cap_v1(cgroup: Cgroup, cpus: float | None) -> bool:
     """Whether a v1 cgroup has exactly that CPU cap."""
     return int(read(cgroup.directory, "cpu.cfs_quota_us")) == _cpu_quota(cpus)
+
+
+def can_cap_cpus(cgroup: Cgroup) -> bool:
+    """Whether it has the file for a CPU cap."""
+    name = "cpu.cfs_quota_us" if cgroup.version == 1 else "cpu.max"
+    return os.path.exists(f"{cgroup.directory}/{name}")
 
 
 def cap_cpus(cgroup: Cgroup, cpus: float | None) -> None:
@@ -69,12 +76,10 @@ def cap_memory(cgroup: Cgroup, size: int) -> None:
     """Cap a new cgroup's memory, and allow it no swap."""
     if cgroup.version == 2:
         write(cgroup.directory, "memory.max", size)
-        swap_file, swap_cap = "memory.swap.max", 0
     else:
         write(cgroup.directory, "memory.limit_in_bytes", size)
-        swap_file, swap_cap = "memory.memsw.limit_in_bytes", size
     try:
-        write(cgroup.directory, swap_file, swap_cap)
+        write(cgroup.directory, _SWAP_LIMIT[cgroup.version], size if cgroup.version == 1 else 0)
     except FileNotFoundError:
         _refuse_uncounted_swap()
 
@@ -118,6 +123,42 @@ def resize_memory(cgroup: Cgroup, size: int | None) -> bool:
             raise
         return False
     return True
+
+
+def counts_memory(cgroup: Cgroup) -> bool:
+    """Whether it has the memory controller."""
+    return os.path.exists(f"{cgroup.directory}/{MEMORY_LIMIT[cgroup.version]}")
+
+
+def change_memory_cap(cgroup: Cgroup, size: int | None) -> bool:
+    """Like `resize_memory`, for a running container, which this never kills. It may be slow."""
+    directory = cgroup.directory
+    if size and not os.path.exists(f"{directory}/{_SWAP_LIMIT[cgroup.version]}"):
+        _refuse_uncounted_swap()
+    before = memory_cap(cgroup)
+    try:
+        if cgroup.version == 2 and size and (before is None or size < before):
+            if memory_held(cgroup) > size:
+                return False
+            # Where `memory.max` would kill, `memory.high` only reclaims and holds back growth.
+            write(directory, "memory.high", size)
+            if int(read(directory, "memory.current")) > size + _LIMIT_SLACK:
+                return False
+        if not resize_memory(cgroup, size):
+            return False
+    finally:
+        if cgroup.version == 2:
+            write(directory, "memory.high", "max")
+    if size:
+        end_when_out_of_memory(cgroup)
+    return True
+
+
+def reset_memory_peak_v1(cgroup: Cgroup) -> None:
+    """Have a v1 cgroup's peak start again from its present use."""
+    write(cgroup.directory, "memory.max_usage_in_bytes", 0)
+    with suppress(FileNotFoundError):
+        write(cgroup.directory, "memory.memsw.max_usage_in_bytes", 0)
 
 
 def slow_down_near(cgroup: Cgroup, size: int) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import anyio
+import anyio.to_thread
 
 from asynccontainer.auth.principal import Member
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
@@ -49,7 +50,11 @@ _STATISTICS = _TOTALS | {
 
 
 class CgroupIsolator(Isolator):
-    """Gives a container its cgroups. Its state is {"cgroups": {controller: [version, path]}}."""
+    """Gives a container its cgroups.
+
+    Its state is {"cgroups": {controller: [version, path]}}. Once an update has reset the kernel's
+    peak of memory, "peak" has the one before.
+    """
 
     name = "cgroups"
     # Until its exec, the host isolator's probe would look like an external process in our cgroup.
@@ -125,6 +130,7 @@ class CgroupIsolator(Isolator):
         cgroups = {
             name: Cgroup(each.hierarchy.version, directories[each]) for name, each in chosen.items()
         }
+        self.state(workload).pop("peak", None)
         self.state(workload)["cgroups"] = {name: list(each) for name, each in cgroups.items()}
         with explained("create the container's cgroups"):
             await self._parents.make(directories)
@@ -173,6 +179,23 @@ class CgroupIsolator(Isolator):
                 return self._out_of_memory(workload, memory)
         return None
 
+    async def update(self, workload: Workload) -> None:
+        await self.check(workload)
+        caps, cgroups = workload.spec.resources, _recorded(workload)
+        cpu, memory = cgroups.get("cpu"), cgroups.get("memory")
+        if caps.cpus and not cpu:
+            raise _started_without("cpu")
+        with explained("change the container's limits"):
+            if memory and controls.counts_memory(memory):
+                await self._change_memory(workload, memory)
+            elif caps.memory:  # A cgroup never counts what was allocated before it could count.
+                raise _started_without("memory")
+            if cpu and caps.cpus and cpu.version == 2:
+                top = self._parents.hierarchies["cpu"].top
+                await delegation.enable(top, cpu.parent.directory, {"cpu"})
+            if cpu and (caps.cpus or controls.can_cap_cpus(cpu)):
+                controls.cap_cpus(cpu, caps.cpus)
+
     async def explain(self, workload: Workload, exit: Exit) -> Verdict | None:
         if memory := _recorded(workload).get("memory"):
             with unless_gone():
@@ -186,6 +209,8 @@ class CgroupIsolator(Isolator):
             if controller in cgroups:
                 with unless_gone():
                     usage[key] = measure(cgroups[controller])
+        if "memory_peak" in usage:
+            usage["memory_peak"] = max(usage["memory_peak"], self.state(workload).get("peak", 0))
         if whole := cgroups.get("devices") or cgroups.get("cpuacct"):
             if whole.version == 2:
                 with unless_gone():
@@ -211,6 +236,19 @@ class CgroupIsolator(Isolator):
                 await self.host.checkpoint()
             if not self._scope.is_used:
                 self._parents.step_back()
+
+    async def _change_memory(self, workload: Workload, memory: Cgroup) -> None:
+        size = workload.spec.resources.memory
+        # Reclaiming many gigabytes of file cache takes seconds.
+        if not await anyio.to_thread.run_sync(controls.change_memory_cap, memory, size):
+            assert size
+            raise below_use(memory, size)
+        if size and memory.version == 1 and controls.has_reached(memory, size):
+            # v1 shows only by its peak whose limit was hit, and that peak is from another cap.
+            state = self.state(workload)
+            state["peak"] = max(state.get("peak", 0), controls.memory_peak(memory))
+            await workload.checkpoint()
+            controls.reset_memory_peak_v1(memory)
 
     async def _check_may_limit(self, chosen: Mapping[str, Parent], controllers: set[str]) -> None:
         for parent in set(chosen.values()):
@@ -295,12 +333,12 @@ class CgroupIsolator(Isolator):
                 f"cannot enforce resources.{_FIELDS[name]}: this host has no {name} cgroup "
                 f"controller\n{remedy}, or leave the limit out."
             )
-        wanted = ["devices", "memory", "cpuacct"]
+        # An update may add a cap on CPU time, and execs would not follow a container that moved.
+        wanted = ["devices", "memory", "cpuacct", "cpu"]
         # A stated parent may have limits of its own, which bind only what is beneath it.
-        # On a shared agent, all containers compete for CPU time as cgroups and not as threads.
         settings = self.host.settings
         if capped or settings.cgroup_parent or settings.socket_group or workload.member:
-            wanted += ["cpu", "pids"]
+            wanted.append("pids")
         wanted += sorted(capped.difference(wanted))
         if self._is_root:
             return {name: self._parents.choose(name) for name in wanted if name in available}
@@ -387,6 +425,21 @@ async def _create(directory: str) -> None:
     except FileExistsError:  # An earlier attempt's cgroup would keep its counters and rules.
         await destroy([directory])
         os.mkdir(directory, 0o755)
+
+
+def _started_without(controller: str) -> Error:
+    return Error(
+        f"cannot set resources.{_FIELDS[controller]}: the container started without a "
+        f"{controller} cgroup\nLaunch it again with the limit."
+    )
+
+
+def below_use(memory: Cgroup, size: int) -> Error:
+    """The refusal of a memory cap that a running container does not fit under."""
+    return Error(
+        f"cannot lower resources.memory to {show_size(size)}: the container does not fit, with "
+        f"{show_size(controls.memory_held(memory))} in use\nChoose a higher limit."
+    )
 
 
 def out_of_memory(spec: Spec) -> Verdict:

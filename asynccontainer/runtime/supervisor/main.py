@@ -77,6 +77,7 @@ class SupervisorProcess:
         self.streams = Streams(self.loop, self.log, self._report_output)
         self.execs: set[ExecSession] = set()
         self.snapshots: dict[str, int] = {}
+        self.released_at = 0.0
         self.started = False
         self.is_over = False
         self.told_write_error = 0
@@ -242,9 +243,11 @@ class SupervisorProcess:
             case {"kind": "start"} if not self.record["released"]:
                 self.record["released"] = True
                 self.driver.start()
-                if self.request["timeout"] is not None:
-                    self.loop.later(self.request["timeout"], self._time_out)
+                self.released_at = time.monotonic()
+                self._set_timeout(self.request["timeout"])
                 self._heartbeat()
+            case {"kind": "timeout", "seconds": seconds} if self.record["released"]:
+                self._set_timeout(seconds)
             case {"kind": "signal", "number": number, "group": True}:
                 self._signal(number, to_group=True)
             case {"kind": "signal", "number": number}:
@@ -273,6 +276,11 @@ class SupervisorProcess:
             with suppress(OSError):
                 os.utime(self.files["exit"])
             self.loop.later(seconds, self._heartbeat)
+
+    def _set_timeout(self, seconds: float | None) -> None:
+        self.loop.cancel(self._time_out)
+        if seconds is not None and self.record["stop_reason"] != "timeout":
+            self.loop.later(self.released_at + seconds - time.monotonic(), self._time_out)
 
     def _time_out(self) -> None:
         grace = self.plan.stop_grace

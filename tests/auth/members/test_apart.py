@@ -28,6 +28,7 @@ for method, params in json.load(sys.stdin):
 print(json.dumps(answers))
 """
 ON_A_CONTAINER = {
+    "update": {"changes": {"priority": -1}},
     **{name: {} for name in ("launched", "status", "changes", "wait", "logs", "stop", "stats")},
     **{name: {} for name in ("files", "attach")},
     "exec": {"request": {"command": ["true"]}},

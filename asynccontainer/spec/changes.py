@@ -1,0 +1,50 @@
+"""The changes that `update` makes to a container's spec."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from asynccontainer.errors import SpecError
+from asynccontainer.spec import forms
+from asynccontainer.spec.model import CPUS, MEMORY, PRIORITY, TIMEOUT, Spec
+from asynccontainer.spec.problems import Invalid
+
+_NO_TIMEOUT = "none"
+_TIMEOUT_OR_NONE = TIMEOUT._replace(
+    read=lambda value, base: value if value == _NO_TIMEOUT else TIMEOUT.read(value, base)
+)
+
+
+class Changes(msgspec.Struct, frozen=True, kw_only=True):
+    """New values for a spec. None leaves a value as it is, and a `timeout` of "none" removes it."""
+
+    priority: Annotated[int | None, PRIORITY] = None
+    timeout: Annotated[float | str | None, _TIMEOUT_OR_NONE] = None
+    cpus: Annotated[float | None, CPUS] = None
+    memory: Annotated[int | None, MEMORY] = None
+
+    def applied_to(self, spec: Spec) -> Spec:
+        """The spec with these changes."""
+        caps = spec.resources
+        return replace(
+            spec,
+            priority=spec.priority if self.priority is None else self.priority,
+            timeout=None if self.timeout == _NO_TIMEOUT else self.timeout or spec.timeout,
+            resources=replace(caps, cpus=self.cpus or caps.cpus, memory=self.memory or caps.memory),
+        )
+
+
+_CHANGES = forms.record(Changes, hints={"cpu": "cpus", "mem": "memory", "ram": "memory"})
+
+
+def parse_changes(data: Mapping[str, Any]) -> Changes:
+    """Check and normalise changes, whose values are written as in a spec."""
+    try:
+        changes: Changes = _CHANGES.read(data, None)
+    except Invalid as problem:
+        raise problem.as_error() from None
+    if changes == Changes():
+        raise SpecError("there is nothing to change; give a priority, a timeout, cpus or memory")
+    return changes
