@@ -135,7 +135,8 @@ class Status:
     # The totals, once a container that ran is terminated.
     usage: Usage | None = None
     # As it runs, in a form that `launch` takes. Lists of containers leave it out.
-    spec: dict[str, Any] | None = None
+    # It stays out of `repr`, since its environment variables may be secret.
+    spec: dict[str, Any] | None = field(default=None, repr=False)
     # Only in the queue's listing: `gpus`, `cpus`, `memory`, `priority`, `timeout`, `preemptible`.
     request: dict[str, Any] | None = None
 

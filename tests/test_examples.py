@@ -77,6 +77,7 @@ def shell(site, mirror):
 def test_no_example_is_left_out():
     assert {*os.listdir(ROOT / "examples")} == {
         *EXAMPLES,
+        "pipeline.py",
         "scratch-isolator",
         "ray_sweep.py",
         "sweep.sbatch",
@@ -93,6 +94,15 @@ def test_an_example(shell, name):
     printed = shell(f"{program} '{ROOT / 'examples' / name}'")
     assert re.search(EXAMPLES[name], printed), printed
     assert shell("asynccontainer ps -aq") == ""
+
+
+def test_the_pipeline_runs_on_after_its_program(shell):
+    if not os.path.exists("/usr/bin/python3"):
+        pytest.skip("needs python3 among the host's programs")
+    assert "submitted 6 containers" in shell(f"python '{ROOT / 'examples/pipeline.py'}'")
+    shell("asynccontainer wait report")
+    rates = re.findall(r"at rate (\S+)", shell("asynccontainer logs report"))
+    assert (len(rates), rates[0], rates[-1]) == (4, "0.3", "0.01")
 
 
 def code_blocks(page):

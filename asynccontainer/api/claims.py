@@ -3,8 +3,12 @@
 import asyncio
 import logging
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+
+import anyio
 
 from asynccontainer.client.environment import pull_environment
 from asynccontainer.errors import Error, NotFoundError
@@ -16,6 +20,7 @@ from asynccontainer.tasks import Task, Tasks, wait_for_all
 
 # Enough to share a commit. The rest wait here, where a cancellation costs nothing.
 _MOST_SUBMISSIONS = 64
+_MOST_REMOVALS = 32
 # A submission can hang on a file server, and must not hold up others' removal for long.
 _SUBMISSION_SECONDS = 5
 _SETTLING_SECONDS = 15
@@ -35,7 +40,7 @@ class Canceller:
         self._tasks = tasks
         self._service = service
         self._wanted: dict[str, asyncio.Future[bool]] = {}
-        self._submitting: set[asyncio.Future[Status | None]] = set()
+        self._submitting: set[asyncio.Future[list[Status]]] = set()
         self._task: Task[None] | None = None
 
     def add(self, id: str) -> asyncio.Future[bool]:
@@ -45,12 +50,12 @@ class Canceller:
         self._start()
         return self._wanted[id]
 
-    def add_once_accepted(self, submission: asyncio.Future[Status | None]) -> None:
-        """Like `add`, for a container whose submission may still be under way."""
+    def add_once_accepted(self, submission: asyncio.Future[list[Status]]) -> None:
+        """Like `add`, for containers whose submission may still be under way."""
 
         def accepted(_: object) -> None:
             self._submitting.discard(submission)
-            if status := submission.result():
+            for status in submission.result():
                 self.add(status.id)
 
         if submission.done():
@@ -108,9 +113,9 @@ class Claims:
         self.submitting = asyncio.Semaphore(_MOST_SUBMISSIONS)
         self._open: set[Claim] = set()
 
-    def add(self, spec: Spec, lifetime: Lifetime, attached: bool) -> "Claim":
-        """Begin to submit a container."""
-        claim = Claim(self, spec, lifetime, attached)
+    def add(self, specs: Spec | Sequence[Spec], lifetime: Lifetime, attached: bool) -> "Claim":
+        """Begin to submit a container, or all of several."""
+        claim = Claim(self, specs, lifetime, attached)
         self._open.add(claim)
         claim.task.outcome.add_done_callback(lambda _: self._open.remove(claim))
         return claim
@@ -123,28 +128,45 @@ class Claims:
 
 
 class Claim:
-    """A container from before its submission until it is removed, or handed to the caller."""
+    """The containers of one submission, from before it until they are removed or handed over."""
 
-    def __init__(self, claims: Claims, spec: Spec, lifetime: Lifetime, attached: bool) -> None:
-        self.id = new_id()
+    def __init__(
+        self, claims: Claims, specs: Spec | Sequence[Spec], lifetime: Lifetime, attached: bool
+    ) -> None:
         self.handed_over = False
         self.has_ended = False
         self._claims = claims
         self._is_sent = False
-        # Its status, or None if it was refused.
-        self._submission: asyncio.Future[Status | None] = asyncio.Future()
+        self._environment: dict[str, str] | None = None
+        # The statuses, or none if it was refused.
+        self._submission: asyncio.Future[list[Status]] = asyncio.Future()
         self._refusal: Exception | None = None
         self._released = asyncio.Event()
-        self.task = claims.tasks.background(self._hold(spec, lifetime, attached))
+        self.task = claims.tasks.background(self._hold(specs, lifetime, attached))
+
+    @property
+    def ids(self) -> list[str]:
+        """The ids of the accepted containers."""
+        return [status.id for status in self._submission.result()]
+
+    @property
+    def id(self) -> str:
+        """The id of the only container."""
+        return self._submission.result()[0].id
 
     async def accepted(self) -> None:
-        """Wait until the container is recorded, or raise its refusal."""
+        """Wait until the containers are recorded, or raise their refusal."""
         await asyncio.shield(self._submission)
         if self._refusal:
             raise self._refusal
 
+    async def provisioned(self) -> None:
+        """Wait until nothing is left to download, since only this client has the credentials."""
+        if self._environment is not None:
+            await self._claims.service.provisioned(self.ids, environment=self._environment)
+
     def release(self) -> None:
-        """Have the container removed, unless it was handed over."""
+        """Have the containers removed, unless they were handed over."""
         if self._released.is_set():
             return
         self._released.set()
@@ -153,8 +175,7 @@ class Claim:
 
     async def recall_end(self, gone: NotFoundError) -> Status:
         """The final status of a container that somebody else has removed, from its events."""
-        service, status = self._claims.service, self._submission.result()
-        assert status
+        service, status = self._claims.service, self._submission.result()[0]
         after = await service.last_event(datetime.fromisoformat(status.created).timestamp())
         async for event in service.events(after, follow=False):
             if event.id == self.id and event.state == State.RUNNING:
@@ -169,6 +190,8 @@ class Claim:
                     signal=code - 128 if code > 128 and event.reason != Reason.EXITED else None,
                     message=event.message,
                     restarts=event.restarts,
+                    preemptions=event.preemptions,
+                    estimated_start=None,
                     finished=event.time,
                     pid=None,
                 )
@@ -176,35 +199,65 @@ class Claim:
             raise gone
         return status
 
-    async def _hold(self, spec: Spec, lifetime: Lifetime, attached: bool) -> None:
-        service, status = self._claims.service, None
-        downloads = spec.image or spec.fetch
+    async def _hold(self, specs: Spec | Sequence[Spec], lifetime: Lifetime, attached: bool) -> None:
+        statuses: list[Status] = []
         try:
             async with self._claims.submitting:
                 if self._released.is_set():
                     return
                 self._is_sent = True
                 # Never cut short: a removal must not overtake it.
-                status = await service.submit(
-                    spec,
-                    id=self.id,
-                    lifetime=lifetime,
-                    caller=None if lifetime == "kept" else os.getpid(),
-                    environment=pull_environment(self._claims.explicit) if downloads else {},
-                    attached=attached,
-                )
+                statuses = await self._submit(specs, lifetime, attached)
         except Exception as error:
             self._refusal = error
             return
         finally:
-            self._submission.set_result(status)
+            self._submission.set_result(statuses)
         await self._released.wait()
-        if self.handed_over:
-            return
-        await self._claims.canceller.settled()
-        try:
-            await service.remove(self.id, force=True)
-        except NotFoundError:
-            return  # Somebody else was quicker.
-        except Error as error:
-            _log.warning("cannot remove the container %s yet: %s", self.id, error)
+        if not self.handed_over:
+            await self._claims.canceller.settled()
+            await self._remove_all()
+
+    async def _submit(
+        self, specs: Spec | Sequence[Spec], lifetime: Lifetime, attached: bool
+    ) -> list[Status]:
+        service, caller = self._claims.service, None if lifetime == "kept" else os.getpid()
+        listed = [specs] if isinstance(specs, Spec) else list(specs)
+        if any(spec.image or spec.fetch for spec in listed):
+            self._environment = pull_environment(self._claims.explicit)
+        environment = self._environment or {}
+        if not isinstance(specs, Spec):
+            ids = [new_id() for _ in listed]
+            return await service.submit_many(
+                listed, ids=ids, lifetime=lifetime, caller=caller, environment=environment
+            )
+        status = await service.submit(
+            specs,
+            id=new_id(),
+            lifetime=lifetime,
+            caller=caller,
+            environment=environment,
+            attached=attached,
+        )
+        return [status]
+
+    async def _remove_all(self) -> None:
+        ids = self.ids
+        if len(ids) > _MOST_REMOVALS:
+            # Those that run go first, since the session may end before the last is removed.
+            with suppress(Error):
+                live = {status.id for status in await self._claims.service.containers()}
+                ids.sort(key=lambda id: id not in live)
+        left = iter(ids)
+        async with anyio.create_task_group() as removers:
+            for _ in ids[:_MOST_REMOVALS]:
+                removers.start_soon(self._remove, left)
+
+    async def _remove(self, ids: Iterator[str]) -> None:
+        for id in ids:
+            try:
+                await self._claims.service.remove(id, force=True)
+            except NotFoundError:
+                continue  # Somebody else was quicker.
+            except Error as error:
+                _log.warning("cannot remove the container %s yet: %s", id, error)

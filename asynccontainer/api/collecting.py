@@ -7,7 +7,7 @@ from asynccontainer.status import LogChunk, Reason, Result, Status
 
 MAX_OUTPUT = 128 << 20
 # As on the command line: a command that was cut short has not succeeded, whatever it returned.
-_CODE_BY_REASON: dict[Reason | None, int] = {Reason.TIMEOUT: 124, Reason.OOM: 137}
+_CODE_BY_REASON: dict[Reason | None, int] = {Reason.TIMEOUT: 124, Reason.IDLE: 124, Reason.OOM: 137}
 
 
 def check_max_output(most: object) -> None:

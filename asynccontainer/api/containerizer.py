@@ -3,9 +3,10 @@
 import asyncio
 import builtins
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import replace
+from operator import length_hint
 from typing import Any, Self
 
 import msgspec
@@ -18,11 +19,12 @@ from asynccontainer.api.inputs import as_bytes
 from asynccontainer.api.session import Session, not_open
 from asynccontainer.client.asynchronous import open_remote
 from asynccontainer.client.environment import pull_environment
-from asynccontainer.errors import Error, GpuShareError, LaunchError, NotFoundError
+from asynccontainer.errors import Error, GpuShareError, LaunchError, NotFoundError, SpecError
 from asynccontainer.protocol.methods import Service
 from asynccontainer.protocol.refusals import with_pool
 from asynccontainer.settings import sources
 from asynccontainer.spec import Spec, images, parse_spec
+from asynccontainer.spec.batch import MOST_MEMBERS
 from asynccontainer.status import Event, Gpu, Image, Reason, Result, State, Status
 
 
@@ -65,8 +67,10 @@ class Containerizer:
         session = self._session
         output = Collector(max_output)
         data = None if stdin is None else as_bytes(stdin, "stdin")
-        checked = await self._read(spec)
+        checked = await self._read_one(spec)
         if data is not None:
+            if checked.preemptible:  # This input is written once, even to a terminal.
+                parse_spec(msgspec.structs.replace(checked, stdin=True, tty=False))
             checked = msgspec.structs.replace(checked, stdin=True)
         async with session.claiming(checked, "tied", attached=True) as claim:
             with session.calling() as service:
@@ -84,7 +88,7 @@ class Containerizer:
     async def launch(self, spec: Spec | Mapping[str, Any]) -> Container:
         """Start a container that outlives this program. Returns once it runs or is queued."""
         session = self._session
-        async with session.claiming(await self._read(spec), "kept") as claim:
+        async with session.claiming(await self._read_one(spec), "kept") as claim:
             with session.calling() as service:
                 try:
                     _check_ran(await service.launched(claim.id))
@@ -93,11 +97,25 @@ class Containerizer:
             claim.handed_over = True
         return Container(session, claim.id)
 
+    async def launch_many(
+        self, specs: Iterable[Spec | Mapping[str, Any]]
+    ) -> builtins.list[Container]:
+        """Submit all of these specs or none. Their `after` may name each other.
+
+        Gives the containers in order, one for each member of an array, once the images are pulled.
+        """
+        session = self._session
+        async with session.claiming(await self._read_many(specs), "kept") as claim:
+            with session.calling():
+                await claim.provisioned()
+            claim.handed_over = True
+        return [Container(session, id) for id in claim.ids]
+
     @asynccontextmanager
     async def open(self, spec: Spec | Mapping[str, Any]) -> AsyncIterator[Container]:
         """A container for the length of a block, which begins once it runs."""
         session = self._session
-        async with session.claiming(await self._read(spec), "tied") as claim:
+        async with session.claiming(await self._read_one(spec), "tied") as claim:
             with session.calling() as service:
                 try:
                     async with aclosing(service.changes(claim.id)) as changes:
@@ -116,6 +134,22 @@ class Containerizer:
         session = self._session
         with session.calling() as service:
             return Container(session, (await service.status(id)).id)
+
+    async def get_array(self, name: str) -> builtins.list[Container]:
+        """The members of the array with this name that have not been removed, by index."""
+        if not isinstance(name, str):
+            raise Error(f"an array's name is text, not {name!r:.80}")
+        session = self._session
+        with session.calling() as service:
+            arrays = await service.expand([name])
+        if name not in arrays:
+            raise NotFoundError(f"no array has the name {name[:80]!r}; for a container, use get")
+        return [Container(session, id) for id in arrays[name]]
+
+    async def queue(self) -> builtins.list[Status]:
+        """Every user's waiting containers in the queue's order, with their estimated starts."""
+        with self._session.calling() as service:
+            return await service.queue()
 
     async def list(self, all: bool = False) -> builtins.list[Status]:
         """The live containers, or all of them, oldest first."""
@@ -161,6 +195,26 @@ class Containerizer:
             raise Error(f"an image's name or id is text, not {image!r:.80}")
         with self._session.calling() as service:
             return await service.remove_image(images.to_remove(image))
+
+    async def _read_one(self, spec: Spec | Mapping[str, Any]) -> Spec:
+        checked = await self._read(spec)
+        if checked.array:
+            raise SpecError("array: this call takes one container; use launch_many([spec])")
+        return checked
+
+    async def _read_many(self, specs: Iterable[Spec | Mapping[str, Any]]) -> builtins.list[Spec]:
+        if isinstance(specs, Mapping | str | bytes) or not isinstance(specs, Iterable):
+            raise SpecError("launch_many takes a list of specs; put one spec in a list")
+        checked = []
+        for index, spec in enumerate(specs):
+            if max(index + 1, length_hint(specs)) > MOST_MEMBERS:
+                raise SpecError(f"at most {MOST_MEMBERS} containers go in one call; make several")
+            try:
+                checked.append(await self._read(spec))
+            except SpecError as error:
+                raise SpecError(f"specs[{index}]: {error}") from None
+            await asyncio.sleep(0)  # A long list would starve the caller's other tasks.
+        return checked
 
     async def _read(self, spec: Spec | Mapping[str, Any]) -> Spec:
         try:

@@ -6,7 +6,7 @@ task of the session. That also keeps the caller's code out of our task groups.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
@@ -88,11 +88,11 @@ class Session:
 
     @asynccontextmanager
     async def claiming(
-        self, spec: Spec, lifetime: Lifetime, *, attached: bool = False
+        self, specs: Spec | Sequence[Spec], lifetime: Lifetime, *, attached: bool = False
     ) -> AsyncIterator[Claim]:
-        """Submit a container, and remove it after the block unless it was handed over."""
+        """Submit containers, and remove them after the block unless they were handed over."""
         with self.calling():
-            claim = self._claims.add(spec, lifetime, attached)
+            claim = self._claims.add(specs, lifetime, attached)
         try:
             with self.calling():
                 await claim.accepted()

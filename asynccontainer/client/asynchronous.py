@@ -16,10 +16,13 @@ import msgspec
 
 from asynccontainer.client.exchange import STALL_CHECK_SECONDS, Exchange, Submissions
 from asynccontainer.client.locator import Locator
+from asynccontainer.errors import SpecError
 from asynccontainer.linux.descriptors import open_files_limit
-from asynccontainer.protocol import schema, sockets
+from asynccontainer.protocol import frames, schema, sockets
 from asynccontainer.protocol.connection import AsyncConnection, Disconnected
 from asynccontainer.protocol.methods import METHODS, Service
+from asynccontainer.spec import Spec
+from asynccontainer.spec.model import without_defaults
 from asynccontainer.status import Image, LayerProgress, LogChunk, State, Status
 from asynccontainer.tasks import Task, Tasks, open_tasks
 
@@ -30,6 +33,8 @@ _HELD_LOG_SECONDS = 5
 # Calls and watches each get this many, since an agent limits each member's connections.
 _MOST_CONNECTIONS = 512
 _FOR_EACH_METHOD = 8
+# The rest of a request is for the ids, the credentials and the settings.
+_MOST_SPEC_BYTES = frames.MAX_REQUEST - (1 << 20)
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 2
 _PAUSE_FOR_EACH_SECOND = 10
 
@@ -87,6 +92,20 @@ class Remote:
         async with aclosing(run(exchange)) as items:
             async for item in items:
                 yield schema.decode(item, item_type)
+
+    async def submit_many(self, specs: list[Spec], **options: Any) -> list[Status]:
+        compact, size = [], 0
+        for spec in specs:
+            compact.append(without_defaults(spec))
+            size += len(frames.json_frame(frames.REQUEST, compact[-1]))
+            if size > _MOST_SPEC_BYTES:
+                raise SpecError(
+                    f"the specs take more than the {_MOST_SPEC_BYTES >> 20} MiB of one request\n"
+                    'Make several calls, use an "array", or give large data as a volume.'
+                )
+            await asyncio.sleep(0)  # A long list would starve the caller's other tasks.
+        statuses: list[Status] = await self._call("submit_many", list[Status], compact, **options)
+        return statuses
 
     async def launched(self, ref: str) -> Status:
         status: Status = await self._call("launched", Status, ref)

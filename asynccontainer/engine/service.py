@@ -88,6 +88,15 @@ class LocalService:
         batch = self._submit(by_id, lifetime, caller, False, None) if specs else []
         return [each.status(with_spec=False) for each in await _accepted(batch, environment)]
 
+    async def provisioned(self, ids: list[str], *, environment: Mapping[str, str] = {}) -> None:
+        self.engine.check_open()
+        found = filter(None, map(self.engine.index.get, ids))
+        own = [each for each in found if each.is_accepted and each.is_owned_by(self._principal)]
+        for container in own:
+            container.offer(environment)
+        for container in own:
+            await container.until(partial(_is_provisioned, container))
+
     async def expand(self, refs: list[str]) -> dict[str, list[str]]:
         arrays = {ref: self.engine.index.find_array(ref, self._principal) for ref in refs}
         return {ref: list(array.members) for ref, array in arrays.items() if array}
@@ -440,6 +449,10 @@ async def _accepted(
         if last.refusal:
             raise last.refusal
     return batch
+
+
+def _is_provisioned(container: ManagedContainer) -> bool:
+    return container.state is not State.PROVISIONING or bool(container.record.previous)
 
 
 async def _final_status(container: ManagedContainer) -> Status:

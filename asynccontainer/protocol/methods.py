@@ -174,6 +174,15 @@ class Service(Protocol):
         An array gives a status for each of its members.
         """
 
+    @_method("members", "null, once none of `ids` has anything left to download")
+    async def provisioned(
+        self,
+        ids: list[Id],
+        *,
+        environment: Environment = {},  # noqa: B006
+    ) -> None:
+        """Wait for these containers' pulls and fetches. A repeat brings a new agent credentials."""
+
     @_method("members", "for each of `refs` that names an array, the ids of its members")
     async def expand(self, refs: list[str]) -> dict[str, list[str]]:
         """The ids of the members of each array that one of these references names."""

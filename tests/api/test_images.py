@@ -49,12 +49,14 @@ async def test_a_cancelled_pull_leaves_a_launch_its_progress_and_image(engine, s
         assert (await running).stdout == b"ran\n"
 
 
-@pytest.mark.parametrize("method", ["pull", "run", "launch"])
+@pytest.mark.parametrize("method", ["pull", "run", "launch", "launch_many"])
 async def test_a_call_brings_its_login_to_the_next_agent(site, monkeypatch, method):
     with held_image(site.path, monkeypatch) as relay:
         agent = start_stranger(site)
         async with connect(**site.settings) as engine:
             argument = relay.name if method == "pull" else {"image": relay.name}
+            if method == "launch_many":
+                argument = [argument, argument | {"array": 2}]
             call = asyncio.create_task(getattr(engine, method)(argument))
             assert await asyncio.to_thread(relay.held.acquire, timeout=60)
             agent.kill()
@@ -63,3 +65,5 @@ async def test_a_call_brings_its_login_to_the_next_agent(site, monkeypatch, meth
             relay.open.set()
             await call
             assert [image.id for image in await engine.images()] == [relay.image.id]
+            for status in await engine.list(all=True):
+                assert (await (await engine.get(status.id)).wait()).exit_code == 0

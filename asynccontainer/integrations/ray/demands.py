@@ -68,6 +68,10 @@ def demand_of(spec: Spec) -> RayResources:
             "queue_timeout: it cannot limit the wait in Ray's queue; "
             "leave it out, and put the call in `asyncio.timeout`"
         )
+    if spec.after:
+        raise SpecError("after: a node knows only its own containers; await those calls first")
+    if spec.array:
+        raise SpecError("array: a Ray task is one container; give run_many a spec for each member")
     resources = spec.resources
     gpus = _gpus(resources.gpus) if resources.gpus else 0
     return RayResources(resources.cpus or 1, gpus, resources.memory or 0)

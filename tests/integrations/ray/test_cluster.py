@@ -199,6 +199,9 @@ async def test_what_ray_cannot_place_is_refused_before_anything_starts(cluster, 
             run_many([harmless, sh("true", resources={"gpus": gpus})])
     with pytest.raises(SpecError, match=r"asyncio\.timeout"):
         await run(sh("true", queue_timeout=1))
+    for key, value in {"after": ["first"], "array": 2}.items():
+        with pytest.raises(SpecError, match=rf"specs\[1\]: {key}: "):
+            run_many([harmless, sh("true", **{key: value})])
     with pytest.raises(SpecError, match="for one spec, use run"):
         run_many(harmless)
     with pytest.raises(Error, match="no Ray node has 1 CPU, 3 GPU"):
