@@ -171,7 +171,8 @@ class Holder:
     """A container on a GPU. `since` is when its present attempt started.
 
     That of another engine has only its `id` and `share`, and its `owner` if another user runs that
-    engine. That of another user has no `name`.
+    engine. That of another user has no `name`. `idle_seconds` is how long it has left all of its
+    GPUs unused, or None if that is not known.
     """
 
     id: str
@@ -179,6 +180,7 @@ class Holder:
     name: str | None = None
     owner: str | None = None
     since: str | None = None
+    idle_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

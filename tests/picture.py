@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -20,11 +21,11 @@ from tests.support.driver import GIB, MockGpu, MockSlice, make_driver
 from tests.support.site import Site, sh
 
 TARGET = Path(__file__).parents[1] / "docs" / "gpus.svg"
-COLUMNS = 116
+COLUMNS = 124
 # The name, the request, and the GiB and percent that the mock reports on each of its GPUs.
 JOBS = [
     ("train", {"devices": [0, 1]}, 74, 97),
-    ("notebook", {"devices": [2], "share": 0.25}, 9, 6),
+    ("notebook", {"devices": [2], "share": 0.25}, 9, 0),
     ("embed", {"devices": [2], "share": 0.5}, 31, 52),
     ("serve", {"mig": "3g.40gb"}, 22, 0),
     ("sweep-1", 2, 0, 0),
@@ -70,6 +71,8 @@ def main():
         site = Site(Path(scratch))
         try:
             stage(site)
+            while ", idle " not in site.cli("gpus", check=True).stdout:
+                time.sleep(1)
             with on_terminal(site, "gpus", columns=COLUMNS) as terminal:
                 assert terminal.finish() == 0, terminal.screen
         except subprocess.CalledProcessError as error:

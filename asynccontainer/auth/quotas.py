@@ -35,12 +35,13 @@ def _ceilings(value: object) -> dict[str, Limit]:
 
 
 _COUNT = _or_unlimited(units.integer(0, _MOST))
+_DURATION = _or_unlimited(units.duration(may_be_zero=False))
 
 
 class Quota(msgspec.Struct, frozen=True, kw_only=True):
     """One member's limits and permissions. None is no limit.
 
-    `memory` is in bytes, and `longest_run` in seconds.
+    `memory` is in bytes, and `longest_run` and `idle_timeout` in seconds.
     Capabilities are named as in a spec: upper case, without `CAP_`, and `ALL` for every one.
     """
 
@@ -50,7 +51,8 @@ class Quota(msgspec.Struct, frozen=True, kw_only=True):
     pids: Annotated[int | None, _or_unlimited(units.integer(2, 1 << 22))] = None
     containers: Annotated[int | None, _COUNT] = None
     queued: Annotated[int | None, _COUNT] = 1000
-    longest_run: Annotated[float | None, _or_unlimited(units.duration(may_be_zero=False))] = None
+    longest_run: Annotated[float | None, _DURATION] = None
+    idle_timeout: Annotated[float | None, _DURATION] = None
     priority: Annotated[int, units.integer(-_MOST - 1, _MOST)] = 0
     devices: Annotated[tuple[str, ...], forms.set_of(TEXT.then(_device))] = ()
     capabilities: Annotated[tuple[str, ...], privileges.CAPABILITY_NAMES] = ()

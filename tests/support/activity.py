@@ -10,12 +10,13 @@ import psutil
 
 QUERIES = (
     *("handle", "uuid", "minor", "name", "memory"),
-    *("topology", "mig", "processes", "load", "events"),
+    *("topology", "mig", "processes", "load", "events", "samples"),
 )
 FAULTS = {
     None: 0,
     "not_supported": 3,
     "no_permission": 4,
+    "not_found": 6,
     "driver_not_loaded": 9,
     "lost": 15,
     "version_mismatch": 18,
@@ -24,6 +25,7 @@ FAULTS = {
     "crash": -2,
 }
 KINDS = ("compute", "graphics", "mps")
+UNITS = {"compute": 1, "memory": 2, "encoder": 3, "decoder": 4}
 DOUBLE_BIT_ECC, XID = 2, 8
 NO_INSTANCE = 0xFFFFFFFF
 NO_MEMORY = 2**64 - 1
@@ -64,6 +66,11 @@ class Activity:
             memory = NO_MEMORY if each.memory is None else each.memory
             numbers += [KINDS.index(each.kind), each.pid, memory, each.utilization]
         self._write(gpu, "activity", numbers)
+
+    def burst(self, gpu, pid, unit="compute"):
+        """Do a moment's work, which shows in the driver's buffers but in no point sample."""
+        with open(self.live / f"{self.gpus[self._find(gpu)[0]].uuid}.bursts", "a") as log:
+            log.write(f"{time.time_ns() // 1000} {pid} {UNITS[unit]}\n")
 
     def fail(self, gpu, **faults):
         """Replace the faults that it has on top of its own, as in fail(0, processes="hang")."""

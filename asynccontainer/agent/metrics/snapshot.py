@@ -69,6 +69,16 @@ class Snapshot(Collector):
                 if (value := getattr(self._usages.get(status.id), key, None)) is not None:
                     family.add_metric([status.id, status.name], value / divisor)
             yield family
+        yield self._idle_holders()
+
+    def _idle_holders(self) -> Metric:
+        help = "How long it has left its GPUs unused."
+        family = _family("container_gpu_idle_seconds", help, "id", "name")
+        idle = {holder.id: holder.idle_seconds for gpu in self._gpus for holder in gpu.holders}
+        for status in self._statuses:
+            if status.id in self._usages and (seconds := idle.get(status.id)) is not None:
+                family.add_metric([status.id, status.name], seconds)
+        return family
 
     def _pool(self) -> Iterator[Metric]:
         labels = "index", "uuid", "model"
@@ -78,7 +88,9 @@ class Snapshot(Collector):
         total = _family("gpu_memory_total_bytes", "Its memory.", *labels)
         used = _family("gpu_memory_used_bytes", "Its memory in use, by anybody.", *labels)
         load = _family("gpu_load_ratio", "The part of the time in which it computed.", *labels)
+        idle = _family("gpu_idle_seconds", "How long all of its holders have been idle.", *labels)
         for gpu in self._gpus:
+            known = [each.idle_seconds for each in gpu.holders if each.idle_seconds is not None]
             index = f"{gpu.index}:{gpu.mig.number}" if gpu.mig else str(gpu.index)
             for family, value in (
                 (healthy, gpu.healthy),
@@ -87,10 +99,11 @@ class Snapshot(Collector):
                 (total, gpu.memory),
                 (used, gpu.memory_used),
                 (load, None if gpu.load_percent is None else gpu.load_percent / 100),
+                (idle, min(known) if known and len(known) == len(gpu.holders) else None),
             ):
                 if value is not None:
                     family.add_metric([index, gpu.uuid or "", gpu.name or ""], value)
-        yield from (healthy, drained, held, total, used, load)
+        yield from (healthy, drained, held, total, used, load, idle)
 
     def _queue(self) -> Iterator[Metric]:
         counts = Counter(status.state for status in self._statuses)

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from typing import Any
 
@@ -127,6 +128,9 @@ def _holder(holder: _Json, is_shared: bool) -> table.Cell:
         words.append(f"for {age(holder['since'])}")
     elif holder["name"] is None and holder["owner"] is None:
         words.append("of another engine")
+    if (idle := holder.get("idle_seconds") or 0) >= 1:
+        began = datetime.now(UTC) - timedelta(seconds=idle)
+        return f"{' '.join(words)}, idle {age(began.isoformat())}", "yellow"
     return " ".join(words), "cyan"
 
 

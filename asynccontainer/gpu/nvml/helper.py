@@ -27,6 +27,10 @@ _NVLINK_TO_SWITCH = 2
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _EXCLUSIVE = pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
 _LOAD_WINDOW = 2.0  # The driver takes a sample at least once a second.
+# pynvml raises the second for an empty list.
+_NO_SAMPLES = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS)
+# NVML's sampling types for memory, encoder, decoder, JPEG and optical flow. A model may lack any.
+_OTHER_UNITS = (2, 3, 4, 8, 9)
 
 
 def start(library: str) -> dict[str, Any]:
@@ -92,6 +96,31 @@ def links(indexes: list[int]) -> dict[str, Any]:
 def sample(uuids: list[str]) -> dict[str, Any]:
     """The fields of a Sample for each GPU or slice."""
     return {uuid: _sample(uuid) for uuid in uuids}
+
+
+def history(uuid: str) -> dict[str, Any]:
+    """The fields of a GPU's History.
+
+    It reads the whole buffers, since a lastSeenTimeStamp would hide work once the clock is set back.
+    """
+    gpu = find_device(uuid)
+    rates = pynvml.nvmlDeviceGetUtilizationRates(gpu)
+    samples = _samples(gpu, pynvml.NVML_GPU_UTILIZATION_SAMPLES)
+    times = [each.timeStamp for each in samples]
+    for unit in _OTHER_UNITS:
+        try:
+            samples += _samples(gpu, unit)
+        except pynvml.NVMLError as error:
+            if error.value not in (*_ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT):
+                raise
+    running = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, gpu)
+    return {
+        "is_busy": bool(rates.gpu or rates.memory),
+        "span": (min(times), max(times)) if times else None,
+        "work": [each.timeStamp for each in samples if each.sampleValue.uiVal],
+        "processes": _process_samples(gpu),
+        "running": [row.pid for row in running or ()],
+    }
 
 
 def find_device(uuid: str) -> Any:
@@ -218,15 +247,38 @@ def _processes(gpu: Any) -> list[dict[str, Any]]:
 
 
 def _process_loads(gpu: Any) -> dict[int, int] | None:
-    since = int((time.time() - _LOAD_WINDOW) * 1e6)
-    try:
-        rows = pynvml.nvmlDeviceGetProcessUtilization(gpu, since)
-    except pynvml.NVMLError as error:  # Idle processes leave no samples.
-        return {} if error.value in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS) else None
+    if (rows := _process_rows(gpu, int((time.time() - _LOAD_WINDOW) * 1e6))) is None:
+        return None
     return {row.pid: row.smUtil for row in sorted(rows, key=lambda row: row.timeStamp)}
 
 
-_CALLS: dict[str, Any] = {each.__name__: each for each in (start, describe, links, sample)}
+def _process_samples(gpu: Any) -> list[tuple[int, int, int]] | None:
+    if (rows := _process_rows(gpu, 0)) is None:
+        return None
+    return [
+        (row.pid, row.timeStamp, max(row.smUtil, row.memUtil, row.encUtil, row.decUtil))
+        for row in rows
+        if row.pid  # Some drivers pad the list with empty rows.
+    ]
+
+
+def _process_rows(gpu: Any, since: int) -> list[Any] | None:
+    try:
+        return list(pynvml.nvmlDeviceGetProcessUtilization(gpu, since))
+    except pynvml.NVMLError as error:  # Idle processes leave no samples.
+        return [] if error.value in _NO_SAMPLES else None
+
+
+def _samples(gpu: Any, unit: int) -> list[Any]:
+    try:
+        return list(pynvml.nvmlDeviceGetSamples(gpu, unit, 0)[1])
+    except pynvml.NVMLError as error:  # On some models the buffer runs dry while they are idle.
+        if error.value in _NO_SAMPLES:
+            return []
+        raise
+
+
+_CALLS: dict[str, Any] = {each.__name__: each for each in (start, describe, links, sample, history)}
 
 
 def set_up(engine_pid: str) -> TextIO:

@@ -35,6 +35,7 @@ from asynccontainer.isolators.base import Exit, Host, Isolator, Need, Verdict, W
 from asynccontainer.isolators.gpu import admission, limits, mps
 from asynccontainer.isolators.gpu.acceptance import Acceptance, scope_of
 from asynccontainer.isolators.gpu.health import Health
+from asynccontainer.isolators.gpu.idle import IdleMonitor
 from asynccontainer.isolators.gpu.injection import Injector
 from asynccontainer.isolators.gpu.reports import Reports
 from asynccontainer.linux.process import is_alive
@@ -72,7 +73,8 @@ class GpuIsolator(Isolator):
         self._scope = scope_of(settings)
         # The ids of recorded containers that are bound to no pool yet.
         self._unbound: set[str] = set()
-        self._reports = Reports(host, self._leases)
+        self._idle = IdleMonitor(host, self._discover)
+        self._reports = Reports(host, self._leases, self._idle.seconds)
         self._discovering = anyio.Lock()
         self._next_retry = 0.0
         self._volumes: dict[tuple[Driver, frozenset[str]], Path] = {}
@@ -115,6 +117,7 @@ class GpuIsolator(Isolator):
                 self._holders[each.id] = each
                 holders.append((self._holding(each), each.gpus, init, each.pid))
         self._leases.adopt(holders, left_behind)
+        self._idle.recover(workloads)
         await self._mps.recover(workloads)
 
     async def check(self, workload: Workload) -> None:
@@ -204,6 +207,7 @@ class GpuIsolator(Isolator):
         own = [device for device in found.pool.devices if device.uuid in workload.gpus]
         self._health.check_sound(workload.gpus)
         workload.gpu_weight = float(sum(device.size for device in own) * request.fraction)
+        self._idle.warn_early(workload, is_on_slice=any(device.mig for device in own))
         if workload.spec.containerizer != "native":  # NVIDIA's toolkit does the rest.
             return None
         capabilities = volume.capabilities_of(request, workload.spec.env)
@@ -246,8 +250,6 @@ class GpuIsolator(Isolator):
         if workload.id not in self._holders:
             return None
         health = partial(self._health.watch, self._discover, workload.gpus)
-        if not self.needs_engine(workload):
-            return await health()
         verdicts: list[Verdict] = []
 
         async def until_verdict(watch: Callable[[], Awaitable[Verdict | None]]) -> None:
@@ -258,6 +260,7 @@ class GpuIsolator(Isolator):
         async with anyio.create_task_group() as group:
             group.start_soon(until_verdict, health)
             group.start_soon(until_verdict, partial(self._mps.watch, workload))
+            group.start_soon(until_verdict, partial(self._idle.watch, workload))
         return verdicts[0]
 
     async def cleanup(self, workload: Workload) -> None:
@@ -292,8 +295,9 @@ class GpuIsolator(Isolator):
         return dict.fromkeys(map(resource_of, uuids), self._holding(workload).portion.share)
 
     def needs_engine(self, workload: Workload) -> bool:
-        # Only an engine brings a dead MPS daemon back.
-        return bool((request := workload.spec.resources.gpus) and request.mps)
+        # Only an engine brings a dead MPS daemon back, or notices that GPUs are idle.
+        request = workload.spec.resources.gpus
+        return bool(request and (request.mps or self._idle.limit(workload)))
 
     async def may_keep(self, workload: Workload) -> bool:
         if workload.id not in self._holders:
@@ -307,6 +311,7 @@ class GpuIsolator(Isolator):
         return usable.issuperset(workload.gpus)
 
     async def close(self) -> None:
+        await self._idle.close()
         await self._reports.close()
         await self._health.close()
         self._leases.close()

@@ -1,17 +1,17 @@
 """What the GPUs are doing: for the pool's report, and for a container's statistics."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from asynccontainer.gpu.devices import Link, Pcie
 from asynccontainer.gpu.discovery import Discovery
 from asynccontainer.gpu.driver.volume import find_nvml
-from asynccontainer.gpu.health.external_processes import lineage, name_if_external
+from asynccontainer.gpu.health.external_processes import name_if_external
 from asynccontainer.gpu.leases.leases import Leases, user_name
 from asynccontainer.gpu.nvml.sampler import Sample, Sampler
 from asynccontainer.isolators.base import Host, Workload
-from asynccontainer.linux.process import pid_namespace
+from asynccontainer.isolators.gpu.processes import runs_in
 from asynccontainer.status import Gpu, Holder
 
 # The wait for a container's figures must stay under the engine's deadline for `usage`.
@@ -30,7 +30,8 @@ _PCIE = {
 class Reports:
     """The figures that come from sampling, for `gpus` and for containers' statistics."""
 
-    def __init__(self, host: Host, leases: Leases) -> None:
+    def __init__(self, host: Host, leases: Leases, idle: Callable[[str], float | None]) -> None:
+        self._idle = idle
         self._volumes = host.folder
         self._leases = leases
         self._sampler = Sampler(host.start_soon)
@@ -50,6 +51,7 @@ class Reports:
                     id=holding.container,
                     share=float(holding.portion.share),
                     owner=None if holding.owner is None else user_name(holding.owner),
+                    idle_seconds=self._idle(holding.container),
                 )
                 for holding in self._leases.holdings(device.uuid)
             ]
@@ -67,13 +69,13 @@ class Reports:
 
     async def usage(self, found: Discovery | None, workload: Workload) -> dict[str, Any]:
         """The GPU memory and load of one container."""
-        request, init = workload.spec.resources.gpus, workload.pid
-        if request is None or init is None:
+        request = workload.spec.resources.gpus
+        if request is None or workload.pid is None:
             return {}
         readings = await self._read(found, _USAGE_SECONDS)
         held = [readings.get(uuid, Sample()) for uuid in workload.gpus]
         if request.fraction < 1:
-            held = [_part_of(reading, init) for reading in held]
+            held = [_part_of(reading, workload) for reading in held]
         return {
             "gpu_memory": _total(reading.memory_used for reading in held),
             "gpu_percent": _total(reading.utilization for reading in held),
@@ -104,22 +106,14 @@ def _name(link: Link) -> str | None:
     return None if link.pcie is None else _PCIE[link.pcie]
 
 
-def _part_of(reading: Sample, init: int) -> Sample:
+def _part_of(reading: Sample, workload: Workload) -> Sample:
     """What the processes of one container use of a shared GPU."""
     if reading.processes is None:
         return Sample()
-    own = [process for process in reading.processes if _is_inside(process.pid, init)]
+    own = [process for process in reading.processes if runs_in(process.pid, workload)]
     return Sample(
         memory_used=_total(process.memory for process in own),
         utilization=_total(process.utilization for process in own),
-    )
-
-
-def _is_inside(pid: int, init: int) -> bool:
-    """An exec is no descendant of pid 1, and a descendant may have a pid namespace of its own."""
-    namespace = pid_namespace(init)
-    return any(
-        each == init or (namespace and pid_namespace(each) == namespace) for each in lineage(pid)
     )
 
 

@@ -158,3 +158,18 @@ def test_a_hangup_reloads_the_quotas_and_a_bad_file_changes_nothing(team, root):
     said = reload('resources = "cpus:1"\n[quotas.default]\ngpus = 2\n')
     assert "restart the agent for the change to resources" in said
     root.until(second, "running")
+
+
+def test_the_shorter_idle_timeout_binds_and_a_hangup_reloads_the_quotas(team, root):
+    give_gpus(team, 2)
+    agent = team.serve('[quotas.default]\nidle_timeout = "1h"\n')
+    patient, hasty, plain = launch(
+        team.alice, job(1, idle_timeout="2h"), job(1, idle_timeout=1), job()
+    )
+    assert "its spec allows" in root.call("wait", ref=hasty["id"])["message"]
+    team.config.write_text("[quotas.default]\nidle_timeout = 1\n")
+    agent.send_signal(signal.SIGHUP)
+    ended = root.call("wait", ref=patient["id"])
+    assert ended["reason"] == "idle"
+    assert "alice's quota allows (idle_timeout = 1 s)" in ended["message"]
+    root.until(plain, "running")

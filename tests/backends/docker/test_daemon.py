@@ -224,6 +224,14 @@ async def test_the_exit_code_is_true_after_the_client_and_the_daemon_died(docker
         assert (await box.wait()).exit_code == 9
 
 
+async def test_an_idle_gpu_ends_its_container(dockerd, site):
+    with_gpus(site, 1)
+    async with Containerizer(**site.settings) as engine:
+        spec = SLEEPER | {"resources": {"gpus": 1}, "idle_timeout": 1, "stop_grace": 1}
+        assert (await (await engine.launch(spec)).wait()).reason == "idle"
+        assert dockerd.ids() == []
+
+
 async def test_a_hung_daemon_keeps_its_gpu_and_stalls_nothing_else(dockerd, site, monkeypatch):
     (uuid,) = with_gpus(site, 1)
     async with Containerizer(**site.settings) as engine:

@@ -90,20 +90,74 @@ static unsigned long long microseconds(clockid_t clock) {
     return now.tv_sec * 1000000ULL + now.tv_nsec / 1000;
 }
 
+/* The driver keeps about this many samples of each unit, taken this many microseconds apart. */
+enum { BUFFERED = 100, PERIOD = 166667 };
+
+/* Work that was too short for a point sample. Its unit is an nvmlSamplingType_t. */
+struct burst { unsigned long long time; unsigned pid, unit; };
+
+static int next_burst(FILE *log, struct burst *it) {
+    return log && fscanf(log, "%llu %u %u", &it->time, &it->pid, &it->unit) == 3;
+}
+
+nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t unit,
+                                  unsigned long long since, nvmlValueType_t *type, unsigned *count,
+                                  nvmlSample_t *rows) {
+    nvmlReturn_t fault = mock_fault(device, LOAD) ?: mock_fault(device, SAMPLES);
+    if (fault || under_mig(device)) return fault ?: NVML_ERROR_NOT_SUPPORTED;
+    if (unit > NVML_DEC_UTILIZATION_SAMPLES) return NVML_ERROR_INVALID_ARGUMENT;
+    *type = NVML_VALUE_TYPE_UNSIGNED_INT;
+    if (!rows) return *count = BUFFERED, NVML_SUCCESS;
+    struct activity now;
+    read_activity(device, &now);
+    unsigned long long oldest = microseconds(CLOCK_REALTIME) / PERIOD - BUFFERED + 1;
+    unsigned loads[BUFFERED] = {0}, room = *count;
+    if (unit == NVML_GPU_UTILIZATION_SAMPLES) loads[BUFFERED - 1] = now.load;
+    FILE *log = mock_open(device->uuid, ".bursts", "re");
+    for (struct burst each; next_burst(log, &each);) {
+        unsigned long long place = each.time / PERIOD + 1 - oldest;
+        if (each.unit == unit && place < BUFFERED) loads[place] = 1;
+    }
+    if (log) fclose(log);
+    *count = 0;
+    for (unsigned place = 0; place < BUFFERED && *count < room; place++)
+        if ((oldest + place) * PERIOD > since)
+            rows[(*count)++] = (nvmlSample_t){.timeStamp = (oldest + place) * PERIOD,
+                                              .sampleValue.uiVal = loads[place]};
+    return *count ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+}
+
+/* One row for each process that has worked since then, with the time of its latest work. */
 nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device,
                                              nvmlProcessUtilizationSample_t *rows, unsigned *count,
                                              unsigned long long since) {
     if (under_mig(device)) return NVML_ERROR_NOT_SUPPORTED;
     struct activity now;
     read_activity(device, &now);
-    unsigned room = rows ? *count : 0;
-    *count = 0;
+    static nvmlProcessUtilizationSample_t found[MAX_PROCESSES];
+    unsigned long long time = microseconds(CLOCK_REALTIME);
+    unsigned room = rows ? *count : 0, total = 0;
     for (struct process *each = now.rows; each < now.rows + now.count; each++)
-        if (each->load && (*count)++ < room)
-            *rows++ = (nvmlProcessUtilizationSample_t){
-                .pid = each->pid, .smUtil = each->load, .timeStamp = microseconds(CLOCK_REALTIME)};
-    nvmlReturn_t result = *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
-    return mock_fault(device, LOAD) ?: *count ? result : NVML_ERROR_NOT_FOUND;
+        if (each->load)
+            found[total++] = (nvmlProcessUtilizationSample_t){
+                .pid = each->pid, .smUtil = each->load, .timeStamp = time};
+    FILE *log = mock_open(device->uuid, ".bursts", "re");
+    for (struct burst each; total < MAX_PROCESSES && next_burst(log, &each);) {
+        if (each.time <= since || each.time + BUFFERED * PERIOD < time) continue;
+        unsigned place = 0;
+        while (place < total && found[place].pid != each.pid) place++;
+        /* Over the whole buffer, the mean load of a burst rounds to 0. */
+        if (place == total) found[total++] = (nvmlProcessUtilizationSample_t){.pid = each.pid};
+        if (found[place].timeStamp < each.time) found[place].timeStamp = each.time;
+    }
+    if (log) fclose(log);
+    nvmlReturn_t fault = mock_fault(device, LOAD);
+    if (fault || !total) return fault ?: NVML_ERROR_NOT_FOUND;
+    /* Asked for the size, the driver gives that of its buffer. */
+    *count = rows || total > BUFFERED ? total : BUFFERED;
+    if (total > room) return NVML_ERROR_INSUFFICIENT_SIZE;
+    memcpy(rows, found, total * sizeof *rows);
+    return NVML_SUCCESS;
 }
 
 /* Every set reads the one log of events. As with the driver, it gets none from before it asked. */

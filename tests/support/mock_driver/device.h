@@ -7,7 +7,9 @@
 /* A fault is an NVML error code, or one of these. */
 enum { HANG = -1, CRASH = -2 };
 /* In the order of QUERIES in tests/support/driver.py. */
-enum query { HANDLE, UUID, MINOR, NAME, MEMORY, TOPOLOGY, MIG, PROCESSES, LOAD, EVENTS, QUERIES };
+enum query {
+    HANDLE, UUID, MINOR, NAME, MEMORY, TOPOLOGY, MIG, PROCESSES, LOAD, EVENTS, SAMPLES, QUERIES
+};
 enum { MAX_DEVICES = 128, CPU_WORDS = 4 };
 /* What an NVLink leads to is a GPU's index, or one of these. */
 enum { NO_LINK = -1, TO_SWITCH = -2 };
