@@ -388,7 +388,8 @@ class Lifecycle:
             _defer(attempt, failure)
         elif exit["released"]:
             # A stop that came too late changes nothing, unless we had to carry it out ourselves.
-            if attempt.verdict and (exit["signal"] or attempt.verdict.reason not in _STOPS):
+            took_effect = exit["signal"] or exit["stop_reason"] == Reason.IDLE
+            if attempt.verdict and (took_effect or attempt.verdict.reason not in _STOPS):
                 verdicts.append(attempt.verdict)
             ending = Exit(code=exit["code"], signal=exit["signal"], snapshots=exit["snapshots"])
             verdicts += await container.backend.explain(workload, ending)

@@ -101,7 +101,7 @@ def sample(uuids: list[str]) -> dict[str, Any]:
 def history(uuid: str) -> dict[str, Any]:
     """The fields of a GPU's History.
 
-    It reads the whole buffers, since a lastSeenTimeStamp would hide work once the clock is set back.
+    It reads the whole buffers, since lastSeenTimeStamp hides work once the clock is set back.
     """
     gpu = find_device(uuid)
     rates = pynvml.nvmlDeviceGetUtilizationRates(gpu)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import anyio
 import msgspec
 
 from asynccontainer.errors import Error
@@ -17,7 +16,7 @@ from asynccontainer.gpu.nvml.history import Activity, ActivityReader
 from asynccontainer.isolators.base import Host, Verdict, Workload
 from asynccontainer.isolators.gpu.processes import runs_in
 from asynccontainer.status import Reason
-from asynccontainer.tasks import Task, wait_for_all
+from asynccontainer.tasks import Task, log, wait_for_all
 
 # How far back the driver's buffers reach. Work may hide in any longer gap between two readings.
 BUFFER_SECONDS = 10
@@ -118,7 +117,7 @@ class IdleMonitor:
         try:
             while True:
                 found = None
-                with suppress(Error):
+                with suppress(Error, OSError):
                     found = await self._discover()
                 if found and found.driver:
                     library = find_nvml(self._host.folder, found.driver, found.version)
@@ -126,12 +125,16 @@ class IdleMonitor:
                         await reader.close()
                         reader = None
                     reader = reader or ActivityReader(library)
-                await self._go_round(found, reader)
+                try:
+                    await self._go_round(found, reader)
+                except Exception:  # One bad round must not switch every limit off.
+                    log.exception("cannot read the GPUs' load")
+                    for holder in self._holders.values():
+                        holder.count = None
                 await asyncio.sleep(self._pause())
         finally:
             if reader:
-                with anyio.CancelScope(shield=True):
-                    await reader.close()
+                await reader.close()
 
     def _pause(self) -> float:
         limits = filter(None, (self.limit(each.workload) for each in self._holders.values()))
