@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cache
 
 import anyio
 
@@ -18,6 +19,7 @@ from asynccontainer.errors import Error
 from asynccontainer.isolators import Isolator
 from asynccontainer.scheduler import reasons
 from asynccontainer.scheduler.forecast import forecast
+from asynccontainer.scheduler.policy import Policy
 from asynccontainer.scheduler.request import FAR_FUTURE, Caps, Grant, Request
 from asynccontainer.scheduler.scheduler import Answer, Offer, Refusal, Scheduler
 from asynccontainer.spec import Spec
@@ -131,7 +133,9 @@ class Admission:
 
     def in_order(self, containers: list[ManagedContainer]) -> list[ManagedContainer]:
         """Waiting containers in the queue's order. Those that are not in it yet come last."""
-        queue, policy = self.scheduler.queue, self.scheduler.policy
+        queue, own = self.scheduler.queue, self.scheduler.policy
+        # A user's recent GPU time grows during the sort, so it is read only once.
+        policy = Policy(self.scheduler.accounts, cache(own.recent), own.is_short_first)
         policy.now = self._now()
         return sorted(
             containers,

@@ -1,8 +1,7 @@
 """Arrays: containers that were submitted as one, share a name, and may take turns to run."""
 
-from contextlib import suppress
-
-import anyio
+import math
+from collections import OrderedDict
 
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.store.record import ArrayPlace
@@ -11,36 +10,40 @@ from asynccontainer.engine.store.record import ArrayPlace
 class ContainerArray:
     """The members of an array that have not been removed, and the places under its limit.
 
-    A member keeps its place from when it first queues until it has ended for good.
+    The places always belong to the first members that have not ended for good, so a new engine
+    gives them to the same ones.
     """
 
     def __init__(self, place: ArrayPlace) -> None:
         self.id, self.name, self.limit = place.id, place.name, place.limit
         self.members: dict[str, ManagedContainer] = {}
-        self._places = anyio.Semaphore(place.limit, fast_acquire=True) if place.limit else None
         self._placed: set[str] = set()
+        self._unplaced: OrderedDict[str, ManagedContainer] = OrderedDict()
 
     @property
     def first(self) -> ManagedContainer:
         """Its member with the lowest index."""
         return next(iter(self.members.values()))
 
-    def take_free_place(self, member: ManagedContainer) -> bool:
-        """Give a member a place if one is free, and say whether it may queue."""
-        if self._places and member.id not in self._placed:
-            with suppress(anyio.WouldBlock):
-                self._places.acquire_nowait()
-                self._placed.add(member.id)
-        return not self._places or member.id in self._placed
+    def add(self, member: ManagedContainer) -> None:
+        """Enter its next member."""
+        self.members[member.id] = member
+        if not member.has_ended:
+            self._unplaced[member.id] = member
+            self._give_places()
 
-    async def take_place(self, member: ManagedContainer) -> None:
-        """Wait until a member has a place. Members get them in the order in which they ask."""
-        if self._places and member.id not in self._placed:
-            await self._places.acquire()
-            self._placed.add(member.id)
+    def has_place(self, member: ManagedContainer) -> bool:
+        """Whether a member may queue."""
+        return member.id in self._placed
 
     def leave_place(self, member: ManagedContainer) -> None:
         """Pass on the place of a member that has ended, if it had one."""
-        if self._places and member.id in self._placed:
-            self._placed.remove(member.id)
-            self._places.release()
+        self._placed.discard(member.id)
+        self._unplaced.pop(member.id, None)
+        self._give_places()
+
+    def _give_places(self) -> None:
+        while self._unplaced and len(self._placed) < (self.limit or math.inf):
+            id, member = self._unplaced.popitem(last=False)
+            self._placed.add(id)
+            member.changed.fire()

@@ -276,8 +276,6 @@ class Engine:
             self.scheduler.accounts.of(record.principal).live.add(record.id)
             if container.workload.pid:
                 self.admission.adopt(container)
-            if (array := self.index.array_of(container)) and (record.mark or record.previous):
-                array.take_free_place(container)
             if self.owners.is_outlived(record):
                 container.end(STOPPED)
         self.owners.add(container)

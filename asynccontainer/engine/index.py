@@ -44,7 +44,7 @@ class ContainerIndex:
             if place.id not in self.arrays:
                 self.arrays[place.id] = ContainerArray(place)
                 self._arrays_by_name.setdefault(place.name, {})[place.id] = self.arrays[place.id]
-            self.arrays[place.id].members[container.id] = container
+            self.arrays[place.id].add(container)
 
     def array_of(self, container: ManagedContainer) -> ContainerArray | None:
         """The array that a container is a member of."""

@@ -140,15 +140,13 @@ class Lifecycle:
         if not restarts.seconds_left(record):
             await _pause_before_restart(container)
         array = self.index.array_of(container)
-        is_blocked = (
-            record.after or record.restart_at or (array and not array.take_free_place(container))
-        )
+        is_blocked = record.after or record.restart_at or (array and not array.has_place(container))
         container.advance(Trigger.BLOCK if is_blocked else Trigger.PROVISION)
 
     async def _wait_until_eligible(self, container: ManagedContainer) -> None:
         await container.changed.until(lambda: not container.record.after)
         if array := self.index.array_of(container):
-            await array.take_place(container)
+            await container.changed.until(lambda: array.has_place(container))
         await _pause_before_restart(container)
         container.advance(Trigger.UNBLOCK)
 

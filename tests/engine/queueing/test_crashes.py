@@ -1,0 +1,125 @@
+"""The queue's promises across a kill -9 of the agent."""
+
+import pytest
+
+from tests.engine.queueing.jobs import SLEEP, gated, has, job
+from tests.engine.recovery.conftest import Rig
+from tests.support.site import sh
+
+
+class QueueRig(Rig):
+    def crash(self):
+        self.kill()
+        self.start()
+
+    def until(self, ref, state, **fields):
+        for status in self.client.stream("changes", ref=ref):
+            if has(status, state, fields):
+                return status
+        raise AssertionError(status)
+
+    def states(self):
+        return {each["name"]: each["state"] for each in self.client.call("containers")}
+
+    def stop(self, ref):
+        return self.client.call("stop", ref=ref, grace=0)
+
+
+@pytest.fixture
+def rig(site):
+    rig = QueueRig(site)
+    rig.start()
+    return rig
+
+
+@pytest.mark.parametrize("ends_unseen", [True, False])
+def test_a_preemption_goes_on_and_counts_once(rig, gate, ends_unseen):
+    script = f"""
+        [ -e /saved ] && mark victim && exit 7
+        trap 'hold signalled; hold saving; touch /saved; exit 0' TERM; hold ready; {SLEEP}
+    """
+    holds = ("ready", "signalled", "saving")
+    victim = rig.launch(gated(gate, 2, script, *holds, preemptible=True, stop_grace=600))
+    gate.open("ready")
+    rig.launch(gated(gate, 2, "mark urgent", name="urgent", priority=1))
+    gate.open("signalled")
+    supervisor = rig.supervisor(victim)
+    rig.kill()
+    if ends_unseen:
+        gate.open("saving")
+        supervisor.wait()
+    rig.start()
+    if not ends_unseen:
+        rig.until(victim["id"], "running", message="being preempted for urgent")
+        gate.open("saving")
+    ended = rig.wait(victim)
+    assert (ended["exit_code"], ended["preemptions"], gate.marks) == (7, 1, ["urgent", "victim"])
+
+
+def test_one_that_passed_a_request_still_gives_way_to_it(rig):
+    rig.launch(job(1, name="holder"))
+    rig.launch(job(2, name="large"))
+    assert rig.launch(job(1, name="passer", preemptible=True))["state"] == "running"
+    rig.crash()
+    rig.stop("holder")
+    rig.until("large", "running")
+    rig.until("passer", "queued", preemptions=1)
+    rig.crash()
+    assert rig.states() == {"large": "running", "passer": "queued"}
+    rig.stop("large")
+    rig.until("passer", "running", preemptions=1)
+
+
+def test_a_reservation_keeps_its_time_and_only_short_jobs_pass_it(rig):
+    rig.launch(job(1, timeout="1h"))
+    large = rig.launch(job(2))
+    rig.crash()
+    assert rig.launch(job(1, timeout="2h"))["state"] == "queued"
+    assert rig.status(large)["estimated_start"] == large["estimated_start"] is not None
+    assert rig.launch(job(1, timeout="30m"))["state"] == "running"
+
+
+def test_an_end_that_no_agent_saw_decides_the_dependents(rig, gate):
+    first = rig.launch(gate.spec("hold end; exit 3", "end", name="first"))
+    good, bad = (rig.launch(sh("true", after=[each])) for each in ("first", "first:failed"))
+    supervisor = rig.supervisor(first)
+    rig.kill()
+    gate.open("end")
+    supervisor.wait()
+    rig.start()
+    assert [rig.wait(each)["reason"] for each in (good, bad)] == ["cancelled", "exited"]
+
+
+def test_the_end_of_a_removed_target_still_counts_and_a_namesake_does_not(rig):
+    for name in ("first", "second"):
+        rig.launch(job(name=name))
+    good = rig.launch(sh("true", after=["first", "second:ended"]))
+    bad = rig.launch(sh("true", after=["first:failed", "second:ended"]))
+    rig.client.call("remove", ref="first", force=True)
+    rig.launch(job(name="first"))
+    rig.crash()
+    assert rig.status(bad)["message"] == "waiting for second to end"
+    rig.stop("second")
+    assert [rig.wait(each)["reason"] for each in (good, bad)] == ["cancelled", "exited"]
+
+
+def test_an_array_keeps_its_limit_and_its_order(rig):
+    def running():
+        return [name for name, state in rig.states().items() if state != "queued"]
+
+    rig.launch(job(2, name="holder"))
+    first = rig.launch(job(1, name="a", array=6, array_limit=1))
+    rig.until("a-5", "queued")
+    rig.kill()
+    # As if half built, which makes it the last to recover.
+    (rig.folder(first) / "upper").mkdir(parents=True)
+    rig.start()
+    rig.until("a-5", "queued")
+    assert "waiting for 1 GPU" in rig.until("a-0", "queued")["message"]
+    rig.stop("holder")
+    for index in range(3):
+        rig.until(f"a-{index}", "running")
+        if index == 1:
+            rig.crash()
+        assert running() == [f"a-{index}"]
+        rig.stop(f"a-{index}")
