@@ -171,6 +171,8 @@ def report(folder, counts, left):
     asked = sum(entry["what"] == "asked" for entry in entries)
     print(f"{asked} requests, {sum(map(len, evidence.runs.values()))} commands started.")
     print("Ends told:", ", ".join(f"{number} {reason}" for reason, number in ends.most_common()))
+    preempted = {each["name"]: each.get("preemptions", 0) for each in entries if "reason" in each}
+    print(f"{sum(preempted.values())} attempts were preempted.")
     failures = [each["message"] or "" for each in entries if each.get("reason") == "launch_failed"]
     for pattern in checker.EXCUSES:
         if number := sum(bool(re.search(pattern, message)) for message in failures):

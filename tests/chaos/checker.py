@@ -29,10 +29,44 @@ class Violation(NamedTuple):
 
 def judge(evidence):
     violations = list(_double_holders(evidence))
+    arrays = defaultdict(list)
     for name in sorted(evidence.told.keys() | evidence.runs.keys()):
         request = Request(name, evidence)
-        violations += [Violation(kind, f"{name}: {text}") for kind, text in request.faults()]
+        faults = list(request.faults())
+        if after := request.fact("after"):
+            faults += _dependency(request, Request(after, evidence))
+        if array := request.fact("array"):
+            arrays[array].append(request)
+        violations += [Violation(kind, f"{name}: {text}") for kind, text in faults]
+    for name, members in arrays.items():
+        violations += [Violation(kind, f"{name}: {text}") for kind, text in _array(members)]
     return violations
+
+
+def _dependency(request, target):
+    """One that is left waiting shows as a client that ran out of patience."""
+    condition = request.fact("condition")
+    ends = [] if condition == "started" else target.runs
+    if any(run.start < end.last_alive for run in request.runs for end in ends):
+        yield "started early", f"{target.name} was still running"
+    for end in target.said("ended")[:1]:
+        succeeded = (end["reason"], end["code"]) == ("exited", 0)
+        is_met = {"succeeded": succeeded, "failed": not succeeded}.get(condition, True)
+        if request.runs and not is_met:
+            yield "started early", f"{target.name} has not {condition}"
+        if is_met and any(each["reason"] == "cancelled" for each in request.said("ended")):
+            yield "wrongly cancelled", f"{target.name} has {condition}"
+
+
+def _array(members):
+    if len({member.has_existed for member in members}) > 1:
+        absent = ", ".join(member.name for member in members if not member.has_existed)
+        yield "part of an array", f"it lacks {absent}"
+    runs = [run for member in members for run in member.runs]
+    for run in runs:
+        at_once = sum(other.start <= run.start <= other.last_alive for other in runs)
+        if at_once > members[0].fact("limit"):
+            yield "above the array's limit", f"{at_once} members ran at {run.start:.3f}"
 
 
 def _double_holders(evidence):
@@ -66,6 +100,13 @@ class Request:
         self.is_orphaned = any(
             blow.get("id") in ids for blow in self.blows if blow["what"] == "kill"
         )
+        ends = self.said("ended")
+        self.preemptions = max((end.get("preemptions", 0) for end in ends), default=0)
+        was_taken = any(end["reason"] != "launch_failed" for end in ends)
+        self.has_existed = bool(self.runs or was_taken or self.said("accepted", "found"))
+
+    def fact(self, key):
+        return (self.asked or {}).get(key)
 
     def said(self, *whats):
         return [entry for entry in self.entries if entry["what"] in whats]
@@ -97,7 +138,9 @@ class Request:
             if self.runs or self.said("ended"):
                 yield "never asked for", "it exists"
             return
-        if len(self.runs) > self.asked["tries"]:
+        if self.preemptions and not self.fact("preemptible"):
+            yield "wrongly preempted", "it is not preemptible"
+        if len(self.runs) > self.asked["tries"] + self.preemptions:
             yield "ran twice", f"it started {len(self.runs)} times"
         for run in self.runs:
             if run.printed and len(run.gpus) != self.asked["gpus"]:
@@ -121,8 +164,10 @@ class Request:
     def _ending(self, end):
         if any(run.last_alive > end["time"] for run in self.runs) and not self.asked["is_exec"]:
             yield "left process", "it ran on after its end was told"
-        if self.asked["tries"] > 1 and (self.is_orphaned or end["message"]):
+        if (self.asked["tries"] > 1 or self.preemptions) and (self.is_orphaned or end["message"]):
             return  # Some try was cut short, and the log does not say which.
+        if end["reason"] == "cancelled" and self.fact("after") and not self.runs:
+            return
         if end["reason"] == "launch_failed":
             if self.runs:
                 yield "wrong exit code", "it ran, though its launch is said to have failed"
@@ -131,7 +176,9 @@ class Request:
             return
         is_stopped = end["reason"] == "stopped" and self.said("stopping", "removing")
         own_code = self.runs[-1].code if self.runs else None
-        if is_stopped:
+        if self.fact("timeout"):
+            is_right = end["reason"] == "timeout" and end["code"] in {137, 143}
+        elif is_stopped:
             is_right = end["code"] in ({137, 143, own_code} if self.runs else {137, 143, None})
         else:
             is_right = own_code is not None and (end["reason"], end["code"]) == ("exited", own_code)
@@ -143,6 +190,9 @@ class Request:
 
     def _output(self, end, is_cut_off):
         lines = [f"{self.name} {number + 1}\n" for number in range(self.asked["lines"])]
+        if self.preemptions:
+            yield from self._output_of_attempts(end, lines)
+            return
         most = "".join(lines) * len(self.runs), f"{self.name} done\n" * len(self.runs)
         least = (
             sum(len("".join(lines[: run.printed])) for run in self.runs),
@@ -152,3 +202,12 @@ class Request:
         for text, whole, length in zip(got, most, least, strict=True):
             if not whole.startswith(text) or (len(text) < length and not is_cut_off):
                 yield "broken output", f"it printed {length} bytes, and the client got {text!r}"
+
+    def _output_of_attempts(self, end, lines):
+        """A preemption may fall between a line and the note of it."""
+        pattern = "".join(
+            f"{''.join(lines[: run.printed])}({''.join(lines[run.printed :][:1])})?"
+            for run in self.runs
+        )
+        if not re.fullmatch(pattern, end["stdout"]):
+            yield "broken output", f"over {len(self.runs)} attempts, it got {end['stdout']!r}"

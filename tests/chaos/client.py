@@ -20,6 +20,8 @@ AT_ONCE = 4
 GPUS = 3
 PATIENCE = 150
 ENDLESS = 20_000
+MEMBERS = 4
+CONDITIONS = ("succeeded", "failed", "ended", "started")
 WAYS = {
     "run": 5,
     "launch": 4,
@@ -29,6 +31,10 @@ WAYS = {
     "remove": 2,
     "cancel": 3,
     "restart": 1,
+    "preemptible": 4,
+    "time_out": 1,
+    "pipeline": 2,
+    "array": 1,
 }
 
 
@@ -45,18 +51,27 @@ class Request:
     def note(self, what, **fields):
         evidence.append(self.folder / "told", name=self.name, what=what, **fields)
 
-    def ask(self, *, kept, lines=None, tries=1, is_exec=False):
+    def relative(self, suffix):
+        return Request(self.engine, self.folder, f"{self.name}-{suffix}", self.random.random())
+
+    def ask(self, *, kept, lines=None, tries=1, is_exec=False, members=(), **more):
+        """The spec. The request is noted with the facts in `more`, or each member's is."""
         lines = lines or self.random.choice([1, 1, 3, 10, 25])
         code = self.random.choice([3, 42] if tries > 1 else [0, 0, 3, 42])
         share = 0.5 if self.gpus == 0.5 else 1
         facts = {"kept": kept, "lines": lines, "tries": tries, "is_exec": is_exec}
-        self.note("asked", gpus=round(self.gpus + 0.1), share=share, **facts)
+        for each in members or [self]:
+            each.note("asked", gpus=round(self.gpus + 0.1), share=share, **facts, **more)
         spec = {
             "name": self.name,
             "command": ["/bin/witness" if self.image else "/witness", self.name, f"{lines}"],
             "volumes": [f"{self.folder}/records:/records", f"{self.folder}/witness:/witness:ro"],
             "resources": {"memory": "64M", "pids": 64},
             "image": self.image,
+            "priority": self.random.choice([0, 0, 0, 0, 1]),
+            # These are never reached, and only decide who may pass whom.
+            "timeout": more.get("timeout") or self.random.choice([None, "10m", "1h"]),
+            "preemptible": more.get("preemptible", False),
         }
         spec["command"].append(f"{code}")
         if self.gpus:
@@ -67,6 +82,7 @@ class Request:
 
     def ended(self, status, stdout=b"", stderr=b"", **instead):
         facts = {"reason": status.reason, "code": status.exit_code, "message": status.message}
+        facts["preemptions"] = status.preemptions
         streams = {"stdout": stdout.decode(), "stderr": stderr.decode()}
         self.note("ended", id=status.id, **streams, **facts | instead)
 
@@ -106,6 +122,38 @@ class Request:
     async def restart(self):
         await self.collect(await self._launched(tries=3, lines=2))
 
+    async def preemptible(self):
+        self.gpus = self.gpus or 1
+        await self.collect(await self._launched(lines=25, preemptible=True))
+
+    async def time_out(self):
+        await self.collect(await self._launched(lines=ENDLESS, timeout=0.2))
+
+    async def pipeline(self):
+        first, second = await self._launched(), self.relative("next")
+        condition, container = self.random.choice(CONDITIONS), None
+        async with second.noting_errors():
+            spec = second.ask(kept=True, after=self.name, condition=condition)
+            container = await self.engine.launch(spec | {"after": [f"{first.id}:{condition}"]})
+            second.note("accepted", id=container.id)
+        await self.collect(first)
+        if container:
+            async with second.noting_errors():
+                await second.collect(container)
+
+    async def array(self):
+        members, limit = list(map(self.relative, range(MEMBERS))), self.random.choice([1, 2])
+        spec = self.ask(kept=True, lines=3, members=members, array=self.name, limit=limit)
+        containers = {}
+        async with members[0].noting_errors():
+            await self.engine.launch(spec | {"array": MEMBERS, "array_limit": limit})
+            for member in members:
+                containers[member] = await self.engine.get(member.name)
+                member.note("accepted", id=containers[member].id)
+        for member, container in containers.items():
+            async with member.noting_errors():
+                await member.collect(container)
+
     async def stop(self):
         container = await self._launched(lines=60)
         await asyncio.sleep(self.random.uniform(0, 0.4))
@@ -121,7 +169,7 @@ class Request:
     async def exec(self):
         async with self.engine.open(self.ask(kept=False, lines=ENDLESS)) as box:
             self.note("accepted", id=box.id)
-            inner = Request(self.engine, self.folder, f"{self.name}-exec", self.random.random())
+            inner = self.relative("exec")
             inner.gpus, inner.image = self.gpus, self.image
             command = inner.ask(kept=False, is_exec=True)["command"]
             inner.note("accepted", id=box.id)

@@ -64,6 +64,53 @@ def test_what_a_client_was_told_must_match_the_containers_record(told, expected)
     assert kinds(found) == expected
 
 
+@pytest.mark.parametrize(
+    ("asked", "told", "expected"),
+    [
+        ({"preemptible": True}, {}, []),
+        ({"preemptible": True}, {"stdout": "a 1\na 2\n"}, ["broken output"]),
+        ({"preemptible": True}, {"preemptions": 0}, ["broken output", "ran twice"]),
+        ({}, {}, ["wrongly preempted"]),
+    ],
+)
+def test_a_command_may_run_again_only_after_a_preemption(asked, told, expected):
+    found = sound()
+    found.runs["a"].insert(0, Run(10.1, 10.2, gpus=[0], printed=1))
+    found.told["a"][0] |= asked
+    found.told["a"][-1] |= {"preemptions": 1, "stdout": "a 1\na 1\na 2\n"} | told
+    assert kinds(found) == expected
+
+
+@pytest.mark.parametrize(
+    ("condition", "start", "expected"),
+    [
+        ("failed", 21, []),
+        ("started", 11.5, []),
+        ("succeeded", None, []),
+        ("ended", 11.5, ["started early"]),
+        ("succeeded", 21, ["started early"]),
+        ("failed", None, ["wrongly cancelled"]),
+    ],
+)
+def test_a_dependent_runs_if_and_when_its_condition_is_met(condition, start, expected):
+    found = sound()
+    found.told["b"][0] |= {"after": "a", "condition": condition}
+    found.runs["b"] = [Run(start, 22, gpus=[1], printed=2, code=3)] if start else []
+    found.told["b"][-1] |= {} if start else {"reason": "cancelled", "code": None}
+    assert kinds(found) == expected
+
+
+def test_an_array_must_be_whole_and_within_its_limit():
+    found = sound()
+    for name in "ab":
+        found.told[name][0] |= {"array": "all", "limit": 1}
+    assert kinds(found) == []
+    found.runs["b"] = [Run(11.5, 22, gpus=[1], printed=2, code=3)]
+    assert kinds(found) == ["above the array's limit"]
+    del found.runs["b"], found.told["b"][1:]
+    assert kinds(found) == ["part of an array"]
+
+
 def test_a_loss_is_excused_only_by_the_kill_of_that_containers_supervisor():
     found = sound()
     found.told["a"][-1] |= {"reason": "lost", "code": None, "stdout": "a 1\n"}

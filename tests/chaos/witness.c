@@ -1,5 +1,6 @@
 /* Every container's command: witness NAME LINES CODE.
  *
+ * A member of an array adds its index to NAME.
  * It prints LINES lines, 20 ms apart, and exits with CODE. In /records/NAME it notes each step, as
  * "@RUN TIME WHAT NUMBER". RUN is the time of its start, so a second run is told from the first.
  */
@@ -25,9 +26,10 @@ static void note(const char *what, int number) {
 }
 
 int main(int count, char **arguments) {
-    char path[256];
+    char name[128], path[256];
     if (count != 4) return BROKEN;
-    const char *name = arguments[1];
+    const char *index = getenv("ASYNCCONTAINER_ARRAY_INDEX");
+    snprintf(name, sizeof name, "%s%s%s", arguments[1], index ? "-" : "", index ? index : "");
     int lines = atoi(arguments[2]), code = atoi(arguments[3]);
     snprintf(path, sizeof path, "/records/%s", name);
     records = open(path, O_WRONLY | O_CREAT | O_APPEND, 0644);

@@ -40,7 +40,12 @@ SPECS = json.loads("""[
  "ports": ["127.0.0.1:8080:80/udp", 81, {"container": 0, "env": ["PORT"]}], "ipc": "host",
  "hosts": {"db": "host-gateway", "b": "2001:db8::1"}, "seccomp": "data/file", "tty": true,
  "capabilities": {"add": ["NET_ADMIN"], "drop": ["ALL"]}, "containerizer": "native",
- "rlimits": {"nofile": [1024, 2048], "memlock": "unlimited", "stack": "8M", "cpu": 10}}
+ "rlimits": {"nofile": [1024, 2048], "memlock": "unlimited", "stack": "8M", "cpu": 10}},
+{"name": "sweep", "command": "true", "array": "1-30", "array_limit": 4, "preemptible": true,
+ "after": ["a", "b:failed", {"container": "0123456789ab", "condition": "started"}],
+ "resources": {"gpus": 1}, "idle_timeout": "30m"},
+{"command": "true", "array": [{"RATE": "0.1"}, {"B": 2}], "after": ["a:ended"]},
+{"command": "true", "array": 3, "after": [123456789012]}
 ]""")
 JOBS = [json.loads(path.read_text()) for path in sorted(_EXAMPLES.glob("m[ae][rs]*.json"))]
 JOBS += json.loads("""[

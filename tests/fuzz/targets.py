@@ -30,7 +30,7 @@ from asynccontainer.spec import decode_spec, parse_spec, restore_spec, units
 from asynccontainer.spec.execs import parse_exec
 from asynccontainer.spec.formats.docker import flags as run_spec
 from asynccontainer.spec.images import parse_reference
-from asynccontainer.spec.model import decode_job
+from asynccontainer.spec.model import decode_job, members_of, without_defaults
 from tests.fuzz import encoding, mutation, seeds
 
 _MOST_UNPACKED = 8 << 20
@@ -85,7 +85,12 @@ def _survives_storage(spec):
 
 
 def spec(data):
-    _survives_storage(decode_spec(data, Path.cwd(), "spec.json"))
+    decoded = decode_spec(data, Path.cwd(), "spec.json")
+    _survives_storage(decoded)
+    assert parse_spec(without_defaults(decoded)) == decoded
+    if decoded.array:
+        *_, last = members_of(decoded, decoded.name or "array").values()
+        _survives_storage(last)
 
 
 def job(data):
