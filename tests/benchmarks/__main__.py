@@ -1,6 +1,7 @@
-"""Runs benchmarks, and prints the tables of docs/performance.md.
+"""Runs benchmarks, and prints the tables of docs/performance.md, and then the targets.
 
-A benchmark is a module in this folder with `async def measure(bench) -> Report`.
+A benchmark is a module in this directory with `async def measure(bench) -> Report`. Its docstring
+is the caption of its table.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from tests.benchmarks.harness.bench import Bench
 from tests.benchmarks.harness.enclosure import prepare_inside, run_enclosed
-from tests.benchmarks.harness.report import describe_host
+from tests.benchmarks.harness.report import describe_host, verdicts
 
 NAMES = [
     module.name
@@ -28,6 +29,8 @@ def parse_arguments():
     choice = f"of {', '.join(NAMES)}; scale stands for {', '.join(SCALE)}; by default, all"
     parser.add_argument("names", nargs="*", help=choice)
     parser.add_argument("--quick", action="store_true", help="few rounds: to try, not to quote")
+    parser.add_argument("--trace", type=Path, help="for queue: a CSV file of jobs to replay")
+    parser.add_argument("--chart", type=Path, help="for queue: the SVG file to draw")
     parser.add_argument("--enclosure", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     arguments.names = [
@@ -46,10 +49,14 @@ def main():
         return run_enclosed([sys.executable, "-m", __package__, *sys.argv[1:], "--enclosure"])
     prepare_inside()
     print(describe_host(), flush=True)
+    targets = []
     for name in arguments.names or NAMES:
-        bench = Bench(arguments.enclosure / name, f"/{arguments.enclosure.name}", arguments.quick)
-        report = asyncio.run(importlib.import_module(f"{__package__}.{name}").measure(bench))
-        print(f"\n{report.markdown()}", flush=True)
+        part = importlib.import_module(f"{__package__}.{name}")
+        report = asyncio.run(part.measure(Bench(name, arguments)))
+        print(f"\n### `{name}`\n\n{part.__doc__}\n\n{report.markdown()}", flush=True)
+        targets += report.targets
+    if targets:
+        print(f"\n## Targets\n\n{verdicts(targets)}")
     return 0
 
 

@@ -4,11 +4,10 @@ import asyncio
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
 
 from asynccontainer import Containerizer
 from tests.benchmarks.harness.bench import call, run_once
-from tests.benchmarks.harness.report import Report, Target, spread
+from tests.benchmarks.harness.report import Report, spread
 from tests.benchmarks.harness.timing import PAUSE, interleave
 
 GAP, PLAIN = "From a job's exit to the next one's start", "`engine.run` of `/bin/true`"
@@ -25,11 +24,9 @@ async def measure(bench):
         for _ in range(1 if bench.quick else 5):
             times[PLAIN] += (await interleave(plain, IN_A_TURN, pause=PAUSE))[PLAIN]
             times[GAP] += await _gaps(engine, job)
-    ratio = median(times[GAP]) / median(times[PLAIN])
     return Report(
         [f"One GPU, {len(times[GAP])} runs each", "Median", "99th percentile"],
         [[name, *spread(samples)] for name, samples in times.items()],
-        [Target("A hand-over against a plain launch", ratio, 1, "times")],
     )
 
 

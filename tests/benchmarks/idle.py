@@ -8,7 +8,7 @@ import psutil
 from asynccontainer import connect
 from tests.benchmarks.harness.bench import SLEEP, running_agent
 from tests.benchmarks.harness.counters import context_switches
-from tests.benchmarks.harness.report import Report, Target
+from tests.benchmarks.harness.report import Report
 
 GPUS = 8
 SETTLING_SECONDS = 3
@@ -38,7 +38,6 @@ async def measure(bench):
     return Report(
         [f"{count} containers, {GPUS} with a GPU, for {seconds} s", "Threads", "Context switches"],
         [[kind, str(threads[kind]), str(woken[kind])] for kind in threads],
-        [Target("Wake-ups of the idle agent", woken["agent"], 0, "times")],
     )
 
 

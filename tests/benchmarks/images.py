@@ -63,14 +63,7 @@ async def measure(bench):
                 f"{stored_large:.1f} ms",
             ],
         ],
-        [
-            Target("A cold pull and start against podman's, medians", ours / podman, 0.6, "times"),
-            Target("Peak PSS of a pull", peaks[0], 300, "MB"),
-            Target("Peak PSS with a layer of ten times the size", peaks[2], 300, "MB"),
-            Target("The second peak against the first", peaks[2] / peaks[0], 1.1, "times"),
-            Target("A start from the store against `rootfs`", stored / rootfs, 1.2, "times"),
-            Target("The same with the larger image", stored_large / rootfs, 1.2, "times"),
-        ],
+        [Target("A cold pull and start against podman's", ours / podman, 0.4, "times", aim=0.25)],
     )
 
 

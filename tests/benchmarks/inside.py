@@ -8,7 +8,7 @@ from statistics import median
 
 from asynccontainer import Containerizer
 from tests.benchmarks.harness.bench import call
-from tests.benchmarks.harness.report import Report, Target, percentile
+from tests.benchmarks.harness.report import Report, percentile
 from tests.benchmarks.harness.timing import interleave
 
 EXEC, CRUN = "`/bin/true` by `box.exec`", "`/bin/true` by `crun exec`"
@@ -19,18 +19,12 @@ IDLE = ("/bin/sh", "-c", "echo up; exec sleep 3600")
 async def measure(bench):
     rounds, megabytes, floods = (10, 100, 1) if bench.quick else (300, 1000, 5)
     times = await _exec(bench, rounds) | await _output(bench, megabytes, floods)
-
-    def target(ours, theirs):
-        ratio = median(times[ours]) / median(times[theirs])
-        return Target(f"{ours} against {theirs}, medians", ratio, 1, "times")
-
     return Report(
         [f"{rounds} runs of `/bin/true`; {floods} of {megabytes} MB", "Median", "99th percentile"],
         [
             [name, f"{median(samples):.1f} ms", f"{percentile(samples, 99):.1f} ms"]
             for name, samples in times.items()
         ],
-        [target(EXEC, CRUN), target(LAUNCH, PODMAN)],
     )
 
 

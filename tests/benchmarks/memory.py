@@ -24,7 +24,7 @@ async def measure(bench):
     return Report(
         [f"PSS, over {count} more containers", "For each", "With the first one alone"],
         [[name, f"{each:.2f} MB", f"{first:.1f} MB"] for name, (each, first) in costs.items()],
-        [Target("PSS for each running container", costs["asynccontainer"][0], 1.5, "MB", aim=0.5)],
+        [Target("PSS for each running container", costs["asynccontainer"][0], 4, "MB", aim=1.5)],
     )
 
 

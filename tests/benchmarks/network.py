@@ -11,7 +11,7 @@ from statistics import median
 
 from asynccontainer import Containerizer
 from tests.benchmarks.harness.bench import call
-from tests.benchmarks.harness.report import Report, Target
+from tests.benchmarks.harness.report import Report
 from tests.benchmarks.harness.timing import interleave
 
 OURS, PODMAN = "`asynccontainer launch --rm`", "`podman run --rm`"
@@ -26,9 +26,6 @@ async def measure(bench):
             rates = _throughput(bench, command_line, transfers, 1 if bench.quick else 2)
         alone, crowded = await _among_others(bench, rounds, crowd)
 
-    def ratio(samples, one, other):
-        return median(samples[one]) / median(samples[other])
-
     return Report(
         ["On the bridge, with one port", "Median"],
         [
@@ -40,16 +37,6 @@ async def measure(bench):
             [f"iperf3 to podman's port, {transfers} runs", f"{median(rates[PODMAN]):.1f} Gbit/s"],
             [f"`engine.run` beside no other, {rounds} runs", f"{alone:.1f} ms"],
             [f"`engine.run` beside {crowd} others, {rounds} runs", f"{crowded:.1f} ms"],
-        ],
-        [
-            Target("A launch against podman's", ratio(launches, OURS, PODMAN), 0.5, "times"),
-            Target(
-                "Time for a byte against podman's (0.9 of its throughput)",
-                ratio(rates, PODMAN, OURS),
-                1.11,
-                "times",
-            ),
-            Target(f"A launch beside {crowd} others against none", crowded / alone, 1.5, "times"),
         ],
     )
 

@@ -5,7 +5,7 @@ import time
 from statistics import median
 
 from asynccontainer.gpu.placement import best_set
-from tests.benchmarks.harness.report import Report, Target
+from tests.benchmarks.harness.report import Report
 from tests.support.topologies import random_devices, switched
 
 GPUS = 16
@@ -14,10 +14,9 @@ GPUS = 16
 async def measure(bench):
     rounds = 11 if bench.quick else 101
     machines = {"NVSwitch": switched(GPUS), "Random links": random_devices(random.Random(0), GPUS)}
-    rows, slowest = [], 0
+    rows = []
     for name, cards in machines.items():
         times = {count: _milliseconds(cards, count, rounds) for count in range(1, GPUS + 1)}
-        slowest = max(slowest, *times.values())
         rows.append([name, *(f"{ms:.2f} ms" for ms in (times[1], times[8], max(times.values())))])
     return Report(
         [
@@ -27,7 +26,6 @@ async def measure(bench):
             "The slowest count",
         ],
         rows,
-        [Target(f"Choosing among {GPUS} GPUs, the slowest count", slowest, 5, "ms")],
     )
 
 

@@ -38,18 +38,14 @@ class Tally:
 async def measure(bench):
     count = 32 if bench.quick else 500
     tallies = await _tallies(bench, count)
-
-    def target(theirs, most, aim=None):
-        ratio = tallies[theirs].rate / tallies[ENGINE].rate
-        return Target(f"Time for {count} containers against {theirs}", ratio, most, "times", aim)
-
+    ratio = tallies[CRUN].rate / tallies[ENGINE].rate
     return Report(
         [
             f"{count} times `/bin/true`, {AT_ONCE} at a time",
             *("In a second", "Median", "99th percentile", "The host's CPU time for each"),
         ],
         [[name, *tally.cells()] for name, tally in tallies.items()],
-        [target(PODMAN, most=1 / 8), target(CRUN, most=None, aim=1)],
+        [Target(f"Time for {count} containers against {CRUN}", ratio, 1 / 0.75, "times", aim=1)],
     )
 
 

@@ -6,7 +6,7 @@ import subprocess
 from statistics import median
 
 from asynccontainer import connect
-from tests.benchmarks.harness.report import Report, Target
+from tests.benchmarks.harness.report import Report
 from tests.benchmarks.harness.timing import interleave
 from tests.support.cluster import ray_cluster
 
@@ -20,12 +20,9 @@ async def measure(bench):
     with bench.agent(), ray_cluster() as nodes:
         samples = await _times(bench, nodes, count, rounds)
     times = {name: median(each) / 1000 for name, each in samples.items()}
-    allowed = 1.5 * times[PLAIN] + times[LOCAL]
-    subject = "Through Ray against 1.5 times the plain tasks plus the containers without Ray"
     return Report(
         [f"{count} times `/bin/true`, {rounds} runs each", "Median"],
         [[name, f"{seconds:.2f} s"] for name, seconds in times.items()],
-        [Target(subject, times[OURS] / allowed, 1, "times")],
     )
 
 

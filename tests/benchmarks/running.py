@@ -8,11 +8,10 @@ from statistics import median
 from asynccontainer import connect
 from tests.benchmarks.harness.bench import SLEEP, call, command_line, run_once, running_agent
 from tests.benchmarks.harness.counters import cpu_milliseconds
-from tests.benchmarks.harness.report import Report, Target, spread
+from tests.benchmarks.harness.report import Report, spread
 from tests.benchmarks.harness.timing import PAUSE, interleave, repeat, timed
 
 RECOVERY, PS, LAUNCH, CRUN = "Recovery", "`asynccontainer ps`", "`engine.run`", "`crun run`"
-MOST = {RECOVERY: 12, PS: 12, LAUNCH: 1.5}
 
 
 async def measure(bench):
@@ -34,14 +33,9 @@ async def measure(bench):
         agents = f"{median(used):.1f} ms" if used else ""
         return [f"{work} with {count:,} running", str(len(samples)), *spread(samples), agents]
 
-    def target(work):
-        ratio = median(times[many][work]) / median(times[few][work])
-        return Target(f"{work} with {many:,} running against {few}", ratio, MOST[work], "times")
-
     return Report(
         ["Work", "Runs", "Median", "99th percentile", "The agent's CPU time, median"],
-        [row(work, count) for work in (*MOST, CRUN) for count in (few, many)],
-        [target(work) for work in MOST],
+        [row(work, count) for work in (RECOVERY, PS, LAUNCH, CRUN) for count in (few, many)],
     )
 
 

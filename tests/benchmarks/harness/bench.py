@@ -65,17 +65,17 @@ def running_agent(settings):
 
 
 class Bench:
-    def __init__(self, folder, cgroup, quick):
-        self.folder = folder
-        self.quick = quick
+    def __init__(self, name, arguments):
+        self.folder = folder = arguments.enclosure / name
+        self.quick, self.trace, self.chart = arguments.quick, arguments.trace, arguments.chart
         self.root = _make_root(folder / "root")
-        self._cgroup = cgroup
+        self._cgroup = f"/{arguments.enclosure.name}"
         self._names = (f"{folder.name}-{number}" for number in itertools.count())
         (folder / "containers.conf").write_text(PODMAN_SETTINGS)
         os.environ["CONTAINERS_CONF"] = str(folder / "containers.conf")
 
     def settings(self, state, gpus=0):
-        """Keywords for `Containerizer`, with a state directory of this name and stand-in GPUs."""
+        """Keywords for `Containerizer`, with a state directory of this name and mock GPUs."""
         settings = {
             "state_dir": str(self.folder / state),
             "lease_dir": f"/run/leases-{self.folder.name}",  # In memory, as by default.

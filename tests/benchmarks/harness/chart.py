@@ -3,27 +3,34 @@
 from html import escape
 
 OURS, OTHERS, TEXT = "#2f81f7", "#8c959f", "#747d87"
-WIDTH, ROW, BAR = 640, 28, 18
-BARS_START, LONGEST_BAR = 235, 310
+FONT = "Helvetica, Arial, DejaVu Sans, sans-serif"
+WIDTH, ROW, BAR = 640, 26, 18
+BARS_START, LONGEST_BAR = 180, 380
 
 
-def bar_chart(title, milliseconds, ours):
-    """A bar for each name in `milliseconds`, from zero. Those in `ours` are coloured."""
-    height = ROW * (len(milliseconds) + 1) + 8
-    lines = [
+def bar_chart(title, panels, unit, ours):
+    """Panels of named values, by heading, all on one scale from zero. `ours` are coloured."""
+    scale = LONGEST_BAR / (max(max(values.values()) for values in panels.values()) or 1)
+    lines, top = [f'<text y="18" font-size="17" font-weight="bold">{escape(title)}</text>'], 12
+    for heading, values in panels.items():
+        top += ROW + 8
+        lines.append(f'<text x="{BARS_START}" y="{top + 2}" font-weight="bold">{heading}</text>')
+        top -= ROW - 12
+        for name, value in values.items():
+            top += ROW
+            colour, label = OURS if name in ours else OTHERS, escape(name.replace("`", ""))
+            length, baseline = value * scale, top + 14
+            lines += [
+                f'<text x="{BARS_START - 10}" y="{baseline}" text-anchor="end">{label}</text>',
+                f'<rect x="{BARS_START}" y="{top}" width="{length:.1f}" height="{BAR}" '
+                f'fill="{colour}"/>',
+                f'<text x="{BARS_START + length + 8:.1f}" y="{baseline}">{value:.1f} {unit}</text>',
+            ]
+        top += 12
+    height = top + 12
+    start = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
-        f'viewBox="0 0 {WIDTH} {height}" role="img" font-family="sans-serif" font-size="14" '
-        f'fill="{TEXT}">',
-        f"<title>{escape(title)}</title>",
-        f'<text y="16" font-weight="bold">{escape(title)}</text>',
-    ]
-    for row, (name, value) in enumerate(milliseconds.items(), 1):
-        top, length = ROW * row + 6, LONGEST_BAR * value / max(milliseconds.values())
-        colour, label = OURS if name in ours else OTHERS, escape(name.replace("`", ""))
-        lines += [
-            f'<text x="{BARS_START - 10}" y="{top + 14}" text-anchor="end">{label}</text>',
-            f'<rect x="{BARS_START}" y="{top}" width="{length:.1f}" height="{BAR}" '
-            f'fill="{colour}"/>',
-            f'<text x="{BARS_START + length + 8:.1f}" y="{top + 14}">{value:.1f} ms</text>',
-        ]
-    return "\n".join([*lines, "</svg>\n"])
+        f'viewBox="0 0 {WIDTH} {height}" role="img" font-family="{FONT}" font-size="14" '
+        f'fill="{TEXT}">'
+    )
+    return "\n".join([start, f"<title>{escape(title)}</title>", *lines, "</svg>\n"])

@@ -4,7 +4,7 @@ import math
 import os
 import platform
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
@@ -28,40 +28,42 @@ class Target:
 
     subject: str
     measured: float
-    most: float | None
+    most: float
     unit: str
     aim: float | None = None
 
     def cells(self):
         return {
             "Target": self.subject,
-            "At most": "" if self.most is None else f"{self.most:g} {self.unit}",
+            "At most": f"{self.most:.3g} {self.unit}",
             "Aim": "" if self.aim is None else f"{self.aim:g} {self.unit}",
             "Measured": f"{self.measured:.3g} {self.unit}",
             "Result": self._verdict(),
         }
 
     def _verdict(self):
-        if self.most is not None and self.measured > self.most:
+        if self.measured > self.most:
             return "**missed**"
         if self.aim is None:
             return "met"
         if self.measured <= self.aim:
             return "aim met"
-        return "aim missed" if self.most is None else "met; aim missed"
+        return "met; aim missed"
 
 
 @dataclass
 class Report:
     columns: list[str]
     rows: list[list[str]]
-    targets: list[Target]
+    targets: list[Target] = field(default_factory=list)
 
     def markdown(self):
-        cells = [target.cells() for target in self.targets]
-        heads = [head for head in cells[0] if any(each[head] for each in cells)]
-        verdicts = [[each[head] for head in heads] for each in cells]
-        return f"{_table(self.columns, self.rows)}\n\n{_table(heads, verdicts)}"
+        return _table(self.columns, self.rows)
+
+
+def verdicts(targets):
+    cells = [target.cells() for target in targets]
+    return _table(list(cells[0]), [list(each.values()) for each in cells])
 
 
 def _table(columns, rows):
