@@ -52,5 +52,5 @@ def _switches(agent):
 
 
 def _kind(process):
-    is_helper = "health_helper" in " ".join(process.cmdline())
+    is_helper = "gpu.health.helper" in " ".join(process.cmdline())
     return "NVML helper" if is_helper else process.name().removeprefix("ac-")

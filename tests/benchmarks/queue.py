@@ -36,7 +36,7 @@ async def measure(bench):
         rows.append([name, *(f"{each:.1f} h" for each in waits), lost if rules.preempts else ""])
     source = "jobs of a trace" if bench.trace else "made-up jobs"
     if bench.chart:
-        _draw(bench.chart, f"Mean wait for {GPUS} GPUs, over {len(jobs):,} {source}", means)
+        _draw(bench.chart, f"Mean wait on a host with {GPUS} GPUs: {len(jobs):,} {source}", means)
     return Report(
         [
             f"The wait of {len(jobs):,} {source}",
