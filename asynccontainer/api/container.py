@@ -9,6 +9,7 @@ from signal import SIGINT, SIGKILL, SIGQUIT, SIGTERM
 from typing import Any, TypeVar
 
 import anyio.to_thread
+import msgspec
 
 from asynccontainer.api import inputs
 from asynccontainer.api.collecting import Collector
@@ -18,6 +19,7 @@ from asynccontainer.api.session import Session
 from asynccontainer.errors import Error
 from asynccontainer.runtime.copy import client
 from asynccontainer.runtime.copy.wire import Broken
+from asynccontainer.spec.changes import parse_changes
 from asynccontainer.spec.execs import parse_exec
 from asynccontainer.status import LogChunk, Result, Status, Usage
 
@@ -27,7 +29,7 @@ _LONGEST_PATH = 4095
 
 
 class Container:
-    """A handle from `launch`, `open` or `get`, usable while their `Containerizer` is open."""
+    """A handle on one container, usable while the `Containerizer` that gave it is open."""
 
     def __init__(self, session: Session, id: str) -> None:
         self._session = session
@@ -55,6 +57,20 @@ class Container:
         """The final status. Cancelling the wait leaves the container running."""
         with self._session.calling() as service:
             return await service.wait(self._id)
+
+    async def update(
+        self,
+        *,
+        priority: int | None = None,
+        timeout: float | str | None = None,
+        cpus: float | None = None,
+        memory: int | str | None = None,
+    ) -> Status:
+        """Change a waiting or running container. A `timeout` of "none" removes its timeout."""
+        given = {"priority": priority, "timeout": timeout, "cpus": cpus, "memory": memory}
+        checked = parse_changes({key: value for key, value in given.items() if value is not None})
+        with self._session.calling() as service:
+            return await service.update(self._id, msgspec.structs.asdict(checked))
 
     async def stop(self, grace: float | None = None) -> Status:
         """Send SIGTERM, then SIGKILL after `grace` or the spec's `stop_grace`. Gives the end."""

@@ -114,6 +114,19 @@ async def test_the_queue_is_in_order_with_estimates(one_gpu):
     assert queue[0].estimated_start
 
 
+async def test_an_update_reorders_the_queue_and_changes_a_timeout(one_gpu):
+    holder = await one_gpu.launch(sh("sleep 600", timeout="1h", stop_grace=0, **GPU))
+    first, second = await one_gpu.launch_many([sh("true", **GPU)] * 2)
+    assert (await second.update(priority=1)).spec["priority"] == 1
+    assert [each.id for each in await one_gpu.queue()] == [second.id, first.id]
+    for bad in ({}, {"memory": object()}, {"timeout": "soon"}, {"cpus": float("nan")}):
+        with pytest.raises(SpecError, match=next(iter(bad), "nothing to change")):
+            await holder.update(**bad)
+    assert "timeout" not in (await holder.update(timeout="none")).spec
+    await holder.update(timeout=0.01)
+    assert (await holder.wait()).reason == "timeout"
+
+
 async def test_a_run_has_all_output_across_a_preemption(one_gpu, gate):
     script = "[ -e /was ] && exec echo again; touch /was; echo first; hold began; exec sleep 600"
     spec = gate.spec(script, "began", preemptible=True, stop_grace=0, **GPU)
