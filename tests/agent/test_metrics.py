@@ -13,6 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from asynccontainer.errors import SettingsError
 from asynccontainer.settings import Settings
+from tests.gpu.test_containers import detach, job
+from tests.gpu.test_idle import idle_for
 from tests.support.driver import GIB, MockGpu, make_driver
 from tests.support.site import sh
 
@@ -69,6 +71,18 @@ def test_a_scrape_tells_the_pool_the_queue_the_times_and_each_containers_use(sit
     assert value("containers_ended_total", reason="exited") == 1
     assert value("queue_oldest_seconds") > 0
     assert value("container_gpu_seconds_total", name="holder") > 0
+
+
+def test_a_scrape_tells_how_long_a_holder_has_been_idle(site, port):
+    site.settings["nvidia_driver_root"] = make_driver(site.path / "driver", 2).root
+    site.start_agent("--metrics", port)
+    detach(site, job(name="holder", idle_timeout=600))
+    idle_for(site, 1)
+    families = {each.name: each.samples for each in text_string_to_metric_families(fetch(port)[1])}
+    [gpu] = families["asynccontainer_gpu_idle_seconds"]
+    [holder] = families["asynccontainer_container_gpu_idle_seconds"]
+    assert (gpu.labels["index"], holder.labels["name"]) == ("0", "holder")
+    assert gpu.value == holder.value >= 1
 
 
 def test_slow_and_mistaken_scrapers_hold_nobody_up(site, port):
