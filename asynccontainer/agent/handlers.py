@@ -281,11 +281,12 @@ class _LogStream:
             await self.call.connection.send(frames.output_frame("stdout", b"", 0, self.offset))
 
     async def _notice_change(self) -> None:
-        """Tell an attached client when the output has begun to wait for the disk."""
+        """Tell an attached client of a preemption, or that the output waits for the disk."""
         if self.tells_status and self.tail is None:
             with suppress(NotFoundError):
                 status = await self.call.service.status(self.ref)
-                if status.state == State.RUNNING and status.message:
+                is_preempted = status.preempted_for and status.state != State.TERMINATED
+                if is_preempted or (status.state == State.RUNNING and status.message):
                     await self.call.send(frames.STATUS, status)
 
 

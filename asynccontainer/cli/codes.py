@@ -11,7 +11,14 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 _BY_EXEC_ERROR = {"not_executable": 126, "not_found": 127}
-_BY_REASON = {"launch_failed": NOT_RUN, "lost": NOT_RUN, "timeout": TIMED_OUT, "oom": 137}
+_BY_REASON = {
+    "launch_failed": NOT_RUN,
+    "lost": NOT_RUN,
+    "cancelled": NOT_RUN,
+    "timeout": TIMED_OUT,
+    "idle": TIMED_OUT,
+    "oom": 137,
+}
 
 
 def of_container(status: dict[str, Any], unknown: int = NOT_RUN) -> int:
@@ -20,3 +27,8 @@ def of_container(status: dict[str, Any], unknown: int = NOT_RUN) -> int:
         return _BY_EXEC_ERROR[status["exec_error"]]
     code: int | None = _BY_REASON.get(status["reason"], status["exit_code"])
     return unknown if code is None else code
+
+
+def of_first_failure(statuses: list[dict[str, Any]], unknown: int = NOT_RUN) -> int:
+    """The code of the first of these terminated containers that failed, or 0."""
+    return next(filter(None, (of_container(status, unknown) for status in statuses)), 0)

@@ -8,6 +8,7 @@ from threading import Lock, Thread
 
 from asynccontainer.cli import codes
 from asynccontainer.cli.display import output
+from asynccontainer.cli.targets import has_ended
 from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error, NotFoundError
 
@@ -80,12 +81,12 @@ class ContainerSignals(SignalProxy):
         self._sent: list[int] = []
         super().__init__()
 
-    def add(self, id: str) -> None:
-        """Add a container, and act on the signals that came while it was being submitted."""
+    def add(self, *ids: str) -> None:
+        """Add containers, and act on the signals that came while they were being submitted."""
         with self._lock:
-            self._ids.append(id)
+            self._ids += ids
             if self.received:
-                self._signal([id], self._sent)
+                self._signal(list(ids), self._sent)
 
     def _begin(self) -> None:
         # Cancel queued containers now, or they could start on GPUs that this same signal frees.
@@ -103,12 +104,15 @@ class ContainerSignals(SignalProxy):
         with suppress(Error, OSError):  # `kill`, below, reports the same failure.
             refs = ids if ends else [id for id in ids if not _status(client, id).get("started")]
             cancelled = set(client.call("cancel", refs=refs))
+            if numbers and len(ids) > 1:  # Thousands of an array's members may have ended.
+                live = {status["id"] for status in client.call("containers")}
+                ids = [id for id in ids if id in live]
         for number in numbers:
             for id in (each for each in ids if each not in cancelled):
                 try:
                     client.call("kill", ref=id, signal=int(number), forwarded=True)
                 except (Error, OSError) as error:
-                    if not _has_ended(client, id):
+                    if not has_ended(client, id):
                         name = signal.Signals(number).name
                         output.complain(f"cannot forward {name}: {error}")
 
@@ -118,12 +122,6 @@ def _status(client: Client, id: str) -> dict[str, object]:
         return dict(client.call("status", ref=id))
     except NotFoundError:
         return {"state": "terminated"}
-
-
-def _has_ended(client: Client, id: str) -> bool:
-    with suppress(Error, OSError):
-        return _status(client, id)["state"] in ("destroying", "terminated")
-    return False
 
 
 class ExecSignals(SignalProxy):

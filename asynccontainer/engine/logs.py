@@ -43,7 +43,7 @@ async def read_log(
     """A container's output, with a notice on standard error wherever some is missing.
 
     A chunk without data gives the offset of an empty tail. It also tells a follower that the
-    output has begun or ceased to wait for the disk.
+    output has begun or ceased to wait for the disk, or that the container is preempted.
     """
     container = await find()
     reader = Reader(container, None, offset) if hold else None
@@ -97,7 +97,7 @@ async def _read(
                 break
             elif offset > given:
                 yield _gap(file, given, given := offset, os.fstat(file).st_mtime)
-            elif (waiting := container.supervisor and container.supervisor.message) != told:
+            elif (waiting := _news(container)) != told:
                 told = waiting
                 yield _empty(given)
             else:
@@ -106,6 +106,10 @@ async def _read(
             yield _gap(file, given, offset, os.fstat(file).st_mtime)
     finally:
         os.close(file)
+
+
+def _news(container: ManagedContainer) -> object:
+    return (container.supervisor and container.supervisor.message) or container.record.leaves_by
 
 
 def _empty(offset: int) -> LogChunk:

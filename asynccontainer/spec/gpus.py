@@ -20,7 +20,8 @@ _SLICE = re.compile(r"([0-9]{1,5}):([0-9]{1,5})")
 _RATIO = re.compile(r"([0-9]{1,24})\s*/\s*([1-9][0-9]{0,23})")
 # A smaller share is surely a typo, and each holder costs a lease that every engine reads.
 _LEAST_SHARE = Fraction(1, 1000)
-_DOCKER_KEYS = ("count", "device", "capabilities", "driver")
+_OWN_KEYS = ("min_memory", "model", "share", "mps", "mig", "memory", "cpu_affinity")
+_DOCKER_KEYS = ("count", "device", "capabilities", "driver", *_OWN_KEYS)
 
 
 def read_device(value: object) -> int | str:
@@ -182,7 +183,7 @@ def _docker_fields(text: str) -> dict[str, str]:
     fields: dict[str, str] = {}
     for field in row:
         key, value = field.split("=", 1) if "=" in field else ("count", field)
-        key = key.strip()
+        key = "device" if key.strip() == "devices" else key.strip()
         if key not in _DOCKER_KEYS:
             raise Invalid(f"unknown key {show(key)} in {show(text)}; {advice(key, _DOCKER_KEYS)}")
         if key in fields or {key, *fields} >= {"count", "device"}:
@@ -199,6 +200,8 @@ def _from_docker(text: str) -> dict[str, object]:
     if fields.get("driver", "nvidia") != "nvidia":
         raise expected("driver=nvidia", fields["driver"])
     request: dict[str, object] = {"count": fields.get("count")}
+    for key in sorted(fields.keys() & _OWN_KEYS):
+        request[key] = {"true": True, "false": False}.get(fields[key], fields[key])
     if fields.get("device") == "all" or fields.get("count") == "-1":
         request["count"] = "all"
     elif "device" in fields:

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from asynccontainer.cli.commands.launch import Narrator
+from asynccontainer.cli.display.narration import Narrator
 
 
 def test_each_message_is_said_once_in_whichever_state_it_comes(capfd):

@@ -73,6 +73,31 @@ def test_a_line_from_a_models_readme(printed, tmp_path, monkeypatch):
         ("--cap-drop all --cap-add CHOWN", {"capabilities": {"add": ["CHOWN"], "drop": ["ALL"]}}),
         ("--security-opt seccomp=unconfined", {"seccomp": "unconfined"}),
         ("--restart unless-stopped --pull never", {"restart": "always", "pull": "never"}),
+        (
+            "--priority -5 --timeout 2h --queue-timeout 0 --stop-timeout 30 --preemptible",
+            {"priority": -5, "timeout": 7200, "queue_timeout": 0, "stop_grace": 30}
+            | {"preemptible": True},
+        ),
+        (
+            "--after a --after b:failed --array 1-30 --array-limit 4",
+            {"after": ["a", "b:failed"], "array": "1-30", "array_limit": 4},
+        ),
+        ("""--array '[{"LR": "1"}, {"LR": "2"}]'""", {"array": [{"LR": "1"}, {"LR": "2"}]}),
+        (
+            "--gpus share=0.5,model=A100,mps=true,cpu_affinity=false --idle-timeout 1m",
+            {"resources": {"gpus": {"share": 0.5, "model": "A100", "mps": True}}}
+            | {"idle_timeout": 60},
+        ),
+        (
+            "--gpus '\"devices=0,2\",min_memory=40G,memory=8G'",
+            {"resources": {"gpus": {"devices": [0, 2], "min_memory": "40G", "memory": "8G"}}},
+        ),
+        ("--gpus 2,mig=1g.10gb", {"resources": {"gpus": {"count": 2, "mig": "1g.10gb"}}}),
+        (
+            "--log-opt max-size=10m --sandbox /s --fetch a.tgz --containerizer docker",
+            {"log_limit": "10M", "sandbox": "/s", "fetch": ["a.tgz"], "containerizer": "docker"},
+        ),
+        ("""--isolator 'mine={"a": 1}'""", {"isolators": {"mine": {"a": 1}}}),
         ("-v /usr:/a:ro,z", {"volumes": ["/usr:/a:ro"]}),
         ("--mount type=bind,src=/usr,dst=/a,readonly", {"volumes": ["/usr:/a:ro"]}),
         ("--mount 'type=bind,src=.,\"dst=/a,b\",ro=false'", {"volumes": [".:/a,b"]}),
@@ -83,6 +108,10 @@ def test_a_line_from_a_models_readme(printed, tmp_path, monkeypatch):
 def test_a_flag_means_what_it_means_to_docker(printed, flags, fields):
     spec = printed(f"--network none {flags} debian")
     assert parse_spec(spec) == parse_spec({"image": "debian", **fields})
+
+
+def test_rootfs_takes_a_directory_in_place_of_the_image(printed, tmp_path):
+    assert printed("--network none --rootfs . true")["rootfs"] == str(tmp_path)
 
 
 def test_an_env_file_is_read_as_docker_reads_it(printed, tmp_path, monkeypatch):
@@ -127,6 +156,13 @@ def test_the_bridge_is_the_default_and_takes_ports_and_names(printed):
         ("--ipc container:b a", "--ipc container:b is not supported"),
         ("-p 80:80 a", "-p needs the bridge"),
         ("-m 512 a", "^--memory: .*units"),
+        ("--timeout '' a", "^--timeout: "),
+        ("--array-limit 2 a", "^--array-limit: "),
+        ("--array [ a", "^--array: .*JSON"),
+        ("--after b:done a", "^--after: "),
+        ("--stop-timeout soon a", "^--stop-timeout: "),
+        ("--log-opt tag=x a", "only max-size"),
+        ("--gpus shar=0.5 a", "^--gpus: .*share"),
         ("--gpus '' a", "^--gpus: "),
         ("--cap-add FLY a", "^--cap-add: unknown capability"),
         ("--ulimit nofile=2:1 a", "^--ulimit: the soft limit"),

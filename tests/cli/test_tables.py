@@ -69,12 +69,13 @@ def test_ps_keeps_each_port_whole(site):
         for host in (45001, 45002)
     ]
     status = {"id": "0123456789ab", "name": LONG_NAME, "state": "provisioning", "gpus": []}
-    status |= {"created": WHEN, "ports": ports, "message": "port 45001 is in use"}
-    _, first, message, second = view(site, "containers", [status])
+    status |= {"owner": "root", "created": WHEN, "ports": ports, "message": "port 45001 is in use"}
+    _, first, message, second, hint = view(site, "containers", [status])
     assert first.startswith("0123456789ab  a-s")
     assert first.endswith(" 192.168.100.200:45001->18888/udp")
     assert second.strip() == "192.168.100.200:45002->18888/udp"
     assert message.strip() == "port 45001 is in use"
+    assert hint.startswith("a wider terminal adds")
 
 
 def test_images_keeps_a_long_name_whole(site):

@@ -43,9 +43,15 @@ def _signal(text: str) -> int:
     raise ArgumentTypeError(f"{text!r} is not a signal's name or number, such as TERM or 15")
 
 
+FILTERS = (
+    "label=KEY[=VALUE], state=STATE, name=TEXT, owner=USER, reason=REASON, exited=CODE "
+    "or array=NAME"
+)
 _REF_HELP = "an id, a unique prefix of one, or a name"
 _REF = Argument("ref", metavar="ID", help=_REF_HELP)
-_REFS = Argument("refs", metavar="ID", nargs="+", help=_REF_HELP)
+_REFS = Argument(
+    "refs", metavar="ID", nargs="+", help=f"{_REF_HELP}; an array's name means all its members"
+)
 _SPEC = Argument("spec", metavar="SPEC", help="a JSON file, or - for standard input")
 _JSON = switch("--json", help="print JSON")
 _ALWAYS_JSON = switch("--json", help="print JSON, as it does anyway")
@@ -55,7 +61,7 @@ COMMANDS = {
         "launch.launch",
         "run a spec, stream its output and exit with its code",
         _SPEC,
-        switch("-d", "--detach", help="print the id and return once it is running or queued"),
+        switch("-d", "--detach", help=docker_flags.DETACH_HELP),
         switch("--rm", help="remove the container when it has ended"),
         switch("-i", "--interactive", help="pass on standard input; with -d, keep it open"),
         switch("-t", "--tty", help="give the command a terminal"),
@@ -83,17 +89,34 @@ COMMANDS = {
             metavar="FILTER",
             action="append",
             default=[],
-            help="only those with label=KEY[=VALUE], state=STATE or name=TEXT",
+            help=f"only those with {FILTERS}",
         ),
         _JSON,
         example="ps -a --filter label=sweep=lr --filter state=terminated",
+    ),
+    "queue": Command(
+        "queue.queue",
+        "list what waits, in order, with the reason and an estimated start",
+        _JSON,
+        example="queue --json",
+    ),
+    "update": Command(
+        "queue.update",
+        "change the priority or limits of waiting or running containers",
+        _REFS,
+        Argument("--priority", metavar="N", help="higher goes first"),
+        Argument("--timeout", metavar="TIME", help="its whole run time, such as 2h, or none"),
+        Argument("--cpus", metavar="N", help="a cap on CPUs"),
+        Argument("-m", "--memory", metavar="SIZE", help="a cap on memory"),
+        example="update --priority 10 --timeout 2h train",
     ),
     "inspect": Command(
         "ps.inspect",
         "print a container's status",
         _REF,
+        switch("--spec", help="print only its spec, which launch takes again"),
         _ALWAYS_JSON,
-        example="inspect train",
+        example="inspect --spec train | asynccontainer launch -d -",
     ),
     "logs": Command(
         "logs.logs",
@@ -153,11 +176,11 @@ COMMANDS = {
         relays=True,
     ),
     "wait": Command(
-        "launch.wait",
-        "wait for a container to end, and exit with its code",
-        _REF,
-        switch("--json", help="print its final status"),
-        example="wait train",
+        "wait.wait",
+        "wait for containers to end; exit 0, or as the first that failed",
+        _REFS,
+        switch("--json", help="print the final status, or for several a list"),
+        example="wait train evaluate",
         relays=True,
     ),
     "stop": Command(

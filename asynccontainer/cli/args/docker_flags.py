@@ -1,4 +1,4 @@
-"""The flags of `run`, which are Docker's."""
+"""The flags of `run`, which are Docker's wherever Docker has one."""
 
 from asynccontainer.cli.args.model import Argument, switch
 
@@ -11,8 +11,9 @@ def _many(*names: str, metavar: str, help: str) -> Argument:
     return Argument(*names, metavar=metavar, action="append", default=[], help=help)
 
 
+DETACH_HELP = "print the id, or an array's name, and return once it is running or queued"
 ARGUMENTS = (
-    switch("-d", "--detach", help="print the id and return once it is running or queued"),
+    switch("-d", "--detach", help=DETACH_HELP),
     switch("-i", "--interactive", help="pass standard input on"),
     switch("-t", "--tty", help="give the command a terminal"),
     switch("--rm", help="remove the container when it has ended"),
@@ -22,7 +23,12 @@ ARGUMENTS = (
     _many("--dns", metavar="ADDRESS", help="a name server, in place of the host's"),
     _many("--add-host", metavar="NAME:ADDRESS", help="a line of /etc/hosts"),
     _many("--allow", metavar="WHAT", help="let it reach: containers, host or link-local"),
-    _one("--gpus", metavar="GPUS", help="a count, all, or device=INDEX"),
+    _one(
+        "--gpus",
+        metavar="GPUS",
+        help="a count, all, or KEY=VALUE,... of count, device, model, min_memory, share, mps, "
+        "memory, mig, cpu_affinity and capabilities",
+    ),
     Argument(
         "--runtime",
         choices=["nvidia", "runc"],
@@ -56,6 +62,25 @@ ARGUMENTS = (
     _many("-l", "--label", metavar="KEY[=VALUE]", help="a label"),
     _one("--restart", metavar="POLICY", help="no, on-failure[:N], always or unless-stopped"),
     Argument("--pull", choices=["missing", "always", "never"], help="when to pull the image"),
+    _one("--priority", metavar="N", help="higher goes first in the queue (default: 0)"),
+    _one("--timeout", metavar="TIME", help="stop it after, say, 2h; a short job may start sooner"),
+    _one("--queue-timeout", metavar="TIME", help="fail if it has to wait for longer"),
+    _one("--idle-timeout", metavar="TIME", help="stop it once its GPUs have been idle that long"),
+    _one("--stop-timeout", metavar="TIME", help="from the stop signal to SIGKILL (default: 10)"),
+    switch("--preemptible", help="it may be stopped to make room, and then queues again"),
+    _many(
+        "--after",
+        metavar="NAME[:CONDITION]",
+        help="wait until that one has succeeded (the default), failed, ended or started",
+    ),
+    _one("--array", metavar="MEMBERS", help="a count, a range such as 1-30, or a JSON list of env"),
+    _one("--array-limit", metavar="N", help="how many members run at once (default: all)"),
+    _many("--log-opt", metavar="max-size=SIZE", help="how much output is kept"),
+    _one("--sandbox", metavar="DIR", help="the path inside of a writable directory of its own"),
+    _many("--fetch", metavar="URI", help="a file or an archive to put into the sandbox"),
+    Argument("--containerizer", choices=["native", "docker"], help="what runs it"),
+    _many("--isolator", metavar="NAME=JSON", help="the options of a third-party isolator"),
+    switch("--rootfs", help="IMAGE is a directory, which is seen through a writable layer"),
     switch("--init", help="run an init as pid 1, as it does anyway"),
     switch("--print-spec", help="print the equal spec, and run nothing"),
     Argument("image", metavar="IMAGE", help="a name such as debian:12, or oci:DIR[:TAG]"),
@@ -70,10 +95,10 @@ _LACKING = """
     --dns-opt --dns-option --dns-search --domainname --expose --group-add --health-cmd
     --health-interval --health-retries --health-start-interval --health-start-period
     --health-timeout --io-maxbandwidth --io-maxiops --ip --ip6 --kernel-memory --label-file --link
-    --link-local-ip --log-driver --log-opt --mac-address --memory-reservation --memory-swap
+    --link-local-ip --log-driver --mac-address --memory-reservation --memory-swap
     --memory-swappiness --net-alias --network-alias --no-healthcheck --oom-kill-disable
     --oom-score-adj --pid --platform --privileged -P --publish-all -q --quiet --sig-proxy
-    --stop-signal --stop-timeout --storage-opt --sysctl --use-api-socket --userns --uts
+    --stop-signal --storage-opt --sysctl --use-api-socket --userns --uts
     --volume-driver --volumes-from
 """
 # Docker's other flags, and what to do without them.
@@ -83,6 +108,5 @@ UNSUPPORTED = dict.fromkeys(_LACKING.split(), "leave it out") | {
     "-P": "name each port with -p",
     "--publish-all": "name each port with -p",
     "--platform": "leave it out to get this host's",
-    "--stop-timeout": "use 'asynccontainer stop --grace'",
     "--volumes-from": "repeat that container's -v flags",
 }

@@ -2,10 +2,12 @@
 
 import shlex
 from types import SimpleNamespace
+from typing import get_args
 
 from asynccontainer.cli.args.catalog import COMMANDS
 from asynccontainer.cli.args.model import Command
 from asynccontainer.cli.args.parsing import valued_flags
+from asynccontainer.cli.commands.ps import words_for
 from asynccontainer.cli.display import output
 from asynccontainer.client.blocking import Client
 from asynccontainer.errors import Error
@@ -78,7 +80,7 @@ def _candidates(before: list[str], typed: str) -> list[str]:
         if flag in valued_flags(command):
             found = value if equals else next(words, None)
             if found is None:
-                return command.choices(flag) if command else []
+                return _values(command, flag, typed, values) if command else []
             values[flag] = found
         elif word.startswith("-") and word != "-":
             continue
@@ -89,12 +91,25 @@ def _candidates(before: list[str], typed: str) -> list[str]:
         else:
             position += 1
     if typed.startswith("-"):
-        flag, equals, _ = typed.partition("=")
+        flag, equals, value = typed.partition("=")
         if equals and command:
-            return [f"{flag}={choice}" for choice in command.choices(flag)]
+            return [f"{flag}={choice}" for choice in _values(command, flag, value, values)]
         own = command.flags if command else ["--version"]
         return sorted({*own, *valued_flags(None), "--help"})
     return _operands(command, position, values) if command else list(COMMANDS)
+
+
+def _values(command: Command, flag: str, typed: str, values: dict[str, str]) -> list[str]:
+    if flag == "--after" and command is COMMANDS["run"]:
+        name, colon, _ = typed.partition(":")
+        if not colon:
+            return _names("ID", values)
+        from asynccontainer.spec.batch import Condition
+
+        return [f"{name}:{condition}" for condition in get_args(Condition)]
+    if flag in ("-f", "--filter") and command is COMMANDS["ps"]:
+        return [f"{key}={word}" for key in ("state", "reason") for word in words_for(key)]
+    return command.choices(flag)
 
 
 def _operands(command: Command, position: int, values: dict[str, str]) -> list[str]:
@@ -115,7 +130,10 @@ def _names(kind: str, values: dict[str, str]) -> list[str]:
         if not client.is_running():
             return []  # A key press starts no agent.
         if kind == "ID":
-            return sorted({status["name"] for status in client.call("containers", all=True)})
+            listed = client.call("containers", all=True)
+            return sorted(
+                {name for each in listed for name in (each["name"], each["array"]) if name}
+            )
         names = [name for image in client.call("images") for name in image["names"]]
     except (Error, OSError):
         return []

@@ -1,9 +1,9 @@
-"""`launch`, `attach` and `wait`: following a container to its end, and exiting with its code."""
+"""`launch` and `attach`: following a container to its end, and exiting with its code."""
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
 from types import SimpleNamespace
@@ -13,54 +13,17 @@ from asynccontainer.cli import codes
 from asynccontainer.cli.args.catalog import UsageError
 from asynccontainer.cli.commands.validate import SpecInput
 from asynccontainer.cli.display import output
-from asynccontainer.cli.display.progress import Progress
+from asynccontainer.cli.display.narration import GroupNarrator, Narrator, Status
 from asynccontainer.cli.signals import ContainerSignals, Detached
+from asynccontainer.cli.targets import call_each, most_connections
 from asynccontainer.client.blocking import Client
 from asynccontainer.client.waiting import readable
 from asynccontainer.errors import Error, GpuShareError, NotFoundError
 
-Status = dict[str, Any]
-
 # Instances' output is written in whole lines, up to this length.
 _LONGEST_LINE = 1 << 16
-# In other states, a message is left over from the last state or is about to be final.
-_REPORTED_STATES = ("provisioning", "queued", "running", "terminated")
-
-
-class Narrator:
-    """Shows a container's pull, and says what it waits for and why it ended, each thing once."""
-
-    def __init__(self, signals: ContainerSignals | None = None) -> None:
-        self._signals = signals
-        self._said: set[str] = set()
-        self._progress: Progress | None = None
-
-    def _follow_pull(self, status: Status) -> None:
-        if self._signals and self._signals.received:
-            return  # Bars would be drawn over what Ctrl-C has printed.
-        if status["progress"]:
-            self._progress = self._progress or Progress(status["image"])
-            self._progress.update(status["progress"])
-        elif self._progress and status["state"] != "provisioning":
-            if status["started"] or status["state"] not in ("destroying", "terminated"):
-                self._progress.complete()
-            self._progress = None
-
-    def tell(self, status: Status) -> None:
-        """Say what is new in `status`."""
-        self._follow_pull(status)
-        if status["state"] not in _REPORTED_STATES:
-            return
-        message = status["message"]
-        if not message and status["reason"] == "stopped" and status["exit_code"] is None:
-            message = f"{status['name']} was stopped before it ran"
-        # A warning may have been part of an earlier message.
-        is_warning = status["state"] == "running"
-        if message and not any(
-            message in earlier if is_warning else message == earlier for earlier in self._said
-        ):
-            self._said.add(message)
-            output.note(f"queued: {message}" if status["state"] == "queued" else message)
+# What is known of a container that was removed before its turn to be followed.
+_REMOVED = {"reason": "stopped", "exit_code": None, "exec_error": None}
 
 
 def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
@@ -113,6 +76,8 @@ def launch_spec(
     as_json: bool = False,
 ) -> int:
     """Launch the spec in `raw`. Relative paths start at `base`; errors name the file `origin`."""
+    if not detach and (interactive or tty) and _is_array(raw):
+        raise Error("-i and -t cannot join the members of an array; add -d")
     client = Client(settings)
     signals = ContainerSignals(settings)
     options: dict[str, object] = {"attached": not detach, "stdin": interactive, "tty": tty}
@@ -121,13 +86,15 @@ def launch_spec(
 
         options["window"] = window()
     lifetime = "removed" if rm else "kept"
-    id = client.submit(raw, base, origin, name=name, lifetime=lifetime, **options)["id"]
-    signals.add(id)
-    narrator = Narrator(signals)
+    first = client.submit(raw, base, origin, name=name, lifetime=lifetime, **options)
+    if first.get("array"):
+        return _follow_array(first, settings, signals, detach=detach, rm=rm, as_json=as_json)
+    signals.add(id := first["id"])
+    narrator = Narrator(lambda: signals.received)
     if detach:
         status = client.launched(id, narrator.tell)
         narrator.tell(status)
-        if not signals.received and (status["state"] != "terminated" or status["started"]):
+        if not signals.received and not _failed_to_start(status):
             if as_json:
                 output.write_json(status)
             else:
@@ -152,7 +119,7 @@ def attach(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     final = _stream(
         client,
         ref,
-        Narrator(signals),
+        Narrator(lambda: signals and signals.received),
         joins=True,
         interactive=not arguments.no_stdin,
         once=False,
@@ -163,14 +130,48 @@ def attach(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     return codes.of_container(final, signals.code_if_not_run if signals else codes.NOT_RUN)
 
 
-def wait(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
-    """The `wait` command."""
-    narrator = Narrator()
-    for status in Client(settings).changes(arguments.ref):
+def _failed_to_start(status: Status) -> bool:
+    """Whether -d fails. A cancellation is none, or a script would race with its earlier stages."""
+    never_ran = status["state"] == "terminated" and not status["started"]
+    return never_ran and status["reason"] != "cancelled"
+
+
+def _is_array(raw: bytes) -> bool:
+    with suppress(ValueError, RecursionError):  # The agent says what is wrong with it.
+        return isinstance(spec := json.loads(raw), dict) and bool(spec.get("array"))
+    return False
+
+
+def _follow_array(
+    first: Status,
+    settings: dict[str, str],
+    signals: ContainerSignals,
+    *,
+    detach: bool,
+    rm: bool,
+    as_json: bool,
+) -> int:
+    """Go on with the launch of the array that has this first member."""
+    client, name, narrator = Client(settings), first["array"], GroupNarrator()
+    ids = client.call("expand", refs=[name]).get(name, [first["id"]])
+    signals.add(*ids)
+    pull = Narrator(lambda: signals.received)
+    pull.follow_pull(status := client.launched(first["id"], pull.follow_pull))
+    if detach and not signals.received:
         narrator.tell(status)
-    if arguments.json:
-        output.write_json(status)
-    return codes.of_container(status)
+        if as_json:
+            members = set(ids)
+            listed = client.call("containers", all=True)
+            output.write_json([each for each in listed if each["id"] in members])
+        else:
+            output.write_line(name)
+        return codes.of_container(status) if _failed_to_start(status) else 0
+    finals = _stream_all(ids, lambda id: Client(settings), threads=most_connections())
+    if rm:
+        for error in call_each(settings, "remove", ids, at_once=True).values():
+            if not isinstance(error, NotFoundError):
+                raise error
+    return codes.of_first_failure(finals, signals.code_if_not_run)
 
 
 def _stream(
@@ -239,27 +240,24 @@ def _launch_instances(
     if len(clients) < len(specs):
         return signals.code_if_not_run
     if arguments.detach:
-        said: set[str] = set()
-        statuses = [
-            client.launched(id, partial(_note_instance, said)) for id, client in clients.items()
-        ]
+        narrator = GroupNarrator()
+        statuses = [client.launched(id, narrator.tell) for id, client in clients.items()]
         finals = [
             each for each in statuses if each["state"] == "terminated" and not each["started"]
         ]
         for status in statuses:
-            _note_instance(said, status)
+            narrator.tell(status)
         if arguments.json:
             output.write_json(statuses)
         else:
             output.write_line("\n".join(clients))
     else:
         # An agent that we started has our limit too, and needs the rest for the containers.
-        finals = _stream_all(clients, threads=open_files_limit() // 4)
+        finals = _stream_all(list(clients), clients.__getitem__, threads=open_files_limit() // 4)
     if arguments.rm:
         for final in finals:
             _remove(clients[final["id"]], final["id"])
-    unknown = signals.code_if_not_run
-    return next(filter(None, (codes.of_container(final, unknown) for final in finals)), 0)
+    return codes.of_first_failure(finals, signals.code_if_not_run)
 
 
 def _submit(
@@ -305,41 +303,46 @@ def _withdraw(clients: dict[str, Client]) -> None:
             client.call("remove", ref=id, force=True)
 
 
-def _stream_all(clients: dict[str, Client], threads: int) -> list[Status]:
-    lock = Lock()
+def _stream_all(ids: list[str], client_of: Callable[[str], Client], threads: int) -> list[Status]:
+    """Relay the output of `threads` containers at a time, in order. Gives the final statuses."""
+    lock, narrator = Lock(), GroupNarrator()
     outcomes: SimpleQueue[Status | Exception] = SimpleQueue()
     ended = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # Unlike a queue, it can be polled.
-
-    ids = iter(clients)
+    rest = iter(ids)
 
     def follow() -> None:
-        for id in ids:
+        for id in rest:
             try:
-                outcomes.put(_stream_lines(clients[id], id, lock))
+                outcomes.put(_stream_lines(client_of(id), id, lock, narrator))
+            except NotFoundError:
+                outcomes.put({"id": id, **_REMOVED})
             except Exception as error:
                 outcomes.put(error)
             os.eventfd_write(ended, 1)
 
-    for _ in range(min(len(clients), threads)):
+    for _ in range(min(len(ids), threads)):
         Thread(target=follow, daemon=True).start()
     finals = {}
-    for _ in clients:
+    for _ in ids:
         readable(ended)
         os.eventfd_read(ended)
         if isinstance(outcome := outcomes.get(), Exception):
             raise outcome
         finals[outcome["id"]] = outcome
-    return [finals[id] for id in clients]
+    if removed := sum("state" not in final for final in finals.values()):
+        output.note(f"{removed} of the {len(ids)} were removed before their output was read")
+    return [finals[id] for id in ids]
 
 
-def _stream_lines(client: Client, id: str, lock: Lock) -> Status:
-    """Relay one instance's output in whole lines, which on a terminal begin with its name."""
+def _stream_lines(client: Client, id: str, lock: Lock, narrator: GroupNarrator) -> Status:
+    """Relay one container's output in whole lines, which on a terminal begin with its name."""
     status: Status = {}
-    said: set[str] = set()
     held = dict.fromkeys(output.STREAMS, b"")
 
     def write(stream: str, data: bytes) -> None:
-        if os.isatty(fd := output.STREAMS[stream]) and status:
+        if os.isatty(fd := output.STREAMS[stream]):
+            # One that has already ended sends its status only after its output.
+            status.update(status or client.call("status", ref=id))
             prefix = f"{output.printable(status['name'])} | ".encode()
             data = b"".join(prefix + line for line in data.splitlines(keepends=True))
         with lock:
@@ -356,19 +359,9 @@ def _stream_lines(client: Client, id: str, lock: Lock) -> Status:
         status = content
         if status["state"] != "terminated":
             with lock:
-                _note_instance(said, status)
+                narrator.tell(status)
     for stream, rest in held.items():
         write(stream, rest and rest + b"\n")
     with lock:
-        _note_instance(said, status)
+        narrator.tell(status)
     return status
-
-
-def _note_instance(said: set[str], status: Status) -> None:
-    name, state, message = status["name"], status["state"], status["message"]
-    if state == "terminated" and not message and status["exit_code"]:
-        message = f"exit code {status['exit_code']}"
-    line = f"{name} is queued: {message}" if state == "queued" else f"{name}: {message}"
-    if message and state in _REPORTED_STATES and line not in said:
-        said.add(line)
-        output.note(line)

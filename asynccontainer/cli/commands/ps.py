@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
-from asynccontainer.cli.args.catalog import UsageError
+from asynccontainer.cli.args.catalog import FILTERS, UsageError
 from asynccontainer.cli.display import output, views
 from asynccontainer.client.blocking import Client
 
@@ -11,7 +11,7 @@ from asynccontainer.client.blocking import Client
 def ps(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     """The `ps` command."""
     filters = Filters(arguments.filter)
-    listed = Client(settings).call("containers", all=arguments.all or bool(filters.states))
+    listed = Client(settings).call("containers", all=arguments.all or filters.needs_ended)
     statuses = [status for status in listed if filters.admit(status)]
     ids = [status["id"] for status in statuses]
     if arguments.json:
@@ -24,18 +24,29 @@ def ps(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
 
 def inspect(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     """The `inspect` command."""
-    output.write_json(Client(settings).call("status", ref=arguments.ref))
+    status = Client(settings).call("status", ref=arguments.ref)
+    output.write_json(status["spec"] if arguments.spec else status)
 
 
 # The states of `status.py`, repeated here since that module is slow to import.
 STATES = ("provisioning", "queued", "preparing", "isolating", "running", "destroying", "terminated")
+# The status key that each filter compares.
+_KEYS = {
+    "state": "state",
+    "status": "state",
+    "owner": "owner",
+    "reason": "reason",
+    "exited": "exit_code",
+    "exit_code": "exit_code",
+    "array": "array",
+}
 
 
 class Filters:
-    """The filters of `ps`. As in Docker, every label must match, and one state and one name."""
+    """The filters of `ps`. As in Docker, every label must match, and one of each other kind."""
 
     def __init__(self, texts: list[str]) -> None:
-        self.states: list[str] = []
+        self._allowed: dict[str, list[object]] = {}
         self._labels: list[tuple[str, str, str]] = []
         self._names: list[str] = []
         for text in texts:
@@ -44,17 +55,21 @@ class Filters:
                 self._labels.append(value.partition("="))
             elif kind == "name" and value:
                 self._names.append(value)
-            elif kind in ("state", "status"):
-                self.states.append(_state(value))
+            elif kind in _KEYS and value:
+                self._allowed.setdefault(_KEYS[kind], []).append(_value(_KEYS[kind], value))
             else:
-                known = "label=KEY[=VALUE], state=STATE or name=TEXT"
-                raise UsageError("ps", f"unknown filter {text[:80]!r}; use {known}")
+                raise UsageError("ps", f"unknown filter {text[:80]!r}; use {FILTERS}")
+
+    @property
+    def needs_ended(self) -> bool:
+        """Whether a filter asks about ended containers, even without -a."""
+        return bool(self._allowed.keys() & {"state", "reason", "exit_code"})
 
     def admit(self, status: dict[str, Any]) -> bool:
         """Whether a container passes the filters."""
         labels = status["labels"]
         return (
-            (not self.states or status["state"] in self.states)
+            all(status[key] in values for key, values in self._allowed.items())
             and (not self._names or any(name in status["name"] for name in self._names))
             and all(
                 labels.get(key) == value if equals else key in labels
@@ -63,8 +78,22 @@ class Filters:
         )
 
 
-def _state(word: str) -> str:
-    state = "terminated" if word == "exited" else word
-    if state not in STATES:
-        raise UsageError("ps", f"unknown state {word[:80]!r}; use one of {', '.join(STATES)}")
-    return state
+def words_for(key: str) -> list[str]:
+    """The values that a container's `state` or `reason` can have."""
+    if key == "state":
+        return list(STATES)
+    from asynccontainer.status import Reason
+
+    return [each.value for each in Reason if each is not Reason.PREEMPTED]
+
+
+def _value(key: str, word: str) -> object:
+    if key == "exit_code":
+        if not word.isdecimal() or len(word) > 3:
+            raise UsageError("ps", f"{word[:80]!r} is not an exit code, such as 0 or 137")
+        return int(word)
+    if key == "state" and word == "exited":
+        return "terminated"
+    if key in ("state", "reason") and word not in (known := words_for(key)):
+        raise UsageError("ps", f"unknown {key} {word[:80]!r}; use one of {', '.join(known)}")
+    return word

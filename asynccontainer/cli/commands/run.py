@@ -27,6 +27,9 @@ _FLAGS = {
     "seccomp": "--security-opt",
     "capabilities.add": "--cap-add",
     "capabilities.drop": "--cap-drop",
+    "stop_grace": "--stop-timeout",
+    "log_limit": "--log-opt max-size",
+    "isolators": "--isolator",
     "resources.shm": "--shm-size",
     "resources.pids": "--pids-limit",
 }
@@ -114,7 +117,8 @@ def check(spec: dict[str, Any], mounts: Mounts) -> None:
             raise
         depth = 2 if problem.place[0] in ("resources", "capabilities") else 1
         steps, problem.place = [str(step) for step in problem.place[:depth]], ()
-        raise problem.as_error(f"{_FLAGS.get('.'.join(steps), f'--{steps[-1]}')}: ") from None
+        flag = _FLAGS.get(".".join(steps), f"--{steps[-1].replace('_', '-')}")
+        raise problem.as_error(f"{flag}: ") from None
 
 
 def _volume_directory(name: str, state_dir: str | None) -> str:

@@ -5,58 +5,47 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from threading import Thread
 from types import SimpleNamespace
 
 from asynccontainer.cli import codes
 from asynccontainer.cli.args.catalog import UsageError
 from asynccontainer.cli.display import output, table
+from asynccontainer.cli.targets import Targets
 from asynccontainer.client.blocking import Client
-from asynccontainer.errors import Error, NotFoundError, SettingsError
 
-# Each stop in progress holds a connection, and a process may commonly have 1024 descriptors.
-_MOST_AT_ONCE = 256
 _ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 
 
 def stop(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `stop` command."""
-    left = _cancel(settings, arguments.refs)
-    refs = iter(left)
-    done: list[bool] = []
-
-    def work() -> None:
-        client = Client(settings)
-        for ref in refs:
-            done.append(_attempt(client, "stop", ref=ref, grace=arguments.grace))
-
-    threads = [Thread(target=work, daemon=True) for _ in left[:_MOST_AT_ONCE]]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return 0 if done.count(True) == len(left) else codes.FAILED
+    targets = Targets(settings, arguments.refs)
+    cancelled = targets.cancel()
+    targets.keep_members(targets.live())
+    return targets.call("stop", skip=cancelled, at_once=True, grace=arguments.grace)
 
 
 def kill(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `kill` command."""
-    ends = arguments.signal in _ENDING_SIGNALS
-    refs = _cancel(settings, arguments.refs) if ends else arguments.refs
-    client = Client(settings)
-    done = [_attempt(client, "kill", ref=ref, signal=arguments.signal) for ref in refs]
-    return 0 if all(done) else codes.FAILED
+    targets, ends = Targets(settings, arguments.refs), arguments.signal in _ENDING_SIGNALS
+    cancelled = targets.cancel() if ends else ()
+    live = targets.live()
+    targets.keep_members({id for id in live if ends or live[id]["state"] == "running"})
+    return targets.call("kill", skip=cancelled, signal=arguments.signal)
 
 
 def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `rm` command."""
-    refs, force, client = arguments.refs, arguments.force, Client(settings)
-    left = set(_cancel(settings, refs) if force else refs)
-    # A cancelled container that was launched with --rm removes itself.
-    done = [
-        _attempt(client, "remove", may_be_gone=ref not in left, ref=ref, force=force)
-        for ref in refs
-    ]
-    return 0 if all(done) else codes.FAILED
+    targets = Targets(settings, arguments.refs)
+    if arguments.force:
+        # A cancelled container that was launched with --rm removes itself.
+        return targets.call("remove", may_be_gone=targets.cancel(), force=True)
+    live, kept = targets.live(), set[str]()
+    for name, ids in targets.arrays.items():
+        if count := sum(id in live for id in ids):
+            kept.update(ids)
+            members = table.counted(count, "live member")
+            output.complain(f"{name} has {members}; stop it first, or remove it with -f")
+    return targets.call("remove", skip=kept) or (codes.FAILED if kept else 0)
 
 
 def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
@@ -97,22 +86,3 @@ def _age(text: str | None) -> float | None:
 def _counted(pruned: dict[str, list[str]]) -> str:
     containers, images = len(pruned["containers"]), len(pruned["images"])
     return f"{table.counted(containers, 'container')} and {table.counted(images, 'image')}"
-
-
-def _cancel(settings: dict[str, str], refs: list[str]) -> list[str]:
-    """Cancel the queued containers, or they would start as the others end. Gives the rest."""
-    cancelled = set(Client(settings).call("cancel", refs=refs))
-    return [ref for ref in refs if ref not in cancelled]
-
-
-def _attempt(client: Client, method: str, *, may_be_gone: bool = False, **params: object) -> bool:
-    try:
-        client.call(method, **params)
-    except SettingsError:
-        raise  # It would be the same for every other container.
-    except Error as error:
-        if may_be_gone and isinstance(error, NotFoundError):
-            return True
-        output.complain(str(error))
-        return False
-    return True

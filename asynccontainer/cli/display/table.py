@@ -15,7 +15,7 @@ _MIN_PROSE = 24
 # From this many columns on, a terminal has room for long bars and lists.
 _WIDE = 110
 # The columns of free text, which give way on a narrow terminal. No other is ever cut.
-_SHORTENED, _WRAPPED = ("NAME", "OWNER", "USER", "MODEL"), ("VALUE",)
+_SHORTENED, _WRAPPED = ("NAME", "OWNER", "USER", "MODEL"), ("VALUE", "REQUEST")
 _SIZE_UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 

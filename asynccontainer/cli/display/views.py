@@ -13,13 +13,16 @@ if TYPE_CHECKING:
 
 _STATE_STYLES = {"running": "green", "queued": "yellow"}
 _MOST_PORTS_SHOWN = 3
+# On a terminal. The head of a long queue would scroll away.
+_MOST_QUEUED_SHOWN = 40
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
 def containers(statuses: list[dict[str, Any]]) -> None:
     """Print the table of `ps`."""
     ports = [_ports(status) for status in statuses]
-    has_ports = any(ports)
+    has_ports, is_root = any(ports), os.geteuid() == 0
+    added = ["TIME", *["OWNER"] * is_root]
     rows: list[list[table.Cell]] = []
     for status, published in zip(statuses, ports, strict=True):
         first, *further = published or ["-"]
@@ -31,9 +34,64 @@ def containers(statuses: list[dict[str, Any]]) -> None:
             gpus,
             created,
         ]
-        rows.append([*cells, *[first] * has_ports, output.one_line(status["message"] or "")])
-        rows.extend([*[""] * len(cells), port, ""] for port in further)
-    table.show(["ID", "NAME", "STATE", "GPUS", "AGE", *["PORTS"] * has_ports, "MESSAGE"], rows)
+        facts = [_run_time(status), *[status["owner"]] * is_root]
+        rows.append(
+            [*cells, *[first] * has_ports, *facts, output.one_line(status["message"] or "")]
+        )
+        rows.extend([*[""] * len(cells), port, *[""] * len(added), ""] for port in further)
+    headers = ["ID", "NAME", "STATE", "GPUS", "AGE", *["PORTS"] * has_ports, *added, "MESSAGE"]
+    # Only ports are wide enough to push these off a terminal.
+    output.write_line(table.render(headers, rows, optional=added[::-1] if has_ports else ()))
+
+
+def _run_time(status: dict[str, Any]) -> str:
+    """How long its present or last attempt has run."""
+    if status["state"] == "running" and status["started"]:
+        return age(status["started"])
+    if status["state"] == "terminated" and status["started"] and status["exit_code"] is not None:
+        return _duration(_seconds(status["finished"]) - _seconds(status["started"]))
+    return "-"
+
+
+def queue(waiting: list[dict[str, Any]]) -> None:
+    """Print the table of `queue`."""
+    shown = waiting[:_MOST_QUEUED_SHOWN] if os.isatty(output.STDOUT) else waiting
+    rows: list[list[table.Cell]] = [
+        [
+            (status["id"], "dim"),
+            status["name"] or "-",
+            status["owner"],
+            _request(status["request"]),
+            _start(status["estimated_start"]),
+            output.one_line(status["message"] or ""),
+        ]
+        for status in shown
+    ]
+    table.show(["ID", "NAME", "OWNER", "REQUEST", "START", "REASON"], rows)
+    if more := len(waiting) - len(shown):
+        output.write_line(f"and {more} more; 'asynccontainer queue | less' lists them")
+
+
+def _request(request: dict[str, Any]) -> str:
+    parts = [
+        f"{amount:.4g} {unit}{'s' * (amount > 1)}"
+        for amount, unit in ((request["gpus"], "GPU"), (request["cpus"], "CPU"))
+        if amount
+    ]
+    parts += [
+        request["memory"] and table.size(request["memory"]),
+        request["timeout"] and f"for {_duration(request['timeout'])}",
+        request["priority"] and f"priority {request['priority']}",
+        request["preemptible"] and "preemptible",
+    ]
+    return ", ".join(filter(None, parts)) or "-"
+
+
+def _start(estimate: str | None) -> str:
+    if estimate is None:
+        return "-"
+    seconds = _seconds(estimate) - time.time()
+    return f"in {_duration(seconds)}" if seconds >= 1 else "now"
 
 
 def _ports(status: dict[str, Any]) -> list[str]:
@@ -85,7 +143,15 @@ def _state(status: dict[str, Any]) -> table.Cell:
 
 def age(created: str) -> str:
     """The time since an ISO timestamp, such as "5m"."""
-    seconds = max(0, int(time.time() - datetime.fromisoformat(created).timestamp()))
+    return _duration(time.time() - _seconds(created))
+
+
+def _seconds(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()
+
+
+def _duration(exact: float) -> str:
+    seconds = max(0, int(exact))
     for unit, length in _TIME_UNITS:
         if seconds >= 2 * length:
             return f"{seconds // length}{unit}"

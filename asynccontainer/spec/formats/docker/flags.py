@@ -1,5 +1,6 @@
 """The spec that the flags of `docker run` stand for."""
 
+import json
 import os
 import re
 import stat
@@ -53,8 +54,29 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
         "seccomp": _seccomp(flags.security_opt),
         "rlimits": dict(map(_rlimit, flags.ulimit)),
         "labels": dict(text.partition("=")[::2] for text in flags.label),
+        "preemptible": flags.preemptible,
+        "after": flags.after,
+        "fetch": [uri if ":" in uri else os.path.abspath(uri) for uri in flags.fetch],
+        "isolators": dict(map(_isolator_options, flags.isolator)),
     }
-    spec = {"image": _image(flags.image), **_stated(spec)}
+    # Empty text in these must reach the check, since it is usually an unset shell variable.
+    values = {
+        "priority": flags.priority,
+        "timeout": flags.timeout,
+        "queue_timeout": flags.queue_timeout,
+        "idle_timeout": flags.idle_timeout,
+        "stop_grace": flags.stop_timeout,
+        "array": _array(flags.array),
+        "array_limit": flags.array_limit,
+        "log_limit": _log_limit(flags.log_opt),
+        "sandbox": flags.sandbox,
+        "containerizer": flags.containerizer,
+    }
+    if flags.rootfs:
+        root = {"rootfs": flags.image and os.path.abspath(flags.image)}
+    else:
+        root = {"image": _image(flags.image)}
+    spec = root | _stated(spec) | {key: value for key, value in values.items() if value is not None}
     if flags.entrypoint is not None:
         spec["entrypoint"] = [flags.entrypoint] if flags.entrypoint else []
     return spec
@@ -70,6 +92,31 @@ def _image(name: str) -> str:
     if kind in ("oci", "oci-archive", "docker-archive") and path and not path.startswith("~"):
         return f"{kind}:{os.path.join(os.getcwd(), path)}" if not path.startswith("/") else name
     return name
+
+
+def _json(flag: str, text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SpecError(f"{flag}: the value is not valid JSON: {error}") from None
+
+
+def _array(text: str | None) -> object:
+    return _json("--array", text) if text and text.lstrip().startswith("[") else text
+
+
+def _isolator_options(text: str) -> tuple[str, object]:
+    name, _, options = text.partition("=")
+    return name, _json(f"--isolator {name[:80]!r}", options)
+
+
+def _log_limit(options: list[str]) -> str | None:
+    size = None
+    for option in options:
+        key, _, size = option.partition("=")
+        if key != "max-size":
+            raise SpecError(f"--log-opt {option[:200]!r} is not supported; only max-size= is")
+    return size
 
 
 def _cap(text: str | None) -> str | None:
