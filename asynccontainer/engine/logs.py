@@ -109,7 +109,11 @@ async def _read(
 
 
 def _news(container: ManagedContainer) -> object:
-    return (container.supervisor and container.supervisor.message) or container.record.leaves_by
+    """A value that changes whenever a follower should look at the status again."""
+    record, stall = container.record, container.supervisor and container.supervisor.message
+    if record.leaves_by or record.preemptions:
+        return stall, record.leaves_by, record.preemptions, container.state
+    return stall
 
 
 def _empty(offset: int) -> LogChunk:

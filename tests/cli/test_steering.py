@@ -10,6 +10,7 @@ import pytest
 from asynccontainer.cli import codes
 from asynccontainer.cli.display.narration import GroupNarrator, Narrator
 from tests.cli.helpers import ask, assert_refused, detach, spec
+from tests.cli.terminal import on_terminal
 from tests.cli.test_tables import LONG_NAME, row_of, shown
 from tests.support.driver import make_driver
 
@@ -113,6 +114,18 @@ def test_an_attached_client_rides_through_a_preemption(site, gate):
         assert b"urgent" in next(line for line in client.stderr if b"was preempted" in line)
         gate.open("go")
         assert (client.stdout.read(), client.wait()) == (b"saved\nagain\n", 6)
+
+
+@pytest.mark.usefixtures("one_gpu")
+def test_a_terminal_is_joined_again_after_a_preemption(site):
+    script = "[ -e /ran ] && echo again; touch /ran; echo up; read code; exit $code"
+    file = spec(site, script, resources=GPU, preemptible=True, stop_grace=0)
+    with on_terminal(site, "launch", "-it", file) as terminal:
+        terminal.expect("up")
+        detach(site, "true", resources=GPU, priority=1)
+        terminal.expect("again")
+        terminal.press(b"6\n")
+        assert terminal.finish() == 6
 
 
 @pytest.mark.usefixtures("one_gpu")

@@ -116,7 +116,7 @@ COMMANDS = {
         _REF,
         switch("--spec", help="print only its spec, which launch takes again"),
         _ALWAYS_JSON,
-        example="inspect --spec train | asynccontainer launch -d -",
+        example="inspect --spec train > spec.json",
     ),
     "logs": Command(
         "logs.logs",

@@ -193,9 +193,12 @@ def _stream(
                 if isinstance(content, bytes):
                     output.write(output.STREAMS[kind], content)
                     continue
-                status = content
-                if keyboard and status["state"] == "terminated":
+                was, status = status, content
+                # After a preemption, the next attempt has a terminal of its own.
+                is_preempted = was.get("preemptions") != status.get("preemptions")
+                if keyboard and (status["state"] == "terminated" or is_preempted):
                     keyboard.close()
+                    keyboard = None
                 narrator.tell(status)
                 if joins and not keyboard and status["state"] == "running":
                     from asynccontainer.cli.terminal import join
