@@ -22,38 +22,52 @@ from asynccontainer.spec.units import show_size
 BUDGETED = ("cpus", "memory")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Reservation:
     """A promise to a waiting request: what it gets, and when that comes free at the latest."""
 
     request: Request
     start: float
-    # For each resource that it gets: how much, how much others can hold beyond the start, and
-    # the group that those must be of.
+    # How much it gets of each resource, unless others take that one and leave it an equal one.
     amounts: Mapping[str, int]
+    # For each resource that would serve it: how much others can hold beyond the start, and the
+    # group that those must be of.
     spare: dict[str, int]
     groups: Mapping[str, str]
+    # How many more named resources would serve it than it needs.
+    surplus: int
     # The resources of which there is too little now.
     lacking: frozenset[str]
     # Its victims are leaving, and may be gone at any moment. So nobody passes it.
     is_closed: bool = False
 
-    def rules_out(self, need: Need, amount: int) -> set[str]:
+    def rules_out(self, need: Need, amount: int, allocator: "Allocator") -> set[str]:
         """The resources on which that much of a need would delay it, if held beyond the start."""
-        return {
+        spoiled = {
             name
             for name in need.resources & self.spare.keys()
             if amount > self.spare[name] or need.group != self.groups[name]
         }
+        if self.is_closed:
+            return spoiled & self.amounts.keys()
+        rooms = sorted((allocator.room(name, need), name) for name in spoiled if self.surplus)
+        return spoiled.difference([name for room, name in rooms if room >= amount][: self.surplus])
 
     def has_room_for(self, cpus: int, memory: int) -> bool:
         """Whether that much of the budget can be held beyond the start."""
         return cpus <= self.spare.get("cpus", cpus) and memory <= self.spare.get("memory", memory)
 
-    def deduct(self, amounts: Mapping[str, int]) -> None:
-        """Note that these amounts are held beyond the start."""
+    def deduct(self, amounts: Mapping[str, int], needs: Iterable[Need]) -> None:
+        """Note that these amounts are held beyond the start, for these needs."""
+        groups = {name: need.group for need in needs for name in need.resources}
         for name in self.spare.keys() & amounts.keys():
+            is_spoiled = (
+                amounts[name] > self.spare[name] or groups.get(name, "") != self.groups[name]
+            )
             self.spare[name] = max(self.spare[name] - amounts[name], 0)
+            if is_spoiled and self.surplus and name not in BUDGETED:
+                del self.spare[name]
+                self.surplus -= 1
 
 
 class Allocator:
@@ -195,19 +209,22 @@ class WhatIf:
         times = self._times(now, ends)
         if (start := self._start(now, times)) == math.inf:
             return None
-        rooms, amounts, groups = self.rooms_at(start, ends), {}, {}
+        rooms, amounts, spare, groups, surpluses = self.rooms_at(start, ends), {}, {}, {}, []
         for want in self.wants:
             ready = [name for name in want.names if times[name] <= start]
             # Of those that are free by a known time, the last to come free leave the fewest idle.
             ready.sort(key=times.__getitem__, reverse=start < FAR_FUTURE)
-            for name in ready[: want.number]:
-                amounts[name], groups[name] = want.amount, want.need.group if want.need else ""
+            amounts |= dict.fromkeys(ready[: want.number], want.amount)
+            spare |= {name: max(rooms[name] - want.amount, 0) for name in ready}
+            groups |= dict.fromkeys(ready, want.need.group if want.need else "")
+            surpluses += [len(ready) - want.number] if want.need else []
         return Reservation(
             request=self.request,
             start=start,
             amounts=amounts,
-            spare={name: max(rooms[name] - amount, 0) for name, amount in amounts.items()},
+            spare=spare,
             groups=groups,
+            surplus=min(surpluses, default=0),
             lacking=self.lacking,
         )
 

@@ -8,6 +8,7 @@ One that has been passed often is overdue, and stays ahead of its equals until i
 
 from collections.abc import Callable, Iterable
 
+from asynccontainer.auth.principal import uid_of
 from asynccontainer.scheduler.accounting import Accounts
 from asynccontainer.scheduler.allocator import BUDGETED
 from asynccontainer.scheduler.queue import Least, Order
@@ -47,6 +48,17 @@ class Policy:
         account = self._accounts.of(request.principal)
         share = float(account.gpus), self.recent(account.uid), len(account.held)
         return *own[:2], *share, *own[2:]
+
+    def has_passed(self, grant: Grant, request: Request) -> bool:
+        """Whether a holder was backfilled ahead of that request.
+
+        A grant names only the first of each class, and its owner's others are told by their order.
+        """
+        if request.id in grant.passed:
+            return True
+        is_own = uid_of(request.principal) == uid_of(grant.request.principal)
+        is_ahead = self.own_rank(request) < self.own_rank(grant.request)
+        return bool(grant.passed) and is_own and is_ahead
 
     def note_grant(self, grant: Grant, heads: Iterable[Request]) -> None:
         """Count a pass for each user's first request that wanted the same, and had come earlier."""

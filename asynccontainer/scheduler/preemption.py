@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from asynccontainer.scheduler.accounting import Account, Accounts
 from asynccontainer.scheduler.allocator import WhatIf
+from asynccontainer.scheduler.policy import Policy
 from asynccontainer.scheduler.request import Grant, Request
 
 # The longest grace of a container that runs beyond its owner's quota.
@@ -40,7 +41,7 @@ def borrowers(preemptible: Iterable[Grant], accounts: Accounts) -> set[Grant]:
 
 
 def candidates(
-    request: Request, preemptible: Iterable[Grant], borrowing: Set[Grant]
+    request: Request, preemptible: Iterable[Grant], borrowing: Set[Grant], policy: Policy
 ) -> dict[Grant, float]:
     """Those that must give way to a request within its quota, and the grace of each."""
     found = {}
@@ -49,7 +50,7 @@ def candidates(
         is_equal = theirs.priority == request.priority
         if grant in borrowing:
             found[grant] = min(theirs.grace, BORROWER_GRACE_SECONDS)
-        elif theirs.priority < request.priority or (is_equal and grant.has_passed(request)):
+        elif theirs.priority < request.priority or (is_equal and policy.has_passed(grant, request)):
             found[grant] = theirs.grace
     return found
 

@@ -14,6 +14,8 @@ PARTS_OF_CPU = 100_000
 WHOLE = 10**9
 # When a holder with no time limit counts as ending. It is finite, so that every limit is earlier.
 FAR_FUTURE = 1e15
+# A preemptible request does not start if it would have to be stopped sooner.
+_LEAST_RUN_SECONDS = 1
 
 
 def parts(amount: Fraction | int) -> int:
@@ -104,7 +106,8 @@ class Request:
     @property
     def hold_time(self) -> float:
         """The seconds for which, once started, it can keep another request waiting."""
-        return min(self.time_limit, self.grace) if self.is_preemptible else self.time_limit
+        until_gone = _LEAST_RUN_SECONDS + self.grace if self.is_preemptible else math.inf
+        return min(self.time_limit, until_gone)
 
     @property
     def share(self) -> Need | None:
@@ -120,7 +123,7 @@ class Grant:
     request: Request
     held: Mapping[str, Fraction]
     start: float
-    # The ids of the reserved requests that it started ahead of.
+    # The ids of the waiting requests that it started ahead of.
     passed: frozenset[str] = frozenset()
     # When its grace is over, once it has been preempted.
     leaves_by: float = math.inf
@@ -137,8 +140,3 @@ class Grant:
         # Those with no limit end one by one, so that a reservation counts on no more than it must.
         unknown = math.inf if request.is_service else FAR_FUTURE + request.sequence
         return min(self.start + request.time_limit, self.leaves_by, unknown)
-
-    def has_passed(self, request: Request) -> bool:
-        """Whether it was backfilled while that request waited ahead of it."""
-        was_ahead = request.sequence < self.request.sequence
-        return request.id in self.passed or (bool(self.passed) and was_ahead)

@@ -22,7 +22,7 @@ from asynccontainer.scheduler.allocator import Allocator, Reservation, WhatIf, s
 from asynccontainer.scheduler.policy import Policy, make_overdue, wanted_by
 from asynccontainer.scheduler.preemption import Preemption
 from asynccontainer.scheduler.queue import Least, Order, Queue, RequestClass
-from asynccontainer.scheduler.request import Caps, Grant, Need, Request, Waiting, parts
+from asynccontainer.scheduler.request import FAR_FUTURE, Caps, Grant, Need, Request, Waiting, parts
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,9 @@ class Scheduler:
             if any(more > each.spare.get(name, more) for each in self.reservations):
                 raise Error(f"{show(name, more)} more would delay a request that waits for it")
         for each in self.reservations:
-            is_in_the_way = end > max(each.start, grant.end) and each.amounts.keys() & held.keys()
-            if is_in_the_way and grant.has_passed(each.request) and not changed.is_preemptible:
+            is_in_the_way = end > max(each.start, grant.end) and each.spare.keys() & held.keys()
+            has_passed = self.policy.has_passed(grant, each.request)
+            if is_in_the_way and has_passed and not changed.is_preemptible:
                 raise Error(
                     "it started ahead of an earlier request only because its timeout was short, "
                     "and a longer one would delay that request"
@@ -140,8 +141,9 @@ class _Round:
         self._next_round = math.inf
         # Resources without a `Need` that earlier requests wait for.
         self._claims: set[str] = set()
-        # The classes whose first request cannot start.
+        # The classes whose first request cannot start, and those requests.
         self._blocked: set[RequestClass] = set()
+        self._refused: list[Request] = []
         # By owner, the requests that start as soon as their victims have gone.
         self._served: dict[Account, list[Request]] = defaultdict(list)
         # True in the round's second part, which is for requests beyond their owner's quota.
@@ -236,8 +238,9 @@ class _Round:
                 amount = share if share and need.amount < 1 else parts(need.amount)
                 more = freed(priority)
                 names = {name for name in room if room[name] + more[name] >= amount}
-                ruled_out = (self._reservations[each].rules_out(need, amount) for each in outlasted)
-                if len(names.difference(*ruled_out)) < need.count:
+                for index in outlasted:
+                    names -= self._reservations[index].rules_out(need, amount, allocator)
+                if len(names) < need.count:
                     return False
             return True
 
@@ -268,7 +271,7 @@ class _Round:
         is_what_if = not self._has_budget(Least.of(request))
         spoken_for = set(self._claims)
         for wanted in request.needs.values():
-            spoken_for |= wanted.resources if is_what_if else _ruled_out(wanted, outlasted)
+            spoken_for |= wanted.resources if is_what_if else self._ruled_out(wanted, outlasted)
         refuser = group.refusal[1] if group.refusal else None
         answer = yield Offer(request, frozenset(spoken_for), is_what_if, refuser)
         if isinstance(answer, Mapping):
@@ -293,6 +296,7 @@ class _Round:
         if answer and is_off_books:
             request.claims |= answer.waiting.resources
         self._claims |= request.claims
+        self._refused.append(request)
         if not self._reserve(request, current, is_off_books):
             self._blocked.add(group)
         return not is_off_books
@@ -320,7 +324,7 @@ class _Round:
         if not preemptible or self._is_lending:
             return False
         borrowing = preemption.borrowers(preemptible, self._accounts)
-        graces = preemption.candidates(request, preemptible, borrowing)
+        graces = preemption.candidates(request, preemptible, borrowing, self._policy)
         leaving = {grant: now for grant in preemptible if grant.is_leaving}
         longest = request.hold_time + max(graces.values(), default=0)
         outlasted = [self._reservations[index] for index in self._outlasted(longest)]
@@ -330,7 +334,7 @@ class _Round:
                 promised.update(each.amounts)
             elif not each.has_room_for(request.caps.cpus, request.caps.memory):
                 return False
-        needs = [replace(n, resources=n.resources - _ruled_out(n, outlasted)) for n in needs]
+        needs = [replace(n, resources=n.resources - self._ruled_out(n, outlasted)) for n in needs]
         what_if = WhatIf(self._allocator, request, needs, promised)
         soonest = what_if.start(now, dict.fromkeys(graces, now) | leaving)
         if soonest >= what_if.start(now) or (soonest > now and not is_first):
@@ -349,12 +353,17 @@ class _Round:
         held = (name for grant in leaving for name in self._allocator.amounts(grant))
         reservation.is_closed = soonest == now or not reservation.amounts.keys().isdisjoint(held)
         for each in outlasted:
-            each.deduct(reservation.amounts)
+            each.deduct(reservation.amounts, needs)
         self._add(reservation)
+        if reservation.is_closed and self._reservations[0] is reservation:
+            make_overdue(request)  # Or fair shares could put a victim first when it queues again.
         if soonest == now:
-            make_overdue(request)  # Or a victim could be ahead of it when that queues again.
             self._served[self._accounts.of(request.principal)].append(request)
         return True
+
+    def _ruled_out(self, need: Need, reservations: Iterable[Reservation]) -> set[str]:
+        amount, allocator = parts(need.amount), self._allocator
+        return {name for each in reservations for name in each.rules_out(need, amount, allocator)}
 
     def _add(self, reservation: Reservation) -> None:
         self._reservations.append(reservation)
@@ -364,17 +373,16 @@ class _Round:
         self, request: Request, held: Mapping[str, Fraction], outlasted: list[Reservation]
     ) -> None:
         taken = {*held, *self._allocator.budgeted(request.caps)}
-        ahead = (each.request for each in self._reservations)
-        passed = frozenset(each.id for each in ahead if taken & wanted_by(each))
+        passed = frozenset(each.id for each in self._refused if taken & wanted_by(each))
+        if request.is_preemptible and passed:  # This round's reservations do not know of it.
+            known = (each.start for each in self._reservations if each.start < FAR_FUTURE)
+            dues = [due for start in known if (due := start - request.grace) > self._now]
+            self._next_round = min([self._next_round, *dues])
         grant = Grant(request=request, held=held, start=self._now, passed=passed)
         self._scheduler.hold(grant)
         for reservation in outlasted:
-            reservation.deduct(self._allocator.amounts(grant))
+            reservation.deduct(self._allocator.amounts(grant), request.needs.values())
         if heads := self._heads():
             self._policy.note_grant(grant, heads)
             for heap in self._candidates.values():  # Some may be overdue now.
                 heap[:] = sorted((self._policy.own_rank(each[1]), *each[1:]) for each in heap)
-
-
-def _ruled_out(need: Need, reservations: Iterable[Reservation]) -> set[str]:
-    return {name for each in reservations for name in each.rules_out(need, parts(need.amount))}

@@ -1,11 +1,13 @@
 """A host for the pure scheduler: GPUs that it hands out first-fit, and a simulated clock."""
 
 import itertools
+import math
 from collections import defaultdict
 from fractions import Fraction
 
 from asynccontainer.auth.principal import ROOT, Member
 from asynccontainer.auth.quotas import Quotas
+from asynccontainer.scheduler import reasons
 from asynccontainer.scheduler.request import Caps, Need, Request, Waiting
 from asynccontainer.scheduler.scheduler import Refusal, Scheduler
 
@@ -16,20 +18,22 @@ ANN, BEN, CY = (
 
 
 class Cluster:
-    def __init__(self, gpus=2, cpus=None, memory=None):
+    def __init__(self, gpus=2, cpus=None, memory=None, **options):
         self.gpus = [f"gpu:{number}" for number in range(gpus)]
         self.used = defaultdict(float)
-        self.scheduler = Scheduler(Caps.of(cpus, memory), Quotas(), self.used.__getitem__)
+        budget = Caps.of(cpus, memory)
+        self.scheduler = Scheduler(budget, Quotas(), self.used.__getitem__, **options)
         self.now = 0.0
         self.loads = dict.fromkeys(self.gpus, Fraction(0))
+        self.groups = {}
         self._arrivals = itertools.count()
 
     def limit(self, **quota):
         self.scheduler.accounts.use(Quotas(default=quota))
 
-    def enter(self, principal=ROOT, gpus=1, *, share=1, among=None, caps=None, **fields):
+    def enter(self, principal=ROOT, gpus=1, *, share=1, among=None, group="", caps=None, **fields):
         sequence, share = next(self._arrivals), Fraction(share)
-        need = Need(resources=frozenset(among or self.gpus), count=gpus, amount=share)
+        need = Need(resources=frozenset(among or self.gpus), count=gpus, amount=share, group=group)
         request = Request(
             id=str(sequence),
             principal=principal,
@@ -37,7 +41,7 @@ class Cluster:
             needs={"gpus": need} if gpus else {},
             caps=caps or Caps(),
             gpus=gpus * share,
-            **fields,
+            **{"since": self.now, "time_limit": fields.get("timeout") or math.inf} | fields,
         )
         self.scheduler.queue.add(request)
         return request
@@ -49,6 +53,18 @@ class Cluster:
 
     def runs(self, request):
         return request.id in self.scheduler.allocator.grants
+
+    def reason(self, request):
+        return reasons.reason(self.scheduler, request, self.now)
+
+    def victims(self):
+        """Those preempted since the last call, with their grace."""
+        return {each.victim.request: each.grace for each in self.scheduler.take_preemptions()}
+
+    def requeue(self, request):
+        self.release(request)
+        self.scheduler.queue.add(request)
+        return self.settle()
 
     def release(self, request):
         for name, amount in self.scheduler.allocator.grants[request.id].held.items():
@@ -79,6 +95,7 @@ class Cluster:
             for name in self.gpus
             if name in need.resources and name not in offer.spoken_for
             if self.loads[name] + need.amount <= 1
+            if not self.loads[name] or self.groups[name] == need.group
         ]
         if len(free) < need.count:
             waiting = Waiting(message="waiting for GPUs", resources=need.resources, need=need)
@@ -86,4 +103,5 @@ class Cluster:
         chosen = sorted(free, key=self.loads.get, reverse=True)[: need.count]
         for name in chosen:
             self.loads[name] += need.amount
+            self.groups[name] = need.group
         return dict.fromkeys(chosen, need.amount)
