@@ -178,6 +178,7 @@ class Engine:
         self.scheduler.accounts.use(quotas)
         self.tasks.background(self.hooks.survey(Isolator.reload_quotas))
         self.admission.take_up_quotas()
+        self._transitioned.fire()  # A quota may give a running container a need for an engine.
 
     async def detach(self, pid: int) -> None:
         """Have a process of ours outlive the service or the login that started the engine."""
