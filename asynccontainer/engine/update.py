@@ -51,7 +51,7 @@ class Updates:
                 await self._admission.done_with(container)
                 self._check(container, changes)  # A round of the queue may have passed meanwhile.
                 await self._apply(container, changes)
-            except Error:
+            except Exception:
                 await _conclude(container)
                 raise
             await _conclude(container)
@@ -148,6 +148,9 @@ def _check_may_change_timeout(container: ManagedContainer) -> None:
     record, supervisor = container.record, container.supervisor
     assert supervisor
     assert record.mark
+    timeout, now = longest_run.attempt_timeout(record), clock.now(record)
+    if timeout is not None and now >= record.mark.started + timeout:
+        raise Error(f"{record.name} has already run out of time, and is being stopped")
     if supervisor.ended:
         return
     if supervisor.version is None or not supervisor.is_connected:
@@ -157,9 +160,6 @@ def _check_may_change_timeout(container: ManagedContainer) -> None:
             f"cannot change the timeout of {record.name}: an older release started it\n"
             "Launch it again with the new timeout."
         )
-    timeout, now = longest_run.attempt_timeout(record), clock.now(record)
-    if timeout is not None and now >= record.mark.started + timeout:
-        raise Error(f"{record.name} has already run out of time, and is being stopped")
 
 
 async def _conclude(container: ManagedContainer) -> None:

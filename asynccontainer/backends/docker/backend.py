@@ -188,10 +188,10 @@ class DockerBackend(Backend):
         found = await self._inspect(workload)
         size, before = spec.resources.memory, found["HostConfig"].get("Memory")
         if size and (not before or size < before):  # On cgroup v2, Docker would kill to get there.
-            memory = readings.cgroups_of(found["State"]["Pid"], found["Id"]).get("memory")
-            if memory is None:
-                raise Error("cannot lower resources.memory: Docker's cgroups are out of reach")
             with explained("read the container's use of memory"):
+                memory = readings.cgroups_of(found["State"]["Pid"], found["Id"]).get("memory")
+                if memory is None:
+                    raise Error("cannot lower resources.memory: Docker's cgroups are out of reach")
                 if controls.memory_held(memory) > size:
                     raise below_use(memory, size)
         await super().update(workload)

@@ -239,6 +239,10 @@ class CgroupIsolator(Isolator):
 
     async def _change_memory(self, workload: Workload, memory: Cgroup) -> None:
         size = workload.spec.resources.memory
+        if controls.oom_kills(memory):  # Its verdict must name the cap that it ran into.
+            if size != controls.memory_cap(memory):
+                raise Error("the container has already run out of memory, and is being stopped")
+            return
         # Reclaiming many gigabytes of file cache takes seconds.
         if not await anyio.to_thread.run_sync(controls.change_memory_cap, memory, size):
             assert size

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from asynccontainer.client.blocking import Client
+from tests.auth.members.test_apart import ask
 from tests.support.agents import kill_agent
 from tests.support.driver import MockGpu, MockSlice, make_driver
 
@@ -173,3 +174,17 @@ def test_the_shorter_idle_timeout_binds_and_a_hangup_reloads_the_quotas(team, ro
     assert ended["reason"] == "idle"
     assert "alice's quota allows (idle_timeout = 1 s)" in ended["message"]
     root.until(plain, "running")
+
+
+def test_an_update_stays_within_the_quota(team, root):
+    team.serve('[quotas.default]\nmemory = "96M"\ncpus = 1\nlongest_run = 5\n')
+    spec = job() | {"resources": {"memory": "32M", "cpus": 0.25}, "timeout": 4}
+    first, _ = launch(team.alice, spec, spec)
+    wishes = {"priority": 1}, {"memory": "65M"}, {"cpus": 0.8}
+    allowed = {"memory": "64M", "cpus": 0.75, "timeout": "none"}
+    calls = [("update", {"ref": first["id"], "changes": each}) for each in (*wishes, allowed)]
+    *refusals, updated = ask(team, team.alice, *calls)
+    for (key,), refusal in zip(wishes, refusals, strict=True):
+        assert f"alice's quota ({key} = " in refusal
+    assert updated["spec"]["resources"] == {"cpus": 0.75, "memory": 64 << 20}
+    root.until(first, "terminated", "alice's quota (longest_run = 5 s)")
