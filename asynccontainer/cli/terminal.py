@@ -120,7 +120,7 @@ class Keyboard:
     def _forward(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTTIN})
         held, last = b"", b"\n"
-        while (data := _read_input()) and self._active:
+        while (data := self._read()) and self._active:
             if self._detachable:
                 data, keys, _ = (held + data).partition(DETACH_KEYS)
                 if keys:
@@ -140,22 +140,23 @@ class Keyboard:
                 while self._active and (pause := end.type()):
                     time.sleep(pause)
 
+    def _read(self) -> bytes:
+        """The next input. Once the block has ended, that is left for a later `Keyboard`."""
+        while True:
+            try:
+                select.select([_STDIN], [], [])
+                return os.read(_STDIN, 1 << 20) if self._active else b""
+            except BlockingIOError:
+                continue
+            except OSError:
+                return b""
+
     def _send(self, data: bytes) -> bool:
         try:
             output.write(self._target, data)
         except OSError:
             return False  # The command has closed its input.
         return True
-
-
-def _read_input() -> bytes:
-    while True:
-        try:
-            return os.read(_STDIN, 1 << 20)
-        except BlockingIOError:
-            select.select([_STDIN], [], [])
-        except OSError:
-            return b""
 
 
 def join(

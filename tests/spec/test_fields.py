@@ -103,7 +103,7 @@ REFUSED = [
     ("resources.shm", 64, "units"),
     *[("resources.gpus", value, "whole number of GPUs") for value in (-1, 0.5, True, "x", [0])],
     ("resources.gpus", "device=0,2", '{"devices": [0, 2]}'),
-    ("resources.gpus", "devices=0", 'did you mean "device"'),
+    ("resources.gpus", "devise=0", 'did you mean "device"'),
     ("resources.gpus", "driver=amd", "driver=nvidia"),
     ("resources.gpus", {"devices": [0, "0"]}, "listed twice"),
     ("resources.gpus", {"devices": []}, "empty"),
