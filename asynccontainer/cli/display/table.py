@@ -40,9 +40,9 @@ def render(
     return "\n".join(map(str.rstrip, lines))
 
 
-def is_narrow() -> bool:
-    """Whether standard output is a terminal that needs the compact form of a table."""
-    return os.isatty(output.STDOUT) and output.console(output.STDOUT).width < _WIDE
+def is_narrow(columns: int = _WIDE) -> bool:
+    """Whether standard output is a terminal of fewer columns, which needs a compact table."""
+    return os.isatty(output.STDOUT) and output.console(output.STDOUT).width < columns
 
 
 def size(count: int | None) -> str:

@@ -40,8 +40,8 @@ def containers(statuses: list[dict[str, Any]]) -> None:
         )
         rows.extend([*[""] * len(cells), port, *[""] * len(added), ""] for port in further)
     headers = ["ID", "NAME", "STATE", "GPUS", "AGE", *["PORTS"] * has_ports, *added, "MESSAGE"]
-    # Only ports are wide enough to push these off a terminal.
-    output.write_line(table.render(headers, rows, optional=added[::-1] if has_ports else ()))
+    is_tight = has_ports or table.is_narrow(80)
+    output.write_line(table.render(headers, rows, optional=added[::-1] if is_tight else ()))
 
 
 def _run_time(status: dict[str, Any]) -> str:
