@@ -214,6 +214,9 @@ class LocalService:
             # A terminal sends its keys' signals to the whole process group, as `sh -c` expects.
             to_group = forwarded and signal in (signals.SIGINT, signals.SIGQUIT)
             supervisor.send_signal(signal, to_group=to_group)
+            if container.record.is_last_attempt:  # Until that is on disk, a crash would rerun it.
+                with suppress(StoreError):
+                    await container.save()
         elif signal in _ENDING_SIGNALS:
             container.end(STOPPED)
             await _final_status(container)  # Until its end is on disk, a crash would launch it.

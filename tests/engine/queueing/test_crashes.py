@@ -1,5 +1,7 @@
 """The queue's promises across a kill -9 of the agent."""
 
+import signal
+
 import pytest
 
 from tests.engine.queueing.jobs import SLEEP, gated, has, job
@@ -54,6 +56,34 @@ def test_a_preemption_goes_on_and_counts_once(rig, gate, ends_unseen):
         gate.open("saving")
     ended = rig.wait(victim)
     assert (ended["exit_code"], ended["preemptions"], gate.marks) == (7, 1, ["urgent", "victim"])
+
+
+def test_a_victim_that_was_killed_during_its_grace_stays_ended(rig, gate):
+    script = f"trap 'hold signalled' TERM; trap 'hold saving; exit' INT; hold ready; {SLEEP}; wait"
+    holds = ("ready", "signalled", "saving")
+    victim = rig.launch(gated(gate, 2, script, *holds, preemptible=True, stop_grace=600))
+    gate.open("ready")
+    rig.launch(job(2, name="urgent", priority=1))
+    gate.open("signalled")
+    rig.client.call("kill", ref=victim["id"], signal=signal.SIGINT)
+    rig.crash()
+    gate.open("saving")
+    rig.until("urgent", "running")
+    ended = rig.until(victim["id"], "terminated", reason="stopped", preemptions=0)
+    assert ended["stopped_by"] == ended["owner"]
+
+
+def test_a_crash_loop_that_gave_way_stays_behind_those_that_waited(rig, gate):
+    script = "[ -e /again ] && exec sleep 600; touch /again; hold crash; exit 1"
+    rig.launch(gated(gate, 2, script, "crash", name="looper", restart="on-failure"))
+    for name in ("first", "second"):
+        rig.launch(job(2, name=name))
+    gate.open("crash")
+    rig.until("first", "running")
+    rig.crash()
+    rig.stop("first")
+    rig.until("second", "running")
+    assert rig.states() == {"looper": "queued", "second": "running"}
 
 
 def test_one_that_passed_a_request_still_gives_way_to_it(rig):
