@@ -146,10 +146,10 @@ class Request:
         spec = self.ask(kept=True, lines=3, members=members, array=self.name, limit=limit)
         containers = {}
         async with members[0].noting_errors():
-            await self.engine.launch(spec | {"array": MEMBERS, "array_limit": limit})
-            for member in members:
-                containers[member] = await self.engine.get(member.name)
-                member.note("accepted", id=containers[member].id)
+            spec |= {"array": MEMBERS, "array_limit": limit}
+            containers = dict(zip(members, await self.engine.launch_many([spec]), strict=True))
+        for member, container in containers.items():
+            member.note("accepted", id=container.id)
         for member, container in containers.items():
             async with member.noting_errors():
                 await member.collect(container)

@@ -34,8 +34,8 @@ def rig(site):
     return rig
 
 
-@pytest.mark.parametrize("ends_unseen", [True, False])
-def test_a_preemption_goes_on_and_counts_once(rig, gate, ends_unseen):
+@pytest.mark.parametrize("case", ["ends unseen", "ends later", "not committed"])
+def test_a_preemption_goes_on_and_signals_and_counts_once(rig, gate, case):
     script = f"""
         [ -e /saved ] && mark victim && exit 7
         trap 'hold signalled; hold saving; touch /saved; exit 0' TERM; hold ready; {SLEEP}
@@ -47,12 +47,15 @@ def test_a_preemption_goes_on_and_counts_once(rig, gate, ends_unseen):
     gate.open("signalled")
     supervisor = rig.supervisor(victim)
     rig.kill()
-    if ends_unseen:
+    if case == "not committed":
+        rig.edit_record(victim, lambda record: record.pop("leaves_by", None))
+    if case == "ends unseen":
         gate.open("saving")
         supervisor.wait()
     rig.start()
-    if not ends_unseen:
+    if case != "ends unseen":
         rig.until(victim["id"], "running", message="being preempted for urgent")
+        rig.crash()  # By the end of this, the supervisor has acted on what it was told.
         gate.open("saving")
     ended = rig.wait(victim)
     assert (ended["exit_code"], ended["preemptions"], gate.marks) == (7, 1, ["urgent", "victim"])
