@@ -299,11 +299,14 @@ class SupervisorProcess:
         if ended or has_ended(self.driver.pidfd):
             self.loop.later(grace, self.streams.stop_waiting)
             return
+        # A new engine may repeat a preemption, and a second signal could cut a checkpoint short.
+        is_repeated = reason == "preempted" and self.record["stop_reason"]
         self.record["stop_reason"] = self.record["stop_reason"] or reason
         if grace <= 0 or not self.record["released"]:
             self._signal(signal.SIGKILL)
             return
-        self._signal(self.plan.stop_signal or signal.SIGTERM)
+        if not is_repeated:
+            self._signal(self.plan.stop_signal or signal.SIGTERM)
         self.loop.later(grace, self._kill)
 
     def _signal(self, number: int, to_group: bool = False) -> None:
