@@ -9,7 +9,6 @@ import resource
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from asynccontainer.linux.libc import syscall
 
@@ -114,16 +113,22 @@ def _reset_priority(model: int) -> list[str]:
     return kept
 
 
+def _oom_score(pid: int | str) -> int:
+    with open(f"/proc/{pid}/oom_score_adj") as file:
+        return int(file.read())
+
+
 def _reset_oom_score(model: int | str) -> list[str]:
-    own = Path("/proc/self/oom_score_adj")
-    usual = _usual(lambda: int(Path(f"/proc/{model}/oom_score_adj").read_text()))
+    own = "self"
+    usual = _usual(lambda: _oom_score(model))
     # Without privileges there is a floor, which cannot be read.
     for score in (usual, max(usual, _USUAL_OOM_SCORE)):
         with suppress(OSError):
-            if int(own.read_text()) != score:
-                own.write_text(str(score))
+            if _oom_score(own) != score:
+                with open("/proc/self/oom_score_adj", "w") as file:
+                    file.write(str(score))
             return []
-    score = int(own.read_text())
+    score = _oom_score(own)
     return [f"oom_score_adj {score}"] if score > max(usual, _USUAL_OOM_SCORE) else []
 
 

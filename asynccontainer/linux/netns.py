@@ -8,7 +8,6 @@ import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
-from ipaddress import IPv4Network
 
 # Under /proc/PID.
 COUNTERS = "net/dev"
@@ -59,6 +58,8 @@ def load_firewall(closed: Iterable[str], name_servers: Iterable[str]) -> None:
 
 
 def _goes_to(text: str) -> bytes:
+    from ipaddress import IPv4Network  # Supervisors load this module, and do not need it.
+
     network = IPv4Network(text)
     return (
         _step("payload", _REGISTER, _NETWORK_HEADER, 16, 4)
