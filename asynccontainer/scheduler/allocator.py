@@ -209,7 +209,8 @@ class WhatIf:
         times = self._times(now, ends)
         if (start := self._start(now, times)) == math.inf:
             return None
-        rooms, amounts, spare, groups, surpluses = self.rooms_at(start, ends), {}, {}, {}, []
+        rooms, surpluses = self.rooms_at(start, ends), []
+        amounts, spare, groups = dict[str, int](), dict[str, int](), dict[str, str]()
         for want in self.wants:
             ready = [name for name in want.names if times[name] <= start]
             # Of those that are free by a known time, the last to come free leave the fewest idle.
