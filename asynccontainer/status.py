@@ -15,6 +15,7 @@ def timestamp(seconds: float) -> str:
 class State(StrEnum):
     """Where a container is in its life."""
 
+    CREATED = "created"
     PROVISIONING = "provisioning"
     QUEUED = "queued"
     PREPARING = "preparing"

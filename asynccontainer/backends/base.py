@@ -53,6 +53,9 @@ class Backend:
         """Give the running container the caps that its spec has now, or raise."""
         await self.hooks.run(Isolator.update, workload)
 
+    def check_can_start_again(self, workload: Workload) -> None:
+        """Raise unless a container that has been stopped can run again with its files."""
+
     def check_files(self, workload: Workload) -> None:
         """Raise if the container's files cannot be copied in or out."""
 

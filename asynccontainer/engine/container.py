@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
+import anyio
+
 from asynccontainer.auth.principal import ROOT, Member, Principal, name_of, uid_of
 from asynccontainer.backends.base import Backend
 from asynccontainer.engine import restarts
@@ -26,6 +28,7 @@ _SUPERVISOR_PATIENCE_SECONDS = 30
 _HOLDING_NOTHING = (Phase.BLOCKED, Phase.QUEUED, Phase.WAITING, Phase.DEFERRED)
 
 STOPPED = Verdict(reason=Reason.STOPPED, message="")
+RESTARTED = Verdict(reason=Reason.STOPPED, message="")
 PREEMPTED = Verdict(reason=Reason.PREEMPTED, message="")
 
 
@@ -76,6 +79,10 @@ class ManagedContainer:
         self.progress: list[LayerProgress] = []
         self.note: str | None = None
         self.removal: Task[None] | None = None
+        # Held by whatever starts, renames or removes it, since each commits before it acts.
+        self.lock = anyio.Lock(fast_acquire=True)
+        # A start of it is being committed, so its name is taken although it has ended.
+        self.is_starting = False
         self.backpressure = Backpressure(record.readers, self._save_readers)
         # The size that its terminal starts with.
         self.window: tuple[int, int] | None = None
@@ -104,6 +111,11 @@ class ManagedContainer:
     def has_ended(self) -> bool:
         """Whether no further attempt will follow."""
         return self.state is State.TERMINATED
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it runs or is on its way to that, and so is neither created nor ended."""
+        return self.state not in (State.CREATED, State.TERMINATED)
 
     @property
     def has_process(self) -> bool:
@@ -155,7 +167,7 @@ class ManagedContainer:
         """Have its attempt end, in whatever phase it is."""
         if self.record.outcome:
             return
-        if verdict.reason is Reason.STOPPED:
+        if verdict.reason is Reason.STOPPED and verdict is not RESTARTED:
             self.forbid_restart()
         attempt = self.attempt
         attempt.verdict = attempt.verdict or verdict
@@ -184,7 +196,8 @@ class ManagedContainer:
 
     def forbid_restart(self) -> None:
         """Make the present attempt its last, so durably that not even a reboot brings it back."""
-        if restarts.is_possible(self.record) or self.record.spec.preemptible:
+        record = self.record
+        if restarts.is_possible(record) or record.spec.preemptible or record.is_restarting:
             self.record.is_last_attempt = True
             self.save_soon()
 

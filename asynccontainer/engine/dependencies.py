@@ -93,6 +93,13 @@ class Dependencies:
             for dependency in container.record.after:
                 self._unlink(container, dependency.target)
 
+    def on_start(self, container: ManagedContainer) -> None:
+        """Take back what an earlier end of a container implied, as it is started again."""
+        array = container.record.array
+        for id in (container.id, array.id) if array else (container.id,):
+            if stale := self._targets.pop(id, None):
+                self._target(id).dependents = stale.dependents
+
     def _target(self, id: str) -> _Target:
         if id not in self._targets:
             array, single = self._index.arrays.get(id), self._index.get(id)

@@ -23,6 +23,7 @@ from asynccontainer.engine.lifecycle import Lifecycle
 from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
 from asynccontainer.engine.removal import Remover
+from asynccontainer.engine.start import Starter
 from asynccontainer.engine.store.ledger import Ledger
 from asynccontainer.engine.store.record import Record
 from asynccontainer.engine.store.store import Store, StoredState
@@ -89,7 +90,7 @@ class Engine:
             self.ledger.recent,
             is_short_first=settings.queue_order == "short-first",
         )
-        last = max((each.requeued or each.sequence for each in stored.records), default=0)
+        last = max((max(each.requeued or 0, each.named) for each in stored.records), default=0)
         self.admission = Admission(self.scheduler, self.index, last)
         self.dependencies = Dependencies(self.index)
         self._isolator_states = stored.isolators
@@ -113,6 +114,7 @@ class Engine:
         self.submissions = Submissions(
             store, self.index, self.admission, self.owners, self.provisioner
         )
+        self.starter = Starter(self.submissions, self.dependencies, self._drive_soon)
         self._identity = identify(os.getpid())  # At the close, no descriptor may be free.
         self._transitioned = Notifier()
         self._has_recovered = self._is_closing = False
@@ -228,7 +230,9 @@ class Engine:
             self.index.discard(container)
         elif container.state is not STATES[was] or was is Phase.SUBMITTED:
             self.journal.note(container)
-        if container.has_ended and self.index.live.get(container.id) is container:
+        if container.is_live:
+            self.index.live[container.id] = container
+        elif self.index.live.get(container.id) is container:
             del self.index.live[container.id]
         self._transitioned.fire()
 
@@ -273,21 +277,24 @@ class Engine:
         record = container.record
         if record.removed:
             self.index.discard(container)
-        if not record.outcome:
+        if container.is_live and not record.outcome:
             self.scheduler.accounts.of(record.principal).live.add(record.id)
             if container.workload.pid:
                 self.admission.adopt(container)
             if self.owners.is_outlived(record):
                 container.end(STOPPED)
         self.owners.add(container)
-        self.tasks.background(self._drive(container))
+        self._drive_soon(container)
 
     async def _accept(self, batch: Sequence[ManagedContainer]) -> None:
         self.launcher.prefork()
         await self.submissions.accept(batch)
         for container in batch:
             if container.is_accepted:
-                self.tasks.background(self._drive(container))
+                self._drive_soon(container)
+
+    def _drive_soon(self, container: ManagedContainer) -> None:
+        self.tasks.background(self._drive(container))
 
     async def _drive(self, container: ManagedContainer) -> None:
         await self.lifecycle.drive(container)

@@ -38,7 +38,7 @@ class ContainerIndex:
         """Enter a new or recovered container."""
         self._by_id[container.id] = container
         self._by_name.setdefault(container.record.name, {})[container.id] = container
-        if not container.has_ended:
+        if container.is_live:
             self.live[container.id] = container
         if place := container.record.array:
             if place.id not in self.arrays:
@@ -57,10 +57,7 @@ class ContainerIndex:
             self.live.pop(container.id, None)
             if container.record.removed:
                 self._leaving[container.id] = container
-            namesakes = self._by_name[container.record.name]
-            del namesakes[container.id]
-            if not namesakes:
-                del self._by_name[container.record.name]
+            self._forget_name(container)
             if array := self.array_of(container):
                 del array.members[container.id]
                 if not array.members:
@@ -85,19 +82,34 @@ class ContainerIndex:
         if spec.name is None:
             short = f"{_program_name(spec)}-{id[:6]}"
             return short + id[6:] if uid in self._newest(short) else short
-        holder = self._newest(spec.name).get(uid)
-        if holder and not holder.has_ended:
+        self.check_name(spec.name, principal)
+        return spec.name
+
+    def namesake(self, name: str, principal: Principal) -> ManagedContainer | None:
+        """The container that this name means among that user's own."""
+        return self._newest(name).get(uid_of(principal))
+
+    def rename(self, container: ManagedContainer, name: str) -> None:
+        """Give a container another name."""
+        self._forget_name(container)
+        container.record.name = container.workload.name = name
+        self._by_name.setdefault(name, {})[container.id] = container
+
+    def check_name(self, name: str, principal: Principal) -> None:
+        """Refuse a name that one of the user's containers or arrays has, unless that has ended."""
+        uid = uid_of(principal)
+        holder = self._newest(name).get(uid)
+        if holder and (holder.is_starting or not holder.has_ended):
             raise SpecError(
-                f"the name {spec.name!r} is taken by the {holder.state} container {holder.id}\n"
+                f"the name {name!r} is taken by the {holder.state} container {holder.id}\n"
                 "Stop that one, or choose another name."
             )
-        array = self._newest_arrays(spec.name).get(uid)
+        array = self._newest_arrays(name).get(uid)
         if array and not all(each.has_ended for each in array.members.values()):
             raise SpecError(
-                f"the name {spec.name!r} is taken by an array that has not ended\n"
+                f"the name {name!r} is taken by an array that has not ended\n"
                 "Stop that one, or choose another name."
             )
-        return spec.name
 
     def find_array(self, ref: str, principal: Principal) -> ContainerArray | None:
         """The array that a name means to this user, unless a container has the better claim."""
@@ -106,14 +118,14 @@ class ContainerIndex:
             return None
         named = self._newest(ref)
         if array := arrays.get(uid):
-            is_newer = uid in named and named[uid].record.sequence > array.first.record.sequence
+            is_newer = uid in named and named[uid].record.named > array.first.record.sequence
             return None if is_newer else array
         if principal is not ROOT or uid in named or any(id.startswith(ref) for id in self._by_id):
             return None
         if len(arrays) > 1 or named.keys() - arrays.keys():
             raise NotFoundError(f"{ref!r} is ambiguous, as several users have it; give the ids")
         ((owner, array),) = arrays.items()
-        is_newer = owner in named and named[owner].record.sequence > array.first.record.sequence
+        is_newer = owner in named and named[owner].record.named > array.first.record.sequence
         return None if is_newer else array
 
     def find(self, ref: str, principal: Principal) -> ManagedContainer:
@@ -149,11 +161,16 @@ class ContainerIndex:
             raise NotFoundError(f"{ref!r} is ambiguous; give one of the ids: {choices}")
         raise NotFoundError(f"{len(matches)} ids begin with {ref!r}; give more of the id")
 
+    def _forget_name(self, container: ManagedContainer) -> None:
+        namesakes = self._by_name[container.record.name]
+        del namesakes[container.id]
+        if not namesakes:
+            del self._by_name[container.record.name]
+
     def _newest(self, name: str) -> dict[int, ManagedContainer]:
-        """Each owner's last container of that name."""
-        return {
-            uid_of(each.record.principal): each for each in self._by_name.get(name, {}).values()
-        }
+        """Each owner's container that took that name last."""
+        namesakes = sorted(self._by_name.get(name, {}).values(), key=lambda each: each.record.named)
+        return {uid_of(each.record.principal): each for each in namesakes}
 
     def _newest_arrays(self, name: str) -> dict[int, ContainerArray]:
         arrays = self._arrays_by_name.get(name, {}).values()

@@ -65,6 +65,7 @@ class Lifecycle:
         """Run the container's steps, from its present phase until it is cleaned up."""
         steps: dict[Phase, _Step] = {
             Phase.PROVISIONING: self._provision,
+            Phase.CREATED: self._wait_for_start,
             Phase.BLOCKED: self._wait_until_eligible,
             Phase.QUEUED: self._wait_in_queue,
             Phase.DEFERRED: self._wait_for_host,
@@ -137,11 +138,21 @@ class Lifecycle:
         finally:
             if self._provisioning.get(kind) is container:
                 del self._provisioning[kind]
+        if record.is_created:
+            container.directory.create()
+            record.has_old_files = record.cleaned = True
+            self.admission.scheduler.accounts.of(record.principal).live.discard(record.id)
+            await container.save()
+            container.advance(Trigger.CREATE)
+            return
         if not restarts.seconds_left(record):
             await _pause_before_restart(container)
         array = self.index.array_of(container)
         is_blocked = record.after or record.restart_at or (array and not array.has_place(container))
         container.advance(Trigger.BLOCK if is_blocked else Trigger.PROVISION)
+
+    async def _wait_for_start(self, container: ManagedContainer) -> None:
+        await container.changed.until(lambda: container.phase is not Phase.CREATED)
 
     async def _wait_until_eligible(self, container: ManagedContainer) -> None:
         await container.changed.until(lambda: not container.record.after)
@@ -232,9 +243,8 @@ class Lifecycle:
         timeout = longest_run.begin_attempt(record, quota.longest_run)
         if record.previous:
             await container.save()  # First, since `reuse` erases the last attempt's exit record.
-            directory.reuse()
-        else:
-            directory.create()
+        directory.create()
+        directory.reuse()
         await self.launcher.ready()  # A plan may depend on where the launcher is.
         plan = workload._plan = await self._plan(container)
         supervisor = await self.launcher.fork(plan, container.changed.fire)
@@ -452,7 +462,7 @@ class Lifecycle:
 
     async def _clear_files(self, container: ManagedContainer, *, save_first: bool = True) -> None:
         """Remove what a launch has left, unless an earlier attempt ran. The sandbox stays."""
-        if container.record.previous or not container.directory.path.exists():
+        if container.record.keeps_files or not container.directory.path.exists():
             return
         if save_first:  # Until the start mark has gone, the exit record proves that it never ran.
             await container.save()

@@ -133,7 +133,7 @@ def _gap(file: int, start: int, end: int, moment: float) -> LogChunk:
 def _open(container: ManagedContainer) -> int | None:
     record = container.record
     # Until the command has run, the container's directory may be made anew.
-    if container.state is not State.RUNNING and not record.outcome and not record.previous:
+    if container.state is not State.RUNNING and not record.outcome and not record.keeps_files:
         return None
     try:
         return os.open(container.directory.log, os.O_RDONLY)

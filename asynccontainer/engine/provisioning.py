@@ -98,7 +98,7 @@ class Provisioner:
     async def _drop_lost_image(self, container: ManagedContainer) -> None:
         record = container.record
         await self._images.forget_lost_layers()
-        if record.previous:  # Its files lie over those layers, and the name may have moved on.
+        if record.keeps_files:  # Its files lie over those layers, and the name may have moved on.
             record.is_last_attempt = True
             raise Error("a layer of its image has gone from the image store\nLaunch it again.")
         self._images.unpin(container.id)

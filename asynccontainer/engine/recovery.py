@@ -31,6 +31,8 @@ def phase_of(record: Record) -> Phase:
         return Phase.TERMINATED
     if record.terminated:
         return Phase.HIDDEN if record.removed else Phase.UNCLEAN
+    if record.is_created and record.cleaned and not record.outcome:
+        return Phase.CREATED
     # A marked attempt's supervisor says whether it was started. Anything else is cleaned up.
     return Phase.STARTING if record.mark and not record.outcome else Phase.DESTROYING
 
@@ -111,7 +113,7 @@ async def settle(containers: Sequence[ManagedContainer]) -> None:
             while container.state not in resting:
                 await container.changed.next()
 
-    resting = (State.QUEUED, State.RUNNING, State.TERMINATED)
+    resting = (State.CREATED, State.QUEUED, State.RUNNING, State.TERMINATED)
     for seconds in sorted({each.backend.recovery_seconds for each in containers}, reverse=True):
         among = [each for each in containers if each.backend.recovery_seconds == seconds]
         with anyio.move_on_after(seconds):

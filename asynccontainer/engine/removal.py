@@ -58,6 +58,8 @@ class Remover:
 
     async def _carry_out(self, container: ManagedContainer) -> None:
         try:
+            async with container.lock:
+                container.end(STOPPED)  # A start may have been under way.
             await container.until(lambda: container.has_ended)
             if container.phase is Phase.TERMINATED:
                 await self.delete(container)

@@ -10,7 +10,7 @@ _FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 60
 # After an attempt that ran this long, the back-off starts afresh.
 _STEADY_SECONDS = 10
 # After these it queues anew: what it holds may be the cause, or is another's now.
-_GIVES_BACK = (Reason.GPU_FAULT, Reason.LAUNCH_FAILED, Reason.PREEMPTED)
+_GIVES_BACK = (Reason.GPU_FAULT, Reason.LAUNCH_FAILED, Reason.PREEMPTED, Reason.STOPPED)
 # An attempt that ends sooner is part of a crash loop. Loading a model alone can take minutes.
 _CRASH_LOOP_SECONDS = 600
 
@@ -26,6 +26,9 @@ def is_possible(record: Record) -> bool:
 def conclude(record: Record, outcome: Outcome | None) -> None:
     """Make it the container's end, or plan the next attempt. One commit then holds the decision."""
     if outcome is None:
+        return
+    if record.is_restarting and not record.is_last_attempt:
+        _begin_afresh(record, outcome)
         return
     if outcome.reason is Reason.PREEMPTED and record.is_last_attempt:
         outcome.reason, outcome.message = Reason.STOPPED, None
@@ -51,6 +54,15 @@ def conclude(record: Record, outcome: Outcome | None) -> None:
     record.back_off = min(max(2 * record.back_off, _FIRST_SECONDS), _LONGEST_SECONDS)
     record.restart_at = outcome.finished + record.back_off
     record.previous, record.mark = outcome, None
+
+
+def _begin_afresh(record: Record, outcome: Outcome) -> None:
+    """Have the attempt that a `restart` asked for follow, at once and through the queue."""
+    if record.mark and outcome.ran:
+        record.previous_start = record.mark.started
+    record.previous = msgspec.structs.replace(outcome, reason=Reason.STOPPED)
+    record.is_restarting, record.back_off = False, 0
+    record.mark = record.restart_at = record.leaves_by = None
 
 
 def keeps_reservation(record: Record) -> bool:

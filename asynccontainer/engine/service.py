@@ -33,6 +33,7 @@ from asynccontainer.protocol.methods import Lifetime
 from asynccontainer.spec import Spec
 from asynccontainer.spec.changes import parse_changes
 from asynccontainer.spec.execs import ExecRequest
+from asynccontainer.spec.fields import read_name
 from asynccontainer.status import (
     Event,
     Gpu,
@@ -69,8 +70,9 @@ class LocalService:
         environment: Mapping[str, str] = {},
         attached: bool = False,
         window: tuple[int, int] | None = None,
+        start: bool = True,
     ) -> Status:
-        batch = self._submit({id: spec}, lifetime, caller, attached, window)
+        batch = self._submit({id: spec}, lifetime, caller, attached, window, start)
         return (await _accepted(batch, environment))[0].status()
 
     async def submit_many(
@@ -110,7 +112,7 @@ class LocalService:
         await container.until(
             lambda: (
                 container.phase is Phase.RUNNING
-                or container.has_ended
+                or not container.is_live
                 or container.will_wait
                 or container.record.previous
             )
@@ -176,8 +178,30 @@ class LocalService:
         await self.engine.tasks.start(updating).wait()
         return container.status()
 
+    async def start(self, ref: str, *, id: str, environment: Mapping[str, str] = {}) -> Status:
+        container, engine = await self._find(ref), self.engine
+        starting = engine.starter.start(container, self._principal, id, environment)
+        await engine.tasks.start(starting).wait()
+        return container.status()
+
+    async def restart(
+        self, ref: str, grace: float | None = None, *, id: str, environment: Mapping[str, str] = {}
+    ) -> Status:
+        container, engine = await self._find(ref), self.engine
+        grace = container.record.spec.stop_grace if grace is None else grace
+        restarting = engine.starter.restart(container, self._principal, id, grace, environment)
+        await engine.tasks.start(restarting).wait()
+        return container.status()
+
+    async def rename(self, ref: str, name: str) -> Status:
+        container, engine = await self._find(ref), self.engine
+        await engine.tasks.start(engine.starter.rename(container, read_name(name))).wait()
+        return container.status()
+
     async def stop(self, ref: str, grace: float | None = None) -> Status:
         container = await self._find(ref)
+        if container.phase is Phase.CREATED:
+            return container.status()
         container.blame(self._principal)
         container.end(STOPPED, container.record.spec.stop_grace if grace is None else grace)
         return await _final_status(container)
@@ -188,7 +212,9 @@ class LocalService:
         for ref in refs:
             with suppress(NotFoundError):
                 container = self.engine.index.find(ref, self._principal)
-                is_waiting = not container.record.outcome and not container.has_process
+                is_waiting = container.is_live and not (
+                    container.record.outcome or container.has_process
+                )
                 if container.is_accepted and is_waiting:
                     found[ref] = container
         # Nothing is awaited until all have their verdict, so none can take another's place.
@@ -206,6 +232,8 @@ class LocalService:
             raise Error(f"{signal} is not the number of a signal")
         if container.record.outcome:
             raise Error(f"{name} has already ended")
+        if container.phase is Phase.CREATED:
+            raise Error(f"{name} has not been started")
         if signal in _ENDING_SIGNALS:
             container.blame(self._principal)
         if supervisor and container.has_process:
@@ -228,7 +256,7 @@ class LocalService:
 
     async def remove(self, ref: str, force: bool = False) -> None:
         container = await self._find(ref)
-        if not force and not container.record.outcome:
+        if not force and container.is_live and not container.record.outcome:
             name, state = container.record.name, container.state
             raise Error(f"{name} is {state}; stop it first, or remove it with -f")
         container.blame(self._principal)
@@ -250,7 +278,7 @@ class LocalService:
         containers = [
             each
             for each in engine.index
-            if each.has_ended and not engine.owners.has(each)
+            if each.has_ended and not engine.owners.has(each) and not each.lock.locked()
             if all_users or each.is_owned_by(self._principal)
             if before is None or (each.record.outcome and each.record.outcome.finished < before)
         ]
@@ -341,6 +369,7 @@ class LocalService:
         caller: int | None,
         attached: bool,
         window: tuple[int, int] | None,
+        start: bool = True,
     ) -> list[ManagedContainer]:
         """The containers of these specs by id: new ones, unless the ids have been seen before."""
         engine, principal, known = self.engine, self._principal, list[ManagedContainer]()
@@ -368,6 +397,7 @@ class LocalService:
                 created=created,
                 lifetime=lifetime,
                 caller=process,
+                is_created=not start,
             )
             clock.now(record)
             return record

@@ -106,7 +106,7 @@ class Submissions:
             accounts.check_new(principal, len(batch))
             accounts.of(principal).live.update(each.id for each in batch)
             for container in batch:
-                await self._check(container)
+                await self.check(container)
             for each in batch:
                 each.is_stored = True
             await self.store.save_all([each.record for each in batch])
@@ -124,7 +124,8 @@ class Submissions:
                 container.advance(Trigger.ACCEPT)
                 self.owners.add(container)
 
-    async def _check(self, container: ManagedContainer) -> None:
+    async def check(self, container: ManagedContainer) -> None:
+        """Refuse a container that its owner may not run, or that this host never could."""
         record, accounts = container.record, self.admission.scheduler.accounts
         self.owners.bind(record)
         accounts.check_priority(record.principal, record.spec.priority)

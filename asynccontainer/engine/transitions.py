@@ -12,6 +12,8 @@ class Phase(Enum):
     SUBMITTED = auto()
     REFUSED = auto()
     PROVISIONING = auto()
+    # Provisioned and holding nothing, until somebody starts it.
+    CREATED = auto()
     # Not yet in the queue: it waits for its `after`, a place in its array or a back-off's end.
     BLOCKED = auto()
     # In the queue. No round of the scheduler has refused a QUEUED one yet; a WAITING one, it has.
@@ -40,6 +42,9 @@ class Trigger(Enum):
     ACCEPT = auto()
     REFUSE = auto()
     PROVISION = auto()
+    CREATE = auto()
+    # A caller starts a container that is created or has ended.
+    RESUBMIT = auto()
     BLOCK = auto()
     UNBLOCK = auto()
     HOLD_BACK = auto()
@@ -63,7 +68,7 @@ class Trigger(Enum):
 LAUNCHING = frozenset(
     (
         *(Phase.PROVISIONING, Phase.BLOCKED, Phase.QUEUED, Phase.WAITING, Phase.DEFERRED),
-        *(Phase.ADMITTED, Phase.PREPARING, Phase.ISOLATING),
+        *(Phase.CREATED, Phase.ADMITTED, Phase.PREPARING, Phase.ISOLATING),
     )
 )
 
@@ -72,6 +77,9 @@ TRANSITIONS: dict[tuple[Phase, Trigger], Phase] = {
     (Phase.SUBMITTED, Trigger.REFUSE): Phase.REFUSED,
     (Phase.PROVISIONING, Trigger.PROVISION): Phase.QUEUED,
     (Phase.PROVISIONING, Trigger.BLOCK): Phase.BLOCKED,
+    (Phase.PROVISIONING, Trigger.CREATE): Phase.CREATED,
+    (Phase.CREATED, Trigger.RESUBMIT): Phase.PROVISIONING,
+    (Phase.TERMINATED, Trigger.RESUBMIT): Phase.PROVISIONING,
     (Phase.BLOCKED, Trigger.UNBLOCK): Phase.QUEUED,
     (Phase.QUEUED, Trigger.HOLD_BACK): Phase.WAITING,
     (Phase.QUEUED, Trigger.ADMIT): Phase.ADMITTED,
@@ -101,6 +109,7 @@ STATES: dict[Phase, State] = {
     Phase.SUBMITTED: State.PROVISIONING,
     Phase.REFUSED: State.TERMINATED,
     Phase.PROVISIONING: State.PROVISIONING,
+    Phase.CREATED: State.CREATED,
     Phase.BLOCKED: State.QUEUED,
     Phase.QUEUED: State.QUEUED,
     Phase.WAITING: State.QUEUED,

@@ -150,6 +150,7 @@ class Service(Protocol):
         environment: Environment = {},  # noqa: B006
         attached: bool = False,
         window: tuple[Cells, Cells] | None = None,
+        start: bool = True,
     ) -> Status:
         """Record a container durably. The same `id` (12 hex digits) again changes nothing.
 
@@ -157,6 +158,7 @@ class Service(Protocol):
         `environment` is the caller's, for a pull's credentials and proxies. It is never stored.
         `attached` keeps all output for a client that will attach. `window` is rows and columns.
         An array gives the status of its first member, which has the `id`.
+        Without `start`, it gets its image and then stays `created`.
         """
 
     @_method("members", "the statuses, once all are on disk", always_checks_settings=True)
@@ -244,6 +246,25 @@ class Service(Protocol):
 
         The values are written as in a spec. A `timeout` of "none" removes it.
         """
+
+    @_method("members", "the status, once the start is on disk", always_checks_settings=True)
+    async def start(self, ref: Ref, *, id: Id, environment: Environment = {}) -> Status:  # noqa: B006
+        """Queue a created or ended container. A live one, or the same `id`, changes nothing."""
+
+    @_method("members", "the status, once its last attempt has ended", always_checks_settings=True)
+    async def restart(
+        self,
+        ref: Ref,
+        grace: Seconds | None = None,
+        *,
+        id: Id,
+        environment: Environment = {},  # noqa: B006
+    ) -> Status:
+        """Stop the command as `stop` does, and queue again. The same `id` changes nothing."""
+
+    @_method("members", "the status")
+    async def rename(self, ref: Ref, name: Text) -> Status:
+        """Give the container another name."""
 
     @_method("members", "the final status")
     async def stop(self, ref: Ref, grace: Seconds | None = None) -> Status:

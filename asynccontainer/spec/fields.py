@@ -126,3 +126,12 @@ ENV = LABELS.then(_check_variable_names)
 VARIABLE_NAME = plain(_read_variable_name, type="string", minLength=1)
 ISOLATOR_OPTIONS = mapping_of(plain(_read_json))
 RESTART = plain(_read_policy, type="string", pattern=f"^({_POLICY})$")
+
+
+def read_name(value: object) -> str:
+    """A container's name, checked as in a spec."""
+    try:
+        name: str = NAME.read(value, None)
+    except Invalid as problem:
+        raise problem.as_error() from None
+    return name

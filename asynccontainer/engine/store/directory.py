@@ -26,13 +26,13 @@ class ContainerDirectory:
         self.exit = f"{path}/exit"
 
     def create(self) -> None:
-        """Make the directory, with an empty writable layer."""
+        """Make the directory and an empty writable layer, unless they are there."""
         with self._explained():
-            self.path.mkdir(0o700, exist_ok=True)  # A sandbox comes earlier.
-            os.mkdir(f"{self.path}/work", 0o700)
-            # The container's root has this mode, whatever our umask.
-            os.mkdir(f"{self.path}/upper")
-            os.chmod(f"{self.path}/upper", 0o755)
+            self.path.mkdir(0o700, exist_ok=True)
+            (self.path / "work").mkdir(0o700, exist_ok=True)
+            with suppress(FileExistsError):
+                os.mkdir(f"{self.path}/upper")
+                os.chmod(f"{self.path}/upper", 0o755)  # The container's root, whatever our umask.
 
     def reuse(self) -> None:
         """Make way for another attempt, which gets the same writable layer and log."""

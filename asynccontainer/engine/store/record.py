@@ -100,6 +100,16 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     image: Pin | None = None
     # The part of its caller's environment that holds no secret, until it is provisioned.
     environment: dict[str, str] | None = None
+    # It was submitted without a start, and has not been started since.
+    is_created: bool = False
+    # Its directory is older than its present start, and may hold what a user has put there.
+    has_old_files: bool = False
+    # The caller's id for its last `start` or `restart`, so that a repeated call does nothing.
+    start_id: str | None = None
+    # A `restart` has stopped its present attempt, and another follows.
+    is_restarting: bool = False
+    # The sequence number at which it was last started or renamed.
+    renamed: int | None = None
     array: ArrayPlace | None = None
     # The conditions of `spec.after` that are yet to be met, and why one of them never can be.
     after: list[Dependency] = []
@@ -157,6 +167,16 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     def attempt_number(self) -> int:
         """The number of its present attempt, from 0."""
         return self.restarts + self.preemptions
+
+    @property
+    def named(self) -> int:
+        """When it last took its name, by a submission, a start or a renaming, as a sequence."""
+        return self.renamed or self.sequence
+
+    @property
+    def keeps_files(self) -> bool:
+        """Whether its writable layer and its log must outlast a launch that fails."""
+        return self.has_old_files or self.previous is not None
 
     @property
     def principal(self) -> Principal:
