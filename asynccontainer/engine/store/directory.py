@@ -11,7 +11,7 @@ import msgspec
 
 from asynccontainer.auth.userns import remove_any_tree
 from asynccontainer.errors import Error, write_failure
-from asynccontainer.runtime import exitfile, logfile
+from asynccontainer.runtime import disk_image, exitfile, logfile
 from asynccontainer.runtime.exitfile import ExitRecord
 
 _CONTROL = "control.sock"
@@ -25,8 +25,20 @@ class ContainerDirectory:
         self.log = f"{path}/log"
         self.exit = f"{path}/exit"
 
+    @property
+    def has_disk_image(self) -> bool:
+        """Whether its writable layer has a cap, and so lies in a disk image."""
+        return os.path.exists(f"{self.path}/{disk_image.IMAGE}")
+
+    @property
+    def has_layer(self) -> bool:
+        """Whether it has a writable layer, which `disk_image.open_upper` opens."""
+        return self.has_disk_image or os.path.isdir(f"{self.path}/upper")
+
     def create(self) -> None:
         """Make the directory and an empty writable layer, unless they are there."""
+        if self.has_disk_image:
+            return
         with self._explained():
             self.path.mkdir(0o700, exist_ok=True)
             (self.path / "work").mkdir(0o700, exist_ok=True)
@@ -96,7 +108,7 @@ class ContainerDirectory:
         ]
 
     async def clear(self) -> None:
-        """Remove what a launch that never started has left. The sandbox and the log stay."""
+        """Remove what a launch that never started has left. Sandbox, log and disk image stay."""
         for name in ("upper", "work"):
             await ContainerDirectory(self.path / name).remove()
         self.reuse()
