@@ -97,7 +97,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
     },
     # A member finds only its own containers by these.
     After: _all_safe("container", "condition"),
-    Resources: _all_safe("cpus", "memory", "pids", "shm", "gpus"),
+    Resources: _all_safe("cpus", "memory", "pids", "shm", "gpus", "disk"),
     GpuRequest: {
         **_all_safe("count", "devices", "min_memory", "model", "capabilities", "share", "mig"),
         **_all_safe("memory", "cpu_affinity"),

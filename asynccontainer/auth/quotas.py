@@ -41,7 +41,7 @@ _DURATION = _or_unlimited(units.duration(may_be_zero=False))
 class Quota(msgspec.Struct, frozen=True, kw_only=True):
     """One member's limits and permissions. None is no limit.
 
-    `memory` is in bytes, and `longest_run` and `idle_timeout` in seconds.
+    `memory` and `disk` are in bytes, and `longest_run` and `idle_timeout` in seconds.
     Capabilities are named as in a spec: upper case, without `CAP_`, and `ALL` for every one.
     """
 
@@ -49,6 +49,7 @@ class Quota(msgspec.Struct, frozen=True, kw_only=True):
     cpus: Annotated[float | None, _or_unlimited(CPUS)] = None
     memory: Annotated[int | None, _or_unlimited(units.size(least=6 * units.MIB))] = None
     pids: Annotated[int | None, _or_unlimited(units.integer(2, 1 << 22))] = None
+    disk: Annotated[int | None, _or_unlimited(units.size(least=12 * units.MIB))] = None
     containers: Annotated[int | None, _COUNT] = None
     queued: Annotated[int | None, _COUNT] = 1000
     longest_run: Annotated[float | None, _DURATION] = None

@@ -166,7 +166,7 @@ class CopyWorkers:
             return client
 
     async def _plan_file(self, container: ManagedContainer) -> int:
-        if not (container.directory.path / "upper").is_dir():
+        if not container.directory.has_layer:
             raise Error(f"{container.record.name} never started, so it has no files")
         return _as_file(await container.backend.remains(container.workload))
 

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import anyio
 
 from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.engine.disk_images import DiskImages
 from asynccontainer.engine.sandbox import Sandboxes
 from asynccontainer.errors import Error, HostError, NoSpaceError
 from asynccontainer.images.catalog import StoredImage
@@ -35,6 +36,7 @@ class Provisioner:
     def __init__(self, images: ImageStore) -> None:
         self._images = images
         self._sandboxes = Sandboxes(images)
+        self._disk_images = DiskImages()
         self._room = Room()
         # Requests that are past their first attempt, for which an absent source is a passing fault.
         self._resumed: set[str] = set()
@@ -87,13 +89,18 @@ class Provisioner:
             container.workload.layers = await with_chown_layers(
                 container.workload.spec, roots, record.principal
             )
-        if spec.sandbox and not self._sandboxes.has(container):
-            downloads = any(is_remote(each.uri) for each in spec.fetch)
+        directory, fill = container.directory.path, partial(self._make_sandbox, container)
+        if size := spec.resources.disk:
+            await self._disk_images.provide(directory, size, fill if spec.sandbox else None)
+        elif spec.sandbox and not self._sandboxes.has(container):
             content = record.owner, *(each.uri for each in spec.fetch)
-            async with self._room.attempt(container.id, content, container.directory.path.parent):
-                await _as_caller(
-                    container, "fetch", partial(self._sandboxes.provide, container), downloads
-                )
+            async with self._room.attempt(container.id, content, directory.parent):
+                await fill(directory)
+
+    async def _make_sandbox(self, container: ManagedContainer, parent: Path) -> None:
+        downloads = any(is_remote(each.uri) for each in container.record.spec.fetch)
+        make = partial(self._sandboxes.provide, container, parent)
+        await _as_caller(container, "fetch", make, downloads)
 
     async def _drop_lost_image(self, container: ManagedContainer) -> None:
         record = container.record

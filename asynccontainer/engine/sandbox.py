@@ -34,13 +34,15 @@ class Sandboxes:
         )
 
     def has(self, container: ManagedContainer) -> bool:
-        """Whether a container's sandbox is complete."""
+        """Whether the sandbox of a container without a disk image is complete."""
         return (container.directory.path / SANDBOX).exists()
 
-    async def provide(self, container: ManagedContainer, environment: Mapping[str, str]) -> None:
-        """Make a container's sandbox, or leave nothing of it."""
+    async def provide(
+        self, container: ManagedContainer, parent: Path, environment: Mapping[str, str]
+    ) -> None:
+        """Make a container's sandbox in `parent`, or leave nothing of it."""
         spec, principal = container.record.spec, container.record.principal
-        sandbox = container.directory.path / SANDBOX
+        sandbox = parent / SANDBOX
         draft = sandbox.with_suffix(".part")
         try:
             await _discard(draft)

@@ -21,6 +21,7 @@ from asynccontainer.engine.store.record import ArrayPlace, Dependency, Record
 from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.engine.transitions import Trigger
 from asynccontainer.errors import Error, LaunchError, NotFoundError, SettingsError, SpecError
+from asynccontainer.scheduler import disk_quota
 from asynccontainer.spec import Spec
 from asynccontainer.spec.batch import MOST_MEMBERS, After, indexes_of
 from asynccontainer.spec.model import members_of
@@ -57,6 +58,8 @@ class Submissions:
         `make` builds one from an id, a name and a spec.
         """
         _check_size(specs)
+        quota = self.admission.scheduler.accounts.quota(principal)
+        specs = {id: disk_quota.with_caps(spec, quota.disk) for id, spec in specs.items()}
         records: list[Record] = []
         # By name and by id: what `after` can mean within the submission, and the id of its spec.
         own: dict[str, tuple[str, str]] = {}
@@ -104,6 +107,7 @@ class Submissions:
         container = batch[0]
         try:
             accounts.check_new(principal, len(batch))
+            self._check_disk_quota(batch)
             accounts.of(principal).live.update(each.id for each in batch)
             for container in batch:
                 await self.check(container)
@@ -130,9 +134,20 @@ class Submissions:
         self.owners.bind(record)
         accounts.check_priority(record.principal, record.spec.priority)
         permissions.check(record.principal, record.spec, accounts.quota(record.principal))
+        disk_quota.check_capped(record.owner, accounts.quota(record.principal).disk, record.spec)
         await self.provisioner.take_from_store(container)
         await self.admission.check(container)
         accounts.check_size(self.admission.request_of(container, with_needs=False))
+
+    def _check_disk_quota(self, batch: Sequence[ManagedContainer]) -> None:
+        first = batch[0].record
+        if (quota := self.admission.scheduler.accounts.quota(first.principal).disk) is not None:
+            earlier = (
+                each.record.spec
+                for each in self.index
+                if each.is_owned_by(first.principal) and each.record.sequence < first.sequence
+            )
+            disk_quota.check_room(first.owner, quota, earlier, (each.record.spec for each in batch))
 
     def _refuse(
         self, batch: Sequence[ManagedContainer], culprit: ManagedContainer, error: Exception

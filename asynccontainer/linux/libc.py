@@ -68,7 +68,7 @@ def syscall(name: str, *arguments: Argument, about: str | None = None) -> int:
     if name not in NUMBERS:
         raise OSError(f"{name}: only {' and '.join(MACHINES)} are supported, not {MACHINE}")
     raw = [_c_string(name, each) if isinstance(each, str) else each for each in arguments]
-    call = _waiting_syscall if name == "openat2" else _syscall
+    call = _waiting_syscall if name in ("openat2", "fsconfig") else _syscall
     result: int = call(NUMBERS[name], *raw, *[None] * (6 - len(raw)))
     if result < 0:
         code = ctypes.get_errno()

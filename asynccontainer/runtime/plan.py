@@ -108,6 +108,8 @@ class LaunchPlan(Plan):
     layers: Sequence[str] = ()
     # The only layer is a path that a member chose.
     members_rootfs: bool | None = None
+    # The writable layer and the sandbox lie in the disk image in the container's directory.
+    has_disk_image: bool | None = None
     read_only_root: bool | None = None
     # The targets of the mounts that the spec itself asks for.
     volume_targets: Sequence[str] = ()

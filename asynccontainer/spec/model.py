@@ -30,6 +30,7 @@ CPUS = units.number(0.01, 100_000)
 MEMORY = units.size(least=6 * units.MIB)
 TIMEOUT = units.duration(may_be_zero=False)
 PRIORITY = units.integer(-(1 << 31), (1 << 31) - 1)
+SMALLEST_DISK = 8 * units.MIB
 _PID_MAX_LIMIT = 1 << 22
 
 
@@ -41,6 +42,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     pids: Annotated[int | None, units.integer(2, _PID_MAX_LIMIT)] = None
     shm: Annotated[int | None, units.size(least=4 * units.KIB)] = None
     gpus: Annotated[GpuRequest | None, GPUS] = None
+    disk: Annotated[int | None, units.size(least=SMALLEST_DISK)] = None
 
 
 _RESOURCES = forms.record(Resources, hints={"mem": "memory", "ram": "memory", "shm_size": "shm"})

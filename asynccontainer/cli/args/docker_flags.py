@@ -51,6 +51,7 @@ ARGUMENTS = (
     _one("--cpus", metavar="N", help="a cap on CPUs"),
     _one("-m", "--memory", metavar="SIZE", help="a cap on memory"),
     _one("--pids-limit", metavar="N", help="a cap on processes and threads"),
+    _many("--storage-opt", metavar="size=SIZE", help="a cap on the writable layer"),
     _one("--shm-size", metavar="SIZE", help="the size of /dev/shm"),
     Argument("--ipc", choices=["host", "private"], help="host: share the host's, and its /dev/shm"),
     _many("--ulimit", metavar="NAME=SOFT[:HARD]", help="an rlimit; -1 is unlimited"),
@@ -98,7 +99,7 @@ _LACKING = """
     --link-local-ip --log-driver --mac-address --memory-reservation --memory-swap
     --memory-swappiness --net-alias --network-alias --no-healthcheck --oom-kill-disable
     --oom-score-adj --pid --platform --privileged -P --publish-all -q --quiet --sig-proxy
-    --stop-signal --storage-opt --sysctl --use-api-socket --userns --uts
+    --stop-signal --sysctl --use-api-socket --userns --uts
     --volume-driver --volumes-from
 """
 # Docker's other flags, and what to do without them.

@@ -30,6 +30,7 @@ _FLAGS = {
     "stop_grace": "--stop-timeout",
     "log_limit": "--log-opt max-size",
     "isolators": "--isolator",
+    "resources.disk": "--storage-opt size",
     "resources.shm": "--shm-size",
     "resources.pids": "--pids-limit",
 }

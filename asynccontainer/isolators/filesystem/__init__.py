@@ -13,8 +13,9 @@ from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.mps import home
 from asynccontainer.images.chown_layers import with_chown_layers
 from asynccontainer.isolators.base import SANDBOX, Host, Isolator, Workload
-from asynccontainer.isolators.filesystem import devices, kernel
+from asynccontainer.isolators.filesystem import devices, disk_cap, kernel
 from asynccontainer.isolators.filesystem.host_view import HostView, account_files
+from asynccontainer.runtime.disk_image import MOUNT_POINT
 from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
 from asynccontainer.runtime.plan import LaunchPlan, Mount
 from asynccontainer.spec import Spec
@@ -35,6 +36,8 @@ class FilesystemIsolator(Isolator):
     async def check(self, workload: Workload) -> None:
         devices.check_gpus_can_be_given(workload.spec, self.host.settings)
         await devices.nodes(workload.spec)
+        if size := workload.spec.resources.disk:
+            disk_cap.check_can_cap(size, self.host.settings.state_dir)
         if workload.spec.volumes or workload.spec.rootfs:
             await run_as(workload.principal, partial(check_present, workload.spec))
 
@@ -62,6 +65,7 @@ class FilesystemIsolator(Isolator):
             masked_paths=[*kernel.MASKED, *root.masked_paths, *self._ours_in_shm(workload)],
             read_only_paths=kernel.READ_ONLY,
             sandbox=_sandbox(workload),
+            has_disk_image=bool(spec.resources.disk),
         )
 
     def _ours_in_shm(self, workload: Workload) -> list[str]:
@@ -89,7 +93,7 @@ class FilesystemIsolator(Isolator):
         )
         volumes = _volume_mounts(spec, sources, is_members=False) + _sandbox_mounts(workload)
         mounts = sorted(_overlaid(root.mounts, volumes), key=lambda each: each.target.count("/"))
-        root = replace(root, sandbox=_sandbox(workload))
+        root = replace(root, sandbox=_sandbox(workload), has_disk_image=bool(spec.resources.disk))
         return replace(root, mounts=mounts, files=(), read_only_root=spec.read_only)
 
     async def _root(self, workload: Workload) -> LaunchPlan:
@@ -126,7 +130,8 @@ def _overlaid(mounts: Sequence[Mount], volumes: list[Mount]) -> list[Mount]:
 
 
 def _sandbox(workload: Workload) -> str | None:
-    return str(workload.folder / SANDBOX) if workload.spec.sandbox else None
+    storage = workload.folder / MOUNT_POINT if workload.spec.resources.disk else workload.folder
+    return str(storage / SANDBOX) if workload.spec.sandbox else None
 
 
 def _sandbox_mounts(workload: Workload) -> list[Mount]:

@@ -107,6 +107,12 @@ def _rebuild(plan: LaunchPlan, directory: str, user_namespace: int) -> None:
     """Enter an ended container's root. Its mounts' sources are paths that had no link in them."""
     namespaces.unshare(["mount"])
     mounts.make_all_private()
+    image = None
+    if plan.has_disk_image:
+        from asynccontainer.runtime.disk_image import AttachedImage, mount_of
+
+        image = AttachedImage(mount_of(directory), directory, plan.id_map)
+        directory = image.path
     overlay.forget_volatile_mount(directory)
     # A member cannot reach its sandbox through the state directory.
     own: dict[str, int] = {}
@@ -134,4 +140,6 @@ def _rebuild(plan: LaunchPlan, directory: str, user_namespace: int) -> None:
     top = members.mount_root() if members else overlay.mount_over(directory, plan.layers, True)
     root = Rootfs(plan, top)
     root.fill(trees)
+    if image:
+        image.refill_reserve()
     mounts.pivot_root(root.descriptor)

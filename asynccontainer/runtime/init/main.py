@@ -65,7 +65,7 @@ def _main(supervisor: socket.socket, has_network: bool) -> None:
             files = dict(zip(request["names"], request["descriptors"], strict=True))
             plan = read_plan(files["plan"], files)
             pipes = [os.dup2(files[name], int(name)) for name in "012" if name in files]
-            account = _build(plan, request, pipes, files.get("users", 0))
+            account = _build(plan, request, pipes, files.get("users", 0), files.get("disk"))
             attributes.close_all_but((0, 1, 2, supervisor.fileno()))
             _drop_privileges(plan, account, pipes)
             master, terminal = command.open_terminal(plan)
@@ -89,7 +89,11 @@ def _main(supervisor: socket.socket, has_network: bool) -> None:
 
 
 def _build(
-    plan: LaunchPlan, request: protocol.Message, pipes: Collection[int], user_namespace: int
+    plan: LaunchPlan,
+    request: protocol.Message,
+    pipes: Collection[int],
+    user_namespace: int,
+    disk: int | None,
 ) -> ContainerUser:
     # Join the cgroups first, so that they count the build and are the cgroup namespace's root.
     command.join_cgroups(plan)
@@ -103,11 +107,17 @@ def _build(
         with step("set the host name"):
             namespaces.set_hostname(plan.hostname)
 
+    directory, image = request["folder"], None
+    if disk is not None:
+        from asynccontainer.runtime.disk_image import AttachedImage
+
+        image = AttachedImage(disk, directory, plan.id_map)
+        directory = image.path
     sandbox = os.open(plan.sandbox, os.O_RDONLY | os.O_DIRECTORY) if plan.sandbox else None
     members = None
     if plan.id_map:
         early = _prepare_as_root(plan, plan.id_map, early, pipes)
-        members = member.MemberOverlay(plan, request["folder"], request["volatile"], user_namespace)
+        members = member.MemberOverlay(plan, directory, request["volatile"], user_namespace)
         attributes.die_with_parent()  # A change of user resets it.
 
     # Clone the volumes first, or one that holds the state directory would show the new root.
@@ -115,7 +125,7 @@ def _build(
     if members:
         root = Rootfs(plan, members.mount_root())
     else:
-        root = Rootfs(plan, overlay.mount_over(request["folder"], plan.layers, request["volatile"]))
+        root = Rootfs(plan, overlay.mount_over(directory, plan.layers, request["volatile"]))
     root.fill(trees)
     if 0 not in pipes:
         os.dup2(root.open_null(), 0)
@@ -123,6 +133,8 @@ def _build(
         mounts.pivot_root(root.descriptor)
     with step(f"enter the working directory {plan.workdir}"):
         os.fchdir(open_in_root(root.descriptor, plan.workdir or "/"))
+    if image:
+        image.refill_reserve()
     account = find_account(root.descriptor, plan.user)
     if sandbox is not None and not plan.single_id:
         with step("give the sandbox to the user"):

@@ -69,6 +69,11 @@ class InitDriver:
         self._has_started = False
         pipes = _open_pipes(streams, plan)
         users = member.make_namespace(plan.id_map.uids, plan.id_map.gids) if plan.id_map else 0
+        disk = {}
+        if plan.has_disk_image:
+            from asynccontainer.runtime.disk_image import mount_of
+
+            disk["disk"] = mount_of(request["folder"])
         if preforked and os.waitpid(preforked.pid, os.WNOHANG)[0]:  # It was killed while it waited.
             preforked = None
         self.pid, self.connection = preforked or init.fork(plan.namespaces, plan.cgroup_v2, title)
@@ -77,6 +82,7 @@ class InitDriver:
         self.execs: ExecStarter = NsenterHelper(loop, plan, handles, title)
         given = {name: files.pop(name) for name in request["names"] if name.startswith("mount ")}
         given |= {str(number): pipe for number, pipe in pipes.items()}
+        given |= disk
         passed = given | {"plan": files["plan"]} | ({"users": users} if users else {})
         fields = {name: request[name] for name in ("folder", "volatile")}
         if not protocol.send(

@@ -1,7 +1,7 @@
 """The supervisor: one process for each container, which outlives the engine.
 
 It owns the log, the timeout and the exit record. It holds no policy, and opens no path of the
-state directory.
+state directory but a disk image.
 """
 
 from __future__ import annotations

@@ -31,6 +31,7 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
         "memory": _cap(flags.memory),
         "pids": None if flags.pids_limit == "-1" else _cap(flags.pids_limit),
         "shm": None if flags.ipc == "host" else _cap(flags.shm_size),
+        "disk": _cap(_disk(flags.storage_opt)),
     }
     spec: dict[str, Any] = {
         "name": flags.name,
@@ -116,6 +117,15 @@ def _log_limit(options: list[str]) -> str | None:
         key, _, size = option.partition("=")
         if key != "max-size":
             raise SpecError(f"--log-opt {option[:200]!r} is not supported; only max-size= is")
+    return size
+
+
+def _disk(options: list[str]) -> str | None:
+    size = None
+    for option in options:
+        key, _, size = option.partition("=")
+        if key.lower() != "size" or not size:
+            raise SpecError(f"--storage-opt {option[:200]!r} is not supported; only size=SIZE is")
     return size
 
 
