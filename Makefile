@@ -97,6 +97,18 @@ test-images: setup .cache/debian-root.tar
 	@scripts/apt-install debian-archive-keyring debootstrap
 	$(SUDO) env DEBIAN_MIRROR="$(DEBIAN_MIRROR)" scripts/make-debian-root $@
 
+# The Debian packages that tests/programs runs.
+PROGRAMS := curl nginx-light postgresql sudo
+
+.PHONY: test-programs
+test-programs: setup .cache/programs-root.tar
+	$(SUDO) env PROGRAMS_ROOT="$(CURDIR)/.cache/programs-root.tar" \
+		$(BIN)/python -m pytest --timeout 600 tests/programs $(ARGS)
+
+.cache/programs-root.tar: scripts/make-debian-root | $(UV)
+	@scripts/apt-install debian-archive-keyring debootstrap
+	$(SUDO) env DEBIAN_MIRROR="$(DEBIAN_MIRROR)" scripts/make-debian-root $@ $(PROGRAMS)
+
 # With ARGS, only those tests run, and in the guest. The tests of tests/vm boot guests of their own.
 # The limit only ends a guest that hangs: each test has a limit of its own.
 test-vm: setup-vm
