@@ -78,6 +78,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         **_all_safe("name", "command", "entrypoint", "env", "workdir", "user", "hostname"),
         **_all_safe("dns", "hosts", "stdin", "tty", "read_only", "labels", "pull", "log_limit"),
         **_all_safe("argv0", "keep_program", "default_workdir", "sandbox", "sandbox_volumes"),
+        **_all_safe("groups", "init", "no_new_privileges", "stop_signal"),
         # Opened with the member's rights.
         **_all_safe("image", "rootfs", "fetch"),
         # The queue holds these to the quota.

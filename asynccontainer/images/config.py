@@ -1,8 +1,6 @@
 """An image's config beneath a spec, by Docker's rules."""
 
 import posixpath
-import re
-import signal
 
 from msgspec.structs import replace
 
@@ -10,6 +8,7 @@ from asynccontainer.errors import Error
 from asynccontainer.images.sources import Config
 from asynccontainer.spec import Spec
 from asynccontainer.spec.problems import show
+from asynccontainer.spec.process import signal_number
 
 
 def apply_config(spec: Spec, config: Config) -> Spec:
@@ -44,16 +43,7 @@ def stop_signal(config: Config) -> int | None:
     """The number of the image's stop signal, if it names one."""
     if not config.stop_signal:
         return None
-    name = config.stop_signal.upper().removeprefix("SIG")
-    number = 0
-    if re.fullmatch(r"[0-9]{1,2}", name):
-        number = int(name)
-    elif match := re.fullmatch(r"(RTMIN|RTMAX)([+-][0-9]{1,2})?", name):
-        # Fixed as in Docker, though musl starts one later.
-        number = {"RTMIN": 34, "RTMAX": 64}[match[1]] + int(match[2] or 0)
-    else:
-        number = signal.Signals.__members__.get(f"SIG{name}", 0)
-    if not 0 < number < signal.NSIG:
+    if not (number := signal_number(config.stop_signal)):
         raise Error(
             f"the image's StopSignal, {show(config.stop_signal)}, is not a signal; build it again"
         )

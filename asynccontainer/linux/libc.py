@@ -23,6 +23,7 @@ _BY_MACHINE = {
     #                   x86_64  aarch64
     "bpf":               (321, 280),
     "capset":            (126,  91),
+    "clone":             ( 56, 220),
     "fallocate":         (285,  47),
     "fstatfs":           (138,  44),
     "inotify_add_watch": (254,  27),
@@ -34,6 +35,7 @@ _BY_MACHINE = {
     "personality":       (135,  92),
     "pivot_root":        (155,  41),
     "prctl":             (157, 167),
+    "rt_sigaction":      ( 13, 134),
     "seccomp":           (317, 277),
     "set_mempolicy":     (238, 237),
     "setfsgid":          (123, 152),

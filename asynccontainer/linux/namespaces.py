@@ -44,8 +44,7 @@ def fork_into(
 
 def fork_sibling() -> int:
     """Fork a single-threaded process, as a child of our parent."""
-    request = struct.pack("Q80x", _CLONE_PARENT)
-    return syscall("clone3", request, len(request))
+    return syscall("clone", _CLONE_PARENT | signal.SIGCHLD)  # A seccomp filter may hide clone3.
 
 
 def unshare(namespaces: Iterable[str]) -> None:

@@ -1,13 +1,20 @@
-"""Starting a program without copying the interpreter's page tables."""
+"""Starting a program: as a child, without copying the interpreter's page tables, or in place."""
 
 import ctypes
 import os
+import signal
 from collections.abc import Sequence
+from typing import NoReturn
+
+from asynccontainer.linux.libc import syscall
 
 _SETSIGDEF, _SETSIGMASK, _SETSID = 0x04, 0x08, 0x80
 _SIGSET_SIZE = 128
+# The kernel's own struct sigaction for SIG_DFL, and the size of the mask in it.
+_DEFAULT_ACTION, _KERNEL_SIGSET_SIZE = bytes(32), 8
 
-_libc = ctypes.PyDLL(None)
+_libc = ctypes.PyDLL(None, use_errno=True)
+_execve = _libc.execve
 _posix_spawn = _libc.posix_spawn
 _init_actions = _libc.posix_spawn_file_actions_init
 _add_open = _libc.posix_spawn_file_actions_addopen
@@ -35,6 +42,23 @@ def spawn(path: str, argv: Sequence[str], environment: Sequence[str], terminal: 
     if code:
         raise OSError(code, os.strerror(code), path)
     return pid.value
+
+
+def execute(
+    path: str, argv: Sequence[str], environment: Sequence[str], terminal: str | None
+) -> NoReturn:
+    """Like `spawn`, but this process turns into the program."""
+    os.setsid()
+    if terminal:
+        slave = os.open(terminal, os.O_RDWR)
+        for number in (0, 1, 2):
+            os.dup2(slave, number)
+    for number in set(range(1, signal.NSIG)) - {signal.SIGKILL, signal.SIGSTOP}:
+        syscall("rt_sigaction", number, _DEFAULT_ACTION, None, _KERNEL_SIGSET_SIZE)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    _execve(os.fsencode(path), _array(argv), _array(environment))  # os.execve refuses argv[0] = "".
+    code = ctypes.get_errno()
+    raise OSError(code, os.strerror(code), path)
 
 
 def _opening(terminal: str) -> ctypes.Array[ctypes.c_char]:

@@ -119,14 +119,20 @@ class LaunchPlan(Plan):
     cgroup_v2: str | None = None
     # A mask with bit N set for capability N.
     capabilities: int | None = None
+    # no_new_privs is left unset, so that setuid programs work.
+    may_gain_privileges: bool | None = None
     # A compiled filter: an array of struct sock_filter.
     seccomp: bytes | None = None
 
     command: Sequence[str] | None = None
+    # Init turns into the command, instead of staying as its parent.
+    is_pid_1: bool | None = None
     argv0: str | None = None
     base_env: Mapping[str, str] = field(default_factory=dict)
     workdir: str | None = None
     user: str | None = None
+    # Names or ids of further groups, for the command and for every exec.
+    groups: Sequence[str] = ()
     # The user is the only one there is, and outside it is the member or whoever runs the launcher.
     single_id: bool | None = None
     # Rows and columns, if the command gets a terminal. Otherwise it may get a pipe for input.

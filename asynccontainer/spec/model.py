@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import msgspec
 
 from asynccontainer.errors import SpecError
-from asynccontainer.spec import batch, fields, forms, paths, privileges, units
+from asynccontainer.spec import batch, fields, forms, paths, privileges, process, units
 from asynccontainer.spec.batch import After
 from asynccontainer.spec.document import Document, read_file
 from asynccontainer.spec.fields import RESTART
@@ -66,6 +66,8 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     workdir: Annotated[str | None, paths.CONTAINER_PATH] = None
     default_workdir: Annotated[str | None, paths.CONTAINER_PATH] = None
     user: Annotated[str | None, fields.USER] = None
+    groups: Annotated[tuple[str, ...], process.GROUPS] = ()
+    init: Annotated[bool | None, forms.BOOLEAN] = None
     hostname: Annotated[str | None, fields.HOSTNAME] = None
     resources: Annotated[Resources, _RESOURCES] = Resources()
     volumes: Annotated[tuple[Volume, ...], paths.VOLUMES] = ()
@@ -84,6 +86,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     tty: Annotated[bool, forms.BOOLEAN] = False
     log_limit: Annotated[int, units.size(least=4 * units.MIB)] = 4096 * units.MIB
     timeout: Annotated[float | None, TIMEOUT] = None
+    stop_signal: Annotated[str | None, process.STOP_SIGNAL] = None
     stop_grace: Annotated[float, units.duration(may_be_zero=True)] = 10.0
     queue_timeout: Annotated[float | None, units.duration(may_be_zero=True)] = None
     priority: Annotated[int, PRIORITY] = 0
@@ -95,6 +98,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     restart: Annotated[str, RESTART] = "no"
     read_only: Annotated[bool, forms.BOOLEAN] = False
     capabilities: Annotated[Capabilities, privileges.CAPABILITIES] = Capabilities()
+    no_new_privileges: Annotated[bool, forms.BOOLEAN] = True
     seccomp: Annotated[str, privileges.SECCOMP] = "default"
     rlimits: Annotated[dict[str, tuple[Limit, Limit]], privileges.RLIMITS] = {}
     labels: Annotated[dict[str, str], fields.LABELS] = {}
@@ -217,6 +221,7 @@ _SPEC = forms.record(
         "extra_hosts": "hosts",
         "nameservers": "dns",
         "ulimits": "rlimits",
+        "group_add": "groups",
         "cap_add": "capabilities.add",
         "cap_drop": "capabilities.drop",
     },

@@ -30,6 +30,7 @@ from asynccontainer.linux.process import Identity, identify, is_alive
 from asynccontainer.runtime.docker.variables import handed_over
 from asynccontainer.runtime.interpreter import python_command, python_environment
 from asynccontainer.runtime.plan import DEFAULT_WINDOW, LaunchPlan
+from asynccontainer.spec.process import signal_number
 from asynccontainer.tasks import wait_for_all
 
 _ENGINE, _ID = f"{refusals.OUR_LABELS}engine", f"{refusals.OUR_LABELS}id"
@@ -104,6 +105,8 @@ class DockerBackend(Backend):
         _state(workload)["image"] = {
             "id": found["Id"],
             "variables": [each.partition("=")[0] for each in config.get("Env") or ()],
+            "entrypoint": config.get("Entrypoint") or [],
+            "command": config.get("Cmd") or [],
             "workdir": config.get("WorkingDir") or "",
             "stop_signal": stop_signal(Config(stop_signal=config.get("StopSignal") or "")),
         }
@@ -118,7 +121,8 @@ class DockerBackend(Backend):
             env=fixed,
             terminal=DEFAULT_WINDOW if spec.tty else None,
             has_input=spec.stdin,
-            stop_signal=_state(workload)["image"]["stop_signal"],
+            stop_signal=signal_number(spec.stop_signal or "")
+            or _state(workload)["image"]["stop_signal"],
             stop_grace=spec.stop_grace,
             shim={
                 "argv": python_command("runtime.docker.main:main"),
@@ -257,6 +261,7 @@ class DockerBackend(Backend):
         spec, image = workload.spec, _state(workload)["image"]
         arguments = [
             f"--name={self._name(workload)}",
+            flags.init(spec, image),
             *flags.options(workload, await devices.nodes(spec), image["workdir"]),
             f"--label={_ENGINE}={self.host.engine_id}",
             f"--label={_ID}={workload.id}",

@@ -12,6 +12,7 @@ from asynccontainer.runtime.plan import Node
 from asynccontainer.spec import Spec
 from asynccontainer.spec.privileges import DEFAULT_CAPABILITIES
 from asynccontainer.spec.problems import show
+from asynccontainer.spec.process import needs_init
 
 _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 # NVIDIA's runtime also grants devices for variables that begin so.
@@ -48,7 +49,7 @@ def options(workload: Workload, devices: Sequence[Node], image_workdir: str) -> 
     """The options for everything but the GPUs, the environment and the command."""
     spec, caps = workload.spec, workload.spec.resources
     # The supervisor keeps the logs, and an image's health check would be an exec of nobody's.
-    yield from ("--init", "--log-driver=none", "--no-healthcheck")
+    yield from ("--log-driver=none", "--no-healthcheck")
     values = {
         "hostname": hostname(workload),
         "network": spec.network,
@@ -70,6 +71,13 @@ def options(workload: Workload, devices: Sequence[Node], image_workdir: str) -> 
     yield from (f"--device={node.source}:{node.path}" for node in devices if node.source)
     yield from _mounts(workload)
     yield from _privileges(spec)
+
+
+def init(spec: Spec, image: Mapping[str, Any]) -> str:
+    """The option that says whether Docker's init is pid 1. `image` has the image's program."""
+    entrypoint = image.get("entrypoint", ()) if spec.entrypoint is None else spec.entrypoint
+    program = next(iter([*entrypoint, *(spec.command or image.get("command", ()))]), "")
+    return "--init" if needs_init(spec.init, program) else "--init=false"
 
 
 def image_and_command(spec: Spec, image: str) -> list[str]:
@@ -112,7 +120,8 @@ def _privileges(spec: Spec) -> Iterator[str]:
         dropped = {"ALL"}
     yield from (f"--cap-drop={name}" for name in sorted(dropped))
     yield from (f"--cap-add={name}" for name in sorted(added))
-    yield "--security-opt=no-new-privileges"
+    yield from (f"--group-add={group}" for group in spec.groups)
+    yield "--security-opt=no-new-privileges" + ("" if spec.no_new_privileges else "=false")
     if spec.seccomp != "default":
         yield f"--security-opt=seccomp={spec.seccomp}"
     for name, pair in spec.rlimits.items():

@@ -46,6 +46,7 @@ ARGUMENTS = (
     _many("--env-file", metavar="FILE", help="a file of such lines"),
     _one("-w", "--workdir", metavar="DIR", help="the working directory"),
     _one("-u", "--user", metavar="USER[:GROUP]", help="by name or number"),
+    _many("--group-add", metavar="GROUP", help="a further group, by name or number"),
     _one("-h", "--hostname", metavar="NAME", help="the host name inside"),
     _one("--entrypoint", metavar="PROGRAM", help="in place of the image's; '' for none"),
     _one("--cpus", metavar="N", help="a cap on CPUs"),
@@ -58,7 +59,11 @@ ARGUMENTS = (
     _many("--device", metavar="PATH", help="a device of the host, or a directory of them"),
     _many("--cap-add", metavar="NAME", help="add a capability"),
     _many("--cap-drop", metavar="NAME", help="drop a capability"),
-    _many("--security-opt", metavar="seccomp=PROFILE", help="a profile's file, or unconfined"),
+    _many(
+        "--security-opt",
+        metavar="OPTION",
+        help="seccomp=PROFILE or seccomp=unconfined; no-new-privileges=false lets sudo work",
+    ),
     switch("--read-only", help="make the root read-only"),
     _many("-l", "--label", metavar="KEY[=VALUE]", help="a label"),
     _one("--restart", metavar="POLICY", help="no, on-failure[:N], always or unless-stopped"),
@@ -67,6 +72,7 @@ ARGUMENTS = (
     _one("--timeout", metavar="TIME", help="stop it after, say, 2h; a short job may start sooner"),
     _one("--queue-timeout", metavar="TIME", help="fail if it has to wait for longer"),
     _one("--idle-timeout", metavar="TIME", help="stop it once its GPUs have been idle that long"),
+    _one("--stop-signal", metavar="SIGNAL", help="what a stop sends, in place of the image's"),
     _one("--stop-timeout", metavar="TIME", help="from the stop signal to SIGKILL (default: 10)"),
     switch("--preemptible", help="it may be stopped to make room, and then queues again"),
     _many(
@@ -82,7 +88,13 @@ ARGUMENTS = (
     Argument("--containerizer", choices=["native", "docker"], help="what runs it"),
     _many("--isolator", metavar="NAME=JSON", help="the options of a third-party isolator"),
     switch("--rootfs", help="IMAGE is a directory, which is seen through a writable layer"),
-    switch("--init", help="run an init as pid 1, as it does anyway"),
+    Argument(
+        "--init",
+        nargs="?",
+        const=True,
+        metavar="=false",
+        help="run an init as pid 1: the default, unless the entrypoint is one",
+    ),
     switch("--print-spec", help="print the equal spec, and run nothing"),
     Argument("image", metavar="IMAGE", help="a name such as debian:12, or oci:DIR[:TAG]"),
     Argument("program", metavar="COMMAND", nargs="...", help="in place of the image's"),
@@ -93,13 +105,13 @@ _LACKING = """
     --cpu-count --cpu-percent --cpu-period --cpu-quota --cpu-rt-period --cpu-rt-runtime -c
     --cpu-shares --cpuset-cpus --cpuset-mems --detach-keys --device-cgroup-rule --device-read-bps
     --device-read-iops --device-write-bps --device-write-iops --disable-content-trust
-    --dns-opt --dns-option --dns-search --domainname --expose --group-add --health-cmd
+    --dns-opt --dns-option --dns-search --domainname --expose --health-cmd
     --health-interval --health-retries --health-start-interval --health-start-period
     --health-timeout --io-maxbandwidth --io-maxiops --ip --ip6 --kernel-memory --label-file --link
     --link-local-ip --log-driver --mac-address --memory-reservation --memory-swap
     --memory-swappiness --net-alias --network-alias --no-healthcheck --oom-kill-disable
     --oom-score-adj --pid --platform --privileged -P --publish-all -q --quiet --sig-proxy
-    --stop-signal --sysctl --use-api-socket --userns --uts
+    --sysctl --use-api-socket --userns --uts
     --volume-driver --volumes-from
 """
 # Docker's other flags, and what to do without them.

@@ -22,7 +22,13 @@ class Argument:
     @property
     def takes_value(self) -> bool:
         """Whether it is a flag that a value follows."""
-        return self.is_flag and self.options.get("action") in (None, "append")
+        is_valued = self.options.get("action") in (None, "append")
+        return self.is_flag and is_valued and not self.keeps_false
+
+    @property
+    def keeps_false(self) -> bool:
+        """Whether it is a switch for which `=false` differs from leaving it out."""
+        return self.is_flag and self.options.get("nargs") == "?"
 
     @property
     def synopsis(self) -> str:

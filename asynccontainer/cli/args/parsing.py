@@ -156,6 +156,8 @@ def split(command: Command, words: list[str]) -> tuple[list[str], list[str]]:
             flags.append(long.get(flag, flag))
         elif flag in command.flags and value.lower() in _NO:
             flags = [each for each in flags if each != long[flag]]
+            if any(each.keeps_false and flag in each.names for each in command.arguments):
+                flags.append(f"{flag}=false")
         else:
             flags.append(f"{flag}={value}")
     return flags, rest[::-1]

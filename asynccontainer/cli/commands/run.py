@@ -24,6 +24,7 @@ _FLAGS = {
     "hosts": "--add-host",
     "rlimits": "--ulimit",
     "labels": "--label",
+    "groups": "--group-add",
     "seccomp": "--security-opt",
     "capabilities.add": "--cap-add",
     "capabilities.drop": "--cap-drop",

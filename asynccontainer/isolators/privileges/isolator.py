@@ -38,6 +38,7 @@ class PrivilegeIsolator(Isolator):
         mask = choose_capabilities(spec.capabilities, self._available)
         return LaunchPlan(
             capabilities=mask,
+            may_gain_privileges=not spec.no_new_privileges,
             rlimits=self._rlimits.choose(spec.rlimits),
             seccomp=await self._program(workload, mask),
         )

@@ -153,7 +153,7 @@ def _join(plan: LaunchPlan, user: str | None, handles: Handles) -> str:
     root = os.open("/", os.O_PATH)
     with suppress(OSError):  # As the container's command did, though its user may lack the right.
         os.fchdir(open_in_root(root, plan.workdir or "/"))
-    account = find_account(root, user)
+    account = find_account(root, user, plan.groups)
     is_single = bool(plan.single_id) or not own_ids().has_user(1)
     if is_single and (account.uid or account.gid):
         if user == plan.user:

@@ -1,6 +1,7 @@
 """Finding a user in the container's own passwd and group files, without NSS."""
 
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from asynccontainer.linux.paths import read_in_root
@@ -16,9 +17,11 @@ class ContainerUser(NamedTuple):
     gid: int
     groups: list[int]
     home: str
+    # Those of `groups` that the spec asks for.
+    added_groups: tuple[int, ...] = ()
 
 
-def find_account(root: int, user: str | None) -> ContainerUser:
+def find_account(root: int, user: str | None, added_groups: Iterable[str] = ()) -> ContainerUser:
     """Look up `name`, `uid`, `name:group` or `uid:gid`. As in Docker, numbers need no entry."""
     user_part, _, group_part = (user or "").partition(":")
     user_part = user_part or "0"
@@ -31,12 +34,17 @@ def find_account(root: int, user: str | None) -> ContainerUser:
         name, uid, gid = None, int(user_part), 0
         home = "/" if uid else "/root"
 
+    added = tuple(_group_id(groups, each) for each in added_groups)
     if group_part:
-        entry = _find(groups, group_part, "group", "/etc/group")
-        gid = int(entry[2] if entry else group_part)
-        return ContainerUser(uid, gid, [gid], home)
-    extra = [int(row[2]) for row in groups if name in row[3].split(",")]
-    return ContainerUser(uid, gid, sorted({gid, *extra}), home)
+        gid, listed = _group_id(groups, group_part), []
+    else:
+        listed = [int(row[2]) for row in groups if name in row[3].split(",")]
+    return ContainerUser(uid, gid, sorted({gid, *listed, *added}), home, added)
+
+
+def _group_id(rows: list[list[str]], group: str) -> int:
+    entry = _find(rows, group, "group", "/etc/group")
+    return int(entry[2] if entry else group)
 
 
 def _is_id(text: str) -> bool:

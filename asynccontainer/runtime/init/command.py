@@ -7,12 +7,12 @@ import os
 import resource
 import signal
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from asynccontainer.errors import PASSING_ERRNOS
 from asynccontainer.linux import attributes, capabilities, seccomp, terminals
 from asynccontainer.linux.credentials import own_ids
-from asynccontainer.linux.spawn import spawn
+from asynccontainer.linux.spawn import execute, spawn
 from asynccontainer.runtime.init.accounts import ContainerUser
 from asynccontainer.runtime.steps import Failure, step
 
@@ -41,6 +41,7 @@ def drop_privileges(
             f"the user {account.uid}:{account.gid} lies beyond your subordinate ids\n"
             "Choose a lower one, or have root widen your range in /etc/subuid and /etc/subgid."
         )
+    _check_added_groups(account, is_single)
     # Set the resource limits first, while we may still raise them.
     for number, limits in plan.rlimits.items():
         with step(f"set resource limit {number}"):
@@ -50,14 +51,31 @@ def drop_privileges(
             os.fchown(pipe, account.uid, account.gid)
         capabilities.limit_bounding_set(plan.capabilities or 0)
         # Without root, the host user keeps its groups: volumes and GPUs may need them.
-        if ids.are_the_hosts or (account.uid and not is_single):
+        if ids.are_the_hosts or ((account.uid or account.added_groups) and not is_single):
             os.setgroups(list(filter(ids.has_group, account.groups)))
+        if plan.may_gain_privileges:  # Without no_new_privs, loading a filter takes SYS_ADMIN.
+            _load_filter(plan)
         os.setresgid(account.gid, account.gid, account.gid)
         os.setresuid(account.uid, account.uid, account.uid)
     with step("drop privileges"):
         capabilities.set_capabilities(0 if account.uid else plan.capabilities or 0)
-        attributes.forbid_new_privileges()
+        if not plan.may_gain_privileges:
+            attributes.forbid_new_privileges()
         attributes.forbid_dumping()  # After the change of user, which resets it.
+
+
+def _check_added_groups(account: ContainerUser, is_single: bool) -> None:
+    for gid in account.added_groups:
+        if is_single and gid != account.gid:
+            raise Failure(
+                f"cannot add the group {gid}: this container has only your own user and group\n"
+                "Leave it out of groups. Your groups on the host apply already."
+            )
+        if not is_single and not own_ids().has_group(gid):
+            raise Failure(
+                f"the group {gid} lies beyond your subordinate ids\n"
+                "Choose a lower one, or have root widen your range in /etc/subgid."
+            )
 
 
 def open_terminal(plan: LaunchPlan) -> tuple[list[int], str | None]:
@@ -70,26 +88,48 @@ def open_terminal(plan: LaunchPlan) -> tuple[list[int], str | None]:
 
 
 def load_filter(plan: LaunchPlan) -> None:
-    """Load the plan's seccomp filter, if it has one."""
+    """Load the plan's seccomp filter, unless `drop_privileges` has had to."""
+    if not plan.may_gain_privileges:
+        _load_filter(plan)
+
+
+def _load_filter(plan: LaunchPlan) -> None:
     if plan.seccomp:
         with step("load the seccomp filter"):
             seccomp.load_filter(plan.seccomp)
 
 
 def start(plan: LaunchPlan, home: str, terminal: str | None) -> int:
-    """Start the plan's command, and give its pid."""
+    """Start the plan's command as a child, and give its pid."""
+    assert plan.command
+    try:
+        return spawn(*_invocation(plan, home, terminal), terminal)
+    except OSError as error:
+        raise _exec_failure(plan.command[0], error) from None
+
+
+def replace_self(plan: LaunchPlan, home: str, terminal: str | None) -> NoReturn:
+    """Turn this process into the plan's command."""
+    assert plan.command
+    try:
+        execute(*_invocation(plan, home, terminal), terminal)
+    except OSError as error:
+        raise _exec_failure(plan.command[0], error) from None
+
+
+def _invocation(
+    plan: LaunchPlan, home: str, terminal: str | None
+) -> tuple[str, list[str], list[str]]:
+    """The program's path, its arguments and its environment."""
     assert plan.command
     env = {"HOME": home, **({"TERM": "xterm"} if terminal else {}), **plan.base_env, **plan.env}
     for name, directories in plan.search_paths.items():
         later = [each for each in env.get(name, "").split(":") if each and each not in directories]
         env[name] = ":".join([*directories, *later])
-    name, variables = plan.command[0], [f"{key}={value}" for key, value in env.items()]
-    try:
-        program = name if "/" in name else _search(name, env.get("PATH", ""))
-        argv = [name if plan.argv0 is None else plan.argv0, *plan.command[1:]]
-        return spawn(program, argv, variables, terminal)
-    except OSError as error:
-        raise _exec_failure(name, error) from None
+    name, *arguments = plan.command
+    program = name if "/" in name else _search(name, env.get("PATH", ""))
+    argv = [name if plan.argv0 is None else plan.argv0, *arguments]
+    return program, argv, [f"{key}={value}" for key, value in env.items()]
 
 
 def _search(name: str, search_path: str) -> str:

@@ -1,4 +1,7 @@
-"""Pid 1 of a container: builds it, starts the command, forwards signals and reaps orphans."""
+"""Pid 1 of a container: builds it, starts the command, forwards signals and reaps orphans.
+
+If the command is to be pid 1, init says `executing` and turns into it. Its connection then closes.
+"""
 
 from __future__ import annotations
 
@@ -77,6 +80,9 @@ def _main(supervisor: socket.socket, has_network: bool) -> None:
             return
         if refusal:
             raise refusal
+        if plan.is_pid_1:
+            protocol.send(supervisor, "executing")
+            command.replace_self(plan, account.home, terminal)
         pid = command.start(plan, account.home, terminal)
     except Failure as failure:
         protocol.send(supervisor, "failed", (), **failure.as_fields())
@@ -135,7 +141,7 @@ def _build(
         os.fchdir(open_in_root(root.descriptor, plan.workdir or "/"))
     if image:
         image.refill_reserve()
-    account = find_account(root.descriptor, plan.user)
+    account = find_account(root.descriptor, plan.user, plan.groups)
     if sandbox is not None and not plan.single_id:
         with step("give the sandbox to the user"):
             _chown_sandbox(sandbox, account)

@@ -23,6 +23,7 @@ from asynccontainer.runtime.init import main as init
 from asynccontainer.runtime.loop import Loop
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import step
+from asynccontainer.runtime.supervisor import guard
 from asynccontainer.runtime.supervisor.streams import Streams
 
 if TYPE_CHECKING:
@@ -52,6 +53,9 @@ class ContainerDriver(Protocol):
     def storage_io(self) -> dict[str, int]:
         """The bytes that the ended container read and wrote, if they are known."""
 
+    def close(self) -> None:
+        """End the helper processes of a container that has ended."""
+
 
 class InitDriver:
     """The driver of our own init. `files` are the create request's descriptors."""
@@ -67,6 +71,7 @@ class InitDriver:
         preforked: init.Forked | None,
     ) -> None:
         self._has_started = False
+        self._is_command = bool(plan.is_pid_1)
         pipes = _open_pipes(streams, plan)
         users = member.make_namespace(plan.id_map.uids, plan.id_map.gids) if plan.id_map else 0
         disk = {}
@@ -78,6 +83,7 @@ class InitDriver:
             preforked = None
         self.pid, self.connection = preforked or init.fork(plan.namespaces, plan.cgroup_v2, title)
         self.pidfd = pidfd_open(self.pid)
+        self._guard = guard.fork(self.pidfd, title) if plan.is_pid_1 else None
         handles = Handles(self.pid, self.pidfd, users)
         self.execs: ExecStarter = NsenterHelper(loop, plan, handles, title)
         given = {name: files.pop(name) for name in request["names"] if name.startswith("mount ")}
@@ -101,7 +107,7 @@ class InitDriver:
     def signal(self, number: int, to_group: bool = False) -> None:
         # Bypass init: it cannot forward SIGSTOP, nor (without CAP_KILL) signal another user.
         is_direct = number != signal.SIGKILL and self._has_started and not has_ended(self.pidfd)
-        if is_direct and (found := open_eldest_child(self.pid)):
+        if is_direct and (found := self._open_command()):
             pid, pidfd = found
             if to_group:
                 with suppress(OSError):  # The command leads a session, so it stays in its group.
@@ -115,6 +121,15 @@ class InitDriver:
     def storage_io(self) -> dict[str, int]:
         used = resource.getrusage(resource.RUSAGE_CHILDREN)
         return {"io_read": used.ru_inblock * 512, "io_written": used.ru_oublock * 512}
+
+    def close(self) -> None:
+        self.execs.close()
+        if self._guard:
+            guard.end(self._guard)
+
+    def _open_command(self) -> tuple[int, int] | None:
+        """The command's pid, and a new pidfd of it."""
+        return (self.pid, os.dup(self.pidfd)) if self._is_command else open_eldest_child(self.pid)
 
 
 class ShimDriver:
@@ -163,6 +178,9 @@ class ShimDriver:
 
     def storage_io(self) -> dict[str, int]:
         return {}
+
+    def close(self) -> None:
+        self.execs.close()
 
 
 class _ExecShims:

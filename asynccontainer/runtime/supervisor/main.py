@@ -78,7 +78,7 @@ class SupervisorProcess:
         self.execs: set[ExecSession] = set()
         self.snapshots: dict[str, int] = {}
         self.released_at = 0.0
-        self.started = False
+        self.is_executing = self.started = False
         self.is_over = False
         self.told_write_error = 0
         self.watched_offset: int | None = None
@@ -130,7 +130,7 @@ class SupervisorProcess:
             while self._hear_init():
                 pass
         self.is_over = True
-        self.driver.execs.close()
+        self.driver.close()
         self.streams.drain()
         for each in list(self.execs):
             each.finish()
@@ -179,6 +179,8 @@ class SupervisorProcess:
         match protocol.receive(self.driver.connection, 1):
             case None:
                 self.loop.forget(self.driver.connection.fileno())
+                if self.is_executing:  # A successful execve has closed the connection.
+                    self._note_start([])
                 return False
             case {"kind": "parked", "descriptors": masters}:  # Created, and waiting for `start`.
                 for master in masters:
@@ -191,12 +193,18 @@ class SupervisorProcess:
                     found = identify(self.driver.pid)
                     self._tell("parked", pid=found.pid, start_ticks=found.start_ticks)
             case {"kind": "failed", "text": _, "exec_error": _} as failure:
+                self.is_executing = False
                 self._note_failure(failure)
+            case {"kind": "executing"}:
+                self.is_executing = True
             case {"kind": "started", "descriptors": pidfds}:
-                self.started = True
-                self._tell("started")
-                self.driver.on_started(pidfds)
+                self._note_start(pidfds)
         return True
+
+    def _note_start(self, pidfds: list[int]) -> None:
+        self.started = True
+        self._tell("started")
+        self.driver.on_started(pidfds)
 
     def _tell(self, kind: str, **fields: int) -> bool:
         return self.engine is not None and protocol.send(self.engine, kind, (), **fields)

@@ -13,6 +13,7 @@ from asynccontainer.spec.formats.docker.mounts import Mounts
 from asynccontainer.spec.formats.docker.network import network_fields
 
 _MOST_ENV_BYTES = 2**20
+_NO_NEW_PRIVILEGES = r"no-new-privileges(?:[=:](?i:1|t|true|(0|f|false)))?"
 _CDI_GPU = "nvidia.com/gpu="
 
 
@@ -40,6 +41,7 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
         "env": env,
         "workdir": flags.workdir,
         "user": flags.user,
+        "groups": flags.group_add,
         "hostname": flags.hostname,
         "resources": _stated(resources),
         "volumes": mounts.volumes,
@@ -67,6 +69,9 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
         "queue_timeout": flags.queue_timeout,
         "idle_timeout": flags.idle_timeout,
         "stop_grace": flags.stop_timeout,
+        "stop_signal": flags.stop_signal,
+        "init": False if flags.init == "false" else flags.init,
+        "no_new_privileges": _no_new_privileges(flags.security_opt),
         "array": _array(flags.array),
         "array_limit": flags.array_limit,
         "log_limit": _log_limit(flags.log_opt),
@@ -214,14 +219,23 @@ def _is_node(path: str) -> bool:
         return False
 
 
+def _no_new_privileges(options: list[str]) -> bool | None:
+    """False if the last such option says so, and else None, for the default."""
+    stated = [found for each in options if (found := re.fullmatch(_NO_NEW_PRIVILEGES, each))]
+    return False if stated and stated[-1][1] else None
+
+
 def _seccomp(options: list[str]) -> str | None:
     profile = None
     for option in options:
-        if re.fullmatch(r"no-new-privileges([=:]true)?", option):
-            continue  # no-new-privileges is always on.
+        if re.fullmatch(_NO_NEW_PRIVILEGES, option):
+            continue
         found = re.fullmatch(r"seccomp[=:](.+)", option)
         if not found:
-            raise SpecError(f"--security-opt {option[:200]!r} is not supported; only seccomp= is")
+            raise SpecError(
+                f"--security-opt {option[:200]!r} is not supported; "
+                "only seccomp= and no-new-privileges are"
+            )
         profile = found[1]
     if profile in (None, "builtin", "unconfined"):
         return "default" if profile == "builtin" else profile
