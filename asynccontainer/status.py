@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, Literal
 
+Health = Literal["starting", "healthy", "unhealthy"]
+
 
 def timestamp(seconds: float) -> str:
     """A Unix time as every report shows it."""
@@ -82,7 +84,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """A change of a container's `state`. `reason`, `exit_code` and `message` tell of an end."""
+    """A change of `state` or `health`. `reason`, `exit_code` and `message` tell of an end."""
 
     number: int
     time: str
@@ -91,6 +93,7 @@ class Event:
     state: State
     restarts: int
     preemptions: int = 0
+    health: Health | None = None
     reason: Reason | None = None
     exit_code: int | None = None
     message: str | None = None
@@ -108,6 +111,9 @@ class Status:
     signal: int | None = None
     message: str | None = None
     exec_error: Literal["not_found", "not_executable"] | None = None
+    # While it runs with a health check. If the last check failed: how, and its first 4 KiB.
+    health: Health | None = None
+    health_output: str | None = None
     gpus: list[str] = field(default_factory=list)
     # How it has them, as `mode`, and what holds it to its part of their `compute` and `memory`.
     gpu_limits: dict[str, str] | None = None

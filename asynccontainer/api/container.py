@@ -21,7 +21,7 @@ from asynccontainer.runtime.copy import client
 from asynccontainer.runtime.copy.wire import Broken
 from asynccontainer.spec.changes import parse_changes
 from asynccontainer.spec.execs import parse_exec
-from asynccontainer.status import LogChunk, Result, Status, Usage
+from asynccontainer.status import LogChunk, Result, State, Status, Usage
 
 _Path = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -57,6 +57,22 @@ class Container:
         """The final status. Cancelling the wait leaves the container running."""
         with self._session.calling() as service:
             return await service.wait(self._id)
+
+    async def wait_healthy(self) -> Status:
+        """Wait until its health check passes. Raises if it has none, or if it ends first.
+
+        An unhealthy container may recover, so the wait goes on; bound it with `asyncio.timeout`.
+        """
+        with self._session.calling() as service:
+            async with aclosing(service.changes(self._id)) as changes:
+                async for status in changes:
+                    if status.health == "healthy":
+                        return status
+                    if status.state == State.RUNNING and status.health is None:
+                        raise Error(f'{status.name} has no health check; give it a "health"')
+        code = "" if status.exit_code is None else f", exit code {status.exit_code}"
+        cause = f": {status.message}" if status.message else ""
+        raise Error(f"{status.name} has ended ({status.reason}{code}) and cannot be healthy{cause}")
 
     async def update(
         self,

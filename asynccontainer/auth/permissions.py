@@ -13,6 +13,7 @@ from asynccontainer.errors import SpecError
 from asynccontainer.spec import Capabilities, GpuRequest, Spec
 from asynccontainer.spec.batch import After
 from asynccontainer.spec.execs import ExecRequest
+from asynccontainer.spec.health import HealthCheck
 from asynccontainer.spec.model import Resources
 from asynccontainer.spec.network import Port
 from asynccontainer.spec.paths import Volume
@@ -86,6 +87,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         **_all_safe("preemptible", "idle_timeout", "array", "array_limit"),
         # Each of their own fields has a rule below.
         **_all_safe("resources", "volumes", "tmpfs", "ports", "capabilities", "after"),
+        "health": _safe,
         "devices": _listed_in("devices"),
         "isolators": _listed_in("isolators"),
         "network": _needs("host_network", lambda name: name not in ("none", "bridge")),
@@ -98,6 +100,9 @@ CLASSES: dict[type, dict[str, _Rule]] = {
     },
     # A member finds only its own containers by these.
     After: _all_safe("container", "condition"),
+    HealthCheck: _all_safe(
+        "command", "interval", "timeout", "retries", "start_period", "start_interval"
+    ),
     Resources: _all_safe("cpus", "memory", "pids", "shm", "gpus", "disk"),
     GpuRequest: {
         **_all_safe("count", "devices", "min_memory", "model", "capabilities", "share", "mig"),

@@ -1,10 +1,11 @@
 """One attempt to run a container, from its provisioning until its outcome."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anyio
 
 from asynccontainer.engine.deferrals import Deferral
+from asynccontainer.engine.store.record import HealthState
 from asynccontainer.engine.supervisor import Supervisor
 from asynccontainer.errors import Error
 from asynccontainer.isolators import Verdict
@@ -29,3 +30,5 @@ class Attempt:
     unclean: Error | None = None
     # When it first had to wait. A deferral does not start its `queue_timeout` afresh.
     first_wait: float | None = None
+    # What callers see of its health. The record's is ahead while that is being committed.
+    health: HealthState = field(default_factory=HealthState)

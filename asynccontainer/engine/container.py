@@ -13,18 +13,20 @@ from asynccontainer.engine.attempt import Attempt
 from asynccontainer.engine.backpressure import Backpressure
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.directory import ContainerDirectory
-from asynccontainer.engine.store.record import Record
+from asynccontainer.engine.store.record import HealthState, Record
 from asynccontainer.engine.store.store import Store
 from asynccontainer.engine.supervisor import Supervisor
 from asynccontainer.engine.transitions import LAUNCHING, STATES, TRANSITIONS, Phase, Trigger
 from asynccontainer.errors import Error
 from asynccontainer.isolators import Verdict, Workload
+from asynccontainer.spec.health import HealthCheck
 from asynccontainer.spec.model import without_defaults
-from asynccontainer.status import LayerProgress, Reason, State, Status, timestamp
+from asynccontainer.status import Health, LayerProgress, Reason, State, Status, timestamp
 from asynccontainer.tasks import Notifier, Task, log
 
 # A member's container shares pipes with its supervisor, and can make that hang.
 _SUPERVISOR_PATIENCE_SECONDS = 30
+_HEALTH_MESSAGE_LENGTH = 200
 _HOLDING_NOTHING = (Phase.BLOCKED, Phase.QUEUED, Phase.WAITING, Phase.DEFERRED)
 
 STOPPED = Verdict(reason=Reason.STOPPED, message="")
@@ -56,7 +58,7 @@ class ManagedContainer:
         self.record = record
         self.phase = phase
         self.backend = backend
-        self.attempt = Attempt()
+        self.attempt = Attempt(health=record.health or HealthState())
         self.directory = ContainerDirectory(engine.containers_dir / record.id)
         self.workload = Workload(
             id=record.id,
@@ -127,6 +129,25 @@ class ManagedContainer:
         """Whether it has to wait, and will: a `queue_timeout` of 0 fails instead."""
         must_wait = self.phase in (Phase.WAITING, Phase.DEFERRED)
         return self.phase is Phase.BLOCKED or (must_wait and self.record.spec.queue_timeout != 0)
+
+    @property
+    def health_check(self) -> HealthCheck | None:
+        """Its health check. The image's is known only once the image is there."""
+        check = self.workload.spec.health
+        return check if isinstance(check, HealthCheck) else None
+
+    @property
+    def lacks_health_check(self) -> bool:
+        """Whether it is known to have no health check."""
+        spec = self.record.spec
+        awaits_image = spec.image and not self.record.image and self.backend.uses_image_store
+        return not (self.health_check or (awaits_image and spec.health is None))
+
+    @property
+    def health(self) -> Health | None:
+        """Its health, while its command runs or is paused."""
+        is_known = self.health_check and self.has_process and self.phase is not Phase.STARTING
+        return self.attempt.health.status if is_known else None
 
     def is_open_to(self, principal: Principal) -> bool:
         """Whether that user may see and act on it: root may, and so may its owner."""
@@ -244,6 +265,8 @@ class ManagedContainer:
             signal=outcome.signal if outcome else None,
             message="; ".join(dict.fromkeys(filter(None, messages))) or None,
             exec_error=outcome.exec_error if outcome else None,
+            health=self.health,
+            health_output=self.attempt.health.output if self.health else None,
             # A waiting container may hold some for an instant, until another isolator says no.
             gpus=[] if self.phase in _HOLDING_NOTHING else list(record.gpus),
             gpu_limits=request._limits(record.gpus) if request else None,
@@ -274,6 +297,9 @@ class ManagedContainer:
             return [self.attempt.deferral.message]
         if self.phase in (Phase.BLOCKED, Phase.WAITING):
             return [restarts.describe(self.record), self._engine.waiting_reason(self)]
+        if self.health == "unhealthy":
+            output = " ".join((self.attempt.health.output or "").split())[:_HEALTH_MESSAGE_LENGTH]
+            return [f"its health check fails: {output}", restarts.describe(self.record)]
         note = self.note if self.phase is Phase.PROVISIONING else None
         return [note or restarts.describe(self.record)]
 

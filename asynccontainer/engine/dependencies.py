@@ -14,7 +14,13 @@ from asynccontainer.engine.transitions import Phase
 from asynccontainer.isolators import Verdict
 from asynccontainer.status import Reason
 
-_VERBS = {"succeeded": "succeed", "failed": "fail", "ended": "end", "started": "start"}
+_VERBS = {
+    "succeeded": "succeed",
+    "failed": "fail",
+    "ended": "end",
+    "started": "start",
+    "healthy": "be healthy",
+}
 _MOST_NAMED = 3
 
 
@@ -28,6 +34,9 @@ class _Target:
     no_success: str | None = None
     no_start: str | None = None
     has_failed: bool = False
+    # Those that are not healthy now, and why the first of them never will be.
+    unhealthy: set[str] = field(default_factory=set)
+    no_health: str | None = None
     dependents: dict[ManagedContainer, None] = field(default_factory=dict)
 
     def note(self, container: ManagedContainer) -> bool:
@@ -46,21 +55,36 @@ class _Target:
                 self.has_failed |= outcome.reason is not Reason.CANCELLED
                 if container.id in self.unstarted:
                     self.no_start = self.no_start or text
+        self._note_health(container)
         return self._summary() != before
+
+    def _note_health(self, container: ManagedContainer) -> None:
+        name = container.record.name
+        if container.health == "healthy":
+            self.unhealthy.discard(container.id)
+        else:
+            self.unhealthy.add(container.id)
+        if container.has_ended:
+            self.no_health = self.no_health or f"{name} has ended"
+        elif container.lacks_health_check:
+            self.no_health = self.no_health or f"{name} has no health check"
 
     def is_met(self, dependency: Dependency) -> bool:
         """Whether a condition holds that `obstacle` does not rule out."""
+        if dependency.condition == "healthy":
+            return not self.unhealthy
         return not (self.unstarted if dependency.condition == "started" else self.unended)
 
     def obstacle(self, dependency: Dependency) -> str | None:
         """Why the condition can no longer be met, if that is so."""
         if dependency.condition == "failed" and not self.unended:
             return self.no_success or f"{dependency.name} succeeded"
-        return {"succeeded": self.no_success, "started": self.no_start}.get(dependency.condition)
+        causes = {"succeeded": self.no_success, "started": self.no_start, "healthy": self.no_health}
+        return causes.get(dependency.condition)
 
     def _summary(self) -> tuple[object, ...]:
-        waits = bool(self.unended), bool(self.unstarted)
-        return *waits, self.no_success, self.no_start, self.has_failed
+        waits = bool(self.unended), bool(self.unstarted), bool(self.unhealthy)
+        return *waits, self.no_success, self.no_start, self.no_health, self.has_failed
 
 
 class Dependencies:
@@ -118,6 +142,8 @@ class Dependencies:
             if not (obstacle := target.obstacle(dependency)):
                 if target.is_met(dependency):
                     record.after.remove(dependency)
+                    if dependency.condition == "healthy":  # The next engine may find it otherwise.
+                        container.save_soon()
             elif not (record.cancellation or record.outcome):
                 verb = _VERBS[dependency.condition]
                 record.cancellation = f"it waited for {dependency.name} to {verb}, but {obstacle}"

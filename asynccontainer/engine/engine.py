@@ -17,6 +17,7 @@ from asynccontainer.engine.container import STOPPED, ManagedContainer
 from asynccontainer.engine.copy import CopyWorkers
 from asynccontainer.engine.dependencies import Dependencies
 from asynccontainer.engine.events import Journal
+from asynccontainer.engine.health import HealthChecks
 from asynccontainer.engine.index import ContainerIndex
 from asynccontainer.engine.launcher import Launcher
 from asynccontainer.engine.lifecycle import Lifecycle
@@ -93,6 +94,7 @@ class Engine:
         last = max((max(each.requeued or 0, each.named) for each in stored.records), default=0)
         self.admission = Admission(self.scheduler, self.index, last)
         self.dependencies = Dependencies(self.index)
+        self.health_checks = HealthChecks(tasks, self._on_health)
         self._isolator_states = stored.isolators
         self.hooks = HookRunner(load_isolators(settings.isolation, self._host), tasks)
         self.backends = Backends(self.hooks, self._host)
@@ -191,6 +193,7 @@ class Engine:
         return any(
             container.phase is not Phase.RUNNING
             or restarts.is_possible(container.record)
+            or container.health_check
             or container.backend.hooks.needs_engine(container.workload)
             for container in reversed(self.index.live.values())
         )
@@ -224,6 +227,7 @@ class Engine:
     def on_transition(self, container: ManagedContainer, was: Phase) -> None:
         """Write the event for a change of state, and tell those who wait for the container."""
         self.dependencies.on_transition(container)
+        self.health_checks.on_transition(container)
         if container.has_ended and (array := self.index.array_of(container)):
             array.leave_place(container)
         if container.phase is Phase.REFUSED:
@@ -250,6 +254,10 @@ class Engine:
     def estimated_start(self, container: ManagedContainer) -> float | None:
         """When a waiting container should start, as far as that has been worked out."""
         return self.admission.estimated_start(container)
+
+    def _on_health(self, container: ManagedContainer) -> None:
+        self.journal.note_health(container)
+        self.dependencies.on_transition(container)
 
     def _host(self, name: str) -> Host:
         state: dict[str, Any] = self._isolator_states.setdefault(name, {})

@@ -22,7 +22,7 @@ from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import Error
 from asynccontainer.linux.descriptors import preallocate
 from asynccontainer.linux.process import boot_id
-from asynccontainer.status import Event, State, timestamp
+from asynccontainer.status import Event, Health, State, timestamp
 from asynccontainer.tasks import Notifier, log
 
 _FILE_BYTES, _FILES = 1 << 20, 16
@@ -77,11 +77,15 @@ class Journal:
         return latest
 
     def resume(self, container: ManagedContainer, last: Event | None) -> None:
-        """Tell an end that was committed, if the last engine died before it could."""
+        """Tell an end or a health that was committed, if the last engine died before it could."""
         if last:
             container.last_event = last.restarts + last.preemptions, last.state
             if container.record.outcome:
                 self.note(container)
+            elif (
+                last.health and (health := container.record.health) and health.status != last.health
+            ):
+                self._write(container, last.state, health.status)
         elif container.state is State.ISOLATING:  # Its events are old, so it has long been running.
             container.last_event = container.record.attempt_number, State.RUNNING
 
@@ -94,6 +98,14 @@ class Journal:
         ):
             return
         container.last_event = record.attempt_number, state
+        self._write(container, state, container.health)
+
+    def note_health(self, container: ManagedContainer) -> None:
+        """Write the event for a change of its health."""
+        self._write(container, container.state, container.health)
+
+    def _write(self, container: ManagedContainer, state: State, health: Health | None) -> None:
+        record = container.record
         has_attempt_ended = record.restart_at or (record.leaves_by and not record.mark)
         outcome = record.outcome or (record.previous if has_attempt_ended else None)
         self._last += 1
@@ -105,6 +117,7 @@ class Journal:
             state=state,
             restarts=record.restarts,
             preemptions=record.preemptions,
+            health=health,
             reason=outcome.reason if outcome else None,
             exit_code=outcome.exit_code if outcome else None,
             message=outcome.message[:_MESSAGE_LENGTH] if outcome and outcome.message else None,

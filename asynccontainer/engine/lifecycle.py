@@ -500,7 +500,7 @@ def _conclude(container: ManagedContainer, outcome: Outcome | None) -> None:
     """End the attempt. With no outcome, the same attempt is launched again."""
     record = container.record
     if outcome:
-        record.waiting_since = None
+        record.waiting_since = record.health = None
         longest_run.end_attempt(record, outcome)
         restarts.conclude(record, outcome)
         _note_who_stopped(record)

@@ -111,6 +111,7 @@ class Submissions:
             accounts.of(principal).live.update(each.id for each in batch)
             for container in batch:
                 await self.check(container)
+            self._check_health_targets(batch)
             for each in batch:
                 each.is_stored = True
             await self.store.save_all([each.record for each in batch])
@@ -148,6 +149,17 @@ class Submissions:
                 if each.is_owned_by(first.principal) and each.record.sequence < first.sequence
             )
             disk_quota.check_room(first.owner, quota, earlier, (each.record.spec for each in batch))
+
+    def _check_health_targets(self, batch: Sequence[ManagedContainer]) -> None:
+        after = (each for container in batch for each in container.record.after)
+        for id, name in {e.target: e.name for e in after if e.condition == "healthy"}.items():
+            array = self.index.arrays.get(id)
+            target = array.first if array else self.index.get(id)
+            if target and target.lacks_health_check:
+                raise SpecError(
+                    f"after: {name} has no health check, so it can never be healthy\n"
+                    f'Give it a "health", or wait for {name}:started.'
+                )
 
     def _refuse(
         self, batch: Sequence[ManagedContainer], culprit: ManagedContainer, error: Exception

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from asynccontainer.errors import Error
 from asynccontainer.images.sources import Config
 from asynccontainer.spec import Spec
+from asynccontainer.spec.health import HealthCheck
 from asynccontainer.spec.problems import show
 from asynccontainer.spec.process import signal_number
 
@@ -36,7 +37,19 @@ def apply_config(spec: Spec, config: Config) -> Spec:
         env=env | spec.env,
         workdir=spec.workdir or (workdir if config.working_dir else None),
         user=spec.user or config.user or None,
+        health=_health(spec.health, config.health or HealthCheck()),
     )
+
+
+def _health(given: HealthCheck | bool | None, of_image: HealthCheck) -> HealthCheck | bool | None:
+    if not isinstance(given, HealthCheck):
+        return of_image if given is None and of_image.command else given
+    if not (given.command or of_image.command):
+        raise Error(
+            "health: there is no command to check with, since the image has no health check\n"
+            'Give one, with "command" or --health-cmd.'
+        )
+    return given.over(of_image)
 
 
 def stop_signal(config: Config) -> int | None:

@@ -9,7 +9,7 @@ import msgspec
 from asynccontainer.spec import fields, forms, units
 from asynccontainer.spec.problems import Invalid, expected
 
-Condition = Literal["succeeded", "failed", "ended", "started"]
+Condition = Literal["succeeded", "failed", "ended", "started", "healthy"]
 # A count, a range such as "1-30", or each member's own environment variables.
 Array = int | str | tuple[dict[str, str], ...]
 

@@ -15,6 +15,7 @@ from asynccontainer.spec.document import Document, read_file
 from asynccontainer.spec.fields import RESTART
 from asynccontainer.spec.formats.dialects import dialect_of
 from asynccontainer.spec.gpus import GPUS, GpuRequest
+from asynccontainer.spec.health import HEALTH, HealthCheck
 from asynccontainer.spec.images import IMAGE, check_source
 from asynccontainer.spec.network import ALLOW, DNS, HOST_GATEWAY, HOSTS, PORTS, Port, Reach
 from asynccontainer.spec.paths import Volume
@@ -96,6 +97,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     array: Annotated[int | str | tuple[dict[str, str], ...] | None, batch.ARRAY] = None
     array_limit: Annotated[int | None, batch.ARRAY_LIMIT] = None
     restart: Annotated[str, RESTART] = "no"
+    health: Annotated[HealthCheck | bool | None, HEALTH] = None
     read_only: Annotated[bool, forms.BOOLEAN] = False
     capabilities: Annotated[Capabilities, privileges.CAPABILITIES] = Capabilities()
     no_new_privileges: Annotated[bool, forms.BOOLEAN] = True
@@ -177,6 +179,12 @@ def _check_scheduling(spec: Spec) -> Spec:
     return spec
 
 
+def _check_health(spec: Spec) -> Spec:
+    if isinstance(spec.health, HealthCheck) and not (spec.health.command or spec.image):
+        raise Invalid('"command" is missing, and there is no image to give one; add it', "health")
+    return spec
+
+
 def _check_image_source(spec: Spec) -> Spec:
     # The store's copy outlives an archive, which may be too large to keep.
     if spec.image and spec.pull != "never":
@@ -211,6 +219,8 @@ _SPEC = forms.record(
         "depends_on": "after",
         "dependency": "after",
         "preemptable": "preemptible",
+        "healthcheck": "health",
+        "health_check": "health",
         "cmd": "command",
         "args": "command",
         "environment": "env",
@@ -233,6 +243,7 @@ for _check in (
     _check_mounts,
     _check_network,
     _check_scheduling,
+    _check_health,
 ):
     _SPEC = _SPEC.then(_check)
 

@@ -9,6 +9,7 @@ from asynccontainer.errors import Error, SpecError
 from asynccontainer.runtime.docker import variables
 from asynccontainer.spec import Capabilities, GpuRequest, Spec
 from asynccontainer.spec.batch import After
+from asynccontainer.spec.health import HealthCheck
 from asynccontainer.spec.images import parse_reference
 from asynccontainer.spec.model import Resources
 from asynccontainer.spec.network import Port
@@ -22,11 +23,12 @@ OUR_LABELS = "asynccontainer."
 _HONOURED: dict[type, str] = {
     Spec: """name image pull command entrypoint env workdir user hostname resources volumes tmpfs
         groups init no_new_privileges stop_signal
-        default_workdir
+        default_workdir health
         sandbox sandbox_volumes fetch devices network ports dns hosts ipc stdin tty log_limit
         timeout stop_grace queue_timeout priority restart read_only capabilities seccomp rlimits
         labels containerizer after array array_limit idle_timeout""",
     After: "container condition",
+    HealthCheck: "command interval timeout retries start_period start_interval",
     Resources: "cpus memory pids shm gpus",
     GpuRequest: "count devices min_memory model capabilities mig",
     Volume: "source target read_only",
@@ -83,6 +85,8 @@ def _unfit_values(spec: Spec) -> Iterator[str]:
         yield _refusal("image", "a path", "bring it in with `docker load` and give its name")
     if obstacle := variables.obstacle(spec.env):
         yield "env: " + obstacle.replace("\nG", "; g").rstrip(".")
+    if isinstance(spec.health, HealthCheck) and not spec.health.command:
+        yield _refusal("health", "the image's health check", 'give a "command"')
     if "as" in spec.rlimits:
         yield _refusal("rlimits.as", "this limit")
     for name in spec.labels:

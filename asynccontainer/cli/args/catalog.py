@@ -44,8 +44,8 @@ def _signal(text: str) -> int:
 
 
 FILTERS = (
-    "label=KEY[=VALUE], state=STATE, name=TEXT, owner=USER, reason=REASON, exited=CODE "
-    "or array=NAME"
+    "label=KEY[=VALUE], state=STATE, name=TEXT, owner=USER, reason=REASON, exited=CODE, "
+    "array=NAME or health=HEALTH"
 )
 _REF_HELP = "an id, a unique prefix of one, or a name"
 _REF = Argument("ref", metavar="ID", help=_REF_HELP)

@@ -67,6 +67,13 @@ ARGUMENTS = (
     switch("--read-only", help="make the root read-only"),
     _many("-l", "--label", metavar="KEY[=VALUE]", help="a label"),
     _one("--restart", metavar="POLICY", help="no, on-failure[:N], always or unless-stopped"),
+    _one("--health-cmd", metavar="COMMAND", help="a shell command that exits 0 if all is well"),
+    _one("--health-interval", metavar="TIME", help="between health checks (default: 30s)"),
+    _one("--health-timeout", metavar="TIME", help="a check that takes longer fails (default: 30s)"),
+    _one("--health-retries", metavar="N", help="failures in a row until unhealthy (default: 3)"),
+    _one("--health-start-period", metavar="TIME", help="failures this early do not count"),
+    _one("--health-start-interval", metavar="TIME", help="between checks in the start period"),
+    switch("--no-healthcheck", help="do not run the image's health check"),
     Argument("--pull", choices=["missing", "always", "never"], help="when to pull the image"),
     _one("--priority", metavar="N", help="higher goes first in the queue (default: 0)"),
     _one("--timeout", metavar="TIME", help="stop it after, say, 2h; a short job may start sooner"),
@@ -78,7 +85,8 @@ ARGUMENTS = (
     _many(
         "--after",
         metavar="NAME[:CONDITION]",
-        help="wait until that one has succeeded (the default), failed, ended or started",
+        help="wait until that one has succeeded (the default), failed, ended or started, "
+        "or is healthy",
     ),
     _one("--array", metavar="MEMBERS", help="a count, a range such as 1-30, or a JSON list of env"),
     _one("--array-limit", metavar="N", help="how many members run at once (default: all)"),
@@ -105,11 +113,10 @@ _LACKING = """
     --cpu-count --cpu-percent --cpu-period --cpu-quota --cpu-rt-period --cpu-rt-runtime -c
     --cpu-shares --cpuset-cpus --cpuset-mems --detach-keys --device-cgroup-rule --device-read-bps
     --device-read-iops --device-write-bps --device-write-iops --disable-content-trust
-    --dns-opt --dns-option --dns-search --domainname --expose --health-cmd
-    --health-interval --health-retries --health-start-interval --health-start-period
-    --health-timeout --io-maxbandwidth --io-maxiops --ip --ip6 --kernel-memory --label-file --link
+    --dns-opt --dns-option --dns-search --domainname --expose
+    --io-maxbandwidth --io-maxiops --ip --ip6 --kernel-memory --label-file --link
     --link-local-ip --log-driver --mac-address --memory-reservation --memory-swap
-    --memory-swappiness --net-alias --network-alias --no-healthcheck --oom-kill-disable
+    --memory-swappiness --net-alias --network-alias --oom-kill-disable
     --oom-score-adj --pid --platform --privileged -P --publish-all -q --quiet --sig-proxy
     --sysctl --use-api-socket --userns --uts
     --volume-driver --volumes-from

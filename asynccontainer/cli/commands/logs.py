@@ -44,7 +44,7 @@ def events(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
 
 
 def _describe(event: dict[str, Any]) -> str:
-    facts = [event["reason"]] if event["reason"] else []
+    facts = [fact for fact in (event["reason"], event.get("health")) if fact]
     if event["exit_code"] is not None:
         facts.append(f"code {event['exit_code']}")
     if event["restarts"]:

@@ -39,6 +39,7 @@ _KEYS = {
     "exited": "exit_code",
     "exit_code": "exit_code",
     "array": "array",
+    "health": "health",
 }
 
 
@@ -79,7 +80,9 @@ class Filters:
 
 
 def words_for(key: str) -> list[str]:
-    """The values that a container's `state` or `reason` can have."""
+    """The values that a container's `state`, `reason` or `health` can have."""
+    if key == "health":
+        return ["starting", "healthy", "unhealthy", "none"]
     if key == "state":
         return list(STATES)
     from asynccontainer.status import Reason
@@ -94,6 +97,6 @@ def _value(key: str, word: str) -> object:
         return int(word)
     if key == "state" and word == "exited":
         return "terminated"
-    if key in ("state", "reason") and word not in (known := words_for(key)):
+    if key in ("state", "reason", "health") and word not in (known := words_for(key)):
         raise UsageError("ps", f"unknown {key} {word[:80]!r}; use one of {', '.join(known)}")
-    return word
+    return None if (key, word) == ("health", "none") else word

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 _STATE_STYLES = {"running": "green", "queued": "yellow"}
+_HEALTH_STYLES = {"starting": "yellow", "healthy": "green", "unhealthy": "red"}
 _MOST_PORTS_SHOWN = 3
 # On a terminal. The head of a long queue would scroll away.
 _MOST_QUEUED_SHOWN = 40
@@ -134,6 +135,8 @@ def describe_gpu(gpu: "Gpu") -> str:
 
 
 def _state(status: dict[str, Any]) -> table.Cell:
+    if status["state"] == "running" and (health := status.get("health")):
+        return f"running ({health})", _HEALTH_STYLES[health]
     if status["state"] != "terminated":
         return status["state"], _STATE_STYLES.get(status["state"], "cyan")
     reason, code = status["reason"], status["exit_code"]

@@ -11,7 +11,7 @@ from asynccontainer.protocol.methods import Lifetime
 from asynccontainer.spec import Spec
 from asynccontainer.spec.batch import Condition
 from asynccontainer.spec.changes import Changes
-from asynccontainer.status import Reason, Usage
+from asynccontainer.status import Health, Reason, Usage
 
 
 class Clock(NamedTuple):
@@ -41,6 +41,15 @@ class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
     exec_error: Literal["not_found", "not_executable"] | None = None
     # The length that the log had in the end, by which damage to it shows.
     log_size: int | None = None
+
+
+class HealthState(msgspec.Struct, frozen=True, kw_only=True):
+    """What an attempt's health checks have found. `output` is the last one's, if that failed."""
+
+    status: Health = "starting"
+    # The failures in a row that count, up to the check's `retries`.
+    failures: int = 0
+    output: str | None = None
 
 
 class UsageInterval(msgspec.Struct, kw_only=True):
@@ -131,6 +140,7 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     ports: list[dict[str, Any]] = []
     states: dict[str, dict[str, Any]] = {}
     mark: StartMark | None = msgspec.field(default=None, name="attempt")
+    health: HealthState | None = None
     usage_interval: UsageInterval | None = msgspec.field(default=None, name="tenancy")
     # How often its restart policy has added an attempt. It goes up when a back-off is over.
     restarts: int = 0

@@ -10,6 +10,7 @@ import msgspec
 from asynccontainer.errors import Error
 from asynccontainer.images import gojson
 from asynccontainer.images.sources.model import Config, ImageLayer, ResolvedImage, T
+from asynccontainer.spec.health import HealthCheck, command_of
 from asynccontainer.spec.images import DIGEST
 from asynccontainer.spec.problems import show
 
@@ -104,6 +105,16 @@ class Manifest(msgspec.Struct, rename="camel"):
     layers: list[Descriptor] | None = None
 
 
+class _Healthcheck(msgspec.Struct, rename="pascal"):
+    test: list[str] | None = None
+    retries: int | None = None
+    # In nanoseconds.
+    interval: int | None = None
+    timeout: int | None = None
+    start_period: int | None = None
+    start_interval: int | None = None
+
+
 class _Execution(msgspec.Struct, rename="pascal"):
     entrypoint: list[str] | str | None = None
     cmd: list[str] | str | None = None
@@ -112,6 +123,7 @@ class _Execution(msgspec.Struct, rename="pascal"):
     user: str | None = None
     stop_signal: str | None = None
     labels: dict[str, str | None] | None = None
+    healthcheck: _Healthcheck | None = None
 
 
 class _RootFS(msgspec.Struct):
@@ -235,11 +247,28 @@ def read_config(data: bytes, layer_count: int | None, where: str) -> tuple[Confi
         user=given.user or "",
         stop_signal=given.stop_signal or "",
         labels={name: value or "" for name, value in (given.labels or {}).items()},
+        health=_health(given.healthcheck) if given.healthcheck else None,
     )
     texts = (*config.entrypoint, *config.cmd, *(given.env or ()), config.working_dir, config.user)
-    if any("\0" in text for text in texts):
+    if any("\0" in text for text in (*texts, *((given.healthcheck or _Healthcheck()).test or ()))):
         raise malformed(where, "config", "it holds a NUL character")
     return config, diff_ids
+
+
+def _health(given: _Healthcheck) -> HealthCheck:
+    def seconds(nanoseconds: int | None) -> float | None:
+        if nanoseconds is None or nanoseconds <= 0:
+            return None
+        return min(max(nanoseconds, 10**6), 10**18) / 1e9
+
+    return HealthCheck(
+        command=command_of(tuple(given.test or ())),
+        interval=seconds(given.interval),
+        timeout=seconds(given.timeout),
+        retries=min(max(given.retries or 0, 0), (1 << 31) - 1) or None,
+        start_period=seconds(given.start_period),
+        start_interval=seconds(given.start_interval),
+    )
 
 
 def _words(value: list[str] | str | None) -> tuple[str, ...]:

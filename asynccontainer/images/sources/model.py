@@ -8,6 +8,7 @@ import msgspec
 
 from asynccontainer.auth.principal import Principal
 from asynccontainer.errors import Error
+from asynccontainer.spec.health import HealthCheck
 
 CHUNK_SIZE = 1 << 20
 
@@ -66,6 +67,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     user: str = ""
     stop_signal: str = ""
     labels: dict[str, str] = {}
+    health: HealthCheck | None = None
 
 
 class ResolvedImage(msgspec.Struct, frozen=True, kw_only=True):

@@ -72,6 +72,7 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
         "stop_signal": flags.stop_signal,
         "init": False if flags.init == "false" else flags.init,
         "no_new_privileges": _no_new_privileges(flags.security_opt),
+        "health": _health(flags),
         "array": _array(flags.array),
         "array_limit": flags.array_limit,
         "log_limit": _log_limit(flags.log_opt),
@@ -109,6 +110,16 @@ def _json(flag: str, text: str) -> object:
 
 def _array(text: str | None) -> object:
     return _json("--array", text) if text and text.lstrip().startswith("[") else text
+
+
+def _health(flags: SimpleNamespace) -> object:
+    periods = ("interval", "timeout", "retries", "start_period", "start_interval")
+    given = {key: getattr(flags, f"health_{key}") for key in periods}
+    given["command"] = flags.health_cmd or None  # To Docker, empty text means the image's.
+    check = {key: value for key, value in given.items() if value is not None}
+    if flags.no_healthcheck and check:
+        raise SpecError("--no-healthcheck and the --health-* flags conflict; keep one")
+    return False if flags.no_healthcheck else check or None
 
 
 def _isolator_options(text: str) -> tuple[str, object]:
