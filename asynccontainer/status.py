@@ -23,6 +23,7 @@ class State(StrEnum):
     PREPARING = "preparing"
     ISOLATING = "isolating"
     RUNNING = "running"
+    PAUSED = "paused"
     DESTROYING = "destroying"
     TERMINATED = "terminated"
 
@@ -134,6 +135,8 @@ class Status:
     stopped_by: str | None = None
     # The name of the array that it is a member of.
     array: str | None = None
+    # Until it ends: the id of the newest ended container whose name it has taken.
+    namesake: str | None = None
     created: str
     # When it starts, if every container before it runs until its time limit.
     estimated_start: str | None = None
@@ -171,6 +174,19 @@ class LogChunk:
     time: float
     offset: int
     is_gap: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessInfo:
+    """A process in a container. Its ids and user are the host's, and `memory` is resident bytes."""
+
+    pid: int
+    ppid: int
+    user: str
+    started: str
+    cpu_seconds: float
+    memory: int
+    command: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)

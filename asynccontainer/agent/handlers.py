@@ -298,7 +298,9 @@ async def _logs(call: Call, follow: bool, hold: bool, since: float | None, **pla
         await log.send(follow=follow)
 
 
-async def _attach(call: Call, **place: Any) -> Status:
+async def _attach(call: Call, from_start: bool, **place: Any) -> Status:
+    if from_start and not place["offset"]:
+        place["offset"] = await call.service.log_start(place["ref"])
     log = _LogStream(call, tells_status=True, **place)
     # One watch from start to end gives the final status even if somebody removes the container.
     async with log.held(), aclosing(call.service.changes(log.ref)) as changes:
@@ -306,7 +308,8 @@ async def _attach(call: Call, **place: Any) -> Status:
         status = await anext(changes)
         while status.state != State.TERMINATED:
             await call.send(frames.STATUS, status)
-            if status.state == State.RUNNING or status.restarts or status.preemptions:
+            has_run = status.state in (State.RUNNING, State.PAUSED)
+            if has_run or status.restarts or status.preemptions:
                 break
             status = await anext(changes)
         await log.send(follow=True)

@@ -21,6 +21,8 @@ class Backend:
     uses_image_store: ClassVar[bool]
     # How long a new engine waits for its containers to settle, before it opens the queue.
     recovery_seconds: ClassVar[float]
+    # Whether a supervisor can undo `pause` at any time, and not only to stop the container.
+    supervisor_can_thaw: ClassVar[bool] = True
 
     def __init__(self, hooks: HookRunner, host: Host) -> None:
         self.hooks = hooks
@@ -52,6 +54,14 @@ class Backend:
     async def update(self, workload: Workload) -> None:
         """Give the running container the caps that its spec has now, or raise."""
         await self.hooks.run(Isolator.update, workload)
+
+    async def pause(self, workload: Workload) -> None:
+        """Freeze the running container's processes, or raise. It is safe to call again."""
+        await self.hooks.run(Isolator.pause, workload)
+
+    async def unpause(self, workload: Workload) -> None:
+        """Undo `pause`, if there was one."""
+        await self.hooks.run(Isolator.unpause, workload)
 
     def check_can_start_again(self, workload: Workload) -> None:
         """Raise unless a container that has been stopped can run again with its files."""

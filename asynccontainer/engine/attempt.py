@@ -32,3 +32,6 @@ class Attempt:
     first_wait: float | None = None
     # What callers see of its health. The record's is ahead while that is being committed.
     health: HealthState = field(default_factory=HealthState)
+    # Held while its processes are frozen or thawed, and how many blocks want them frozen.
+    freezing: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
+    freezes: int = 0

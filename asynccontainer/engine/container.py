@@ -46,6 +46,9 @@ class EngineView(Protocol):
     def waiting_reason(self, container: "ManagedContainer") -> str | None:
         """Why a blocked or waiting container is held back."""
 
+    def namesake(self, container: "ManagedContainer") -> str | None:
+        """The id of the newest ended container whose name this one has taken."""
+
     def estimated_start(self, container: "ManagedContainer") -> float | None:
         """When a waiting container should start, as far as that has been worked out."""
 
@@ -83,8 +86,8 @@ class ManagedContainer:
         self.removal: Task[None] | None = None
         # Held by whatever starts, renames or removes it, since each commits before it acts.
         self.lock = anyio.Lock(fast_acquire=True)
-        # A start of it is being committed, so its name is taken although it has ended.
-        self.is_starting = False
+        # The record that a start is committing. Its name is taken meanwhile, though it has ended.
+        self.next_record: Record | None = None
         self.backpressure = Backpressure(record.readers, self._save_readers)
         # The size that its terminal starts with.
         self.window: tuple[int, int] | None = None
@@ -120,9 +123,14 @@ class ManagedContainer:
         return self.state not in (State.CREATED, State.TERMINATED)
 
     @property
+    def is_running(self) -> bool:
+        """Whether its command has started and not ended. It may be paused."""
+        return self.phase in (Phase.RUNNING, Phase.PAUSED)
+
+    @property
     def has_process(self) -> bool:
         """Whether its command has been told to start, and is not known to have ended."""
-        return self.supervisor is not None and self.phase in (Phase.STARTING, Phase.RUNNING)
+        return self.supervisor is not None and (self.is_running or self.phase is Phase.STARTING)
 
     @property
     def will_wait(self) -> bool:
@@ -159,12 +167,12 @@ class ManagedContainer:
 
     async def save(self) -> None:
         """Put its record on disk."""
-        await self._engine.store.save(self.record)
+        await self._engine.store.save(self.next_record or self.record)
 
     def save_soon(self) -> None:
         """Ask for a commit of its record, and do not wait for it."""
         if self.is_stored:
-            self._engine.store.save_soon(self.record)
+            self._engine.store.save_soon(self.next_record or self.record)
 
     def offer(self, environment: Mapping[str, str]) -> None:
         """Take the caller's environment, if a pull or a fetch may still need it."""
@@ -199,6 +207,13 @@ class ManagedContainer:
             attempt.supervisor.stop(grace, attempt.verdict.reason or Reason.STOPPED)
             if isinstance(self.record.principal, Member):
                 attempt.supervisor.kill_later(grace + _SUPERVISOR_PATIENCE_SECONDS)
+            self.changed.fire()  # A frozen container has to be thawed.
+
+    def stop_for_restart(self) -> None:
+        """Stop its command if a `restart` wants that, unless an earlier engine has."""
+        grace, supervisor = self.record.restart_grace, self.supervisor
+        if grace is not None and supervisor and not (grace and supervisor.is_stopping):
+            self.end(RESTARTED, grace)
 
     def preempt(self, grace: float, whom: str) -> None:
         """Have its attempt end and queue again, to make room for `whom`."""
@@ -251,7 +266,7 @@ class ManagedContainer:
         """What callers are told of it now."""
         record, request = self.record, self.record.spec.resources.gpus
         outcome = record.outcome if self.has_ended else None
-        ran = record.outcome.ran if record.outcome else self.phase is Phase.RUNNING
+        ran = record.outcome.ran if record.outcome else self.is_running
         started = record.mark.started if record.mark and ran else record.previous_start
         stall = self.supervisor.message if self.supervisor else None
         estimate = self._engine.estimated_start(self) if self.phase is Phase.WAITING else None
@@ -270,7 +285,7 @@ class ManagedContainer:
             # A waiting container may hold some for an instant, until another isolator says no.
             gpus=[] if self.phase in _HOLDING_NOTHING else list(record.gpus),
             gpu_limits=request._limits(record.gpus) if request else None,
-            pid=self.workload.pid if self.phase is Phase.RUNNING else None,
+            pid=self.workload.pid if self.is_running else None,
             owner=record.owner,
             image=record.spec.image,
             progress=self.progress,
@@ -282,6 +297,7 @@ class ManagedContainer:
             preempted_for=record.preempted_for if record.preemptions or record.leaves_by else None,
             stopped_by=record.stopped_by,
             array=record.array.name if record.array else None,
+            namesake=None if self.has_ended else self._engine.namesake(self),
             created=timestamp(record.created),
             estimated_start=timestamp(estimate) if estimate else None,
             started=timestamp(started) if started else None,

@@ -15,7 +15,7 @@ import msgspec
 from asynccontainer.auth.principal import ROOT, Principal, uid_of
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.launcher import Launcher
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 from asynccontainer.images.chown_layers import has_single_id
 from asynccontainer.isolators.plans import id_map_of
 from asynccontainer.linux.descriptors import memfd_create
@@ -66,9 +66,10 @@ class CopyWorkers:
             if container.removal:
                 raise Error(f"{name} is being removed")
             if container.state in _WAITING:
-                raise Error(
-                    f"{name} is {container.state}, so it has no files yet; wait until it runs"
-                )
+                files = "it has no files yet"
+                if container.record.keeps_files:
+                    files = "its files are out of reach for now"
+                raise Error(f"{name} is {container.state}, so {files}; wait until it runs")
             self._check_limit(container.record.principal)
             view = self._views.get(container.id)
             if view is None:
@@ -79,7 +80,7 @@ class CopyWorkers:
             elif view.is_closing:
                 await view.closed.wait()
                 continue
-            was_running = container.state is State.RUNNING
+            was_running = container.is_running
             with _using(container, view):
                 async with view.starting:
                     if client := await self._start(container, view):
@@ -88,11 +89,21 @@ class CopyWorkers:
                 await _until_ended_or_stale(container, view)
 
     async def release(self, container: ManagedContainer) -> None:
-        """Wait until the workers of a container that is being removed have gone."""
+        """Wait until the workers of a container that is being removed or started have gone."""
         if view := self._views.get(container.id):
             container.changed.fire()
             with anyio.move_on_after(_EXIT_SECONDS):
                 await view.closed.wait()
+
+    async def clear_for_start(self, container: ManagedContainer) -> None:
+        """Wait until no worker has the writable layer mounted, since an attempt is about to."""
+        if container.id in self._views:
+            await self.release(container)
+        if container.id in self._views:
+            raise HostError(
+                "a file transfer still has its files mounted\n"
+                "Check whether a file system that it mounts has stopped answering."
+            )
 
     def _check_limit(self, principal: Principal) -> None:
         own = (each for each in self._views.values() if uid_of(each.principal) == uid_of(principal))
@@ -124,7 +135,7 @@ class CopyWorkers:
             directory = None
             if view.namespace is not None:
                 way_in: int | None = os.dup(view.namespace)
-            elif container.has_ended:
+            elif not container.is_live:
                 way_in, directory = await self._plan_file(container), str(container.directory.path)
             else:
                 way_in = open_process(view.init) if view.init else None
@@ -226,13 +237,11 @@ def _init_of(container: ManagedContainer) -> Identity | None:
 
 
 async def _until_ended_or_stale(container: ManagedContainer, view: _View) -> None:
-    await container.until(
-        lambda: container.state is not State.RUNNING or _is_stale(container, view)
-    )
+    await container.until(lambda: not container.is_running or _is_stale(container, view))
 
 
 def _is_stale(container: ManagedContainer, view: _View) -> bool:
-    """Its writable layer is about to be removed, or mounted anew for a restart."""
+    """Its writable layer is about to be removed, or mounted anew for another attempt."""
     is_restarting = (
         container.state in (*_WAITING, State.PREPARING) or _init_of(container) != view.init
     )

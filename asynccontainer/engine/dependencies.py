@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.index import ContainerIndex
 from asynccontainer.engine.store.record import Dependency
-from asynccontainer.engine.transitions import Phase
 from asynccontainer.isolators import Verdict
 from asynccontainer.status import Reason
 
@@ -43,7 +42,7 @@ class _Target:
         """Take in a container's present state, and say whether that can decide a condition."""
         before, record = self._summary(), container.record
         outcome = record.outcome if container.has_ended else None
-        if container.phase is Phase.RUNNING or record.previous_start or (outcome and outcome.ran):
+        if container.is_running or record.previous_start or (outcome and outcome.ran):
             self.unstarted.discard(container.id)
         if outcome:
             self.unended.discard(container.id)

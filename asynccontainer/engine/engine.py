@@ -112,6 +112,7 @@ class Engine:
             self.owners,
             self.provisioner,
             self.ledger,
+            self.copy_workers,
         )
         self.submissions = Submissions(
             store, self.index, self.admission, self.owners, self.provisioner
@@ -221,6 +222,9 @@ class Engine:
         self.admission.pause()
         for container in list(self.index.live.values()):
             container.end(STOPPED)
+        for container in self.index:
+            if container.phase is Phase.CREATED and container.record.in_batch_job:
+                self._end_created(container)
         with anyio.move_on_after(_CLOSING_SECONDS):
             await self.idle()
 
@@ -250,6 +254,11 @@ class Engine:
         if record.array and record.array.limit and not record.restart_at:
             return f"waiting for its turn in the array (array_limit = {record.array.limit})"
         return None
+
+    def namesake(self, container: ManagedContainer) -> str | None:
+        """The id of the newest ended container whose name this one has taken."""
+        older = self.index.predecessor(container)
+        return older.id if older and not older.removal else None
 
     def estimated_start(self, container: ManagedContainer) -> float | None:
         """When a waiting container should start, as far as that has been worked out."""
@@ -291,8 +300,14 @@ class Engine:
                 self.admission.adopt(container)
             if self.owners.is_outlived(record):
                 container.end(STOPPED)
+        elif container.phase is Phase.CREATED and self.owners.is_outlived(record):
+            self._end_created(container)
         self.owners.add(container)
         self._drive_soon(container)
+
+    def _end_created(self, container: ManagedContainer) -> None:
+        container.end(STOPPED)
+        self.index.live[container.id] = container  # Until it has ended, the engine is not idle.
 
     async def _accept(self, batch: Sequence[ManagedContainer]) -> None:
         self.launcher.prefork()

@@ -97,6 +97,8 @@ class Journal:
             for later in _REPLAYED[_REPLAYED.index(state) :]
         ):
             return
+        if state is State.PAUSED and container.last_event == (record.attempt_number, state):
+            return
         container.last_event = record.attempt_number, state
         self._write(container, state, container.health)
 

@@ -49,11 +49,15 @@ async def _open_channel(
     container: ManagedContainer, kind: str, descriptors: Sequence[int] = (), **fields: object
 ) -> socket.socket:
     await container.until(lambda: container.state not in _PASSING)
+    # Input can wait in its pipe, but no command may start in a paused container.
+    states = (State.RUNNING, State.PAUSED) if kind == "input" else (State.RUNNING,)
     ours, theirs = protocol.pair()
     with ours, theirs, anyio.move_on_after(_PATIENCE_SECONDS):
-        while (supervisor := container.supervisor) and container.state is State.RUNNING:
+        while (supervisor := container.supervisor) and container.state in states:
             if supervisor.tell(kind, [theirs.fileno(), *descriptors], **fields):
                 return socket.socket(fileno=ours.detach())
             await anyio.sleep(_RETRY_SECONDS)  # A burst of calls has filled its socket.
+        if container.state is State.PAUSED:
+            raise Error(f"{container.record.name} is paused; unpause it first")
         raise Error(f"{container.record.name} is {container.state}, not running")
     raise Error(f"the supervisor of {container.record.name} does not answer")

@@ -89,6 +89,15 @@ class ContainerIndex:
         """The container that this name means among that user's own."""
         return self._newest(name).get(uid_of(principal))
 
+    def predecessor(self, container: ManagedContainer) -> ManagedContainer | None:
+        """The newest of its owner's other containers that have its name."""
+        others = (
+            each
+            for each in self._by_name.get(container.record.name, {}).values()
+            if each is not container and each.is_owned_by(container.record.principal)
+        )
+        return max(others, key=lambda each: each.record.named, default=None)
+
     def rename(self, container: ManagedContainer, name: str) -> None:
         """Give a container another name."""
         self._forget_name(container)
@@ -99,7 +108,7 @@ class ContainerIndex:
         """Refuse a name that one of the user's containers or arrays has, unless that has ended."""
         uid = uid_of(principal)
         holder = self._newest(name).get(uid)
-        if holder and (holder.is_starting or not holder.has_ended):
+        if holder and (holder.next_record or not holder.has_ended):
             raise SpecError(
                 f"the name {name!r} is taken by the {holder.state} container {holder.id}\n"
                 "Stop that one, or choose another name."

@@ -10,10 +10,11 @@ from functools import partial
 import anyio
 
 from asynccontainer.auth.principal import Member
-from asynccontainer.engine import deferrals, longest_run, outcomes, restarts, usage
+from asynccontainer.engine import deferrals, longest_run, outcomes, pause, restarts, usage
 from asynccontainer.engine.admission import Admission
 from asynccontainer.engine.attempt import Attempt
 from asynccontainer.engine.container import PREEMPTED, STOPPED, ManagedContainer
+from asynccontainer.engine.copy import CopyWorkers
 from asynccontainer.engine.deferrals import Deferral, Deferrals
 from asynccontainer.engine.dependencies import cancellation_of
 from asynccontainer.engine.index import ContainerIndex
@@ -54,6 +55,7 @@ class Lifecycle:
     owners: OwnerWatch
     provisioner: Provisioner
     ledger: Ledger
+    copy_workers: CopyWorkers
     deferrals: Deferrals = field(default_factory=Deferrals)
     # For each kind of request, the latest container that is being provisioned.
     _provisioning: dict[Hashable, ManagedContainer] = field(default_factory=dict)
@@ -74,6 +76,7 @@ class Lifecycle:
             Phase.ISOLATING: self._isolate,
             Phase.STARTING: self._await_start,
             Phase.RUNNING: self._await_end,
+            Phase.PAUSED: self._await_end,
             Phase.DESTROYING: self._destroy,
             Phase.UNCLEAN: self._clean_again,
             Phase.HIDDEN: self._clean_again,
@@ -245,6 +248,7 @@ class Lifecycle:
             await container.save()  # First, since `reuse` erases the last attempt's exit record.
         directory.create()
         directory.reuse()
+        await self.copy_workers.clear_for_start(container)
         await self.launcher.ready()  # A plan may depend on where the launcher is.
         plan = workload._plan = await self._plan(container)
         supervisor = await self.launcher.fork(plan, container.changed.fire)
@@ -344,7 +348,9 @@ class Lifecycle:
             return
         if container.attempt.last_deferral:
             self.deferrals.passed(container.attempt.last_deferral)
-        container.advance(Trigger.START)
+        if not container.attempt.verdict:  # An earlier engine may have died before it could.
+            container.stop_for_restart()
+        container.advance(await pause.take_up(container))
 
     async def _await_end(self, container: ManagedContainer) -> None:
         supervisor = container.supervisor
@@ -362,10 +368,10 @@ class Lifecycle:
                 supervisor.kill_later(record.leaves_by - clock.now(record) + _EXIT_SECONDS)
             try:
                 with anyio.move_on_after(longest_run.until_overdue(container.record)):
-                    await container.changed.until(lambda: supervisor.ended)
+                    await pause.until_ended(container)
                 if not supervisor.ended:
                     container.end(longest_run.give_up(container.record))
-                    await container.changed.until(lambda: supervisor.ended)
+                    await pause.until_ended(container)
             finally:
                 stop_watching()
         await self._collect(container)
@@ -388,6 +394,7 @@ class Lifecycle:
         verdicts: list[Verdict] = []
         outcome: Outcome | None = None
         if exit is None:
+            await pause.thaw_remains(container)
             await _kill_and_wait(record.mark.init)
             outcome = outcomes.lost(record.mark.supervisor, damage)
             if record.leaves_by:

@@ -9,7 +9,7 @@ import anyio.lowlevel
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import Error
 from asynccontainer.runtime import logfile
-from asynccontainer.status import LogChunk, State
+from asynccontainer.status import LogChunk
 
 
 class Reader:
@@ -130,10 +130,20 @@ def _gap(file: int, start: int, end: int, moment: float) -> LogChunk:
     return LogChunk(stream="stderr", data=text.encode(), time=moment, offset=end, is_gap=True)
 
 
+def log_end(container: ManagedContainer) -> int:
+    """The offset at which its next output will begin."""
+    if (file := _open(container)) is None:
+        return 0
+    try:
+        return logfile.read_extent(file).end
+    finally:
+        os.close(file)
+
+
 def _open(container: ManagedContainer) -> int | None:
     record = container.record
     # Until the command has run, the container's directory may be made anew.
-    if container.state is not State.RUNNING and not record.outcome and not record.keeps_files:
+    if not container.is_running and not record.outcome and not record.keeps_files:
         return None
     try:
         return os.open(container.directory.log, os.O_RDONLY)

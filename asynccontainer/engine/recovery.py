@@ -113,7 +113,7 @@ async def settle(containers: Sequence[ManagedContainer]) -> None:
             while container.state not in resting:
                 await container.changed.next()
 
-    resting = (State.CREATED, State.QUEUED, State.RUNNING, State.TERMINATED)
+    resting = (State.CREATED, State.QUEUED, State.RUNNING, State.PAUSED, State.TERMINATED)
     for seconds in sorted({each.backend.recovery_seconds for each in containers}, reverse=True):
         among = [each for each in containers if each.backend.recovery_seconds == seconds]
         with anyio.move_on_after(seconds):

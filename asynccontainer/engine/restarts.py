@@ -61,7 +61,7 @@ def _begin_afresh(record: Record, outcome: Outcome) -> None:
     if record.mark and outcome.ran:
         record.previous_start = record.mark.started
     record.previous = msgspec.structs.replace(outcome, reason=Reason.STOPPED)
-    record.is_restarting, record.back_off = False, 0
+    record.restart_grace, record.back_off = None, 0
     record.mark = record.restart_at = record.leaves_by = None
 
 

@@ -12,13 +12,14 @@ from typing import Any
 
 from asynccontainer.auth import permissions
 from asynccontainer.auth.principal import ROOT, Member, Principal, name_of
-from asynccontainer.engine import restarts, usage
+from asynccontainer.engine import pause, restarts, top, usage
 from asynccontainer.engine.container import STOPPED, ManagedContainer
 from asynccontainer.engine.engine import Engine
 from asynccontainer.engine.exec import open_exec, open_input
 from asynccontainer.engine.index import not_found
 from asynccontainer.engine.logs import Reader, read_log
 from asynccontainer.engine.provisioning import describe
+from asynccontainer.engine.start import StartRequest
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.record import Record
 from asynccontainer.engine.store.store import StoreError
@@ -42,6 +43,7 @@ from asynccontainer.status import (
     Image,
     LayerProgress,
     LogChunk,
+    ProcessInfo,
     Pruned,
     State,
     Status,
@@ -111,7 +113,7 @@ class LocalService:
         container = await self._find(ref)
         await container.until(
             lambda: (
-                container.phase is Phase.RUNNING
+                container.is_running
                 or not container.is_live
                 or container.will_wait
                 or container.record.previous
@@ -178,20 +180,46 @@ class LocalService:
         await self.engine.tasks.start(updating).wait()
         return container.status()
 
-    async def start(self, ref: str, *, id: str, environment: Mapping[str, str] = {}) -> Status:
+    async def start(
+        self,
+        ref: str,
+        *,
+        id: str,
+        caller: int | None = None,
+        environment: Mapping[str, str] = {},
+        attached: bool = False,
+        window: tuple[int, int] | None = None,
+    ) -> Status:
         container, engine = await self._find(ref), self.engine
-        starting = engine.starter.start(container, self._principal, id, environment)
-        await engine.tasks.start(starting).wait()
+        request = StartRequest(self._principal, id, environment, attached, caller, window)
+        await engine.tasks.start(engine.starter.start(container, request)).wait()
         return container.status()
+
+    async def log_start(self, ref: str) -> int:
+        """The offset at which the output of the container's last `start` begins."""
+        return (await self._find(ref)).record.log_start
 
     async def restart(
         self, ref: str, grace: float | None = None, *, id: str, environment: Mapping[str, str] = {}
     ) -> Status:
         container, engine = await self._find(ref), self.engine
         grace = container.record.spec.stop_grace if grace is None else grace
-        restarting = engine.starter.restart(container, self._principal, id, grace, environment)
-        await engine.tasks.start(restarting).wait()
+        request = StartRequest(self._principal, id, environment)
+        await engine.tasks.start(engine.starter.restart(container, request, grace)).wait()
         return container.status()
+
+    async def pause(self, ref: str) -> Status:
+        container = await self._find(ref)
+        await self.engine.tasks.start(pause.pause(container)).wait()
+        return container.status()
+
+    async def unpause(self, ref: str) -> Status:
+        container = await self._find(ref)
+        await self.engine.tasks.start(pause.unpause(container)).wait()
+        return container.status()
+
+    async def top(self, ref: str) -> list[ProcessInfo]:
+        return await top.processes(await self._find(ref))
 
     async def rename(self, ref: str, name: str) -> Status:
         container, engine = await self._find(ref), self.engine
@@ -234,6 +262,8 @@ class LocalService:
             raise Error(f"{name} has already ended")
         if container.phase is Phase.CREATED:
             raise Error(f"{name} has not been started")
+        if container.phase is Phase.PAUSED and signal not in _ENDING_SIGNALS:
+            raise Error(f"{name} is paused; unpause it first")
         if signal in _ENDING_SIGNALS:
             container.blame(self._principal)
         if supervisor and container.has_process:
@@ -242,6 +272,9 @@ class LocalService:
             # A terminal sends its keys' signals to the whole process group, as `sh -c` expects.
             to_group = forwarded and signal in (signals.SIGINT, signals.SIGQUIT)
             supervisor.send_signal(signal, to_group=to_group)
+            if container.phase is Phase.PAUSED:
+                with suppress(Error):  # The signal may have ended it already.
+                    await self.engine.tasks.start(pause.unpause(container)).wait()
             if container.record.is_last_attempt:  # Until that is on disk, a crash would rerun it.
                 with suppress(StoreError):
                     await container.save()

@@ -1,21 +1,24 @@
 """Starting a container that is created or has ended, restarting one, and renaming one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import structs
 
 from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.engine.attempt import Attempt
-from asynccontainer.engine.container import RESTARTED, ManagedContainer
+from asynccontainer.engine.container import RESTARTED, STOPPED, ManagedContainer
 from asynccontainer.engine.dependencies import Dependencies
+from asynccontainer.engine.logs import log_end
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.record import Dependency, Record
 from asynccontainer.engine.store.store import StoreError
 from asynccontainer.engine.submission import Submissions
 from asynccontainer.engine.transitions import Phase, Trigger
 from asynccontainer.errors import Error, NotFoundError
+from asynccontainer.linux.process import Identity, identify
 
 # What a start keeps of a record. Every other field is as in a new one.
 _LASTING = (
@@ -23,6 +26,21 @@ _LASTING = (
     *("caller", "in_batch_job", "step_keeper", "image", "environment", "array", "address"),
     *("ports", "states", "gpu_size", "usage", "readers"),
 )
+# What a start that is refused puts back.
+_CHANGED_BY_CHECKS = ("member", "states", "in_batch_job", "step_keeper", "gpu_size", "renamed")
+
+
+@dataclass(frozen=True)
+class StartRequest:
+    """One call of `start` or `restart`. A repeat of the call has the same `id`."""
+
+    principal: Principal
+    id: str
+    environment: Mapping[str, str]
+    # Whether the process `pid` will attach, and the size of its terminal.
+    is_attached: bool = False
+    pid: int | None = None
+    window: tuple[int, int] | None = None
 
 
 @dataclass
@@ -34,46 +52,44 @@ class Starter:
     # Gives a container that had ended its task again.
     drive: Callable[[ManagedContainer], None]
 
-    async def start(
-        self,
-        container: ManagedContainer,
-        caller: Principal,
-        id: str,
-        environment: Mapping[str, str],
-    ) -> None:
-        """Queue it durably, as a new request. One that is live, or has had this `id`, is left."""
+    async def start(self, container: ManagedContainer, request: StartRequest) -> None:
+        """Queue it durably, as a new request. One that is live, or has had this id, is left."""
         async with container.lock:
             await container.until(lambda: _has_settled(container))
-            if not container.is_live and container.record.start_id != id:
-                await self._start(container, caller, id)
-            container.offer(environment)
+            if not container.is_live and container.record.start_id != request.id:
+                await self._start(container, request)
+            _offer(container, request)
 
     async def restart(
-        self,
-        container: ManagedContainer,
-        caller: Principal,
-        id: str,
-        grace: float,
-        environment: Mapping[str, str],
+        self, container: ManagedContainer, request: StartRequest, grace: float
     ) -> None:
-        """Stop its command if that runs, and wait until another attempt is on its way."""
+        """Stop its command if that runs, and wait until the next attempt runs or has to wait."""
         record = container.record
         async with container.lock:
-            if container.has_process and not record.is_last_attempt and record.start_id != id:
+            attempt, is_new = container.attempt, record.start_id != request.id
+            if container.has_process and is_new:
                 container.backend.check_can_start_again(container.workload)
-                record.start_id, record.is_restarting = id, True
-                self.submissions.admission.send_to_back(container)
-                with suppress(StoreError):  # The store tries again.
-                    await container.save()
-            if record.is_restarting and container.has_process:
-                container.end(RESTARTED, grace)
-            elif container.has_process and record.start_id != id:
-                container.end(RESTARTED, grace)  # Its last attempt: it ends, and is started below.
-            attempt = container.attempt
+                if _is_being_stopped(container):
+                    container.end(RESTARTED, grace)  # It ends for good, and is started below.
+                else:
+                    record.start_id, record.restart_grace = request.id, grace
+                    self.submissions.admission.send_to_back(container)
+                    with suppress(StoreError):  # The store tries again.
+                        await container.save()
+                    if container.attempt is attempt:
+                        container.stop_for_restart()
+            must_end = container.has_process and (is_new or record.is_restarting)
+        if must_end:
+            await container.until(lambda: container.attempt is not attempt or record.outcome)
+        await self.start(container, request)
         await container.until(
-            lambda: container.attempt is not attempt or not attempt.verdict or container.has_ended
+            lambda: (
+                container.is_running
+                or not container.is_live
+                or container.will_wait
+                or record.restart_at
+            )
         )
-        await self.start(container, caller, id, environment)
 
     async def rename(self, container: ManagedContainer, name: str) -> None:
         """Give it another name, durably."""
@@ -90,37 +106,42 @@ class Starter:
             container.changed.fire()
             await container.save()
 
-    async def _start(self, container: ManagedContainer, caller: Principal, id: str) -> None:
-        record, admission = container.record, self.submissions.admission
+    async def _start(self, container: ManagedContainer, request: StartRequest) -> None:
+        record, accounts = container.record, self.submissions.admission.scheduler.accounts
         self._check_may_start(container)
-        before = structs.replace(record)
-        accounts, is_created = admission.scheduler.accounts, container.phase is Phase.CREATED
+        before, is_created = structs.replace(record), container.phase is Phase.CREATED
         try:
-            if isinstance(caller, Member):  # Its groups may have changed since the submission.
-                record.member = container.workload.principal = caller
+            if isinstance(request.principal, Member):  # Its groups may have changed.
+                record.member = container.workload.principal = request.principal
             accounts.check_new(record.principal, 1)
             accounts.of(record.principal).live.add(record.id)
-            record.states, record.in_batch_job, record.step_keeper = {}, False, None
+            record.states = _lasting_states(container)
+            record.in_batch_job, record.step_keeper = False, None
             await self.submissions.check(container)
             self._check_may_start(container)
-            fresh = self._afresh(record, id, is_created)
+            fresh = self._afresh(container, request)
             # From here its name is taken, so that no new container gets it during the commit.
-            record.renamed, container.is_starting = fresh.renamed, True
-            await self.submissions.store.save(fresh)
+            record.renamed, container.next_record = fresh.renamed, fresh
+            await container.save()
+            if is_created and container.attempt.verdict:
+                raise Error(f"{record.name} was ended while it was being started")
         except BaseException:
+            container.next_record = None
             accounts.of(record.principal).live.discard(record.id)
             container.backend.hooks.forget(container.workload)
-            _assign(record, before)
+            _assign(record, before, _CHANGED_BY_CHECKS)
             container.workload.principal = record.principal
             container.save_soon()
             raise
-        finally:
-            container.is_starting = False
+        container.next_record = None
         if is_created:
             fresh.after, fresh.cancellation = record.after, record.cancellation
         else:
             container.attempt = Attempt()
-        _assign(record, fresh)
+        _assign(record, fresh, set(Record.__struct_fields__).difference(_LASTING))
+        container.window = request.window
+        if request.is_attached:
+            self._keep_output(container, fresh.caller, request.pid)
         container.warnings.clear()
         container.advance(Trigger.RESUBMIT)
         if not is_created:
@@ -128,26 +149,42 @@ class Starter:
             self.dependencies.link([container])
             self.drive(container)
 
+    def _keep_output(
+        self, container: ManagedContainer, caller: Identity | None, pid: int | None
+    ) -> None:
+        """Keep its output, and itself if it removes itself, for a client that will attach."""
+        container.backpressure.expect(pid)
+        if caller != container.record.caller:
+            self.submissions.owners.discard(container)
+            container.record.caller = caller
+            self.submissions.owners.add(container)
+
     def _check_may_start(self, container: ManagedContainer) -> None:
         record, index = container.record, self.submissions.index
         if container.removal:
             raise Error(f"{record.name} is being removed")
         if record.damage:
             raise Error(f"{record.name} cannot be started: {record.damage}")
-        if container.phase not in (Phase.CREATED, Phase.TERMINATED):
+        is_ending = container.phase is Phase.CREATED and container.attempt.verdict
+        if is_ending or container.phase not in (Phase.CREATED, Phase.TERMINATED):
             raise Error(f"{record.name} has not been cleaned up yet; start it again in a moment")
         if container.has_ended:
-            container.backend.check_can_start_again(container.workload)
+            if record.previous_start or (record.outcome and record.outcome.ran):
+                container.backend.check_can_start_again(container.workload)
             index.check_name(record.name, record.principal)
 
-    def _afresh(self, record: Record, id: str, is_created: bool) -> Record:
-        sequence = next(self.submissions.admission.sequences)
+    def _afresh(self, container: ManagedContainer, request: StartRequest) -> Record:
+        record, sequence = container.record, next(self.submissions.admission.sequences)
         now = clock.now(record)
         fresh = Record(**{name: getattr(record, name) for name in _LASTING})
-        fresh.has_old_files, fresh.start_id = True, id
+        fresh.has_old_files, fresh.start_id = True, request.id
         fresh.renamed = fresh.requeued = sequence
-        fresh.requeued_at = now
+        fresh.requeued_at, fresh.log_start = now, log_end(container)
+        is_created = container.phase is Phase.CREATED
         fresh.after = record.after if is_created else self._pending_dependencies(record)
+        if request.is_attached and request.pid and record.lifetime == "removed":
+            with suppress(ProcessLookupError):
+                fresh.caller = identify(request.pid)
         return fresh
 
     def _pending_dependencies(self, record: Record) -> list[Dependency]:
@@ -175,7 +212,28 @@ def _has_settled(container: ManagedContainer) -> bool:
     return not container.is_live or not (record.is_created or record.outcome)
 
 
-def _assign(record: Record, source: Record) -> None:
+def _is_being_stopped(container: ManagedContainer) -> bool:
+    """Whether somebody waits for its end, which a restart must then let come."""
+    return container.record.is_last_attempt or container.attempt.verdict is STOPPED
+
+
+def _offer(container: ManagedContainer, request: StartRequest) -> None:
+    # Root's credentials must not serve a member's pull.
+    if container.is_owned_by(request.principal):
+        container.offer(request.environment)
+
+
+def _lasting_states(container: ManagedContainer) -> dict[str, dict[str, Any]]:
+    states = container.record.states
+    return {
+        isolator.name: kept
+        for isolator in container.backend.hooks.isolators
+        if (state := states.get(isolator.name))
+        if (kept := {key: state[key] for key in isolator.lasting_state if key in state})
+    }
+
+
+def _assign(record: Record, source: Record, names: Iterable[str]) -> None:
     """In place, since the isolators and the ledger hold the record."""
-    for name in Record.__struct_fields__:
+    for name in names:
         setattr(record, name, getattr(source, name))

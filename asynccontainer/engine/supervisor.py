@@ -38,6 +38,8 @@ class Supervisor:
         self.version: int | None = None
         self.init: Identity | None = None
         self.started = False
+        # Whether it has begun to stop the container, for us or at a timeout.
+        self.is_stopping = False
         self.ended = False
         # As it knew the log when we adopted it.
         self.log_size: int | None = None
@@ -188,6 +190,8 @@ class Supervisor:
                         self.init = Identity(boot_id(), pid, ticks)
                     case {"kind": "started"}:
                         self.started = True
+                    case {"kind": "stopping"}:
+                        self.is_stopping = True
                     case {"kind": "blocked", "errno": int(number)}:
                         self._write_error = number
                     case {"kind": "output"}:

@@ -28,6 +28,8 @@ class Phase(Enum):
     # Its start mark is on disk, so its command may have begun.
     STARTING = auto()
     RUNNING = auto()
+    # Running, with its processes frozen. It keeps all that it holds.
+    PAUSED = auto()
     DESTROYING = auto()
     # Ended, with a clean-up that is being retried. HIDDEN is the same after `rm`.
     UNCLEAN = auto()
@@ -53,6 +55,8 @@ class Trigger(Enum):
     ISOLATE = auto()
     MARK = auto()
     START = auto()
+    PAUSE = auto()
+    UNPAUSE = auto()
     # An attempt is over, whether or not its command ran.
     END = auto()
     # Another launch follows: from the beginning, with what it holds, or after the host's fault.
@@ -91,9 +95,14 @@ TRANSITIONS: dict[tuple[Phase, Trigger], Phase] = {
     (Phase.PREPARING, Trigger.ISOLATE): Phase.ISOLATING,
     (Phase.ISOLATING, Trigger.MARK): Phase.STARTING,
     (Phase.STARTING, Trigger.START): Phase.RUNNING,
+    (Phase.RUNNING, Trigger.PAUSE): Phase.PAUSED,
+    # A new engine finds it paused.
+    (Phase.STARTING, Trigger.PAUSE): Phase.PAUSED,
+    (Phase.PAUSED, Trigger.UNPAUSE): Phase.RUNNING,
     **{(phase, Trigger.END): Phase.DESTROYING for phase in LAUNCHING},
     (Phase.STARTING, Trigger.END): Phase.DESTROYING,
     (Phase.RUNNING, Trigger.END): Phase.DESTROYING,
+    (Phase.PAUSED, Trigger.END): Phase.DESTROYING,
     (Phase.DESTROYING, Trigger.RETRY): Phase.PROVISIONING,
     (Phase.DESTROYING, Trigger.RESTART): Phase.ADMITTED,
     (Phase.DESTROYING, Trigger.DEFER): Phase.DEFERRED,
@@ -119,6 +128,7 @@ STATES: dict[Phase, State] = {
     Phase.ISOLATING: State.ISOLATING,
     Phase.STARTING: State.ISOLATING,
     Phase.RUNNING: State.RUNNING,
+    Phase.PAUSED: State.PAUSED,
     Phase.DESTROYING: State.DESTROYING,
     Phase.UNCLEAN: State.TERMINATED,
     Phase.HIDDEN: State.TERMINATED,

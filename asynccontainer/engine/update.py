@@ -75,7 +75,7 @@ class Updates:
             return True
         if container in self._under_way or container.record.pending_changes:
             return False
-        if container.phase is Phase.RUNNING:
+        if container.is_running:
             return bool(container.supervisor and not container.supervisor.ended)
         return container.phase not in _BEING_BUILT
 
@@ -93,7 +93,7 @@ class Updates:
         if record.outcome:
             raise Error(f"{record.name} has already ended")
         spec = changes.applied_to(record.spec)
-        if spec.timeout != record.spec.timeout and container.phase is Phase.RUNNING:
+        if spec.timeout != record.spec.timeout and container.is_running:
             _check_may_change_timeout(container)
         self._admission.check_change(container, spec)
 

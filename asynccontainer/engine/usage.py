@@ -9,7 +9,7 @@ import msgspec
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.store import clock
 from asynccontainer.runtime.exitfile import ExitRecord
-from asynccontainer.status import State, Usage
+from asynccontainer.status import Usage
 from asynccontainer.tasks import log
 
 _SUMS = ("cpu_seconds", "io_read", "io_written", "net_received", "net_sent", "gpu_seconds")
@@ -19,7 +19,7 @@ _NAMES = (*_SUMS, "memory", "memory_peak", "pids", "gpu_memory", "gpu_percent")
 async def current(container: ManagedContainer) -> Usage:
     """What the container has used so far."""
     earlier = container.record.usage
-    if container.state is not State.RUNNING:
+    if not container.is_running:
         return earlier or Usage()
     return _add(earlier, await _ask(container) | _gpu_time(container, clock.now(container.record)))
 

@@ -156,6 +156,8 @@ class Isolator:
     backends: ClassVar[tuple[str, ...]] = ("native",)
     # If true, `resources` is not called at start, only when somebody asks.
     is_lazy: bool = False
+    # The keys of a container's state that are kept when it is started again. The rest is cleared.
+    lasting_state: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -242,6 +244,15 @@ class Isolator:
 
         Raise to refuse; it is then called again with the spec as it was. Safe twice.
         """
+
+    async def pause(self, workload: Workload) -> None:
+        """Hold still what the running container does. Raise to refuse; `unpause` then follows.
+
+        Safe twice. A paused container may end without an `unpause`.
+        """
+
+    async def unpause(self, workload: Workload) -> None:
+        """Undo `pause`. Safe twice, and where there was none."""
 
     async def usage(self, workload: Workload) -> Mapping[str, Any]:
         """Statistics by name. Asked once more, with no `pid`, between the end and `cleanup`."""

@@ -90,6 +90,16 @@ def write(directory: str, name: str, *values: object) -> None:
                 raise OSError(error.errno, f"write '{value}': {error.strerror}", path) from None
 
 
+def thaw(directory: str) -> None:
+    """Let a cgroup's processes go on, if it exists and has a freezer of either version."""
+    for name, value in (("freezer.state", "THAWED"), ("cgroup.freeze", 0)):
+        try:
+            write(directory, name, value)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV):
+                raise
+
+
 def members(directory: str) -> set[int]:
     """The pids in a cgroup; 0 stands for those outside this pid namespace."""
     return set(map(int, read(directory, "cgroup.procs").split()))

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         Image,
         LayerProgress,
         LogChunk,
+        ProcessInfo,
         Pruned,
         Status,
         Usage,
@@ -248,10 +249,22 @@ class Service(Protocol):
         """
 
     @_method("members", "the status, once the start is on disk", always_checks_settings=True)
-    async def start(self, ref: Ref, *, id: Id, environment: Environment = {}) -> Status:  # noqa: B006
-        """Queue a created or ended container. A live one, or the same `id`, changes nothing."""
+    async def start(
+        self,
+        ref: Ref,
+        *,
+        id: Id,
+        caller: int | None = None,
+        environment: Environment = {},  # noqa: B006
+        attached: bool = False,
+        window: tuple[Cells, Cells] | None = None,
+    ) -> Status:
+        """Queue a created or ended container. A live one, or the same `id`, changes nothing.
 
-    @_method("members", "the status, once its last attempt has ended", always_checks_settings=True)
+        The other parameters are as in `submit`.
+        """
+
+    @_method("members", "the status, once it runs or waits again", always_checks_settings=True)
     async def restart(
         self,
         ref: Ref,
@@ -265,6 +278,18 @@ class Service(Protocol):
     @_method("members", "the status")
     async def rename(self, ref: Ref, name: Text) -> Status:
         """Give the container another name."""
+
+    @_method("members", "the status, once its processes are frozen")
+    async def pause(self, ref: Ref) -> Status:
+        """Freeze a running container, which keeps its GPUs. A paused one is left."""
+
+    @_method("members", "the status")
+    async def unpause(self, ref: Ref) -> Status:
+        """Let a paused container go on. A running one is left."""
+
+    @_method("members", "its processes, oldest first")
+    async def top(self, ref: Ref) -> list[ProcessInfo]:
+        """The processes of a running or paused container."""
 
     @_method("members", "the final status")
     async def stop(self, ref: Ref, grace: Seconds | None = None) -> Status:
@@ -367,8 +392,13 @@ class AgentMethods(Protocol):
     """The methods that only the socket has. The agent implements them itself."""
 
     @_method("members", "the final status", streams=(STATUS, OUTPUT))
-    async def attach(self, ref: Ref, offset: Count = 0, tail: Count | None = None) -> Status:
-        """Stream statuses until the container runs, and then its output, with `hold`."""
+    async def attach(
+        self, ref: Ref, offset: Count = 0, tail: Count | None = None, from_start: bool = False
+    ) -> Status:
+        """Stream statuses until the container runs, and then its output, with `hold`.
+
+        `from_start` leaves out what it printed before its last `start`.
+        """
 
     @_method("root", "null, and the agent ends")
     async def shutdown(self, takeover: bool = False) -> None:

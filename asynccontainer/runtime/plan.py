@@ -117,6 +117,8 @@ class LaunchPlan(Plan):
     # Directories of existing cgroups: one for each v1 hierarchy, and at most one of v2.
     cgroups_v1: Sequence[str] = ()
     cgroup_v2: str | None = None
+    # The cgroup by which it is paused. On v1, it exists only from the first pause on.
+    freezer: str | None = None
     # A mask with bit N set for capability N.
     capabilities: int | None = None
     # no_new_privs is left unset, so that setuid programs work.

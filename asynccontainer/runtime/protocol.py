@@ -1,7 +1,8 @@
 """Messages between engine, supervisor and init: one JSON object in a packet, with descriptors.
 
 A later engine adopts today's supervisors, so what they say and accept only ever grows, and
-`VERSION` rises with it. Version 2 added `blocked`, `MESSAGES_SINCE` and `FIELDS_SINCE`.
+`VERSION` rises with it. Version 2 added `blocked`, `stopping`, `MESSAGES_SINCE` and
+`FIELDS_SINCE`.
 
     supervisor to engine                     engine to supervisor
     hello    version, pid                    build   id, timeout, volatile, ... and descriptors
@@ -9,10 +10,11 @@ A later engine adopts today's supervisors, so what they say and accept only ever
     started                                  signal  number, group
     output                                   stop    grace, reason
     blocked  errno: why output waits, or 0   watch   offset: say `output` once the log is longer
-                                             hold    held, firm, lingers, readers: output to keep
+    stopping                                 hold    held, firm, lingers, readers: output to keep
                                              exec    user, timeout, a client's socket, its request
                                              input   once, and a client's socket
                                              timeout seconds: a new one, from `start`, or null
+                                             thaw    at_hang_up: whether to, once the engine is gone
 """
 
 import errno
@@ -26,7 +28,7 @@ from typing import Any
 
 VERSION = 2
 # The messages that supervisors have learnt since version 1, which an older one would ignore.
-MESSAGES_SINCE = {"timeout": 2}
+MESSAGES_SINCE = {"thaw": 2, "timeout": 2}
 # The fields that supervisors have learnt since version 1: by message, the version that added each.
 # For an older supervisor the engine leaves them out, which has the effect given here.
 FIELDS_SINCE = {

@@ -53,7 +53,7 @@ class Snapshot(Collector):
         for status in statuses:
             # Anybody can scrape, so a member's container is only counted.
             is_public = not service.engine.is_members(status.id)
-            if is_public and (status.state is State.RUNNING or status.restarts):
+            if is_public and (status.state in (State.RUNNING, State.PAUSED) or status.restarts):
                 with suppress(Error):  # It has been removed meanwhile.
                     usages[status.id] = await service.stats(status.id)
                 await anyio.lowlevel.checkpoint()

@@ -50,6 +50,7 @@ class DockerBackend(Backend):
     name = "docker"
     uses_image_store = False
     recovery_seconds = 2  # A daemon that hangs must not keep the queue shut.
+    supervisor_can_thaw = False
 
     def __init__(self, hooks: HookRunner, host: Host) -> None:
         super().__init__(hooks, host)
@@ -201,6 +202,29 @@ class DockerBackend(Backend):
         await super().update(workload)
         if caps := flags.for_update(spec):
             await client.call("update", *caps, self._name(workload))
+
+    async def pause(self, workload: Workload) -> None:
+        await super().pause(workload)
+        await self._set_paused(workload, True)
+
+    async def unpause(self, workload: Workload) -> None:
+        await self._set_paused(workload, False)
+        await super().unpause(workload)
+
+    async def _set_paused(self, workload: Workload, wanted: bool) -> None:
+        """Docker refuses to do either twice, and itself thaws a container that it has to stop."""
+        if client := _client_of(workload):
+            try:
+                await client.call("pause" if wanted else "unpause", self._name(workload))
+            except Error:
+                if (await self._inspect(workload))["State"]["Paused"] != wanted:
+                    raise
+
+    def check_can_start_again(self, workload: Workload) -> None:
+        raise Error(
+            f"{workload.name} cannot be started again: it is Docker's container, whose files are "
+            "removed when it ends\nLaunch it again, and keep what must last in a volume."
+        )
 
     def check_files(self, workload: Workload) -> None:
         raise Error(

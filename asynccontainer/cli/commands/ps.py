@@ -29,7 +29,10 @@ def inspect(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
 
 
 # The states of `status.py`, repeated here since that module is slow to import.
-STATES = ("provisioning", "queued", "preparing", "isolating", "running", "destroying", "terminated")
+STATES = (
+    *("created", "provisioning", "queued", "preparing", "isolating"),
+    *("running", "paused", "destroying", "terminated"),
+)
 # The status key that each filter compares.
 _KEYS = {
     "state": "state",

@@ -21,12 +21,13 @@ class Clock(NamedTuple):
     at_boot: float
 
 
-class StartMark(msgspec.Struct, kw_only=True):
+class StartMark(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The start mark. It is on disk before the command may run, and that attempt never reruns."""
 
     supervisor: Identity
     init: Identity
     started: float
+    is_paused: bool = False
 
 
 class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -115,8 +116,10 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     has_old_files: bool = False
     # The caller's id for its last `start` or `restart`, so that a repeated call does nothing.
     start_id: str | None = None
-    # A `restart` has stopped its present attempt, and another follows.
-    is_restarting: bool = False
+    # The grace of a `restart` that stops its present attempt. Another attempt follows.
+    restart_grace: float | None = None
+    # The offset in its log at which the output of its last `start` begins.
+    log_start: int = 0
     # The sequence number at which it was last started or renamed.
     renamed: int | None = None
     array: ArrayPlace | None = None
@@ -177,6 +180,11 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     def attempt_number(self) -> int:
         """The number of its present attempt, from 0."""
         return self.restarts + self.preemptions
+
+    @property
+    def is_restarting(self) -> bool:
+        """Whether a `restart` is ending its present attempt."""
+        return self.restart_grace is not None
 
     @property
     def named(self) -> int:

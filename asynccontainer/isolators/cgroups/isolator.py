@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +14,14 @@ import anyio.to_thread
 from asynccontainer.auth.principal import Member
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
-from asynccontainer.isolators.cgroups import controls, delegation, members, victims, view
+from asynccontainer.isolators.cgroups import controls, delegation, freezer, members, victims, view
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import BUILT_INTO_V2, Parent, Parents
 from asynccontainer.isolators.cgroups.removal import destroy, unless_gone
 from asynccontainer.isolators.cgroups.scope import Scope
 from asynccontainer.linux import capabilities
 from asynccontainer.linux.bpf import DeviceNumber
-from asynccontainer.linux.cgroups import Hierarchy, can_filter_devices, is_busy_or_gone
+from asynccontainer.linux.cgroups import Hierarchy, can_filter_devices, is_busy_or_gone, thaw
 from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.spec import Spec
 from asynccontainer.spec.units import show_size
@@ -53,7 +54,7 @@ class CgroupIsolator(Isolator):
     """Gives a container its cgroups.
 
     Its state is {"cgroups": {controller: [version, path]}}. Once an update has reset the kernel's
-    peak of memory, "peak" has the one before.
+    peak of memory, "peak" has the one before. "freezer" is the cgroup that a pause would use.
     """
 
     name = "cgroups"
@@ -155,7 +156,9 @@ class CgroupIsolator(Isolator):
             if caps.pids:
                 controls.cap_pids(cgroups["pids"], caps.pids)
         by_hierarchy = {each.hierarchy: directories[each] for each in directories}
-        return self._plan(workload.spec, by_hierarchy, is_limited=bool(limited))
+        plan = self._plan(workload.spec, by_hierarchy, is_limited=bool(limited))
+        self.state(workload)["freezer"] = found = self._freezer_for(workload, by_hierarchy)
+        return replace(plan, freezer=found[1]) if found else plan
 
     async def isolate(self, workload: Workload, pid: int) -> None:
         if not self._is_root:
@@ -195,6 +198,28 @@ class CgroupIsolator(Isolator):
                 await delegation.enable(top, cpu.parent.directory, {"cpu"})
             if cpu and (caps.cpus or controls.can_cap_cpus(cpu)):
                 controls.cap_cpus(cpu, caps.cpus)
+
+    async def pause(self, workload: Workload) -> None:
+        state, cgroups = self.state(workload), _recorded(workload)
+        if not state.get("freezer"):
+            raise Error(
+                f"cannot pause {workload.name}: it has no cgroup with a freezer\n"
+                "Run it as root, or in a cgroup v2 that is delegated to you. Without one, "
+                "`kill -s STOP` suspends its command alone."
+            )
+        own = Cgroup(*state["freezer"])
+        with explained("freeze the container"):
+            if own not in cgroups.values():
+                hierarchy = self._parents.hierarchies["freezer"]
+                await self._parents.make([Parent(hierarchy, own.parent.directory)])
+                state["cgroups"]["freezer"] = list(own)
+            os.makedirs(own.directory, 0o755, exist_ok=True)
+            await freezer.freeze(own, next(iter(cgroups.values())))
+
+    async def unpause(self, workload: Workload) -> None:
+        if own := self.state(workload).get("freezer"):
+            with explained("thaw the container"):
+                thaw(Cgroup(*own).directory)
 
     async def explain(self, workload: Workload, exit: Exit) -> Verdict | None:
         if memory := _recorded(workload).get("memory"):
@@ -355,6 +380,16 @@ class CgroupIsolator(Isolator):
         if lacking := capped - offered.keys():
             raise _not_delegated(min(lacking), available[min(lacking)], has_others=bool(offered))
         return offered
+
+    def _freezer_for(
+        self, workload: Workload, directories: Mapping[Hierarchy, str]
+    ) -> list[Any] | None:
+        """The version and directory of the cgroup that would freeze it. It may not exist yet."""
+        for hierarchy, directory in directories.items():
+            if hierarchy.version == 2 or "freezer" in hierarchy.controllers:
+                return [hierarchy.version, directory]
+        parent = self._parents.offer("freezer") if directories else None
+        return [1, self._parents.child(parent.directory, workload.id)] if parent else None
 
     def _plan(
         self, spec: Spec, directories: dict[Hierarchy, str], *, is_limited: bool

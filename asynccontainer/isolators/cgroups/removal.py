@@ -42,9 +42,12 @@ def remove_if_empty(directory: str) -> bool:
 
 async def destroy(directories: Iterable[str]) -> None:
     """Kill all that is in and beneath these cgroups, wait until it has gone, and remove them."""
+    directories = list(directories)
     for directory in directories:
         pause = 0.0
         while not remove_if_empty(directory):
+            for each in directories:  # A process that v1 has frozen does not die.
+                cgroups.thaw(each)
             # No event tells when the kernel lets go of a process that has already left the list.
             await anyio.sleep(pause)
             pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)

@@ -25,6 +25,8 @@ class FilesystemIsolator(Isolator):
     """Gives a container its root, its mounts and its device nodes."""
 
     name = "filesystem"
+    # The container may have put links in the way of its volumes' sources.
+    lasting_state = ("sources",)
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)

@@ -142,6 +142,9 @@ def _join(plan: LaunchPlan, user: str | None, handles: Handles) -> str:
     """Give the user's home."""
     own_directory = os.open("/proc/self", os.O_PATH)
     command.join_cgroups(plan)
+    if plan.freezer and plan.freezer != plan.cgroup_v2:
+        with suppress(FileNotFoundError):  # A first pause that comes later finds us by the others.
+            cgroups.write(plan.freezer, "tasks", 0)
     # Init's may lie within the member's, and a member could not open it.
     inits_users = (
         os.open(f"/proc/{handles.pid}/ns/user", os.O_RDONLY) if plan.id_map else handles.init

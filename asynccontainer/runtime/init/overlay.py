@@ -26,6 +26,8 @@ def open_layers(layers: Sequence[str]) -> list[int]:
 
 def open_writable(directory: str) -> tuple[int, int]:
     """Open the overlay's upper and work directories."""
+    if os.path.exists(f"{directory}/work/work"):  # They have been mounted before.
+        forget_volatile_mount(directory)
     return os.open(f"{directory}/upper", DIRECTORY), os.open(f"{directory}/work", DIRECTORY)
 
 

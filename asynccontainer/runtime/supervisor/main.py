@@ -12,7 +12,7 @@ import socket
 import time
 from contextlib import suppress
 
-from asynccontainer.linux import netns
+from asynccontainer.linux import cgroups, netns
 from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.descriptors import allow_most_open_files
 from asynccontainer.linux.process import has_ended, identify
@@ -80,6 +80,7 @@ class SupervisorProcess:
         self.released_at = 0.0
         self.is_executing = self.started = False
         self.is_over = False
+        self.thaws_at_hang_up = False
         self.told_write_error = 0
         self.watched_offset: int | None = None
         self._connect(engine)
@@ -231,6 +232,8 @@ class SupervisorProcess:
         )
         self.told_write_error = 0
         self._report_output()
+        if self.record["stop_reason"]:
+            self._tell("stopping")
         if self.started:
             self._tell("started")
 
@@ -240,6 +243,9 @@ class SupervisorProcess:
             self.engine.close()
             self.engine = None
             self.streams.expire_hold()
+        if self.thaws_at_hang_up:
+            self.thaws_at_hang_up = False
+            self._thaw()
         if not self.record["released"]:
             self._signal(signal.SIGKILL)
 
@@ -262,6 +268,8 @@ class SupervisorProcess:
                 self._signal(number)
             case {"kind": "stop", "grace": grace, "reason": reason}:
                 self._stop(grace, reason)
+            case {"kind": "thaw", "at_hang_up": wanted}:
+                self.thaws_at_hang_up = wanted
             case {"kind": "watch", "offset": offset}:
                 self.watched_offset = offset
                 self._report_output()
@@ -315,9 +323,25 @@ class SupervisorProcess:
             return
         if not is_repeated:
             self._signal(self.plan.stop_signal or signal.SIGTERM)
+        self._thaw()
+        self._tell("stopping")
         self.loop.later(grace, self._kill)
 
     def _signal(self, number: int, to_group: bool = False) -> None:
         if number == signal.SIGKILL:
             self.streams.stop_waiting()
         self.driver.signal(number, to_group)
+        if number == signal.SIGKILL:
+            self._keep_thawed()
+
+    def _thaw(self) -> None:
+        if self.plan.freezer:
+            with suppress(OSError):
+                cgroups.thaw(self.plan.freezer)
+
+    def _keep_thawed(self) -> None:
+        """A process that v1 has frozen does not die, and a pause may be under way."""
+        self.loop.cancel(self._keep_thawed)
+        if not self.is_over:
+            self._thaw()
+            self.loop.later(_RETELL_SECONDS, self._keep_thawed)
