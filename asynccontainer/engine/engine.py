@@ -32,6 +32,7 @@ from asynccontainer.engine.submission import Submissions
 from asynccontainer.engine.transitions import STATES, Phase
 from asynccontainer.errors import Error
 from asynccontainer.images.store import ImageStore
+from asynccontainer.images.transfers import ImageTransfers
 from asynccontainer.isolators import Host, Isolator
 from asynccontainer.isolators.catalog import load_isolators
 from asynccontainer.isolators.runner import HookRunner
@@ -81,6 +82,7 @@ class Engine:
         self.index = ContainerIndex()
         self.journal = Journal(settings.state_dir / "events")
         self.images = ImageStore(settings, tasks)
+        self.image_transfers = ImageTransfers(self.images, tasks)
         self.ledger = Ledger(store, stored)
         self.owners = OwnerWatch(settings._batch_step, self._outlived_caller)
         self.owners.check_may_take_over(settings.state_dir, stored.records)

@@ -391,6 +391,10 @@ class LocalService:
         stored = images.images(self._principal)
         return [describe(images, image, names, name_of(ROOT)) for image, names in stored]
 
+    async def export_images(self, images: list[str]) -> socket.socket:
+        self.engine.check_open()
+        return await self.engine.image_transfers.export(images, self._principal)
+
     async def remove_image(self, ref: str) -> int:
         self.engine.check_open()
         return await self.engine.tasks.start(self.engine.images.remove(ref, self._principal)).wait()

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from asynccontainer.images import disk
+from asynccontainer.images import disk, documents
 from asynccontainer.images.sources import Config, ResolvedImage
 from asynccontainer.spec.images import Reference
 
@@ -80,27 +80,39 @@ class Catalog:
         images = self.images.items()
         return [image for id, image in images if digits and id.partition(":")[2].startswith(digits)]
 
-    def write(self, image: StoredImage, name: ImageName) -> None:
-        """Store an image and its name durably. It blocks, and `add` comes next."""
+    def write(self, image: StoredImage, name: ImageName | None, document: str = "") -> None:
+        """Store an image, its name and its config durably. It blocks, and `add` comes next."""
         self._path.mkdir(0o700, exist_ok=True)
         disk.sync_directory(self._path.parent)
         file = self._file("image", image.id)
-        disk.write_whole(file, msgspec.json.encode(image))
         try:
-            disk.write_whole(self._file("name", name.reference), msgspec.json.encode(name))
+            if document:
+                disk.write_whole(self._file("config", image.id), document.encode())
+            disk.write_whole(file, msgspec.json.encode(image))
+            if name:
+                disk.write_whole(self._file("name", name.reference), msgspec.json.encode(name))
         except OSError:
             if image.id not in self.images:
-                file.unlink()
+                file.unlink(missing_ok=True)
+                self._file("config", image.id).unlink(missing_ok=True)
             raise
+
+    def document(self, image: StoredImage) -> str:
+        """An image's whole config. It blocks."""
+        try:
+            return self._file("config", image.id).read_bytes().decode()
+        except FileNotFoundError:
+            return documents.reconstruct(image.config, image.layers)
 
     def rewrite(self, image: StoredImage) -> None:
         """Store a changed image, which keeps its names. It blocks."""
         disk.write_whole(self._file("image", image.id), msgspec.json.encode(image))
 
-    def add(self, image: StoredImage, name: ImageName) -> None:
+    def add(self, image: StoredImage, name: ImageName | None) -> None:
         """Make visible what `write` has stored."""
         self.images[image.id] = image
-        self.names[name.reference] = name
+        if name:
+            self.names[name.reference] = name
 
     def remove_name(self, reference: str) -> None:
         """Remove a name, and keep its image."""
@@ -111,7 +123,8 @@ class Catalog:
         """Remove an image and all of its names."""
         for reference in self.names_of(id):
             self.remove_name(reference)
-        self._file("image", id).unlink(missing_ok=True)
+        for kind in ("image", "config"):
+            self._file(kind, id).unlink(missing_ok=True)
         del self.images[id]
 
     def sync(self) -> None:
@@ -121,7 +134,7 @@ class Catalog:
 
     def remove_stale_files(self) -> None:
         """Remove drafts, and the files that `load` left out."""
-        known = {self._file("image", id) for id in self.images}
+        known = {self._file(kind, id) for id in self.images for kind in ("image", "config")}
         known |= {self._file("name", reference) for reference in self.names}
         for file in self._path.glob("*"):
             if file not in known:

@@ -14,6 +14,8 @@ DRAFT = ".draft"
 ROOT = "root"
 COMMIT_MARKER = "seal"
 DRAFT_MARKER = COMMIT_MARKER + DRAFT
+# What makes the files into their tar again. Layers of release 0.1 have none.
+RECIPE = "recipe"
 
 
 @contextmanager

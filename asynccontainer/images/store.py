@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from asynccontainer.auth.principal import ROOT, Member, Principal, run_as
 from asynccontainer.errors import Error, HostError, NotFoundError, SettingsError, SpecError
 from asynccontainer.images import disk
-from asynccontainer.images.catalog import ImageName, StoredImage
+from asynccontainer.images.catalog import Catalog, ImageName, StoredImage
 from asynccontainer.images.layer_store import LayerStore, log
 from asynccontainer.images.namespaces import ImageNamespace, ImageNamespaces
 from asynccontainer.images.pull import ImagePull
@@ -43,6 +43,14 @@ class Pin(msgspec.Struct, frozen=True, kw_only=True):
     config: Config
     # The layers' directories in the layer store, lowest first.
     layers: tuple[str, ...]
+
+
+class Found(NamedTuple):
+    """A stored image, the catalog that has it, and the tag by which it was found, if any."""
+
+    image: StoredImage
+    catalog: Catalog
+    name: str | None
 
 
 class _Use(NamedTuple):
@@ -184,10 +192,13 @@ class ImageStore:
     def unpin(self, key: str) -> None:
         """Release a container's layers."""
         if key in self._pins:
-            for directory in self._pins.pop(key).pin.layers:
-                self._pinned[directory] -= 1
-                if not self._pinned[directory]:
-                    del self._pinned[directory]
+            self._release(self._pins.pop(key).pin.layers)
+
+    def _release(self, directories: Collection[str]) -> None:
+        for directory in directories:
+            self._pinned[directory] -= 1
+            if not self._pinned[directory]:
+                del self._pinned[directory]
 
     def is_whole(self, pin: Pin) -> bool:
         """Whether all of the pinned layers are still on disk."""
@@ -224,6 +235,32 @@ class ImageStore:
             for id, image in namespace.catalog.images.items()
         ]
         return sorted(found, key=lambda each: -each[0].pulled)
+
+    async def find(self, ref: str, principal: Principal) -> Found:
+        """The stored image that a name, an id or a unique prefix of one stands for."""
+        own = self._namespaces.of(principal).catalog
+        reference = None
+        with suppress(SpecError):
+            reference = await read_reference(ref, principal)
+        if name := own.names.get(ref) or (reference and own.look_up(reference)):
+            is_tag = reference and not reference.is_local and reference.tag
+            return Found(own.images[name.image], own, name.reference if is_tag else None)
+        image, holders = self._find_id(ref, principal)
+        return Found(image, holders[0].catalog, None)
+
+    @contextmanager
+    def holding(self, layers: Collection[str]) -> Iterator[dict[str, str]]:
+        """Keep stored layers during the block. Gives each one's directory, by `diff_id`."""
+        store = self._layer_store
+        directories = {each: store.layers[each].directory for each in layers}
+        self._pinned.update(directories.values())
+        try:
+            yield {each: str(store.path / name) for each, name in directories.items()}
+        finally:
+            self._release(directories.values())
+            if not self._is_closing and (unwanted := self._unwanted(layers)):
+                store.drop(unwanted)
+                store.sweep()
 
     def names_of(self, image: StoredImage, principal: Principal) -> list[str]:
         """The principal's names for an image."""
@@ -460,12 +497,14 @@ class ImageStore:
             image=image.id,
             aliases=tuple(str(replace(reference, tag=None, digest=each)) for each in digests),
             fingerprint=fingerprint,
-            resolved=None if reference.is_local else replace(found, config=image.config),
+            resolved=None
+            if reference.is_local
+            else replace(found, config=image.config, document=""),
         )
         directories = [self._layer_store.layers[each].directory for each in pull.layers]
         await anyio.to_thread.run_sync(self._layer_store.sync_commits, directories)
         async with self._changing:
-            await anyio.to_thread.run_sync(catalog.write, image, name)
+            await anyio.to_thread.run_sync(catalog.write, image, name, found.document)
             catalog.add(image, name)
         self._provisional -= pull.layers.keys()
         return image

@@ -383,6 +383,12 @@ class Service(Protocol):
     async def images(self) -> list[Image]:
         """The stored images, newest first."""
 
+    @_method("members", "a socket to a worker that gives their configs and their layers' tars")
+    async def export_images(
+        self, images: Annotated[list[Text], Meta(min_length=1, max_length=1024)]
+    ) -> socket.socket:
+        """A socket for `images.export.ImageExport`. Each image is a name, an id or its prefix."""
+
     @_method("members", "the bytes freed", repeat=GoneIsDone(0))
     async def remove_image(self, ref: Text) -> int:
         """Remove an image by name, id or prefix, unless a container uses it. Gives bytes freed."""

@@ -30,7 +30,7 @@ def apply(file: int, entry: TarEntry) -> None:
     os.fchown(file, *_owner(entry))
     os.fchmod(file, entry.mode)
     for name, value in entry.attributes.items():
-        if _is_kept(name, entry.kind):
+        if is_kept(name, entry.kind):
             try:
                 os.setxattr(file, name, value)
             except OSError as error:
@@ -68,7 +68,8 @@ def _times(entry: TarEntry) -> tuple[int, int]:
     return time, time
 
 
-def _is_kept(name: bytes, kind: EntryKind) -> bool:
+def is_kept(name: bytes, kind: EntryKind) -> bool:
+    """Whether an extended attribute belongs to the image, and not to the host or its overlay."""
     if name.startswith(b"user."):
         return kind is not EntryKind.FIFO and not name.startswith(_OVERLAYS_OWN)
     return name in _KEPT

@@ -6,7 +6,8 @@ import stat
 from asynccontainer.linux.credentials import own_ids
 
 
-def _attribute(name: str) -> str:
+def attribute(name: str) -> str:
+    """The full name of one of the overlay's extended attributes."""
     # In a user namespace the overlay is mounted with `userxattr`.
     return f"{'trusted' if own_ids().are_the_hosts else 'user'}.overlay.{name}"
 
@@ -16,7 +17,7 @@ def make_whiteout(directory: int, name: bytes) -> None:
     os.mknod(name, stat.S_IFCHR, 0, dir_fd=directory)
     # The kernel lists a whiteout as a name that cannot be opened, unless its directory merges with
     # another or has an origin. An empty origin means an unknown one.
-    os.setxattr(directory, _attribute("origin"), b"")
+    os.setxattr(directory, attribute("origin"), b"")
 
 
 def is_whiteout(found: os.stat_result) -> bool:
@@ -26,4 +27,4 @@ def is_whiteout(found: os.stat_result) -> bool:
 
 def make_opaque(directory: int) -> None:
     """Hide all that the layers below have in this directory."""
-    os.setxattr(directory, _attribute("opaque"), b"y")
+    os.setxattr(directory, attribute("opaque"), b"y")

@@ -65,8 +65,8 @@ class TarEntry:
 class TarReader:
     """An iterator over a tar stream's entries."""
 
-    def __init__(self, pieces: Iterable[bytes]) -> None:
-        self._cursor = Cursor(pieces)
+    def __init__(self, pieces: Iterable[bytes] | Cursor) -> None:
+        self._cursor = pieces if isinstance(pieces, Cursor) else Cursor(pieces)
         self._name = b""
         self._unread = 0
         self._padding = 0

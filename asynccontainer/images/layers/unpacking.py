@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.images import disk
@@ -25,6 +26,7 @@ def unpack(
     diff_id: str,
     max_size: int,
     for_member: bool = False,
+    recipe: Path | None = None,
 ) -> int:
     """Unpack a blob into the empty directory `target`, and return the bytes of its files.
 
@@ -36,15 +38,29 @@ def unpack(
     if not re.fullmatch(DIGEST, diff_id):
         raise Error(f"the image's config has the invalid diff_id {diff_id[:150]!r}")
     chunks = iter(chunks)
-    pipeline = _Pipeline(target, diff_id, max_size, for_member)
+    pipeline = _Pipeline(target, recipe, diff_id, max_size, for_member)
     pipeline.run(chunks)
-    failure = pipeline.failure
-    if failure is None:
-        return pipeline.size
-    if isinstance(failure, Malformed):
+    if isinstance(pipeline.failure, Malformed):
         # If the blob has the wrong digest, its source says so at the end: the truer message.
         _drain(chunks)
-    text = f"cannot unpack layer {diff_id[:19]}: {failure}"
+    _check(pipeline.failure, f"cannot unpack layer {diff_id[:19]}")
+    return pipeline.size
+
+
+def unpack_new(
+    tar: Iterator[bytes], target: str, *, max_size: int, for_member: bool, recipe: Path
+) -> tuple[str, int]:
+    """Like `unpack`, for a tar that has no `diff_id` yet. Gives that, and its files' bytes."""
+    pipeline = _Pipeline(target, recipe, None, max_size, for_member)
+    pipeline.run(tar)
+    _check(pipeline.failure, "cannot store the new layer")
+    return pipeline.digest, pipeline.size
+
+
+def _check(failure: BaseException | None, subject: str) -> None:
+    if failure is None:
+        return
+    text = f"{subject}: {failure}"
     if isinstance(failure, OSError):
         raise error_for(failure, text) from failure
     if isinstance(failure, Error):
@@ -53,13 +69,22 @@ def unpack(
 
 
 class _Pipeline:
-    def __init__(self, target: str | None, diff_id: str, max_size: int, for_member: bool) -> None:
+    def __init__(
+        self,
+        target: str | None,
+        recipe: Path | None,
+        diff_id: str | None,
+        max_size: int,
+        for_member: bool,
+    ) -> None:
+        self._recipe = recipe
         self._for_member = for_member
         self._target = target
         self._diff_id = diff_id
         self._max_size = max_size
         self._blob, self._to_hash, self._to_write = Pipe(), Pipe(), Pipe()
         self.size = 0
+        self.digest = ""
         self.failure: BaseException | None = None
 
     def run(self, chunks: Iterator[bytes]) -> None:
@@ -89,7 +114,8 @@ class _Pipeline:
 
     def _decompress(self) -> None:
         total = 0
-        for piece in decompressed(self._blob):
+        # A new tar is plain, even if its first file's name looks like a compressor's magic.
+        for piece in decompressed(self._blob) if self._diff_id else self._blob:
             total += len(piece)
             if total > self._max_size:
                 raise too_many_bytes(self._max_size)
@@ -101,11 +127,11 @@ class _Pipeline:
         self._to_hash.end()
 
     def _hash(self) -> None:
-        digest = hashlib.new(self._diff_id.partition(":")[0])
+        digest = hashlib.new((self._diff_id or "sha256").partition(":")[0])
         for piece in self._to_hash:
             digest.update(piece)
-        found = f"{digest.name}:{digest.hexdigest()}"
-        if found != self._diff_id:
+        self.digest = found = f"{digest.name}:{digest.hexdigest()}"
+        if self._diff_id not in (None, found):
             raise Malformed(
                 f"its content has the digest {found}, "
                 f"but the image's config gives the diff_id {self._diff_id}"
@@ -113,7 +139,7 @@ class _Pipeline:
 
     def _write(self) -> None:
         if self._target is not None:
-            self.size = write_layer(self._to_write, self._target, self._max_size)
+            self.size = write_layer(self._to_write, self._target, self._max_size, self._recipe)
         _drain(self._to_write)  # What follows the archive's end counts towards the diff_id.
 
 

@@ -5,32 +5,48 @@ import os
 import posixpath
 import stat
 from collections.abc import Iterable
+from pathlib import Path
 
 from asynccontainer.errors import Error, error_for
 from asynccontainer.images.disk import closing
 from asynccontainer.images.layers import metadata, overlay
 from asynccontainer.images.layers.directories import Directories, ensure_child, look, open_child
 from asynccontainer.images.layers.errors import Malformed, shown, too_many_bytes
+from asynccontainer.images.layers.recipe import Recorder
 from asynccontainer.images.layers.tar import EntryKind, TarEntry, TarReader
 from asynccontainer.linux.paths import remove_tree
 
 MAX_ENTRIES = 10_000_000
 
-_WHITEOUT = b".wh."
-_OPAQUE = b".wh..wh..opq"
+WHITEOUT = b".wh."
+OPAQUE = b".wh..wh..opq"
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _CAUSED_BY_THE_LAYER = (errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT)
 
 
-def write_layer(pieces: Iterable[bytes], target: str, max_size: int) -> int:
-    """Write the tar stream's entries, and return the bytes of their data."""
+def write_layer(
+    pieces: Iterable[bytes], target: str, max_size: int, recipe: Path | None = None
+) -> int:
+    """Write the tar stream's entries and its `recipe`, and return the bytes of their data.
+
+    A layer in which one entry replaces another gets no recipe.
+    """
     with closing(os.open(target, os.O_RDONLY | os.O_DIRECTORY)) as root:
-        return _Writer(TarReader(pieces), root).write_all(max_size)
+        if recipe is None:
+            return _Writer(TarReader(pieces), root, None).write_all(max_size)
+        with recipe.open("wb") as file:
+            recorder = Recorder(pieces, file)
+            size = _Writer(TarReader(recorder), root, recorder).write_all(max_size)
+            recorder.finish()
+    if not recorder.is_usable:
+        recipe.unlink()
+    return size
 
 
 class _Writer:
-    def __init__(self, tar: TarReader, root: int) -> None:
+    def __init__(self, tar: TarReader, root: int, recorder: Recorder | None) -> None:
         self._tar = tar
+        self._recorder = recorder
         self._directories = Directories(root, self._count_entry)
         self._entries = 0
 
@@ -56,15 +72,15 @@ class _Writer:
             raise Error(f"it is past the limit of {MAX_ENTRIES:,} entries")
 
     def _write(self, entry: TarEntry) -> None:
-        parent, name = _split(entry.name)
+        parent, name = split_path(entry.name)
         if not name:
             # An overlay takes nothing from the top directory of a lower layer.
             if entry.kind is not EntryKind.DIRECTORY:
                 raise Malformed(f"{shown(entry.name)} would replace the root directory")
             return
-        if b"/" + _WHITEOUT in parent:  # AUFS left its own directories in old images.
+        if b"/" + WHITEOUT in parent:  # AUFS left its own directories in old images.
             return
-        if name.startswith(_WHITEOUT):
+        if name.startswith(WHITEOUT):
             # umoci also lists the children of a directory that it replaced. They are hidden
             # already, and following a symlink that took its place would hide another directory's.
             if not self._directories.is_replaced(parent):
@@ -72,14 +88,21 @@ class _Writer:
             return
         directory = self._directories.enter(parent)
         if entry.kind is EntryKind.DIRECTORY:
+            self._note_replacement(directory, name, keeps_directory=True)
             with closing(ensure_child(directory, name)) as child:
                 metadata.apply(child, entry)
         else:
             try:
                 self._create(directory, name, entry)
             except FileExistsError:  # The later entry wins.
+                self._note_replacement(directory, name, keeps_directory=False)
                 remove_tree(f"/proc/self/fd/{directory}/{os.fsdecode(name)}")
                 self._create(directory, name, entry)
+
+    def _note_replacement(self, directory: int, name: bytes, keeps_directory: bool) -> None:
+        """Give up the recipe if an entry is about to replace one whose data it may refer to."""
+        if self._recorder and (found := look(directory, name)) and not overlay.is_whiteout(found):
+            self._recorder.is_usable &= keeps_directory and stat.S_ISDIR(found.st_mode)
 
     def _create(self, directory: int, name: bytes, entry: TarEntry) -> None:
         """Make anything but a directory, or a device: those come from the spec alone."""
@@ -99,6 +122,8 @@ class _Writer:
 
     def _fill(self, file: int, entry: TarEntry) -> None:
         for offset, length in entry.extents:
+            if self._recorder:
+                self._recorder.note_extent(b"/".join(split_path(entry.name)), offset, length)
             for view in self._tar.data(length):
                 while view:
                     written = os.pwrite(file, view, offset)
@@ -108,7 +133,7 @@ class _Writer:
             os.ftruncate(file, entry.size)
 
     def _link(self, directory: int, name: bytes, entry: TarEntry) -> None:
-        parent, original = _split(entry.link)
+        parent, original = split_path(entry.link)
         try:
             with closing(self._directories.open(parent)) as source:
                 found = os.lstat(original, dir_fd=source)
@@ -130,7 +155,7 @@ class _Writer:
             ) from None
 
 
-def _split(path: bytes) -> tuple[bytes, bytes]:
+def split_path(path: bytes) -> tuple[bytes, bytes]:
     """The directory and the last name, with any ".." above the root dropped as a chroot would."""
     parent, _, name = posixpath.normpath(b"/" + path.lstrip(b"/")).rpartition(b"/")
     return parent, name
@@ -138,12 +163,12 @@ def _split(path: bytes) -> tuple[bytes, bytes]:
 
 def _hide(directory: int, marker: bytes, entry: TarEntry) -> None:
     """A marker hides what the layers below have, and never what its own layer has."""
-    name = marker.removeprefix(_WHITEOUT)
+    name = marker.removeprefix(WHITEOUT)
     if name in (b"", b".", b".."):
         raise Malformed(f"{shown(entry.name)} is a whiteout that names no file")
-    if marker == _OPAQUE:
+    if marker == OPAQUE:
         overlay.make_opaque(directory)
-    elif name.startswith(_WHITEOUT):  # AUFS's own.
+    elif name.startswith(WHITEOUT):  # AUFS's own.
         pass
     elif (found := look(directory, name)) is None:
         overlay.make_whiteout(directory, name)

@@ -109,7 +109,13 @@ class LocalSource(ImageSource):
             for name, size, diff_id in zip(members, sizes, diff_ids, strict=True)
         )
         digest = digest_of(data)
-        return ResolvedImage(digest=digest, config_digest=digest, config=config, layers=layers)
+        return ResolvedImage(
+            digest=digest,
+            config_digest=digest,
+            config=config,
+            layers=layers,
+            document=data.decode(),
+        )
 
     def _select(self, names: Sequence[Sequence[str]]) -> Sequence[int]:
         """The places of the images that have the reference's tag, given each one's names."""

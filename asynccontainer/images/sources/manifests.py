@@ -215,12 +215,14 @@ def resolve(
                 "only tar layers work: plain, gzip or zstd"
             )
     check_size(manifest.config.size, MAX_CONFIG_SIZE, where, "config")
-    config, diff_ids = read_config(blobs(manifest.config), len(layers), where)
+    document = blobs(manifest.config)
+    config, diff_ids = read_config(document, len(layers), where)
     return ResolvedImage(
         digest=digest,
         index_digest=None if top == digest else top,
         config_digest=manifest.config.digest,
         config=config,
+        document=document.decode(),
         layers=tuple(
             ImageLayer(digest=layer.digest, size=layer.size, diff_id=diff_id)
             for layer, diff_id in zip(layers, diff_ids, strict=True)

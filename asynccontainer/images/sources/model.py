@@ -80,6 +80,8 @@ class ResolvedImage(msgspec.Struct, frozen=True, kw_only=True):
     config: Config
     # The lowest comes first. One layer may appear more than once.
     layers: tuple[ImageLayer, ...]
+    # The whole config as its source gave it. Empty if the store has it already.
+    document: str = ""
 
 
 class ImageSource(ABC):

@@ -53,6 +53,23 @@ class FetchFiles(msgspec.Struct, tag=True):
     access: Access
 
 
+class ImageToExport(msgspec.Struct):
+    """An image of an `Export`: its config, and the `diff_id`s under which its layers are stored."""
+
+    name: str | None
+    document: str
+    layers: tuple[str, ...]
+
+
+class Export(msgspec.Struct, tag=True):
+    """The only request to an export's worker, which has inherited the socket `client`."""
+
+    client: int
+    images: list[ImageToExport]
+    # The path of each layer's directory, by `diff_id`.
+    directories: dict[str, str]
+
+
 class FoundImage(msgspec.Struct, tag=True):
     """The answer to `Resolve`."""
 
@@ -100,7 +117,7 @@ class Failed(msgspec.Struct, tag=True):
         return _ERRORS[self.cause](self.message)
 
 
-WorkerRequest = Resolve | ReadConfig | Unpack | FetchFiles
+WorkerRequest = Resolve | ReadConfig | Unpack | FetchFiles | Export
 WorkerReport = FoundImage | FoundConfig | Read | Unpacked | Fetched | Failed
 
 

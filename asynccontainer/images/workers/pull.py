@@ -9,19 +9,16 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
 from asynccontainer.auth.principal import Member
-from asynccontainer.errors import Error, HostError
 from asynccontainer.images import disk, layers
 from asynccontainer.images.sources import ImageLayer, open_source
 from asynccontainer.images.workers import messages
+from asynccontainer.images.workers.entry import enter, fatal
 from asynccontainer.images.workers.messages import ReadConfig, Resolve, Unpack, report
-from asynccontainer.linux import namespaces
-from asynccontainer.linux.attributes import die_with_parent
 from asynccontainer.linux.credentials import leave_keys
 from asynccontainer.linux.paths import remove_tree
 
@@ -33,16 +30,9 @@ _PROGRESS_SECONDS = 0.1
 
 def main(engine_pid: str, user_namespace: str | None = None) -> None:
     """Serve one pull. `user_namespace` is the descriptor of a rootless engine's namespace."""
-    if user_namespace:
-        namespaces.join(int(user_namespace), ["user"])
-        os.close(int(user_namespace))
-    die_with_parent()
-    if os.getppid() != int(engine_pid):
-        return
-    # A thread that returns from zlib or a system call must not wait long for the interpreter.
-    sys.setswitchinterval(0.0005)
+    enter(engine_pid, user_namespace)
     first = messages.decode(sys.stdin.buffer.readline(), Resolve | ReadConfig)
-    with _fatal(Path(first.layer_store).parent):
+    with fatal(Path(first.layer_store).parent):
         if isinstance(first.access.principal, Member):
             leave_keys()
         if isinstance(first, ReadConfig):
@@ -64,22 +54,6 @@ def _with_progress(layer: ImageLayer, chunks: Iterator[bytes]) -> Iterator[bytes
             told = time.monotonic()
             report(messages.Read(layer.diff_id, done))
         yield chunk
-
-
-@contextmanager
-def _fatal(store: Path) -> Iterator[None]:
-    try:
-        with disk.explained(store):
-            yield
-    except Exception as error:
-        # A library's own text may quote a header, and so a secret.
-        unexpected = f"the pull failed with an unexpected {type(error).__name__}"
-        # RuntimeError is what a thread that cannot be started raises.
-        kind = HostError if type(error) in (MemoryError, RuntimeError) else Error
-        try:
-            report(messages.Failed.of(error if isinstance(error, Error) else kind(unexpected)))
-        finally:
-            os._exit(1)
 
 
 class _Unpacker:
@@ -110,9 +84,10 @@ class _Unpacker:
                 diff_id=layer.diff_id,
                 max_size=request.max_size,
                 for_member=self._for_member,
+                recipe=root.with_name(disk.RECIPE) if root else None,
             )
 
-        with _fatal(self._layer_store.parent):
+        with fatal(self._layer_store.parent):
             if request.directory is None:
                 size = self._source.feed(layer, partial(read_into, None))
                 report(messages.Unpacked(layer.diff_id, size))
@@ -125,7 +100,7 @@ class _Unpacker:
 
     def _sync(self) -> None:
         """One sync serves every layer that was finished before it, while others are unpacked."""
-        with _fatal(self._layer_store.parent):
+        with fatal(self._layer_store.parent):
             while True:
                 finished = [self._unsynced.get()]
                 finished += [self._unsynced.get() for _ in range(self._unsynced.qsize())]

@@ -49,12 +49,18 @@ class ImageWorker:
             raise report.error()
         return report
 
+    async def wait(self) -> None:
+        """Wait until the worker has ended."""
+        await self._process.wait()
+
 
 @asynccontextmanager
-async def spawn_worker(kind: Literal["pull", "fetch"]) -> AsyncIterator[ImageWorker]:
-    """Start a worker, and kill it when the block ends."""
+async def spawn_worker(
+    kind: Literal["pull", "fetch", "export", "commit"], passed: Sequence[int] = ()
+) -> AsyncIterator[ImageWorker]:
+    """Start a worker, and kill it when the block ends. It inherits the `passed` descriptors."""
     # Only layers have owners, for which an ordinary user's engine needs its user namespace.
-    namespace = user_namespace() if kind == "pull" else None
+    namespace = user_namespace() if kind != "fetch" else None
     descriptors = [namespace.descriptor()] if namespace else []
     command = python_command(
         f"images.workers.{kind}:main",
@@ -65,7 +71,7 @@ async def spawn_worker(kind: Literal["pull", "fetch"]) -> AsyncIterator[ImageWor
         with anyio.CancelScope(shield=True):
             process = await asyncio.create_subprocess_exec(
                 *command,
-                pass_fds=descriptors,
+                pass_fds=[*descriptors, *passed],
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.DEVNULL,

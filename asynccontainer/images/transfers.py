@@ -1,0 +1,100 @@
+"""The engine's end of the sockets over which images leave and enter the store.
+
+A worker has the socket's other end, so the data never passes the engine.
+"""
+
+import socket
+from collections import Counter
+from collections.abc import Coroutine, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import anyio.to_thread
+
+from asynccontainer.auth.principal import ROOT, Principal, uid_of
+from asynccontainer.errors import Error
+from asynccontainer.images import disk
+from asynccontainer.images.store import Found, ImageStore
+from asynccontainer.images.workers import messages
+from asynccontainer.images.workers.spawning import spawn_worker
+from asynccontainer.runtime.copy.wire import Wire
+from asynccontainer.tasks import Tasks
+
+_MOST_FOR_A_MEMBER = 8
+
+
+class ImageTransfers:
+    """An engine's exports and loads."""
+
+    def __init__(self, store: ImageStore, tasks: Tasks) -> None:
+        self._store = store
+        self._tasks = tasks
+        self._open: Counter[int] = Counter()
+
+    async def export(self, refs: Sequence[str], principal: Principal) -> socket.socket:
+        """A socket for `ImageExport`, which reads these stored images."""
+        store = self._store
+        with ExitStack() as held:
+            client, ours = self._connect(principal, held)
+            found, directories = [], {}
+            try:
+                for ref in refs:
+                    found.append(await store.find(ref, principal))
+                    directories |= held.enter_context(store.holding(found[-1].image.layers))
+                with disk.explained(store.path):
+                    images = await anyio.to_thread.run_sync(_to_export, found)
+            except BaseException:
+                client.close()
+                raise
+            request = messages.Export(ours.fileno(), images, directories)
+            self._start(_export(request), ours, held.pop_all())
+        return client
+
+    def _connect(self, principal: Principal, held: ExitStack) -> tuple[socket.socket, ...]:
+        uid = uid_of(principal)
+        if principal is not ROOT and self._open[uid] >= _MOST_FOR_A_MEMBER:
+            raise Error(
+                f"you have {_MOST_FOR_A_MEMBER} image transfers open, the most for one user; "
+                "let some end first"
+            )
+        client, ours = socket.socketpair()
+        held.enter_context(ours)
+        self._open[uid] += 1
+        held.callback(self._open.subtract, [uid])
+        return client, ours
+
+    def _start(self, work: Coroutine[Any, Any, None], ours: socket.socket, held: ExitStack) -> None:
+        async def run() -> None:
+            try:
+                await work
+            except Error as error:
+                _tell(ours, "failed", text=str(error))
+
+        def finish(_: object) -> None:
+            work.close()
+            held.close()
+
+        # A callback, since a task that is cancelled before it starts runs no `finally` block.
+        self._tasks.background(run()).outcome.add_done_callback(finish)
+
+
+def _tell(ours: socket.socket, kind: str, **fields: object) -> None:
+    """Send the client a last message. One that does not read cannot make the engine wait."""
+    wire = Wire(ours)
+    ours.setblocking(False)
+    with suppress(Error, OSError):
+        ours.shutdown(socket.SHUT_RD)
+        wire.send(kind, **fields)
+
+
+def _to_export(found: list[Found]) -> list[messages.ImageToExport]:
+    return [
+        messages.ImageToExport(name, catalog.document(image), image.layers)
+        for image, catalog, name in found
+    ]
+
+
+async def _export(request: messages.Export) -> None:
+    async with spawn_worker("export", [request.client]) as worker:
+        worker.send(request)
+        await worker.wait()
