@@ -15,11 +15,12 @@ from asynccontainer.spec.batch import After
 from asynccontainer.spec.execs import ExecRequest
 from asynccontainer.spec.health import HealthCheck
 from asynccontainer.spec.model import Resources
-from asynccontainer.spec.network import Port
+from asynccontainer.spec.network import HOST_GATEWAY, Port
 from asynccontainer.spec.paths import Volume
 from asynccontainer.spec.privileges import DEFAULT_CAPABILITIES, DEFAULT_RLIMITS, Limit
 from asynccontainer.spec.problems import show
 from asynccontainer.spec.sandbox import Fetch, SandboxVolume
+from asynccontainer.spec.sysctls import is_for_members
 from asynccontainer.spec.tmpfs import Tmpfs
 
 # A rule yields each excess in a value, with the quota's key that would allow it, if one does.
@@ -68,6 +69,10 @@ def _raised_limits(limits: Mapping[str, tuple[Limit, Limit]], quota: Quota) -> _
             yield f"{name} above {ceiling}", "rlimits"
 
 
+def _members_sysctls(sysctls: Mapping[str, str], _quota: Quota) -> _Excesses:
+    return ((show(name), None) for name in sysctls if not is_for_members(name))
+
+
 def _only_native(name: str, _quota: Quota) -> _Excesses:
     if name != "native":  # Whoever can have Docker run a container is root.
         yield show(name), None
@@ -77,7 +82,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
     Spec: {
         # These act inside the container, whose ids and capabilities are its user namespace's.
         **_all_safe("name", "command", "entrypoint", "env", "workdir", "user", "hostname"),
-        **_all_safe("dns", "hosts", "stdin", "tty", "read_only", "labels", "pull", "log_limit"),
+        **_all_safe("dns", "stdin", "tty", "read_only", "labels", "pull", "log_limit"),
         **_all_safe("argv0", "keep_program", "default_workdir", "sandbox", "sandbox_volumes"),
         **_all_safe("groups", "init", "no_new_privileges", "stop_signal"),
         # Opened with the member's rights.
@@ -92,6 +97,9 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         "isolators": _listed_in("isolators"),
         "network": _needs("host_network", lambda name: name not in ("none", "bridge")),
         "allow": _needs("host_network", bool),
+        "hosts": _needs("host_network", lambda hosts: HOST_GATEWAY in hosts.values()),
+        "publish_all": _safe,  # On picked ports of 127.0.0.1.
+        "sysctls": _members_sysctls,
         "ipc": _needs("host_ipc", lambda name: name != "private"),
         # The privileges isolator judges a profile's file, as it reads it.
         "seccomp": _needs("unconfined", lambda name: name == "unconfined"),
@@ -103,7 +111,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
     HealthCheck: _all_safe(
         "command", "interval", "timeout", "retries", "start_period", "start_interval"
     ),
-    Resources: _all_safe("cpus", "memory", "pids", "shm", "gpus", "disk"),
+    Resources: _all_safe("cpus", "cpuset", "cpu_shares", "memory", "pids", "shm", "gpus", "disk"),
     GpuRequest: {
         **_all_safe("count", "devices", "min_memory", "model", "capabilities", "share", "mig"),
         **_all_safe("memory", "cpu_affinity"),

@@ -290,7 +290,7 @@ class ManagedContainer:
             image=record.spec.image,
             progress=self.progress,
             labels=dict(record.spec.labels),
-            address=record.address,
+            address=None if self.has_ended else record.address,
             ports=[dict(port) for port in record.ports],
             restarts=record.restarts,
             preemptions=record.preemptions,

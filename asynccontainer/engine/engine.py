@@ -145,6 +145,7 @@ class Engine:
         with_state = {name for name, state in self._isolator_states.items() if state}
         for backend in self.backends.in_use(with_state):
             await backend.recover([each.workload for each in unclean if each.backend is backend])
+        await self.hooks.run(Isolator.recover_stopped, recovery.stopped(containers))
         await self.hooks.run(Isolator.recover, [each.workload for each in unclean])
         await recovery.remove_orphans(self.containers_dir, {each.id for each in containers})
         self.dependencies.link(containers)

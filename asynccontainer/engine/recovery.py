@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 
 import anyio
@@ -12,6 +13,7 @@ from asynccontainer.engine.store.record import Record, StartMark
 from asynccontainer.engine.supervisor import Supervisor
 from asynccontainer.engine.transitions import Phase
 from asynccontainer.errors import Error, HostError
+from asynccontainer.isolators import Workload
 from asynccontainer.linux.descriptors import make_room, near_open_files_limit
 from asynccontainer.linux.process import is_alive, open_process
 from asynccontainer.runtime import protocol
@@ -35,6 +37,13 @@ def phase_of(record: Record) -> Phase:
         return Phase.CREATED
     # A marked attempt's supervisor says whether it was started. Anything else is cleaned up.
     return Phase.STARTING if record.mark and not record.outcome else Phase.DESTROYING
+
+
+def stopped(containers: Sequence[ManagedContainer]) -> list[Workload]:
+    """The containers that are cleaned up, in the order in which they ended."""
+    cleaned = [each for each in containers if each.record.cleaned]
+    cleaned.sort(key=lambda each: each.record.outcome.finished if each.record.outcome else inf)
+    return [each.workload for each in cleaned]
 
 
 def adopt(container: ManagedContainer) -> None:

@@ -10,6 +10,7 @@ from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
 from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.engine.transitions import Phase, Trigger
+from asynccontainer.isolators import Isolator
 from asynccontainer.tasks import Task, Tasks
 
 
@@ -44,6 +45,7 @@ class Remover:
     async def delete(self, container: ManagedContainer) -> None:
         """Delete the record and the files of one that has been cleaned up."""
         await self.copy_workers.release(container)
+        await container.backend.hooks.survey(Isolator.remove, container.workload)
         container.is_stored = False
         # The record first: after a crash, files that have none are removed as orphans.
         try:

@@ -8,6 +8,7 @@ from asynccontainer.errors import Error
 from asynccontainer.images.sources import Config
 from asynccontainer.spec import Spec
 from asynccontainer.spec.health import HealthCheck
+from asynccontainer.spec.network import with_exposed
 from asynccontainer.spec.problems import show
 from asynccontainer.spec.process import signal_number
 
@@ -35,6 +36,7 @@ def apply_config(spec: Spec, config: Config) -> Spec:
         entrypoint=entrypoint,
         command=command,
         env=env | spec.env,
+        ports=with_exposed(spec.ports, config.exposed_ports) if spec.publish_all else spec.ports,
         workdir=spec.workdir or (workdir if config.working_dir else None),
         user=spec.user or config.user or None,
         health=_health(spec.health, config.health or HealthCheck()),

@@ -205,8 +205,14 @@ class Isolator:
     async def track(self, workload: Workload) -> None:
         """Note that `workload.init_pid` has become known."""
 
+    async def recover_stopped(self, workloads: Sequence[Workload]) -> None:
+        """Take note of the containers that are cleaned up, and may yet be started.
+
+        They are in the order in which they ended, and `recover` is called next.
+        """
+
     async def recover(self, workloads: Sequence[Workload]) -> None:
-        """Take back the state of every recorded container, and remove orphans.
+        """Take back the state of every container that is not cleaned up, and remove orphans.
 
         Those with a `pid` are alive and must keep their reservations. Any other that was not
         yet cleaned up gets `cleanup` and `release` next.
@@ -264,6 +270,9 @@ class Isolator:
 
     async def cleanup(self, workload: Workload) -> None:
         """Undo `prepare` and `isolate`. Safe twice, and after a `prepare` that never finished."""
+
+    async def remove(self, workload: Workload) -> None:
+        """Give up what a container keeps between starts, as it is removed. Safe twice."""
 
     async def close(self) -> None:
         """Let go of helpers and descriptors as the engine stops. Containers go on."""

@@ -103,6 +103,8 @@ class LaunchPlan(Plan):
     namespaces: Sequence[Literal["mount", "pid", "ipc", "uts", "net", "cgroup"]] = ()
     id_map: IdMap | None = None
     hostname: str | None = None
+    # The kernel's parameters for the new namespaces, by their dotted names.
+    sysctls: Mapping[str, str] = field(default_factory=dict)
 
     # The read-only layers of the root, lowest first.
     layers: Sequence[str] = ()

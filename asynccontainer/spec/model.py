@@ -11,6 +11,7 @@ import msgspec
 from asynccontainer.errors import SpecError
 from asynccontainer.spec import batch, fields, forms, paths, privileges, process, units
 from asynccontainer.spec.batch import After
+from asynccontainer.spec.cpusets import CPUSET
 from asynccontainer.spec.document import Document, read_file
 from asynccontainer.spec.fields import RESTART
 from asynccontainer.spec.formats.dialects import dialect_of
@@ -22,6 +23,7 @@ from asynccontainer.spec.paths import Volume
 from asynccontainer.spec.privileges import Capabilities, Limit
 from asynccontainer.spec.problems import Invalid, show
 from asynccontainer.spec.sandbox import FETCHES, SANDBOX_VOLUMES, Fetch, SandboxVolume
+from asynccontainer.spec.sysctls import SYSCTLS, namespace_of
 from asynccontainer.spec.tmpfs import TMPFS, Tmpfs
 
 if TYPE_CHECKING:
@@ -39,6 +41,8 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     """A container's limits and GPUs. Sizes are in bytes, and `pids` counts the container's init."""
 
     cpus: Annotated[float | None, CPUS] = None
+    cpuset: Annotated[str | None, CPUSET] = None
+    cpu_shares: Annotated[int | None, units.integer(2, 1 << 18)] = None
     memory: Annotated[int | None, MEMORY] = None
     pids: Annotated[int | None, units.integer(2, _PID_MAX_LIMIT)] = None
     shm: Annotated[int | None, units.size(least=4 * units.KIB)] = None
@@ -79,6 +83,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     devices: Annotated[tuple[str, ...], forms.set_of(paths.DEVICE)] = ()
     network: Annotated[Literal["none", "host", "bridge"], _NETWORK] = "none"
     ports: Annotated[tuple[Port, ...], PORTS] = ()
+    publish_all: Annotated[bool, forms.BOOLEAN] = False
     dns: Annotated[tuple[str, ...], DNS] = ()
     hosts: Annotated[dict[str, str], HOSTS] = {}
     allow: Annotated[tuple[Reach, ...], ALLOW] = ()
@@ -103,6 +108,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     no_new_privileges: Annotated[bool, forms.BOOLEAN] = True
     seccomp: Annotated[str, privileges.SECCOMP] = "default"
     rlimits: Annotated[dict[str, tuple[Limit, Limit]], privileges.RLIMITS] = {}
+    sysctls: Annotated[dict[str, str], SYSCTLS] = {}
     labels: Annotated[dict[str, str], fields.LABELS] = {}
     containerizer: Annotated[Literal["native", "docker"], _CONTAINERIZER] = "native"
     isolators: Annotated[dict[str, Any], fields.ISOLATOR_OPTIONS] = {}
@@ -152,12 +158,23 @@ def _check_network(spec: Spec) -> Spec:
     maps_ports = any(port.container or spec.network == "none" for port in spec.ports)
     if spec.network != "bridge" and (maps_ports or spec.allow):
         raise Invalid(needs_bridge, "ports" if maps_ports else "allow")
+    if spec.network != "bridge" and spec.publish_all:
+        raise Invalid(needs_bridge, "publish_all")
     if spec.network == "none" and spec.dns:
         raise Invalid('this needs "network": "bridge" or "host", not "none"', "dns")
     for name, address in spec.hosts.items():
-        if address == HOST_GATEWAY and "host" not in spec.allow:
-            cause = f'{show(address)} needs "network": "bridge" and "allow": ["host"]'
+        if address == HOST_GATEWAY and spec.network == "none":
+            cause = f'{show(address)} needs "network": "bridge" or "host", not "none"'
             raise Invalid(cause, "hosts", name)
+    return spec
+
+
+def _check_sysctls(spec: Spec) -> Spec:
+    for name in spec.sysctls:
+        key = {"net": "network", "ipc": "ipc"}.get(namespace_of(name) or "")
+        if key and getattr(spec, key) == "host":
+            cause = f'with "{key}": "host", this is the host\'s own; set it on the host'
+            raise Invalid(cause, "sysctls", name)
     return spec
 
 
@@ -242,6 +259,7 @@ for _check in (
     _check_has_program,
     _check_mounts,
     _check_network,
+    _check_sysctls,
     _check_scheduling,
     _check_health,
 ):

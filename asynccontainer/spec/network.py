@@ -1,12 +1,14 @@
 """Published ports, name servers, further host names, and what a container may reach."""
 
 import re
+from collections.abc import Iterable
 from ipaddress import IPv4Address, ip_address
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 
+from asynccontainer.errors import Error
 from asynccontainer.spec import fields, units
 from asynccontainer.spec.forms import (
     Form,
@@ -20,11 +22,17 @@ from asynccontainer.spec.forms import (
 )
 from asynccontainer.spec.problems import Invalid, expected, show
 
+if TYPE_CHECKING:
+    from asynccontainer.spec.model import Spec
+
 Reach = Literal["containers", "host", "link-local"]
 
 EVERY_ADDRESS = "0.0.0.0"
 # In `hosts`, the host's address on the bridge. The word is Docker's.
 HOST_GATEWAY = "host-gateway"
+
+# Each published port is a descriptor in the supervisor's create request.
+MOST_PORTS = 200
 
 _LAST_PORT = 65535
 _MOST_NAME_SERVERS = 3  # The C library reads no more.
@@ -32,6 +40,7 @@ _SHORT = re.compile(
     r"(?:(?P<address>[0-9-]*[^:0-9-][^:]*):)?(?:(?P<host>[0-9]{0,9}):)?"
     r"(?P<container>[0-9]{1,9})(?:/(?P<protocol>\w+))?"
 )
+_EXPOSED = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(?:/(tcp|udp))?")
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 
 
@@ -128,3 +137,41 @@ HOSTS = mapping_of(
     plain(lambda value: value if value == HOST_GATEWAY else _read_address(value), type="string")
 ).then(_check_host_names)
 ALLOW = set_of(choice("containers", "host", "link-local"))
+
+
+def names_the_host(spec: "Spec") -> bool:
+    """Whether the spec gives the host a name, with `host-gateway`."""
+    return HOST_GATEWAY in spec.hosts.values()
+
+
+def reach_of(spec: "Spec") -> list[str]:
+    """What it may reach beyond the outside. To ask for the host's name is to allow the host."""
+    return list(dict.fromkeys([*spec.allow, *["host"] * names_the_host(spec)]))
+
+
+def with_exposed(ports: tuple[Port, ...], exposed: Iterable[str]) -> tuple[Port, ...]:
+    """The ports, and a picked one for each other of an image's `ExposedPorts`."""
+    wanted: dict[tuple[int, str], None] = {}
+    for text in exposed:
+        match = _EXPOSED.fullmatch(text.lower())
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if not match or not 0 < first <= last <= _LAST_PORT:
+            raise Error(
+                f"cannot publish the image's port {show(text)}, which is no TCP or UDP port\n"
+                "Name each port in place of publishing all."
+            )
+        numbers = range(first, min(last, first + MOST_PORTS) + 1)
+        wanted |= dict.fromkeys((number, match[3] or "tcp") for number in numbers)
+        if len(wanted) > MOST_PORTS:
+            break
+    named = {(port.container, port.protocol) for port in ports}
+    ports += tuple(
+        Port(container=number, protocol="udp" if protocol == "udp" else "tcp")
+        for number, protocol in sorted(wanted.keys() - named)
+    )
+    if len(ports) > MOST_PORTS:
+        raise Error(
+            f"a container can publish {MOST_PORTS} ports, and with its image's it has more\n"
+            'Name each port in place of publishing all, or use the network "host".'
+        )
+    return ports

@@ -147,7 +147,7 @@ REFUSED = [
     ("dns", ["192.0.2.53"], 'not "none"'),
     ("hosts", {"a\nb": "192.0.2.1"}, "only letters"),
     ("hosts", {"a": "fe80::1%\nb"}, "an IP address"),
-    ("hosts", {"a": "host-gateway"}, '"allow"'),
+    ("hosts", {"a": "host-gateway"}, '"network"'),
     ("restart", "on-failure:0", "on-failure:N"),
     ("network", "bridged", 'did you mean "bridge"'),
     ("containerizer", "dokcer", "did you mean"),

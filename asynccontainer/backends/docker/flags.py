@@ -57,6 +57,8 @@ def options(workload: Workload, devices: Sequence[Node], image_workdir: str) -> 
         "user": spec.user,
         "workdir": spec.workdir or image_workdir or spec.default_workdir or spec.sandbox,
         **_changeable_caps(spec),
+        "cpuset-cpus": caps.cpuset,
+        "cpu-shares": caps.cpu_shares,
         "pids-limit": caps.pids,
         "shm-size": spec.ipc == "private" and (caps.shm or kernel.default_size(spec)),
         "read-only": spec.read_only and "true",
@@ -65,6 +67,7 @@ def options(workload: Workload, devices: Sequence[Node], image_workdir: str) -> 
     }
     yield from (f"--{name}={value}" for name, value in values.items() if value)
     yield from (f"--label={name}={value}" for name, value in spec.labels.items())
+    yield from (f"--sysctl={name}={value}" for name, value in spec.sysctls.items())
     yield from (f"--dns={address}" for address in spec.dns)
     yield from (f"--add-host={name}:{address}" for name, address in spec.hosts.items())
     yield from map(_published, workload.ports if spec.network == "bridge" else ())

@@ -26,10 +26,10 @@ _HONOURED: dict[type, str] = {
         default_workdir health
         sandbox sandbox_volumes fetch devices network ports dns hosts ipc stdin tty log_limit
         timeout stop_grace queue_timeout priority restart read_only capabilities seccomp rlimits
-        labels containerizer after array array_limit idle_timeout""",
+        sysctls labels containerizer after array array_limit idle_timeout""",
     After: "container condition",
     HealthCheck: "command interval timeout retries start_period start_interval",
-    Resources: "cpus memory pids shm gpus",
+    Resources: "cpus cpuset cpu_shares memory pids shm gpus",
     GpuRequest: "count devices min_memory model capabilities mig",
     Volume: "source target read_only",
     SandboxVolume: "source target read_only",
@@ -39,7 +39,13 @@ _HONOURED: dict[type, str] = {
     Capabilities: "add drop",
 }
 # Docker drops a limit that its host lacks, with no more than a warning.
-_ABILITIES = {"cpus": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
+_ABILITIES = {
+    "cpus": "CpuCfsQuota",
+    "cpuset": "CPUSet",
+    "cpu_shares": "CPUShares",
+    "memory": "MemoryLimit",
+    "pids": "PidsLimit",
+}
 
 
 def check(spec: Spec) -> None:

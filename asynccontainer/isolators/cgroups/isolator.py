@@ -14,7 +14,15 @@ import anyio.to_thread
 from asynccontainer.auth.principal import Member
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
-from asynccontainer.isolators.cgroups import controls, delegation, freezer, members, victims, view
+from asynccontainer.isolators.cgroups import (
+    controls,
+    cpus,
+    delegation,
+    freezer,
+    members,
+    victims,
+    view,
+)
 from asynccontainer.isolators.cgroups.controls import Cgroup
 from asynccontainer.isolators.cgroups.parents import BUILT_INTO_V2, Parent, Parents
 from asynccontainer.isolators.cgroups.removal import destroy, unless_gone
@@ -108,7 +116,9 @@ class CgroupIsolator(Isolator):
         chosen, capped = self._choose(workload), _capped(workload.spec)
         for parent in set(chosen.values()):
             self._parents.check_writable(parent)
-        await self._check_may_limit(chosen, capped)
+        await self._check_may_limit(chosen, capped, workload.spec)
+        if cpuset := workload.spec.resources.cpuset:
+            cpus.check_cpuset(cpuset)
         is_bounded = workload.member and await self._can_bound(workload.member, chosen)
         if is_bounded and (memory := workload.spec.resources.memory):
             members.check_memory(memory, chosen["memory"])
@@ -151,6 +161,11 @@ class CgroupIsolator(Isolator):
                 controls.end_when_out_of_memory(cgroups["memory"])
             if caps.cpus:
                 controls.cap_cpus(cgroups["cpu"], caps.cpus)
+            if caps.cpuset:
+                cpus.confine(cgroups["cpuset"], caps.cpuset)
+            if caps.cpu_shares:
+                _check_weighs_only_its_owners(workload, cgroups)
+                cpus.weigh(cgroups["cpu"], caps.cpu_shares)
             if caps.memory:
                 controls.cap_memory(cgroups["memory"], caps.memory)
             if caps.pids:
@@ -279,10 +294,12 @@ class CgroupIsolator(Isolator):
             await workload.checkpoint()
             controls.reset_memory_peak_v1(memory)
 
-    async def _check_may_limit(self, chosen: Mapping[str, Parent], controllers: set[str]) -> None:
+    async def _check_may_limit(
+        self, chosen: Mapping[str, Parent], controllers: set[str], spec: Spec | None = None
+    ) -> None:
         for parent in set(chosen.values()):
             if parent.hierarchy.version == 2 and (names := _served(chosen, parent) & controllers):
-                self._scope.check_may_limit(min(_FIELDS[name] for name in names))
+                self._scope.check_may_limit(min(_field(name, spec) for name in names))
                 await delegation.check(parent.hierarchy.top, parent.directory, names)
 
     async def _can_bound(self, member: Member, chosen: Mapping[str, Parent]) -> bool:
@@ -359,8 +376,8 @@ class CgroupIsolator(Isolator):
             if name == "dmem":
                 remedy = "Use cgroup v2 on Linux 6.14 or later with CONFIG_CGROUP_DMEM"
             raise Error(
-                f"cannot enforce resources.{_FIELDS[name]}: this host has no {name} cgroup "
-                f"controller\n{remedy}, or leave the limit out."
+                f"cannot enforce resources.{_field(name, workload.spec)}: this host has no "
+                f"{name} cgroup controller\n{remedy}, or leave the limit out."
             )
         # An update may add a cap on CPU time, and execs would not follow a container that moved.
         wanted = ["devices", "memory", "cpuacct", "cpu"]
@@ -378,7 +395,9 @@ class CgroupIsolator(Isolator):
                 "Leave --cgroup-parent out, or start the engine inside a cgroup delegated to you."
             )
         if lacking := capped - offered.keys():
-            raise _not_delegated(min(lacking), available[min(lacking)], has_others=bool(offered))
+            name = min(lacking)
+            field = _field(name, workload.spec)
+            raise _not_delegated(name, field, available[name], has_others=bool(offered))
         return offered
 
     def _freezer_for(
@@ -420,10 +439,31 @@ def _recorded(workload: Workload) -> dict[str, Cgroup]:
 
 def _capped(spec: Spec) -> set[str]:
     caps, gpus = spec.resources, spec.resources.gpus
-    values: dict[str, object] = {"cpu": caps.cpus, "memory": caps.memory, "pids": caps.pids}
+    values: dict[str, object] = {"memory": caps.memory, "pids": caps.pids}
     if gpus:
         values |= {"cpuset": gpus.cpu_affinity, "dmem": gpus.memory}
+    values["cpu"] = caps.cpus or caps.cpu_shares
+    values["cpuset"] = caps.cpuset or values.get("cpuset")
     return {name for name, value in values.items() if value}
+
+
+def _field(controller: str, spec: Spec | None) -> str:
+    """The field of `resources` for which the spec needs that controller."""
+    if spec and controller == "cpuset" and spec.resources.cpuset:
+        return "cpuset"
+    if spec and controller == "cpu" and spec.resources.cpu_shares and not spec.resources.cpus:
+        return "cpu_shares"
+    return _FIELDS[controller]
+
+
+def _check_weighs_only_its_owners(workload: Workload, cgroups: Mapping[str, Cgroup]) -> None:
+    """Outside its owner's own cgroup, a member's higher weight would take from other members."""
+    is_raised = (workload.spec.resources.cpu_shares or 0) > cpus.DEFAULT_SHARES
+    if is_raised and workload.member and "cpu" not in members.member_cgroups(cgroups):
+        raise Error(
+            "cannot raise resources.cpu_shares: this agent has no cgroup for each member\n"
+            f"Give at most {cpus.DEFAULT_SHARES}."
+        )
 
 
 def _served(chosen: Mapping[str, Parent], parent: Parent) -> set[str]:
@@ -437,7 +477,7 @@ async def _pass_controllers(parent: Parent, served: set[str], capped: set[str]) 
         delegation.enable_if_unoccupied(parent.hierarchy.top, parent.directory, counting)
 
 
-def _not_delegated(controller: str, hierarchy: Hierarchy, *, has_others: bool) -> Error:
+def _not_delegated(controller: str, field: str, hierarchy: Hierarchy, *, has_others: bool) -> Error:
     cause = "no cgroup is delegated to this user"
     remedy = (
         "start the engine from a login, outside any batch job, on a host where `systemctl --user` "
@@ -452,10 +492,7 @@ def _not_delegated(controller: str, hierarchy: Hierarchy, *, has_others: bool) -
         remedy = f"have root set `Delegate={names}` with `systemctl edit user@.service`"
         if controller == "dmem":  # systemd does not know it.
             remedy = "run as root"
-    return Error(
-        f"cannot enforce resources.{_FIELDS[controller]}: {cause}\n"
-        f"Leave the limit out, or {remedy}."
-    )
+    return Error(f"cannot enforce resources.{field}: {cause}\nLeave the limit out, or {remedy}.")
 
 
 async def _create(directory: str) -> None:

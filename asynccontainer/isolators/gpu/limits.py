@@ -10,6 +10,7 @@ from asynccontainer.gpu.devices import Device
 from asynccontainer.isolators.base import Workload
 from asynccontainer.linux.cgroups import find_hierarchies, is_busy_or_gone, read, write
 from asynccontainer.spec import GpuRequest
+from asynccontainer.spec.cpusets import parse_list, show_list
 
 _NODES = "/sys/devices/system/node"
 _NOUNS = {"cpus": "CPUs", "mems": "NUMA nodes"}
@@ -81,10 +82,10 @@ def _confine(version: int, directory: str, cpus: Set[int], nodes: Set[int]) -> N
         if not wanted & allowed:
             raise Error(
                 f"cannot enforce resources.gpus.cpu_affinity: the GPUs' {_NOUNS[kind]} are "
-                f"{_show(wanted) or 'none'}, but containers may use only {_show(allowed)}\n"
+                f"{show_list(wanted) or 'none'}, but containers may use only {show_list(allowed)}\n"
                 "Leave it out, or name other GPUs in resources.gpus.devices."
             )
-        write(directory, f"cpuset.{kind}", _show(wanted & allowed))
+        write(directory, f"cpuset.{kind}", show_list(wanted & allowed))
 
 
 def nodes_of(device: Device, host: dict[int, set[int]]) -> set[int]:
@@ -108,16 +109,3 @@ def _cpus_by_node() -> dict[int, set[int]]:
         node: parse_list(read(f"{_NODES}/node{node}", "cpulist"))
         for node in parse_list(read(_NODES, "online"))
     }
-
-
-def parse_list(text: str) -> set[int]:
-    """The numbers in a list of the kernel's form, such as "0-3,8"."""
-    spans = [part.split("-") for part in text.strip().split(",") if part]
-    return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}
-
-
-def _show(numbers: Set[int]) -> str:
-    starts = sorted(each for each in numbers if each - 1 not in numbers)
-    ends = sorted(each for each in numbers if each + 1 not in numbers)
-    spans = zip(starts, ends, strict=True)
-    return ",".join(str(start) if start == end else f"{start}-{end}" for start, end in spans)

@@ -4,10 +4,10 @@ import asyncio
 import errno
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from ipaddress import IPv4Address, ip_address
+from ipaddress import IPv4Address, IPv4Network, ip_address
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -18,17 +18,17 @@ from asynccontainer.auth.principal import ROOT, Principal
 from asynccontainer.errors import PASSING_ERRNOS, Error, HostError
 from asynccontainer.isolators.base import Host, Waiting, Workload
 from asynccontainer.isolators.network import changes, firewalls, names, nft, ports, subnets
+from asynccontainer.isolators.network.addresses import AddressBook
 from asynccontainer.isolators.network.endpoint import BridgeEndpoint, Owner, bridge_name
 from asynccontainer.linux.process import boot_id
 from asynccontainer.runtime.plan import LaunchPlan
+from asynccontainer.spec.network import MOST_PORTS, names_the_host, reach_of
 
 if TYPE_CHECKING:
     from asynccontainer.isolators.network.wiring import Wiring
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("asynccontainer")
-# Each published port is a descriptor in the supervisor's create request.
-_MOST_PORTS = 200
 # The errors with which the kernel says that it will never create the link.
 _LASTING_ERRNOS = (errno.EOPNOTSUPP, errno.EPERM)
 # How long a launch waits for the host's firewall rules, and how long a reading of them is used.
@@ -40,8 +40,11 @@ _RESOLVED_UPSTREAMS = "/run/systemd/resolve/resolv.conf"
 class BridgeNetwork:
     """Root's bridge. Its methods are the network isolator's hooks, for bridged containers only."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, addresses: AddressBook, admitted: Set[str]) -> None:
         self._host = host
+        self._addresses = addresses
+        # The ids of the containers that have been promised an address.
+        self._admitted = admitted
         # One thread, so a clean-up always follows the step that was cancelled before it.
         self._thread = ThreadPoolExecutor(1, "bridge")
         self._wiring: Wiring | None = None
@@ -71,9 +74,9 @@ class BridgeNetwork:
 
     async def check(self, workload: Workload) -> None:
         nft.program()
-        if len(workload.spec.ports) > _MOST_PORTS:
+        if len(workload.spec.ports) > MOST_PORTS:
             raise Error(
-                f"a container can publish {_MOST_PORTS} ports, not {len(workload.spec.ports)}\n"
+                f"a container can publish {MOST_PORTS} ports, not {len(workload.spec.ports)}\n"
                 'Publish fewer, or use the network "host".'
             )
         for server in map(ip_address, workload.spec.dns):
@@ -85,10 +88,18 @@ class BridgeNetwork:
         # A host that can have no bridge is found out now, so later failures count as transient.
         if not (self._wiring and self._wiring.subnet):
             with suppress(HostError):
-                await self._save()  # Saved first, so the next engine looks for a crash's remains.
-                await self._do(lambda wiring: wiring.set_up())
-                self._guard()
-                await self._save()
+                await self._subnet()
+
+    async def _subnet(self) -> IPv4Network:
+        """The bridge's subnet, for which it may have to be built."""
+        if self._wiring and self._wiring.subnet:
+            return self._wiring.subnet
+        await self._save()  # Saved first, so the next engine looks for a crash's remains.
+        kept = self._addresses.latest
+        subnet = await self._do(lambda wiring: wiring.set_up(kept))
+        self._guard()
+        await self._save()
+        return subnet
 
     def obstacle(self, admitted: int) -> Waiting | None:
         """Why one more container must wait, when so many have been promised an address."""
@@ -102,11 +113,13 @@ class BridgeNetwork:
         )
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
-        state, wanted = workload.state_of("network"), _wanted(workload)
+        state = workload.state_of("network")
         self._read_firewalls()
         if self._saved is None:
             await self._save()
         try:
+            subnet = await self._subnet()
+            wanted = _wanted(workload, await self._addresses.take(workload, subnet, self._admitted))
             endpoint, descriptors = await self._do(
                 lambda wiring: wiring.add(
                     workload.id, workload.name, wanted, state.get("picked", ())
@@ -118,10 +131,8 @@ class BridgeNetwork:
         await self._save()
         state["endpoint"] = msgspec.to_builtins(endpoint)
         state["picked"] = [each.host for each in endpoint.forwards]
-        workload.address, workload.ports = endpoint.address, msgspec.to_builtins(endpoint.forwards)
-        assert self._wiring
-        assert self._wiring.subnet
-        files = names.name_files(workload, str(self._wiring.subnet[1]))
+        workload.ports = msgspec.to_builtins(endpoint.forwards)
+        files = names.name_files(workload, str(subnet[1]))
         env = ports.port_variables(workload)
         return LaunchPlan(namespaces=["net"], files=files, env=env, held_descriptors=descriptors)
 
@@ -157,7 +168,7 @@ class BridgeNetwork:
         if "bridge" in self._host.state:
             await self._do(lambda wiring: wiring.remove(workload.id))
         workload.state_of("network").pop("endpoint", None)
-        workload.address, workload.ports = None, []
+        self._addresses.note_stopped(workload)
 
     async def close(self) -> None:
         try:
@@ -252,15 +263,16 @@ def _firewalls_if_readable() -> list[firewalls.Firewall]:
         return []
 
 
-def _wanted(workload: Workload) -> BridgeEndpoint:
+def _wanted(workload: Workload, address: str) -> BridgeEndpoint:
     spec = workload.spec
     relay = None if spec.dns else _relay()
     servers = map(IPv4Address, spec.dns) if spec.dns else names.host_resolvers()
     resolvers = [str(server) for server in servers if not server.is_loopback]
     return BridgeEndpoint(
-        address="",
+        address=address,
         forwards=ports.requested(spec),
-        allow=list(spec.allow),
+        allow=reach_of(spec),
+        names_the_host=names_the_host(spec),
         resolvers=resolvers + ([relay] if relay else []),
         relay=relay,
         owner=_owner(workload.principal),

@@ -40,6 +40,8 @@ class BridgeEndpoint(msgspec.Struct, frozen=True, kw_only=True):
     # The name servers that it may ask wherever they are, and the one behind the bridge's address.
     resolvers: list[str]
     relay: str | None
+    # Whether its owner's ports on 127.0.0.1 answer it at the bridge's address.
+    names_the_host: bool = False
     # None for root.
     owner: Owner | None = None
 

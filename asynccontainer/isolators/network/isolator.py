@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from asynccontainer.isolators.base import Exit, Host, Isolator, Need, Verdict, Waiting, Workload
+from asynccontainer.isolators.network.addresses import AddressBook
 from asynccontainer.isolators.network.bridge import BridgeNetwork
 from asynccontainer.isolators.network.names import name_files
 from asynccontainer.isolators.network.usermode import UserModeNetwork
@@ -23,13 +24,25 @@ class NetworkIsolator(Isolator):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._bridge = BridgeNetwork(host) if os.geteuid() == 0 else UserModeNetwork(host)
         # The ids of the admitted containers that need an address on the bridge.
         self._bridged: set[str] = set()
+        self._addresses = AddressBook(host)
+        self._bridge: BridgeNetwork | UserModeNetwork = (
+            BridgeNetwork(host, self._addresses, self._bridged)
+            if os.geteuid() == 0
+            else UserModeNetwork(host)
+        )
+
+    async def recover_stopped(self, workloads: Sequence[Workload]) -> None:
+        self._addresses.restore(
+            each for each in workloads if each.spec.containerizer in self.backends
+        )
 
     async def recover(self, workloads: Sequence[Workload]) -> None:
         ours = [each for each in workloads if each.spec.containerizer in self.backends]
-        self._bridged = {each.id for each in ours if each.pid and self.needs(each)}
+        self._bridged.update(each.id for each in ours if each.pid and self.needs(each))
+        if isinstance(self._bridge, BridgeNetwork):
+            self._addresses.restore(sorted(ours, key=lambda each: bool(each.pid)))
         await self._bridge.recover(workloads)
 
     async def check(self, workload: Workload) -> None:
@@ -55,7 +68,7 @@ class NetworkIsolator(Isolator):
     async def prepare(self, workload: Workload) -> LaunchPlan:
         if workload.spec.network == "bridge":
             return replace(await self._bridge.prepare(workload), snapshots=[netns.COUNTERS])
-        files = name_files(workload)
+        files = name_files(workload, "127.0.0.1")
         if workload.spec.network == "host":
             return LaunchPlan(files=files)
         return LaunchPlan(
@@ -83,6 +96,9 @@ class NetworkIsolator(Isolator):
         if workload.spec.network == "bridge":
             await self._bridge.cleanup(workload)
         workload.ports = []
+
+    async def remove(self, workload: Workload) -> None:
+        self._addresses.forget(workload)
 
     async def close(self) -> None:
         await self._bridge.close()

@@ -26,7 +26,7 @@ def name_files(
 ) -> list[File]:
     """The container's /etc/hostname, /etc/hosts and /etc/resolv.conf.
 
-    On a bridge, `gateway` is the host's address as the container sees it.
+    `gateway` is the host's address as the container sees it.
     `resolver`, or else `gateway`, passes name service on to the host's `loopback_resolver`.
     """
     name = hostname(workload)

@@ -44,6 +44,7 @@ table ip {table} {{
   map relays {{ type ipv4_addr : ipv4_addr; }}
   map bound {{ type ipv4_addr . inet_proto . inet_service : ipv4_addr . inet_service; }}
   map unbound {{ type inet_proto . inet_service : ipv4_addr . inet_service; }}
+  map host_namers {{ type ipv4_addr : verdict; }}
 
   # The bridge has route_localnet, which must serve translated packets only.
   chain untranslated {{
@@ -58,6 +59,7 @@ table ip {table} {{
   chain arriving {{
     type nat hook prerouting priority -101;
     iifname "{bridge}" ip daddr {gateway} {dns} dnat to ip saddr map @relays
+    iifname "{bridge}" ip daddr {gateway} ip saddr vmap @host_namers
     ip daddr != 127.0.0.0/8 fib daddr type local jump publish
   }}
   chain sent {{
@@ -134,6 +136,13 @@ add set ip {table} peers_{uid} {{ type ipv4_addr; }}
 add chain ip {table} owner_{uid}
 add rule ip {table} owner_{uid} iifname "{bridge}" ip saddr @peers_{uid} accept
 """
+# One owner's ports on 127.0.0.1, for that owner's containers that have a name for the host.
+_LOOPBACK_PORTS = """
+add map ip {table} loopback_{uid} {{ type inet_proto . inet_service : ipv4_addr . inet_service; }}
+add chain ip {table} published_{uid}
+add rule ip {table} published_{uid} meta l4proto {{ tcp, udp }} \
+  dnat ip to meta l4proto . th dport map @loopback_{uid}
+"""
 
 
 def load(
@@ -153,6 +162,8 @@ def load(
         mac=mac_of(str(subnet[1])),
         dns="meta l4proto { tcp, udp } th dport 53",
     )
+    for uid in {0, *(each.uid for each in owners)}:
+        tables += _LOOPBACK_PORTS.format(table=_table(engine_id), uid=uid)
     tables += "".join(_owner_rules(engine_id, each) for each in owners)
     return unload(engine_id) + tables + "".join(add(engine_id, each) for each in endpoints)
 
@@ -204,6 +215,9 @@ def _elements(engine_id: str, endpoint: BridgeEndpoint) -> Iterator[tuple[str, s
     for what in set(endpoint.allow):
         yield "ip", f"may_{what.replace('-', '_')}", address
     owner = endpoint.owner
+    uid = owner.uid if owner else 0
+    if endpoint.names_the_host:
+        yield "ip", "host_namers", f"{address} : jump published_{uid}"
     if owner:
         yield "ip", "owners", f"{address} : jump owner_{owner.uid}"
     if "containers" in endpoint.allow:
@@ -218,3 +232,5 @@ def _elements(engine_id: str, endpoint: BridgeEndpoint) -> Iterator[tuple[str, s
             yield "ip", "unbound", element
         else:
             yield "ip", "bound", f"{each.address} . {element}"
+        if each.address == "127.0.0.1":
+            yield "ip", f"loopback_{uid}", element

@@ -1,9 +1,9 @@
 """Choosing a bridge's subnet, and addresses in it."""
 
 from collections.abc import Collection, Sequence
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, HostError
 
 _RANGES = ("10.213.0.0/16", "172.29.0.0/16", "192.168.224.0/19")
 _PREFIX = 22
@@ -11,8 +11,13 @@ _MOST_BRIDGE_PORTS = 1023
 FIRST_CHOICE = next(IPv4Network(_RANGES[0]).subnets(new_prefix=_PREFIX))
 
 
-def choose(stated: IPv4Network | None, taken: Sequence[IPv4Network]) -> IPv4Network:
-    """The stated subnet, or else the first of ours that overlaps none of the host's routes."""
+def choose(
+    stated: IPv4Network | None, taken: Sequence[IPv4Network], kept: str | None
+) -> IPv4Network:
+    """The stated subnet, or else one of ours that overlaps none of the host's routes.
+
+    The one with the address `kept`, which a stopped container has, comes first.
+    """
     if stated:
         # A wider route, such as one to all of 10.0.0.0/8, is the administrator's to carve from.
         if clash := next((each for each in taken if each.subnet_of(stated)), None):
@@ -21,10 +26,12 @@ def choose(stated: IPv4Network | None, taken: Sequence[IPv4Network]) -> IPv4Netw
                 "Give --bridge-subnet another, or leave it out."
             )
         return stated
-    for text in _RANGES:
-        for subnet in IPv4Network(text).subnets(new_prefix=_PREFIX):
-            if not any(map(subnet.overlaps, taken)):
-                return subnet
+    ours = [each for text in _RANGES for each in IPv4Network(text).subnets(new_prefix=_PREFIX)]
+    if kept:
+        ours.sort(key=lambda subnet: IPv4Address(kept) not in subnet)
+    for subnet in ours:
+        if not any(map(subnet.overlaps, taken)):
+            return subnet
     raise Error(
         f"the host's routes leave no subnet for a bridge in {', '.join(_RANGES)}\n"
         'Name one with --bridge-subnet, or use the network "host" or "none".'
@@ -36,13 +43,23 @@ def capacity(subnet: IPv4Network) -> int:
     return min(subnet.num_addresses - 3, _MOST_BRIDGE_PORTS)
 
 
-def next_address(subnet: IPv4Network, used: Collection[str], turn: int) -> str:
+def is_usable(address: IPv4Address, subnet: IPv4Network) -> bool:
+    """Whether a container on that subnet can have the address."""
+    return subnet[1] < address < subnet.broadcast_address
+
+
+def next_address(subnet: IPv4Network, used: Collection[str], turn: int) -> str | None:
     """A free address, in rotation, so that the kernel has time to forget its last holder."""
     count = subnet.num_addresses - 3  # Less the network's, the gateway's and the broadcast address.
     for step in range(count):
         if (address := str(subnet[2 + (turn + step) % count])) not in used:
             return address
-    raise Error(
-        f"the bridge's subnet {subnet} is exhausted: no address of its {count} is free\n"
+    return None
+
+
+def exhausted(subnet: IPv4Network) -> HostError:
+    """The error for a subnet whose every address is in use."""
+    return HostError(
+        f"the bridge's subnet {subnet} is exhausted: no address of its {capacity(subnet)} is free\n"
         "End a container, or give --bridge-subnet a larger one."
     )

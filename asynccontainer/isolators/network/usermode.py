@@ -7,7 +7,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from ipaddress import ip_address
+from ipaddress import IPv4Network, ip_address
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from asynccontainer.runtime.helpers.user_network import NAMESPACE, RUNTIME_DIREC
 from asynccontainer.runtime.interpreter import python_command, python_environment
 from asynccontainer.runtime.plan import LaunchPlan
 from asynccontainer.spec import Spec
-from asynccontainer.spec.network import HOST_GATEWAY, Port
+from asynccontainer.spec.network import Port, names_the_host, reach_of
 from asynccontainer.status import Reason
 
 # Every container has this network to itself. The numbers are fixed in slirp4netns.
@@ -71,15 +71,18 @@ def _is_old(pasta: str) -> bool:
 
 
 def _instructions(
-    program: str, directory: Path, ports: Sequence[Mapping[str, Any]]
+    program: str, directory: Path, ports: Sequence[Mapping[str, Any]], opens_gateway: bool
 ) -> dict[str, Any]:
-    """The program's command line, and the ports that it is told of once it runs."""
+    """The program's command line, and the ports that it is told of once it runs.
+
+    With `opens_gateway`, the gateway's address leads to the host's loopback.
+    """
     namespace = str(directory / NAMESPACE)
     if os.path.basename(program) == "pasta":
         # pasta's AppArmor profile lets it read a namespace's file in /run/user/UID/netns alone.
         if os.path.isdir(RUNTIME_DIRECTORIES):
             namespace = f"{RUNTIME_DIRECTORIES}/{os.geteuid()}/netns/{directory.name}"
-        command = [program, *_pasta(namespace, ports)]
+        command = [program, *_pasta(namespace, ports, opens_gateway)]
         return {"command": command, "namespace": namespace, "forwards": []}
     forwards = [
         {
@@ -91,16 +94,17 @@ def _instructions(
         }
         for port in ports
     ]
-    command = [program, *_slirp4netns(namespace, ports)]
+    command = [program, *_slirp4netns(namespace, ports, opens_gateway)]
     return {"command": command, "namespace": namespace, "forwards": forwards}
 
 
-def _pasta(namespace: str, ports: Sequence[Mapping[str, Any]]) -> list[str]:
+def _pasta(namespace: str, ports: Sequence[Mapping[str, Any]], opens_gateway: bool) -> list[str]:
     options = [
         *("--foreground", "--quiet", "--stderr", "--pid", "/proc/self/fd/1"),
         *("--netns", namespace, "--no-netns-quit", "--config-net", "--ipv4-only"),
         *("--ns-ifname", _INTERFACE, "--mtu", _MTU, "--address", ADDRESS, "--netmask", "24"),
-        *("--gateway", GATEWAY, "--no-map-gw", "--dns-forward", FORWARDER),
+        *("--gateway", GATEWAY, "--dns-forward", FORWARDER),
+        *["--no-map-gw"] * (not opens_gateway),
         # Unless told otherwise, it forwards every port that is open on either side.
         *("--tcp-ns", "none", "--udp-ns", "none"),
     ]
@@ -111,9 +115,11 @@ def _pasta(namespace: str, ports: Sequence[Mapping[str, Any]]) -> list[str]:
     return options
 
 
-def _slirp4netns(namespace: str, ports: Sequence[Mapping[str, Any]]) -> list[str]:
+def _slirp4netns(
+    namespace: str, ports: Sequence[Mapping[str, Any]], opens_gateway: bool
+) -> list[str]:
     # Closing loopback would also drop replies to UDP clients there. The firewall closes it anyway.
-    closes_loopback = all(port["protocol"] == "tcp" for port in ports)
+    closes_loopback = not opens_gateway and all(port["protocol"] == "tcp" for port in ports)
     # slirp4netns' sandbox shows only these two directories.
     sees_resolver = os.path.realpath("/etc/resolv.conf").startswith(("/etc/", "/run/"))
     return [
@@ -125,7 +131,7 @@ def _slirp4netns(namespace: str, ports: Sequence[Mapping[str, Any]]) -> list[str
 
 
 # The programs would take each of these to the host's loopback, or to its multicast listeners.
-_ALWAYS_CLOSED = ("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", SUBNET)
+_ALWAYS_CLOSED = ("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3")
 _LINK_LOCAL = "169.254.0.0/16"
 _PAST_THE_RULES = ("ALL", "NET_ADMIN", "NET_RAW")
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 10
@@ -151,7 +157,7 @@ class UserModeNetwork:
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         workload.address = ADDRESS
-        return LaunchPlan(namespaces=["net"], files=name_files(workload, resolver=FORWARDER))
+        return LaunchPlan(namespaces=["net"], files=name_files(workload, GATEWAY, FORWARDER))
 
     async def isolate(self, workload: Workload, pid: int) -> None:
         try:
@@ -167,9 +173,9 @@ class UserModeNetwork:
             program = find_program(spec.ports)
         except Error as error:  # The program was there at `check`, so it may come back.
             raise HostError(str(error)) from None
-        request = _instructions(program, workload.folder, workload.ports) | {
+        request = _instructions(program, workload.folder, workload.ports, names_the_host(spec)) | {
             "closed": _closed_networks(spec),
-            "closes_host": "host" not in spec.allow,
+            "closes_host": "host" not in reach_of(spec),
             "name_servers": _name_servers(spec),
         }
         child = self._children[workload.id] = _start_helper(workload.folder, pid)
@@ -269,11 +275,6 @@ def _refuse_the_impossible(spec: Spec) -> None:
             "without root, containers share no network and cannot reach each other\n"
             'Publish a port on an address of the host, and allow "host" in place of "containers".'
         )
-    if HOST_GATEWAY in spec.hosts.values():
-        raise Error(
-            f'without root, the host has no address on the bridge for "{HOST_GATEWAY}" to name\n'
-            "Give one of the host's own addresses."
-        )
     for server in map(ip_address, spec.dns):
         if server.version != 4 or server.is_loopback:
             raise Error(
@@ -281,7 +282,7 @@ def _refuse_the_impossible(spec: Spec) -> None:
                 "Give an IPv4 address that is not on loopback, or leave dns out."
             )
     added = [name for name in spec.capabilities.add if name in _PAST_THE_RULES]
-    if added and not {"host", "link-local"} <= set(spec.allow):
+    if added and not {"host", "link-local"} <= set(reach_of(spec)):
         raise Error(
             f"without root, a container that adds the capability {added[0]} cannot be kept from "
             'the host and link-local addresses\nLeave it out, or allow "host" and "link-local".'
@@ -289,7 +290,10 @@ def _refuse_the_impossible(spec: Spec) -> None:
 
 
 def _closed_networks(spec: Spec) -> list[str]:
-    return [*_ALWAYS_CLOSED, *([] if "link-local" in spec.allow else [_LINK_LOCAL])]
+    own = [IPv4Network(SUBNET)]
+    if names_the_host(spec):
+        own = list(own[0].address_exclude(IPv4Network(GATEWAY)))
+    return [*_ALWAYS_CLOSED, *map(str, own), *([] if "link-local" in spec.allow else [_LINK_LOCAL])]
 
 
 def _start_helper(directory: Path, pid: int) -> subprocess.Popen[bytes]:

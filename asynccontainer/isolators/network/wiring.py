@@ -36,7 +36,6 @@ class Wiring:
         self._endpoints: dict[str, BridgeEndpoint] = {}
         self._names: dict[str, str] = {}
         self._sockets: dict[str, ExitStack] = {}
-        self._turn = 0
         self._was_router = forwarding.is_router()
         # The members who have a chain in the tables.
         self._owners: set[Owner] = set()
@@ -60,15 +59,17 @@ class Wiring:
         self._build()
         self._remove_stray_veths()
 
-    def set_up(self) -> None:
-        """Build the bridge, unless it is there."""
+    def set_up(self, kept: str | None = None) -> IPv4Network:
+        """Build the bridge, unless it is there. If possible, its subnet has the address `kept`."""
         if not self._built or not links.index_of(self._bridge):
-            self._build()
+            self._build(kept)
+        assert self.subnet
+        return self.subnet
 
     def add(
         self, id: str, name: str, wanted: BridgeEndpoint, earlier: Sequence[int]
     ) -> tuple[BridgeEndpoint, list[int]]:
-        """Fill in the address and the picked ports. The descriptors are open until `connect`."""
+        """Fill in the picked ports. The descriptors are open until `connect`."""
         sockets = self._sockets[id] = ExitStack()
         is_members = wanted.owner is not None
         published = {
@@ -82,12 +83,8 @@ class Wiring:
         if forwarding.closed():
             with _host_lock():
                 self._open_interfaces()
-        assert self.subnet
-        used = {each.address for each in self._endpoints.values()}
-        address = subnets.next_address(self.subnet, used, self._turn)
-        self._turn += 1
         forwards = [forward for forward, _ in reserved]
-        endpoint = self._endpoints[id] = replace(wanted, address=address, forwards=forwards)
+        endpoint = self._endpoints[id] = replace(wanted, forwards=forwards)
         self._names[id] = name
         if endpoint.owner and endpoint.owner not in self._owners:
             self._build()
@@ -155,10 +152,12 @@ class Wiring:
         self.opened = frozenset()
         return True
 
-    def _build(self) -> None:
+    def _build(self, kept: str | None = None) -> None:
         """Load the rules and then make the bridge, so that no traffic passes unfiltered."""
         with _host_lock():
-            subnet = self.subnet or subnets.choose(self._stated, links.taken_networks(self._bridge))
+            subnet = self.subnet or subnets.choose(
+                self._stated, links.taken_networks(self._bridge), kept
+            )
             self._built = None
             endpoints = self._endpoints.values()
             self._owners |= {each.owner for each in endpoints if each.owner}

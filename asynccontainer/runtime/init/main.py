@@ -17,7 +17,7 @@ from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
-from asynccontainer.runtime.init import command, member, overlay
+from asynccontainer.runtime.init import command, member, overlay, sysctls
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach, make_node
 from asynccontainer.runtime.planfile import read_plan
@@ -112,6 +112,7 @@ def _build(
     if "uts" in plan.namespaces and plan.hostname:
         with step("set the host name"):
             namespaces.set_hostname(plan.hostname)
+    sysctls.apply(plan)
 
     directory, image = request["folder"], None
     if disk is not None:
@@ -165,8 +166,6 @@ def _prepare_as_root(
     """Do the steps of a member's container that need root. Gives the mounts made, by index."""
     member.chown(id_map, pipes)
     member.raise_ceilings(plan.rlimits)
-    if "net" in plan.namespaces:
-        member.open_own_network(id_map)
     trees = dict(early)
     for i, mount in enumerate(plan.mounts):
         if i not in trees and not mount.is_members:

@@ -81,16 +81,6 @@ def raise_ceilings(rlimits: Mapping[int, tuple[int, int]]) -> None:
                 resource.setrlimit(number, (soft, wanted))
 
 
-def open_own_network(id_map: IdMap) -> None:
-    """Allow port 80 and ping, since root inside has no capability over the network namespace."""
-    gids = [gid for _, first, count in id_map.gids for gid in (first, first + count - 1)]
-    settings = {"ip_unprivileged_port_start": "0", "ping_group_range": f"{min(gids)} {max(gids)}"}
-    proc = mounts.new_mount("proc", {})
-    for name, text in settings.items():
-        with step(f"set net.ipv4.{name}"):
-            os.write(os.open(f"sys/net/ipv4/{name}", os.O_WRONLY, dir_fd=proc), text.encode())
-
-
 def chown(id_map: IdMap, files: Iterable[int | str]) -> None:
     """Make the member the owner of these files."""
     for file in files:
