@@ -113,9 +113,11 @@ class Claims:
         self.submitting = asyncio.Semaphore(_MOST_SUBMISSIONS)
         self._open: set[Claim] = set()
 
-    def add(self, specs: Spec | Sequence[Spec], lifetime: Lifetime, attached: bool) -> "Claim":
+    def add(
+        self, specs: Spec | Sequence[Spec], lifetime: Lifetime, attached: bool, start: bool
+    ) -> "Claim":
         """Begin to submit a container, or all of several."""
-        claim = Claim(self, specs, lifetime, attached)
+        claim = Claim(self, specs, lifetime, attached, start)
         self._open.add(claim)
         claim.task.outcome.add_done_callback(lambda _: self._open.remove(claim))
         return claim
@@ -131,8 +133,14 @@ class Claim:
     """The containers of one submission, from before it until they are removed or handed over."""
 
     def __init__(
-        self, claims: Claims, specs: Spec | Sequence[Spec], lifetime: Lifetime, attached: bool
+        self,
+        claims: Claims,
+        specs: Spec | Sequence[Spec],
+        lifetime: Lifetime,
+        attached: bool,
+        start: bool,
     ) -> None:
+        self._start = start
         self.handed_over = False
         self.has_ended = False
         self._claims = claims
@@ -238,7 +246,14 @@ class Claim:
             caller=caller,
             environment=environment,
             attached=attached,
+            start=self._start,
         )
+        if status.namesake:
+            _log.warning(
+                "the ended container %s was also named %s, and is still there with its files; "
+                "get it by that id to start or remove it",
+                *(status.namesake, status.name),
+            )
         return [status]
 
     async def _remove_all(self) -> None:

@@ -16,12 +16,15 @@ from asynccontainer.api.collecting import Collector
 from asynccontainer.api.inputs import as_bytes
 from asynccontainer.api.process import Process, signal_number, spawned
 from asynccontainer.api.session import Session
-from asynccontainer.errors import Error
+from asynccontainer.client.environment import pull_environment
+from asynccontainer.errors import Error, LaunchError
+from asynccontainer.protocol.frames import new_id
 from asynccontainer.runtime.copy import client
 from asynccontainer.runtime.copy.wire import Broken
 from asynccontainer.spec.changes import parse_changes
 from asynccontainer.spec.execs import parse_exec
-from asynccontainer.status import LogChunk, Result, State, Status, Usage
+from asynccontainer.spec.fields import read_name
+from asynccontainer.status import LogChunk, ProcessInfo, Reason, Result, State, Status, Usage
 
 _Path = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -88,13 +91,48 @@ class Container:
         with self._session.calling() as service:
             return await service.update(self._id, msgspec.structs.asdict(checked))
 
+    async def start(self) -> Status:
+        """Run a created or ended container, with its files. Returns once it runs or is queued."""
+        environment = pull_environment(self._session.explicit)
+        with self._session.calling() as service:
+            await service.start(self._id, id=new_id(), environment=environment)
+            return _unless_failed(await service.launched(self._id))
+
+    async def restart(self, grace: float | None = None) -> Status:
+        """Do as `stop` and then `start` do, in a step that no crash can split."""
+        grace, environment = _checked_grace(grace), pull_environment(self._session.explicit)
+        with self._session.calling() as service:
+            restarting = service.restart(self._id, grace, id=new_id(), environment=environment)
+            return _unless_failed(await restarting)
+
+    async def pause(self) -> Status:
+        """Freeze its processes. It keeps its GPUs and memory, and its `timeout` runs on."""
+        with self._session.calling() as service:
+            return await service.pause(self._id)
+
+    async def unpause(self) -> Status:
+        """Let a paused container go on."""
+        with self._session.calling() as service:
+            return await service.unpause(self._id)
+
+    async def rename(self, name: str) -> Status:
+        """Give it another name."""
+        if not isinstance(name, str):
+            raise Error(f"a container's name is text, not {name!r:.80}")
+        with self._session.calling() as service:
+            return await service.rename(self._id, read_name(name))
+
+    async def top(self) -> list[ProcessInfo]:
+        """The processes of a running or paused container, oldest first."""
+        with self._session.calling() as service:
+            return await service.top(self._id)
+
     async def stop(self, grace: float | None = None) -> Status:
         """Send SIGTERM, then SIGKILL after `grace` or the spec's `stop_grace`. Gives the end."""
-        if grace is not None and not (isinstance(grace, int | float) and 0 <= grace < math.inf):
-            raise Error(f"grace must be a number of seconds, 0 or more, not {grace!r:.80}")
+        grace = _checked_grace(grace)
         with self._session.calling() as service:
             await self._session.cancel_if_waiting(self._id)
-            return await service.stop(self._id, grace and float(min(grace, 1e18)))
+            return await service.stop(self._id, grace)
 
     async def kill(self, signal: int | str = SIGKILL) -> None:
         """Send a signal, by number or name, to the command."""
@@ -220,6 +258,18 @@ class Container:
                 finally:
                     with suppress(OSError):
                         worker.shutdown(socket.SHUT_RDWR)
+
+
+def _checked_grace(grace: float | None) -> float | None:
+    if grace is not None and not (isinstance(grace, int | float) and 0 <= grace < math.inf):
+        raise Error(f"grace must be a number of seconds, 0 or more, not {grace!r:.80}")
+    return grace and float(min(grace, 1e18))
+
+
+def _unless_failed(status: Status) -> Status:
+    if status.reason == Reason.LAUNCH_FAILED:
+        raise LaunchError(status)
+    return status
 
 
 def _text(path: object) -> str:

@@ -97,6 +97,15 @@ class Containerizer:
             claim.handed_over = True
         return Container(session, claim.id)
 
+    async def create(self, spec: Spec | Mapping[str, Any]) -> Container:
+        """Record a container and get its image. It holds nothing until its `start`."""
+        session = self._session
+        async with session.claiming(await self._read_one(spec), "kept", start=False) as claim:
+            with session.calling() as service:
+                _check_ran(await service.launched(claim.id))
+            claim.handed_over = True
+        return Container(session, claim.id)
+
     async def launch_many(
         self, specs: Iterable[Spec | Mapping[str, Any]]
     ) -> builtins.list[Container]:

@@ -76,7 +76,7 @@ async def write(session: Session, id: str, data: memoryview, *, close: bool) -> 
     with session.calling() as service:
         async with aclosing(service.changes(id)) as changes:
             async for status in changes:
-                if status.state == State.RUNNING:
+                if status.state in (State.RUNNING, State.PAUSED):
                     break
         async with session.transferring():
             with await service.input(id, close) as channel:

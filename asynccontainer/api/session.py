@@ -42,7 +42,7 @@ class Session:
     """An open `Containerizer`: its service, its calls under way, and its task group."""
 
     def __init__(self, opener: Opener, explicit: dict[str, str]) -> None:
-        self._explicit = explicit
+        self.explicit = explicit
         self._service: Service | None = None
         self._settled = asyncio.Event()
         self._leaving = asyncio.Event()
@@ -88,11 +88,16 @@ class Session:
 
     @asynccontextmanager
     async def claiming(
-        self, specs: Spec | Sequence[Spec], lifetime: Lifetime, *, attached: bool = False
+        self,
+        specs: Spec | Sequence[Spec],
+        lifetime: Lifetime,
+        *,
+        attached: bool = False,
+        start: bool = True,
     ) -> AsyncIterator[Claim]:
         """Submit containers, and remove them after the block unless they were handed over."""
         with self.calling():
-            claim = self._claims.add(specs, lifetime, attached)
+            claim = self._claims.add(specs, lifetime, attached, start)
         try:
             with self.calling():
                 await claim.accepted()
@@ -138,7 +143,7 @@ class Session:
     async def _own(self, opener: Opener) -> None:
         try:
             async with opener(self._leaving) as self._service, open_tasks() as self._tasks:
-                self._claims = Claims(self._service, self._explicit, self._tasks)
+                self._claims = Claims(self._service, self.explicit, self._tasks)
                 self._settled.set()
                 try:
                     await self._leaving.wait()

@@ -1,7 +1,7 @@
 """The containers that a command's operands mean, and doing one thing to each of them."""
 
 import resource
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from threading import Thread
 from typing import Any
 
@@ -30,9 +30,18 @@ def has_ended(client: Client, id: str) -> bool:
 
 
 def call_each(
-    settings: dict[str, str], method: str, refs: list[str], *, at_once: bool, **params: object
+    settings: dict[str, str],
+    method: str,
+    refs: list[str],
+    *,
+    at_once: bool,
+    tell: Callable[[Any], object] = bool,
+    **params: object,
 ) -> dict[str, Exception]:
-    """Call a method for each container, in order unless `at_once`. Gives the failures."""
+    """Call a method for each container, in order unless `at_once`. Gives the failures.
+
+    `tell` gets each result.
+    """
     failures: dict[str, Exception] = {}
     rest = iter(refs)
 
@@ -40,7 +49,7 @@ def call_each(
         client = Client(settings)
         for ref in rest:
             try:
-                client.call(method, ref=ref, **params)
+                tell(client.call(method, ref=ref, **params))
             except (Error, OSError) as error:
                 failures[ref] = error
             else:
@@ -91,6 +100,7 @@ class Targets:
         skip: Collection[str] = (),
         may_be_gone: Collection[str] = (),
         at_once: bool = False,
+        tell: Callable[[Any], object] = bool,
         **params: object,
     ) -> int:
         """Call a method for each, report the failures, and give the exit code.
@@ -99,13 +109,13 @@ class Targets:
         """
         refs = [ref for ref in self.refs if ref not in skip]
         at_once = at_once or bool(self.arrays)
-        failures = call_each(self._settings, method, refs, at_once=at_once, **params)
+        failures = call_each(self._settings, method, refs, at_once=at_once, tell=tell, **params)
         grouped: dict[str, list[Exception]] = {}
         for ref, error in failures.items():
             is_member = ref in self._array_of
             if isinstance(error, NotFoundError) and (is_member or ref in may_be_gone):
                 continue
-            if is_member and method != "remove" and has_ended(self.client, ref):
+            if is_member and method not in ("remove", "restart") and has_ended(self.client, ref):
                 continue
             grouped.setdefault(self._array_of.get(ref, ref), []).append(error)
         for operand, (first, *others) in grouped.items():

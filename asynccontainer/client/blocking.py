@@ -79,9 +79,12 @@ class Client:
         for chunk in self.stream("logs", ref=ref, **options):
             yield chunk[0], chunk[1], chunk[2], chunk[4]
 
-    def attach(self, id: str, *, tail: int | None = None) -> Iterator[tuple[str, Any]]:
+    def attach(
+        self, id: str, *, tail: int | None = None, from_start: bool = False
+    ) -> Iterator[tuple[str, Any]]:
         """("status", dict), ("stdout", bytes) and ("stderr", bytes); the final status is last."""
-        exchange = self._exchange("attach", ref=id, tail=tail)
+        more = {"from_start": True} if from_start else {}  # An older agent does not know it.
+        exchange = self._exchange("attach", ref=id, tail=tail, **more)
         for kind, item in self._run(exchange):
             yield ("status", item) if kind == frames.STATUS else item[:2]
         yield "status", exchange.result

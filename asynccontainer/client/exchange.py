@@ -27,7 +27,8 @@ class Submissions:
     """A client's submissions, kept to resend: a restarted agent lacks their pull credentials."""
 
     def __init__(self) -> None:
-        # By id: the parameters of `submit`, and the pid of the agent that last got them.
+        # By id: the parameters of `submit`, or after a start those of `provisioned`, and the pid of
+        # the agent that last got them.
         self.sent: dict[str, tuple[dict[str, Any], int]] = {}
         self.agent_pid = 0
 
@@ -101,7 +102,8 @@ class Exchange:
         ref, sent = str(params.get("ref")), self._submissions.sent
         # The agent may also have changed between two calls, with no connection lost.
         if (submission := sent.get(ref)) and (self._was_lost or submission[1] != agent_pid):
-            method, params = METHODS["resubmit"], submission[0]
+            params = submission[0]
+            method = METHODS["provisioned" if "ids" in params else "resubmit"]
             sent[ref] = params, agent_pid
             self._was_lost, self._is_resubmitting = False, True
         settings = self._locator.settings_to_check(always=method.always_checks_settings)
@@ -167,6 +169,9 @@ class Exchange:
         self.done, self.expects_more, self.result = True, False, result
         if self.method.name == "submit" and (result["image"] or self._params.get("environment")):
             self._submissions.sent[result["id"]] = self._params, self._agent_pid
+        elif self.method.name == "start" and result["image"] and result["state"] == "provisioning":
+            again = {"ids": [result["id"]], "environment": self._params.get("environment", {})}
+            self._submissions.sent[result["id"]] = again, self._agent_pid
 
     def _fail(self, described: dict[str, Any]) -> None:
         error, method = frames.rebuild_error(described, self._make_status), self.method

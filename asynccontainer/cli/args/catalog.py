@@ -62,6 +62,7 @@ COMMANDS = {
         "run a spec, stream its output and exit with its code",
         _SPEC,
         switch("-d", "--detach", help=docker_flags.DETACH_HELP),
+        switch("--no-start", help="only record it and print its id, for start"),
         switch("--rm", help="remove the container when it has ended"),
         switch("-i", "--interactive", help="pass on standard input; with -d, keep it open"),
         switch("-t", "--tty", help="give the command a terminal"),
@@ -78,10 +79,60 @@ COMMANDS = {
         unsupported=docker_flags.UNSUPPORTED,
         relays=True,
     ),
+    "create": Command(
+        "run.create",
+        "record a container as run would, and print its id without starting it",
+        *(each for each in docker_flags.ARGUMENTS if "--detach" not in each.names),
+        example="create --name dev -it --gpus 1 debian:12 bash",
+        unsupported=docker_flags.UNSUPPORTED,
+        relays=True,
+    ),
+    "start": Command(
+        "start.start",
+        "run created or ended containers, through the queue and with their files",
+        _REFS,
+        switch("-a", "--attach", help="stream its new output, and exit with its code"),
+        switch("-i", "--interactive", help="as -a, and pass on standard input"),
+        example="start -ai dev",
+        relays=True,
+    ),
+    "restart": Command(
+        "start.restart",
+        "stop containers and start them again, with their files",
+        _REFS,
+        Argument(
+            "-t",
+            "--grace",
+            "--time",
+            metavar="S",
+            type=_seconds,
+            help="seconds before SIGKILL (default: its stop_grace, or 10)",
+        ),
+        example="restart -t 30 web",
+    ),
+    "pause": Command(
+        "start.pause",
+        "freeze the processes of containers, which keep their GPUs",
+        _REFS,
+        example="pause train",
+    ),
+    "unpause": Command(
+        "start.unpause", "let paused containers go on", _REFS, example="unpause train"
+    ),
+    "rename": Command(
+        "start.rename",
+        "give a container another name",
+        _REF,
+        Argument("name", metavar="NAME", help="its new name"),
+        example="rename train train-old",
+    ),
+    "top": Command(
+        "start.top", "list the processes of a running container", _REF, _JSON, example="top train"
+    ),
     "ps": Command(
         "ps.ps",
         "list containers",
-        switch("-a", "--all", help="include those that have ended"),
+        switch("-a", "--all", help="include those that are created or have ended"),
         switch("-q", "--quiet", help="print only the ids"),
         Argument(
             "-f",

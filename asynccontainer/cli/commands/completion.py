@@ -100,7 +100,7 @@ def _candidates(before: list[str], typed: str) -> list[str]:
 
 
 def _values(command: Command, flag: str, typed: str, values: dict[str, str]) -> list[str]:
-    if flag == "--after" and command is COMMANDS["run"]:
+    if flag == "--after" and command in (COMMANDS["run"], COMMANDS["create"]):
         name, colon, _ = typed.partition(":")
         if not colon:
             return _names("ID", values)

@@ -28,6 +28,7 @@ _REMOVED = {"reason": "stopped", "exit_code": None, "exec_error": None}
 
 def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `launch` command."""
+    arguments.detach |= arguments.no_start
     if arguments.json and not arguments.detach:
         raise UsageError("launch", "--json needs -d, since the output is otherwise the container's")
     if arguments.spec == "-" and arguments.interactive and not arguments.detach:
@@ -53,6 +54,7 @@ def launch(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
         interactive=arguments.interactive,
         tty=arguments.tty,
         as_json=arguments.json,
+        start=not arguments.no_start,
     )
 
 
@@ -74,6 +76,7 @@ def launch_spec(
     interactive: bool = False,
     tty: bool = False,
     as_json: bool = False,
+    start: bool = True,
 ) -> int:
     """Launch the spec in `raw`. Relative paths start at `base`; errors name the file `origin`."""
     if not detach and (interactive or tty) and _is_array(raw):
@@ -85,23 +88,27 @@ def launch_spec(
         from asynccontainer.cli.terminal import window
 
         options["window"] = window()
+    if not start:  # Only then, since an agent of an older release does not know it.
+        options["start"] = False
     lifetime = "removed" if rm else "kept"
     first = client.submit(raw, base, origin, name=name, lifetime=lifetime, **options)
     if first.get("array"):
         return _follow_array(first, settings, signals, detach=detach, rm=rm, as_json=as_json)
     signals.add(id := first["id"])
     narrator = Narrator(lambda: signals.received)
+    narrator.tell_of_namesake(first)
     if detach:
         status = client.launched(id, narrator.tell)
         narrator.tell(status)
-        if not signals.received and not _failed_to_start(status):
+        is_created = status["state"] == "created"
+        if is_created or not (signals.received or _failed_to_start(status)):
             if as_json:
                 output.write_json(status)
             else:
                 output.write_line(id)
             return 0
     joins = not detach and (interactive or tty)
-    final = _stream(client, id, narrator, joins=joins, interactive=interactive, once=interactive)
+    final = relay(client, id, narrator, joins=joins, interactive=interactive, once=interactive)
     if final is None:
         return 0
     if rm:
@@ -116,7 +123,7 @@ def attach(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
         ref = client.call("status", ref=ref)["id"]
         signals = ContainerSignals(settings)
         signals.add(ref)
-    final = _stream(
+    final = relay(
         client,
         ref,
         Narrator(lambda: signals and signals.received),
@@ -157,7 +164,7 @@ def _follow_array(
     signals.add(*ids)
     pull = Narrator(lambda: signals.received)
     pull.follow_pull(status := client.launched(first["id"], pull.follow_pull))
-    if detach and not signals.received:
+    if detach and (status["state"] == "created" or not signals.received):
         narrator.tell(status)
         if as_json:
             members = set(ids)
@@ -174,7 +181,7 @@ def _follow_array(
     return codes.of_first_failure(finals, signals.code_if_not_run)
 
 
-def _stream(
+def relay(
     client: Client,
     ref: str,
     narrator: Narrator,
@@ -183,13 +190,14 @@ def _stream(
     interactive: bool,
     once: bool,
     tail: int | None = None,
+    from_start: bool = False,
 ) -> Status | None:
     """Relay output, and input too if `joins`. Gives the final status, or None on detaching."""
     status: Status = {}
     keyboard: ExitStack | None = None
     try:
         try:
-            for kind, content in client.attach(ref, tail=tail):
+            for kind, content in client.attach(ref, tail=tail, from_start=from_start):
                 if isinstance(content, bytes):
                     output.write(output.STREAMS[kind], content)
                     continue
@@ -200,7 +208,7 @@ def _stream(
                     keyboard.close()
                     keyboard = None
                 narrator.tell(status)
-                if joins and not keyboard and status["state"] == "running":
+                if joins and not keyboard and status["state"] in ("running", "paused"):
                     from asynccontainer.cli.terminal import join
 
                     keyboard = ExitStack()
@@ -287,6 +295,7 @@ def _submit(
                 attached=not arguments.detach,
                 stdin=arguments.interactive,
                 tty=arguments.tty,
+                **({"start": False} if arguments.no_start else {}),
             )
             clients[status["id"]] = client
             signals.add(status["id"])

@@ -1,4 +1,4 @@
-"""`run`: `launch`, from Docker's flags."""
+"""`run` and `create`: `launch`, from Docker's flags."""
 
 import json
 import os
@@ -72,7 +72,13 @@ class HostMounts(Mounts):
         return path
 
 
-def run(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+def create(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `create` command."""
+    arguments.detach = True
+    return run(arguments, settings, start=False)
+
+
+def run(arguments: SimpleNamespace, settings: dict[str, str], *, start: bool = True) -> int:
     """The `run` command."""
     mounts = HostMounts(settings.get("state_dir"))
     spec = flags.build(arguments, mounts, output.note)
@@ -97,6 +103,7 @@ def run(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
             rm=arguments.rm,
             interactive=arguments.interactive,
             tty=arguments.tty,
+            start=start,
         )
     except SpecError:
         check(spec, mounts)

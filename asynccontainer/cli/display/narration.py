@@ -67,6 +67,15 @@ class Narrator:
             return
         self._say(message and f"queued: {message}" if status["state"] == "queued" else message)
 
+    def tell_of_namesake(self, status: Status) -> None:
+        """Say that an ended container of the same name is still there."""
+        if old := status.get("namesake"):
+            self._say(
+                f"the ended container {old} was also named {status['name']}, and is still there "
+                f"with its files; 'asynccontainer rm {old}' removes it, and 'asynccontainer start "
+                f"{old}' runs it again once this one has ended or either is renamed"
+            )
+
     def _say(self, line: str | None) -> None:
         if line and line not in self._said:
             self._said.add(line)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from asynccontainer.status import Gpu
 
 
-_STATE_STYLES = {"running": "green", "queued": "yellow"}
+_STATE_STYLES = {"running": "green", "queued": "yellow", "paused": "yellow"}
 _HEALTH_STYLES = {"starting": "yellow", "healthy": "green", "unhealthy": "red"}
 _MOST_PORTS_SHOWN = 3
 # On a terminal. The head of a long queue would scroll away.
@@ -47,7 +47,7 @@ def containers(statuses: list[dict[str, Any]]) -> None:
 
 def _run_time(status: dict[str, Any]) -> str:
     """How long its present or last attempt has run."""
-    if status["state"] == "running" and status["started"]:
+    if status["state"] in ("running", "paused") and status["started"]:
         return age(status["started"])
     if status["state"] == "terminated" and status["started"] and status["exit_code"] is not None:
         return _duration(_seconds(status["finished"]) - _seconds(status["started"]))

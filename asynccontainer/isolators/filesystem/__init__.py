@@ -82,11 +82,14 @@ class FilesystemIsolator(Isolator):
         return [*ours, home.path()] if home.make() else ours
 
     async def remains(self, workload: Workload) -> LaunchPlan:
-        """The root and volumes of a container that has ended.
+        """The root and volumes of a container that is created or has ended.
 
         Sources are as they resolved at its start, since it may have put links in their way.
         """
-        spec, sources = workload.spec, self.state(workload).get("sources", {})
+        spec, state = workload.spec, self.state(workload)
+        if spec.volumes and "sources" not in state:  # It has yet to start.
+            state["sources"] = await run_as(workload.principal, partial(_resolve, spec, None))
+        sources = state.get("sources", {})
         # After a restart of the engine, the layers are without their chown layers.
         layers = [each for each in workload.layers if not each.endswith(CHOWN_LAYER_SUFFIX)]
         layers = list(await with_chown_layers(spec, layers, workload.principal))
