@@ -128,7 +128,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
     },
     Capabilities: {"add": _added_capabilities, "drop": _safe},
     ExecRequest: _all_safe(
-        "command", "env", "user", "workdir", "timeout", "stdin", "tty", "window"
+        "command", "env", "user", "workdir", "timeout", "stdin", "tty", "detach", "window"
     ),
 }
 

@@ -99,6 +99,7 @@ class Targets:
         *,
         skip: Collection[str] = (),
         may_be_gone: Collection[str] = (),
+        missing_ok: bool = False,
         at_once: bool = False,
         tell: Callable[[Any], object] = bool,
         **params: object,
@@ -115,6 +116,9 @@ class Targets:
             is_member = ref in self._array_of
             if isinstance(error, NotFoundError) and (is_member or ref in may_be_gone):
                 continue
+            if isinstance(error, NotFoundError) and missing_ok and not self._is_ambiguous(ref):
+                output.note(str(error))
+                continue
             if is_member and method not in ("remove", "restart") and has_ended(self.client, ref):
                 continue
             grouped.setdefault(self._array_of.get(ref, ref), []).append(error)
@@ -123,3 +127,10 @@ class Targets:
             if others:
                 output.complain(f"{len(others) + 1} members of {operand} failed in all")
         return codes.FAILED if grouped else 0
+
+    def _is_ambiguous(self, ref: str) -> bool:
+        """Whether a reference that was not found means several containers, rather than none."""
+        return any(
+            ref in (each["name"], each["array"]) or (ref and each["id"].startswith(ref))
+            for each in self.client.call("containers", all=True)
+        )

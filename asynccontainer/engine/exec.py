@@ -30,7 +30,12 @@ async def open_exec(container: ManagedContainer, request: ExecRequest) -> socket
         fields = msgspec.structs.asdict(request) | {"terminal": terminal}
         os.write(file, marshal.dumps(fields, _MARSHAL_VERSION))
         return await _open_channel(
-            container, "exec", [file], user=request.user, timeout=request.timeout
+            container,
+            "exec",
+            [file],
+            user=request.user,
+            timeout=request.timeout,
+            detach=request.detach,
         )
     finally:
         os.close(file)

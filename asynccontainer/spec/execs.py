@@ -29,6 +29,8 @@ class ExecRequest(msgspec.Struct, frozen=True, kw_only=True):
     timeout: Annotated[float | None, units.duration(may_be_zero=False)] = None
     stdin: Annotated[bool, forms.BOOLEAN] = False
     tty: Annotated[bool, forms.BOOLEAN] = False
+    # Whether it outlives its caller, with its output discarded.
+    detach: Annotated[bool, forms.BOOLEAN] = False
     window: Annotated[tuple[int, int] | None, _WINDOW] = None
 
 

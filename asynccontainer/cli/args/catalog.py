@@ -176,6 +176,7 @@ COMMANDS = {
         switch("-f", "--follow", help="go on until the container ends"),
         Argument("-n", "--tail", metavar="N", type=_line_count, help="only the last N lines"),
         Argument("--since", metavar="TIME", help="such as 10m, 2026-03-01T12:00Z or Unix seconds"),
+        Argument("--until", metavar="TIME", help="only output from before that time"),
         switch("-t", "--timestamps", help="begin each line with its time, in UTC"),
         example="logs -f --tail 20 train",
     ),
@@ -198,6 +199,7 @@ COMMANDS = {
     "exec": Command(
         "exec.execute",
         "run a command in a running container, and exit with its code",
+        switch("-d", "--detach", help="return once it has started, and discard its output"),
         switch("-i", "--interactive", help="pass on standard input"),
         switch("-t", "--tty", help="give the command a terminal"),
         Argument(
@@ -214,7 +216,6 @@ COMMANDS = {
         _REF,
         Argument("words", metavar="COMMAND", nargs="...", help="a program and its arguments"),
         example="exec -it train bash",
-        unsupported=dict.fromkeys(("-d", "--detach"), "use sh -c 'COMMAND &'"),
         relays=True,
     ),
     "attach": Command(
@@ -239,7 +240,13 @@ COMMANDS = {
         "end containers: SIGTERM, then SIGKILL after a grace period",
         _REFS,
         Argument(
-            "--grace", metavar="S", type=_seconds, help="seconds (default: its stop_grace, or 10)"
+            "-t",
+            "--grace",
+            "--time",
+            "--timeout",
+            metavar="S",
+            type=_seconds,
+            help="seconds (default: its stop_grace, or 10)",
         ),
         example="stop --grace 60 train",
     ),
@@ -268,7 +275,7 @@ COMMANDS = {
     "rm": Command(
         "stop.remove",
         "remove containers, with their logs and writable layers",
-        _REFS,
+        Argument("refs", **_REFS.options | {"nargs": "*"}),
         switch("-f", "--force", help="kill those that have not ended"),
         example="rm -f train",
     ),

@@ -11,15 +11,31 @@ def _many(*names: str, metavar: str, help: str) -> Argument:
     return Argument(*names, metavar=metavar, action="append", default=[], help=help)
 
 
+def _only(name: str, *values: str) -> Argument:
+    return Argument(name, choices=values, help="for Docker's sake; it changes nothing")
+
+
+def _always_on(name: str) -> Argument:
+    return Argument(name, nargs="?", const=True, metavar="=true", help="as it is anyway")
+
+
 DETACH_HELP = "print the id, or an array's name, and return once it is running or queued"
 ARGUMENTS = (
     switch("-d", "--detach", help=DETACH_HELP),
     switch("-i", "--interactive", help="pass standard input on"),
     switch("-t", "--tty", help="give the command a terminal"),
+    switch("-q", "--quiet", help="do not show a pull's progress"),
     switch("--rm", help="remove the container when it has ended"),
     _one("--name", metavar="NAME", help="the container's name"),
-    Argument("--network", "--net", choices=["bridge", "host", "none"], help="bridge by default"),
+    Argument(
+        "--network",
+        "--net",
+        choices=["bridge", "host", "none", "default"],
+        help="bridge by default",
+    ),
     _many("-p", "--publish", metavar="[ADDRESS:][HOST:]PORT", help="on 127.0.0.1 by default"),
+    switch("-P", "--publish-all", help="publish the image's exposed ports, on picked ones"),
+    _many("--expose", metavar="PORT[-PORT][/udp]", help="a further port for -P"),
     _many("--dns", metavar="ADDRESS", help="a name server, in place of the host's"),
     _many("--add-host", metavar="NAME:ADDRESS", help="a line of /etc/hosts"),
     _many("--allow", metavar="WHAT", help="let it reach: containers, host or link-local"),
@@ -50,11 +66,19 @@ ARGUMENTS = (
     _one("-h", "--hostname", metavar="NAME", help="the host name inside"),
     _one("--entrypoint", metavar="PROGRAM", help="in place of the image's; '' for none"),
     _one("--cpus", metavar="N", help="a cap on CPUs"),
+    _one("--cpuset-cpus", metavar="LIST", help="the CPUs to run on, such as 0-3,8"),
+    _one("-c", "--cpu-shares", metavar="N", help="its weight on busy CPUs (default: 1024)"),
     _one("-m", "--memory", metavar="SIZE", help="a cap on memory"),
+    _one("--memory-swap", metavar="SIZE", help="only the same as -m, which allows no swap"),
     _one("--pids-limit", metavar="N", help="a cap on processes and threads"),
     _many("--storage-opt", metavar="size=SIZE", help="a cap on the writable layer"),
     _one("--shm-size", metavar="SIZE", help="the size of /dev/shm"),
-    Argument("--ipc", choices=["host", "private"], help="host: share the host's, and its /dev/shm"),
+    Argument(
+        "--ipc",
+        choices=["host", "private", "shareable"],
+        help="host: share the host's, and its /dev/shm",
+    ),
+    _many("--sysctl", metavar="NAME=VALUE", help="a kernel parameter of its own namespaces"),
     _many("--ulimit", metavar="NAME=SOFT[:HARD]", help="an rlimit; -1 is unlimited"),
     _many("--device", metavar="PATH", help="a device of the host, or a directory of them"),
     _many("--cap-add", metavar="NAME", help="add a capability"),
@@ -90,7 +114,7 @@ ARGUMENTS = (
     ),
     _one("--array", metavar="MEMBERS", help="a count, a range such as 1-30, or a JSON list of env"),
     _one("--array-limit", metavar="N", help="how many members run at once (default: all)"),
-    _many("--log-opt", metavar="max-size=SIZE", help="how much output is kept"),
+    _many("--log-opt", metavar="max-size=SIZE", help="how much output is kept, times max-file=N"),
     _one("--sandbox", metavar="DIR", help="the path inside of a writable directory of its own"),
     _many("--fetch", metavar="URI", help="a file or an archive to put into the sandbox"),
     Argument("--containerizer", choices=["native", "docker"], help="what runs it"),
@@ -103,30 +127,31 @@ ARGUMENTS = (
         metavar="=false",
         help="run an init as pid 1: the default, unless the entrypoint is one",
     ),
+    _one("--platform", metavar="linux/ARCH", help="only this host's"),
+    _only("--cgroupns", "private"),
+    _only("--detach-keys", "ctrl-p,ctrl-q"),
+    _only("--log-driver", "json-file", "local"),
+    _only("--volume-driver", "local"),
+    _always_on("--sig-proxy"),
+    _always_on("--disable-content-trust"),
     switch("--print-spec", help="print the equal spec, and run nothing"),
     Argument("image", metavar="IMAGE", help="a name such as debian:12, or oci:DIR[:TAG]"),
     Argument("program", metavar="COMMAND", nargs="...", help="in place of the image's"),
 )
 
 _LACKING = """
-    -a --attach --annotation --blkio-weight --blkio-weight-device --cgroupns --cidfile
-    --cpu-count --cpu-percent --cpu-period --cpu-quota --cpu-rt-period --cpu-rt-runtime -c
-    --cpu-shares --cpuset-cpus --cpuset-mems --detach-keys --device-cgroup-rule --device-read-bps
-    --device-read-iops --device-write-bps --device-write-iops --disable-content-trust
-    --dns-opt --dns-option --dns-search --domainname --expose
-    --io-maxbandwidth --io-maxiops --ip --ip6 --kernel-memory --label-file --link
-    --link-local-ip --log-driver --mac-address --memory-reservation --memory-swap
-    --memory-swappiness --net-alias --network-alias --oom-kill-disable
-    --oom-score-adj --pid --platform --privileged -P --publish-all -q --quiet --sig-proxy
-    --sysctl --use-api-socket --userns --uts
-    --volume-driver --volumes-from
+    -a --attach --annotation --blkio-weight --blkio-weight-device --cidfile --cpu-count
+    --cpu-percent --cpu-period --cpu-quota --cpu-rt-period --cpu-rt-runtime --cpuset-mems
+    --device-cgroup-rule --device-read-bps --device-read-iops --device-write-bps
+    --device-write-iops --dns-opt --dns-option --dns-search --domainname --io-maxbandwidth
+    --io-maxiops --ip --ip6 --kernel-memory --label-file --link --link-local-ip --mac-address
+    --memory-reservation --memory-swappiness --net-alias --network-alias --oom-kill-disable
+    --oom-score-adj --pid --privileged --use-api-socket --userns --uts --volumes-from
 """
 # Docker's other flags, and what to do without them.
 UNSUPPORTED = dict.fromkeys(_LACKING.split(), "leave it out") | {
     "--privileged": "name what it needs with --cap-add and --device",
-    "--memory-swap": "leave it out, since -m caps memory and swap together",
-    "-P": "name each port with -p",
-    "--publish-all": "name each port with -p",
-    "--platform": "leave it out to get this host's",
+    "--cpu-period": "use --cpus",
+    "--cpu-quota": "use --cpus",
     "--volumes-from": "repeat that container's -v flags",
 }

@@ -11,6 +11,7 @@ from asynccontainer.cli.display import output
 from asynccontainer.cli.signals import ExecSignals
 from asynccontainer.client.blocking import Client
 from asynccontainer.client.waiting import readable
+from asynccontainer.errors import Error
 from asynccontainer.protocol import exec_channel
 from asynccontainer.runtime import protocol
 
@@ -24,6 +25,13 @@ def execute(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
         channel.setblocking(True)
         readable(channel.fileno())
         last = exec_channel.hear(channel)
+        if last["kind"] == "started" and arguments.detach:
+            if not last.get("detached"):
+                raise Error(
+                    "cannot detach, as an earlier release started this container; the command "
+                    "was killed\nRestart the container, or use sh -c 'COMMAND &'."
+                )
+            return 0
         if last["kind"] == "started":
             ExecSignals(channel)
             last = _relay(channel, exec_channel.streams(last), arguments.interactive)
@@ -49,10 +57,10 @@ def _request(arguments: SimpleNamespace) -> dict[str, object]:
         "user": arguments.user,
         "workdir": arguments.workdir,
         "timeout": arguments.timeout,
-        "stdin": arguments.interactive,
+        "stdin": arguments.interactive and not arguments.detach,
         "tty": arguments.tty,
         "window": terminal.window() if arguments.tty else None,
-    }
+    } | ({"detach": True} if arguments.detach else {})
 
 
 def _relay(channel: socket.socket, streams: dict[str, int], interactive: bool) -> protocol.Message:

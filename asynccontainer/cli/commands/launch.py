@@ -76,6 +76,7 @@ def launch_spec(
     interactive: bool = False,
     tty: bool = False,
     as_json: bool = False,
+    quiet: bool = False,
     start: bool = True,
 ) -> int:
     """Launch the spec in `raw`. Relative paths start at `base`; errors name the file `origin`."""
@@ -93,9 +94,11 @@ def launch_spec(
     lifetime = "removed" if rm else "kept"
     first = client.submit(raw, base, origin, name=name, lifetime=lifetime, **options)
     if first.get("array"):
-        return _follow_array(first, settings, signals, detach=detach, rm=rm, as_json=as_json)
+        return _follow_array(
+            first, settings, signals, detach=detach, rm=rm, as_json=as_json, quiet=quiet
+        )
     signals.add(id := first["id"])
-    narrator = Narrator(lambda: signals.received)
+    narrator = Narrator(lambda: quiet or signals.received)
     narrator.tell_of_namesake(first)
     if detach:
         status = client.launched(id, narrator.tell)
@@ -157,12 +160,13 @@ def _follow_array(
     detach: bool,
     rm: bool,
     as_json: bool,
+    quiet: bool,
 ) -> int:
     """Go on with the launch of the array that has this first member."""
     client, name, narrator = Client(settings), first["array"], GroupNarrator()
     ids = client.call("expand", refs=[name]).get(name, [first["id"]])
     signals.add(*ids)
-    pull = Narrator(lambda: signals.received)
+    pull = Narrator(lambda: quiet or signals.received)
     pull.follow_pull(status := client.launched(first["id"], pull.follow_pull))
     if detach and (status["state"] == "created" or not signals.received):
         narrator.tell(status)

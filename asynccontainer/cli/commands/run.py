@@ -32,6 +32,8 @@ _FLAGS = {
     "log_limit": "--log-opt max-size",
     "isolators": "--isolator",
     "resources.disk": "--storage-opt size",
+    "resources.cpuset": "--cpuset-cpus",
+    "sysctls": "--sysctl",
     "resources.shm": "--shm-size",
     "resources.pids": "--pids-limit",
 }
@@ -101,6 +103,7 @@ def run(arguments: SimpleNamespace, settings: dict[str, str], *, start: bool = T
             origin="the flags",
             detach=arguments.detach,
             rm=arguments.rm,
+            quiet=arguments.quiet,
             interactive=arguments.interactive,
             tty=arguments.tty,
             start=start,

@@ -35,10 +35,14 @@ def kill(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
 
 def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `rm` command."""
+    if not arguments.refs:
+        if arguments.force:  # As in `rm -f $(ps -q)` with nothing to remove.
+            return 0
+        raise UsageError("rm", "the following arguments are required: ID")
     targets = Targets(settings, arguments.refs)
     if arguments.force:
         # A cancelled container that was launched with --rm removes itself.
-        return targets.call("remove", may_be_gone=targets.cancel(), force=True)
+        return targets.call("remove", may_be_gone=targets.cancel(), missing_ok=True, force=True)
     live, kept = targets.live(), set[str]()
     for name, ids in targets.arrays.items():
         if count := sum(id in live for id in ids):

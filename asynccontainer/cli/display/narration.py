@@ -35,15 +35,15 @@ def _message(status: Status) -> str | None:
 class Narrator:
     """Shows a container's pull, and says what it waits for and why it ended, each thing once."""
 
-    def __init__(self, is_interrupted: Callable[[], object] = bool) -> None:
-        self._is_interrupted = is_interrupted
+    def __init__(self, hides_pull: Callable[[], object] = bool) -> None:
+        self._hides_pull = hides_pull
         self._said: set[str] = set()
         self._progress: Progress | None = None
 
     def follow_pull(self, status: Status) -> None:
         """Show how far its image has come."""
-        if self._is_interrupted():
-            return  # Bars would be drawn over what Ctrl-C has printed.
+        if self._hides_pull():
+            return  # As with -q, or where bars would be drawn over what Ctrl-C has printed.
         if status["progress"]:
             self._progress = self._progress or Progress(status["image"])
             self._progress.update(status["progress"])

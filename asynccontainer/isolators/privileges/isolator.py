@@ -14,7 +14,7 @@ from asynccontainer.isolators.privileges.rlimits import Rlimits
 from asynccontainer.linux.capabilities import NAMES, held_capabilities, mask_of, names_in
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.runtime.plan import LaunchPlan
-from asynccontainer.spec import Capabilities
+from asynccontainer.spec import Capabilities, Spec
 from asynccontainer.spec.privileges import DEFAULT_CAPABILITIES
 
 
@@ -38,6 +38,7 @@ class PrivilegeIsolator(Isolator):
         mask = choose_capabilities(spec.capabilities, self._available)
         return LaunchPlan(
             capabilities=mask,
+            bounding_only=_bounding_only(spec) & self._available,
             may_gain_privileges=not spec.no_new_privileges,
             rlimits=self._rlimits.choose(spec.rlimits),
             seccomp=await self._program(workload, mask),
@@ -73,6 +74,16 @@ class PrivilegeIsolator(Isolator):
 @lru_cache(maxsize=32)
 def _default_program(capability_names: frozenset[str]) -> bytes:
     return compile_filter(default_filter(capability_names))
+
+
+def _bounding_only(spec: Spec) -> int:
+    """NET_RAW, which no program can gain under no_new_privs.
+
+    The kernel refuses to run a file with `cap_net_raw=ep`, as ping has, unless the bounding set
+    has it. Ping then falls back on an ICMP socket.
+    """
+    is_dropped = not {"NET_RAW", "ALL"}.isdisjoint(spec.capabilities.drop)
+    return mask_of(["NET_RAW"]) if spec.no_new_privileges and not is_dropped else 0
 
 
 def choose_capabilities(changes: Capabilities, available: int) -> int:

@@ -1,7 +1,7 @@
 """The supervisor's part in an exec, between its client outside and its reaper inside.
 
 to the client                                      from the client
-started  names, and their descriptors              signal  number, group
+started  names and their descriptors, or detached  signal  number, group
 failed   text, exec_error                          kill    as hanging up does, but answered
 ended    code, signal, timed_out, out_of_memory
 """
@@ -57,6 +57,7 @@ class ExecSession:
         self._reaper: int | None = None
         self._command: tuple[int, int] | None = None
         self._has_started = self._is_killed = self._timed_out = self._client_left = False
+        self._detaches = self._is_detached = False
         self._failure: Message | None = None
         self._wait_status: int | None = None
         self._earlier_oom_kills = 0
@@ -66,7 +67,7 @@ class ExecSession:
 
     def start(self, starter: ExecStarter, message: Message, request_file: int) -> None:
         """Start the command that the engine's `exec` message asks for."""
-        self._starter = starter
+        self._starter, self._detaches = starter, bool(message.get("detach"))
         try:
             with step("start a process in the container"):
                 self._earlier_oom_kills = starter.count_oom_kills()
@@ -106,6 +107,8 @@ class ExecSession:
                     os.killpg(pid, signal.SIGKILL)
             os.close(pidfd)
         self._command = None
+        if self._is_detached:
+            return
         self._report()
         if self._client_left:
             self._discard_output()
@@ -173,8 +176,18 @@ class ExecSession:
                 names = []
         except OSError:
             names = []
-        if not names or not protocol.send(self._client, "started", ends, names=names):
+        if names and self._detaches and not self._client_left:
+            self._detach(ends)
+        elif not names or not protocol.send(self._client, "started", ends, names=names):
             self._kill()
+
+    def _detach(self, ends: list[int]) -> None:
+        """Let the client go, and leave the command running."""
+        self._is_detached = True
+        self._outputs = self._outputs or [os.dup(ends[0])]  # A terminal's master.
+        protocol.send(self._client, "started", names=[], detached=True)
+        self._loop.forget(self._client.fileno())
+        self._discard_output()
 
     def _hear_client(self) -> None:
         match protocol.receive(self._client):
@@ -228,7 +241,7 @@ def _discard(loop: Loop, pipe: int) -> None:
         is_open = bool(os.read(pipe, 1 << 16))
     except BlockingIOError:
         return
-    except OSError:  # A forged end, which is not for reading.
+    except OSError:  # A terminal that has been closed, or a forged end that is not for reading.
         is_open = False
     if not is_open:
         loop.forget(pipe)

@@ -49,7 +49,7 @@ def drop_privileges(
     with step(f"become the user {account.uid}:{account.gid}"):
         for pipe in pipes:  # Or opening /dev/stdout would be refused.
             os.fchown(pipe, account.uid, account.gid)
-        capabilities.limit_bounding_set(plan.capabilities or 0)
+        capabilities.limit_bounding_set((plan.capabilities or 0) | (plan.bounding_only or 0))
         # Without root, the host user keeps its groups: volumes and GPUs may need them.
         if ids.are_the_hosts or ((account.uid or account.added_groups) and not is_single):
             os.setgroups(list(filter(ids.has_group, account.groups)))

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from asynccontainer.errors import SpecError
+from asynccontainer.spec.formats.docker import settled
 from asynccontainer.spec.formats.docker.mounts import Mounts
 from asynccontainer.spec.formats.docker.network import network_fields
 
@@ -19,6 +20,7 @@ _CDI_GPU = "nvidia.com/gpu="
 
 def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -> dict[str, Any]:
     """The spec that `docker run` flags stand for, unchecked. Nothing is changed on the host."""
+    settled.check(flags)
     for text in flags.volume:
         mounts.add_volume(text)
     for text in flags.mount:
@@ -29,6 +31,8 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
     resources = {
         "gpus": _gpus(flags, env),
         "cpus": _cap(flags.cpus),
+        "cpuset": flags.cpuset_cpus,
+        "cpu_shares": _cap(flags.cpu_shares),
         "memory": _cap(flags.memory),
         "pids": None if flags.pids_limit == "-1" else _cap(flags.pids_limit),
         "shm": None if flags.ipc == "host" else _cap(flags.shm_size),
@@ -48,14 +52,16 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
         "tmpfs": mounts.tmpfs,
         "devices": [node for text in flags.device for node in _nodes(text)],
         **network_fields(flags, warn),
-        "ipc": flags.ipc,
+        # No container can join another's, so a shareable one is as good as private.
+        "ipc": "private" if flags.ipc == "shareable" else flags.ipc,
         "restart": _restart(flags),
         "stdin": flags.interactive,
         "tty": flags.tty,
         "read_only": flags.read_only,
         "capabilities": _stated({"add": flags.cap_add, "drop": flags.cap_drop}),
-        "seccomp": _seccomp(flags.security_opt),
+        "seccomp": _seccomp(settled.security_options(flags)),
         "rlimits": dict(map(_rlimit, flags.ulimit)),
+        "sysctls": dict(map(_sysctl, flags.sysctl)),
         "labels": dict(text.partition("=")[::2] for text in flags.label),
         "preemptible": flags.preemptible,
         "after": flags.after,
@@ -75,7 +81,7 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
         "health": _health(flags),
         "array": _array(flags.array),
         "array_limit": flags.array_limit,
-        "log_limit": _log_limit(flags.log_opt),
+        "log_limit": settled.log_limit(flags.log_opt),
         "sandbox": flags.sandbox,
         "containerizer": flags.containerizer,
     }
@@ -125,15 +131,6 @@ def _health(flags: SimpleNamespace) -> object:
 def _isolator_options(text: str) -> tuple[str, object]:
     name, _, options = text.partition("=")
     return name, _json(f"--isolator {name[:80]!r}", options)
-
-
-def _log_limit(options: list[str]) -> str | None:
-    size = None
-    for option in options:
-        key, _, size = option.partition("=")
-        if key != "max-size":
-            raise SpecError(f"--log-opt {option[:200]!r} is not supported; only max-size= is")
-    return size
 
 
 def _disk(options: list[str]) -> str | None:
@@ -258,3 +255,10 @@ def _rlimit(text: str) -> tuple[str, object]:
     if not equals:
         raise SpecError(f"--ulimit {text[:200]!r}: expected NAME=SOFT[:HARD], such as memlock=-1")
     return name, limits.split(":") if ":" in limits else limits
+
+
+def _sysctl(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise SpecError(f"--sysctl {text[:200]!r}: expected NAME=VALUE")
+    return name, value

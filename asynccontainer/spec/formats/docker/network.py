@@ -13,19 +13,30 @@ _RANGES = re.compile(
 
 
 def network_fields(flags: SimpleNamespace, warn: Callable[[str], None]) -> dict[str, object]:
-    """The fields for --network, -p, --dns, --add-host and --allow."""
-    network = flags.network or "bridge"
+    """The fields for --network, -p, -P, --expose, --dns, --add-host and --allow."""
+    network = "bridge" if flags.network in (None, "default") else flags.network
     ports = [port for text in flags.publish for port in _ports(text)]
-    if ports and network == "host":
-        warn("-p is dropped: with --network host, the command listens on the host's ports")
+    exposed = [port for text in flags.expose for port in _exposed(text)]
+    if (ports or flags.publish_all) and network == "host":
+        flag = "-p" if ports else "-P"
+        warn(f"{flag} is dropped: with --network host, the command listens on the host's ports")
         ports = []
+    publishes_all = flags.publish_all and network == "bridge"
+    if publishes_all:  # Without -P, an exposed port is no different from any other.
+        named = {_inner(port) for port in ports}
+        ports += [port for port in dict.fromkeys(exposed) if port not in named]
     hosts = dict(map(_host, flags.add_host))
     allow = [word for text in flags.allow for word in text.split(",")]
     if network != "bridge" and (ports or allow):
         raise SpecError(f"{'-p' if ports else '--allow'} needs the bridge; leave out --network")
-    if "host-gateway" in hosts.values() and "host" not in allow:
-        raise SpecError("--add-host: host-gateway needs the bridge, and --allow host")
-    return {"network": network, "ports": ports, "dns": flags.dns, "hosts": hosts, "allow": allow}
+    return {
+        "network": network,
+        "ports": ports,
+        "publish_all": publishes_all,
+        "dns": flags.dns,
+        "hosts": hosts,
+        "allow": allow,
+    }
 
 
 def _ports(text: str) -> list[str]:
@@ -40,6 +51,22 @@ def _ports(text: str) -> list[str]:
         f"{found['address'] or ''}{host}:{container}{found['protocol'] or ''}".removeprefix(":")
         for host, container in zip(outer, inner, strict=True)
     ]
+
+
+def _exposed(text: str) -> list[str]:
+    """The ports of one --expose, each as NUMBER/PROTOCOL."""
+    found = re.fullmatch(r"([0-9]{1,5}(?:-[0-9]{1,5})?)(?:/(tcp|udp))?", text.lower())
+    numbers = _numbers(found[1]) if found else []
+    if not found or not numbers or numbers[0] == "0" or int(numbers[-1]) >> 16:
+        raise SpecError(
+            f"--expose {text[:200]!r}: expected a port or a range, such as 80 or 53/udp"
+        )
+    return [f"{number}/{found[2] or 'tcp'}" for number in numbers]
+
+
+def _inner(port: str) -> str:
+    number, _, protocol = port.rpartition(":")[2].partition("/")
+    return f"{number}/{protocol or 'tcp'}"
 
 
 def _numbers(text: str) -> list[str]:
