@@ -2,13 +2,11 @@
 
 import math
 import os
-import socket
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from signal import SIGINT, SIGKILL, SIGQUIT, SIGTERM
 from typing import Any, TypeVar
 
-import anyio.to_thread
 import msgspec
 
 from asynccontainer.api import inputs
@@ -16,6 +14,7 @@ from asynccontainer.api.collecting import Collector
 from asynccontainer.api.inputs import as_bytes
 from asynccontainer.api.process import Process, signal_number, spawned
 from asynccontainer.api.session import Session
+from asynccontainer.api.transfers import transfer
 from asynccontainer.client.environment import pull_environment
 from asynccontainer.errors import Error, LaunchError
 from asynccontainer.protocol.frames import new_id
@@ -24,7 +23,7 @@ from asynccontainer.runtime.copy.wire import Broken
 from asynccontainer.spec.changes import parse_changes
 from asynccontainer.spec.execs import parse_exec
 from asynccontainer.spec.fields import read_name
-from asynccontainer.status import LogChunk, ProcessInfo, Reason, Result, State, Status, Usage
+from asynccontainer.status import Image, LogChunk, ProcessInfo, Reason, Result, State, Status, Usage
 
 _Path = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -142,6 +141,27 @@ class Container:
             if not (ends and await self._session.cancel_if_waiting(self._id)):
                 await service.kill(self._id, number)
 
+    async def commit(
+        self,
+        name: str | None = None,
+        *,
+        pause: bool = True,
+        changes: Sequence[str] = (),
+        message: str | None = None,
+        author: str | None = None,
+    ) -> Image:
+        """Store its files and its command as an image. `changes` are lines of a Dockerfile."""
+        lines = [changes] if isinstance(changes, str) else changes
+        optional = [each for each in (name, message, author) if each is not None]
+        if not isinstance(lines, Sequence) or not all(
+            isinstance(each, str) for each in (*lines, *optional)
+        ):
+            raise Error("name, message and author must be text, and changes a list of texts")
+        with self._session.calling() as service:
+            return await service.commit(
+                self._id, name, pause=bool(pause), changes=[*lines], message=message, author=author
+            )
+
     async def remove(self, *, force: bool = False) -> None:
         """Delete its status, logs and writable layer. A live one needs `force`, which kills it."""
         with self._session.calling() as service:
@@ -247,17 +267,11 @@ class Container:
         return await self._move_once(work, *arguments)
 
     async def _move_once(self, work: Callable[..., _T], *arguments: Any) -> _T:
-        def in_thread() -> _T:
-            with worker.dup() as own:  # After a cancellation, it outlasts the original.
-                return work(own, *arguments)
-
-        async with self._session.transferring():
-            with self._session.calling() as service, await service.files(self._id) as worker:
-                try:
-                    return await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True)
-                finally:
-                    with suppress(OSError):
-                        worker.shutdown(socket.SHUT_RDWR)
+        return await transfer(
+            self._session,
+            lambda service: service.files(self._id),
+            lambda own: work(own, *arguments),
+        )
 
 
 def _checked_grace(grace: float | None) -> float | None:

@@ -6,8 +6,9 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from operator import length_hint
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -17,6 +18,7 @@ from asynccontainer.api.collecting import Collector
 from asynccontainer.api.container import Container
 from asynccontainer.api.inputs import as_bytes
 from asynccontainer.api.session import Session, not_open
+from asynccontainer.api.transfers import transfer
 from asynccontainer.client.asynchronous import open_remote
 from asynccontainer.client.environment import pull_environment
 from asynccontainer.errors import Error, GpuShareError, LaunchError, NotFoundError, SpecError
@@ -26,6 +28,9 @@ from asynccontainer.settings import sources
 from asynccontainer.spec import Spec, images, parse_spec
 from asynccontainer.spec.batch import MOST_MEMBERS
 from asynccontainer.status import Event, Gpu, Image, Reason, Result, State, Status
+
+if TYPE_CHECKING:
+    from asynccontainer.images.archives import Archive
 
 
 class Containerizer:
@@ -198,12 +203,34 @@ class Containerizer:
         with self._session.calling() as service:
             return await service.images()
 
+    async def tag(self, image: str, name: str) -> Image:
+        """Give a stored image a further name, which leaves any image that had it."""
+        source, target = _stored(image), images.to_tag(name)
+        with self._session.calling() as service:
+            return await service.tag(source, target)
+
+    async def save(self, image: str | Iterable[str], file: "Archive") -> None:
+        """Write one stored image or several to a path or a binary file, as one archive."""
+        from asynccontainer.images import archives  # tarfile is slow to load.
+
+        is_one = isinstance(image, str) or not isinstance(image, Iterable)
+        if not (refs := [_stored(each) for each in ([image] if is_one else image)]):
+            raise Error("save takes at least one image")
+        work = partial(archives.save, target=archives.checked(file, "write"))
+        await transfer(self._session, lambda service: service.export_images(refs), work)
+
+    async def load(self, file: "Archive") -> builtins.list[Image]:
+        """Store the images of an archive, Docker's or OCI's, from a path or a binary file."""
+        from asynccontainer.images import archives  # tarfile is slow to load.
+
+        work = partial(archives.load, source=archives.checked(file, "read"))
+        loaded = await transfer(self._session, lambda service: service.load_images(), work)
+        return msgspec.convert(loaded, builtins.list[Image])
+
     async def remove_image(self, image: str) -> int:
         """By name, id or unique prefix of an id. Gives the bytes freed."""
-        if not isinstance(image, str):
-            raise Error(f"an image's name or id is text, not {image!r:.80}")
         with self._session.calling() as service:
-            return await service.remove_image(images.to_remove(image))
+            return await service.remove_image(_stored(image))
 
     async def _read_one(self, spec: Spec | Mapping[str, Any]) -> Spec:
         checked = await self._read(spec)
@@ -258,6 +285,12 @@ class _Connection(Containerizer):
 def connect(**settings: object) -> Containerizer:
     """The agent's engine, for `async with`. An agent is started if there is none."""
     return _Connection(**settings)
+
+
+def _stored(image: object) -> str:
+    if not isinstance(image, str):
+        raise Error(f"an image's name or id is text, not {image!r:.80}")
+    return images.to_remove(image)
 
 
 async def _events(

@@ -28,6 +28,7 @@ from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.engine.transitions import LAUNCHING, Phase, Trigger
 from asynccontainer.engine.update import Updates
 from asynccontainer.errors import Error, HostError, error_for
+from asynccontainer.images.injected import injected_by
 from asynccontainer.isolators import Exit, Isolator, Verdict
 from asynccontainer.linux.process import Identity, is_alive, open_process, send_signal
 from asynccontainer.runtime.plan import LaunchPlan
@@ -251,6 +252,8 @@ class Lifecycle:
         await self.copy_workers.clear_for_start(container)
         await self.launcher.ready()  # A plan may depend on where the launcher is.
         plan = workload._plan = await self._plan(container)
+        if record.image:
+            record.injected = record.injected | injected_by(plan)
         supervisor = await self.launcher.fork(plan, container.changed.fire)
         container.attempt.supervisor = supervisor
         with directory.files_for_supervisor() as files:

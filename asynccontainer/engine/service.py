@@ -13,6 +13,7 @@ from typing import Any
 from asynccontainer.auth import permissions
 from asynccontainer.auth.principal import ROOT, Member, Principal, name_of
 from asynccontainer.engine import pause, restarts, top, usage
+from asynccontainer.engine.commit import commit
 from asynccontainer.engine.container import STOPPED, ManagedContainer
 from asynccontainer.engine.engine import Engine
 from asynccontainer.engine.exec import open_exec, open_input
@@ -27,6 +28,7 @@ from asynccontainer.engine.submission import array_id
 from asynccontainer.engine.survey import resources
 from asynccontainer.engine.transitions import Phase
 from asynccontainer.errors import Error, NotFoundError
+from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.store import read_reference
 from asynccontainer.isolators import Isolator
 from asynccontainer.linux.process import Identity, identify
@@ -384,12 +386,45 @@ class LocalService:
                 if isinstance(step, list):
                     yield step
                 else:
-                    yield describe(images, step, images.names_of(step, principal), name_of(ROOT))
+                    yield self._described(step)
 
     async def images(self) -> list[Image]:
         images = self.engine.images
         stored = images.images(self._principal)
         return [describe(images, image, names, name_of(ROOT)) for image, names in stored]
+
+    async def commit(
+        self,
+        ref: str,
+        name: str | None = None,
+        *,
+        pause: bool = True,
+        changes: list[str] = [],  # noqa: B006
+        message: str | None = None,
+        author: str | None = None,
+    ) -> Image:
+        container, images = await self._find(ref), self.engine.images
+        committing = commit(
+            images,
+            container,
+            self._principal,
+            name,
+            pause=pause,
+            changes=changes,
+            message=message,
+            author=author,
+        )
+        return self._described(await self.engine.tasks.start(committing).wait())
+
+    async def tag(self, image: str, name: str) -> Image:
+        self.engine.check_open()
+        tagging = self.engine.images.tag(image, name, self._principal)
+        return self._described(await self.engine.tasks.start(tagging).wait())
+
+    async def load_images(self) -> socket.socket:
+        self.engine.check_open()
+        loaded = partial(describe, self.engine.images, own_name=name_of(ROOT))
+        return self.engine.image_transfers.load(self._principal, loaded)
 
     async def export_images(self, images: list[str]) -> socket.socket:
         self.engine.check_open()
@@ -398,6 +433,10 @@ class LocalService:
     async def remove_image(self, ref: str) -> int:
         self.engine.check_open()
         return await self.engine.tasks.start(self.engine.images.remove(ref, self._principal)).wait()
+
+    def _described(self, image: StoredImage) -> Image:
+        images = self.engine.images
+        return describe(images, image, images.names_of(image, self._principal), name_of(ROOT))
 
     def _submit(
         self,

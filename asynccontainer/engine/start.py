@@ -22,6 +22,7 @@ from asynccontainer.linux.process import Identity, identify
 
 # What a start keeps of a record. Every other field is as in a new one.
 _LASTING = (
+    "injected",
     *("id", "sequence", "name", "spec", "owner", "member", "created", "clock", "lifetime"),
     *("caller", "in_batch_job", "step_keeper", "image", "environment", "array", "address"),
     *("ports", "states", "gpu_size", "usage", "readers"),

@@ -70,6 +70,13 @@ class Catalog:
             return self.names.get(text)
         return next((name for name in self.names.values() if text in name.aliases), None)
 
+    def image_for(self, reference: Reference) -> StoredImage | None:
+        """The image that a reference stands for: by a name, or else by its id."""
+        if name := self.look_up(reference):
+            return self.images[name.image]
+        found = self.with_id(reference.as_id or "")
+        return found[0] if len(found) == 1 else None
+
     def names_of(self, id: str) -> list[str]:
         """An image's references, sorted."""
         return sorted(text for text, name in self.names.items() if name.image == id)

@@ -49,12 +49,12 @@ class LayerStore:
         """Find the committed layers on disk."""
         for directory in self._directories():
             with suppress(OSError, ValueError):
-                digest, id_map, _ = directory.split(".")
+                _, id_map, _ = directory.split(".")
                 size = int((self.path / directory / COMMIT_MARKER).read_bytes())
                 if id_map != self._id_map:
                     self.foreign[directory] = size
                 elif (self.path / directory / ROOT).is_dir():
-                    self.layers[digest.replace("-", ":")] = StoredLayer(directory, size)
+                    self.layers[diff_id_of(directory)] = StoredLayer(directory, size)
 
     def root(self, directory: str) -> str:
         """The path of a layer's files."""
@@ -73,6 +73,17 @@ class LayerStore:
         directory = f"{diff_id.replace(':', '-')}.{self._id_map}.{os.urandom(4).hex()}"
         self._drafts.add(directory)
         return directory
+
+    def rename_draft(self, directory: str, diff_id: str) -> str:
+        """Name a draft after its `diff_id`, which was unknown until it was filled."""
+        renamed = self.draft(diff_id)
+        try:
+            os.rename(self.path / directory, self.path / renamed)
+        except OSError:
+            self.abandon(renamed)
+            raise
+        self.abandon(directory)
+        return renamed
 
     def abandon(self, directory: str) -> None:
         """Leave a draft to `sweep`."""
@@ -129,6 +140,11 @@ class LayerStore:
             log.warning("cannot remove %s: %s", self.path / directory, error)
         finally:
             del self._removals[directory]
+
+
+def diff_id_of(directory: str) -> str:
+    """The `diff_id` in the name of a layer's directory."""
+    return directory.partition(".")[0].replace("-", ":")
 
 
 def _remove_layer(path: Path) -> None:

@@ -1,5 +1,7 @@
 """One pull, which any number of callers may wait for. A user's pulls share their work."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -88,20 +90,38 @@ class ImagePull:
     async def fetch(self, known: ResolvedImage | None) -> ResolvedImage:
         """Put all of the image's layers in the layer store."""
         store = str(self._layer_store.path)
-        try:
+        with self._claiming():
             async with spawn_worker("pull") as worker:
                 worker.send(messages.Resolve(self.reference, self.access, store, known))
                 found = await worker.receive()
                 assert isinstance(found, messages.FoundImage)
-                layers = {layer.diff_id: layer for layer in found.image.layers}
-                self._check_size(sum(layer.size for layer in layers.values()))
-                self.layers, self.lacked = layers, {each for each in layers if not self._has(each)}
-                size = sum(
-                    layers[each].size for each in layers.keys() - self._layer_store.layers.keys()
-                )
-                disk.check_could_fit(self._layer_store.path, size, show(str(self.reference)))
+                self._want(found.image.layers, show(str(self.reference)))
                 await self._gather(worker)
                 return found.image
+
+    async def load(self, client: int) -> list[tuple[ResolvedImage, list[str]]]:
+        """Like `fetch`, for each image of an archive that comes over a socket. Gives names too."""
+        with self._claiming():
+            async with spawn_worker("pull", [client]) as worker:
+                worker.send(messages.Load(client, self.access, str(self._layer_store.path)))
+                found = await worker.receive()
+                assert isinstance(found, messages.FoundImages)
+                self._want([each for image, _ in found.images for each in image.layers], "it")
+                await self._gather(worker)
+                return found.images
+
+    def _want(self, wanted: Sequence[ImageLayer], subject: str) -> None:
+        layers = {layer.diff_id: layer for layer in wanted}
+        self._check_size(sum(layer.size for layer in layers.values()))
+        self.layers, self.lacked = layers, {each for each in layers if not self._has(each)}
+        size = sum(layers[each].size for each in layers.keys() - self._layer_store.layers.keys())
+        disk.check_could_fit(self._layer_store.path, size, subject)
+
+    @contextmanager
+    def _claiming(self) -> Iterator[None]:
+        """Give up this pull's unfinished layers when the block ends."""
+        try:
+            yield
         finally:
             for diff_id, fetch in list(self._fetches.items()):
                 fetch.followers.discard(self)

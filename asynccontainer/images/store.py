@@ -2,9 +2,19 @@
 
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import anyio
@@ -16,7 +26,7 @@ from asynccontainer.auth.principal import ROOT, Member, Principal, run_as
 from asynccontainer.errors import Error, HostError, NotFoundError, SettingsError, SpecError
 from asynccontainer.images import disk
 from asynccontainer.images.catalog import Catalog, ImageName, StoredImage
-from asynccontainer.images.layer_store import LayerStore, log
+from asynccontainer.images.layer_store import LayerStore, diff_id_of, log
 from asynccontainer.images.namespaces import ImageNamespace, ImageNamespaces
 from asynccontainer.images.pull import ImagePull
 from asynccontainer.images.sources import Access, Config, ResolvedImage, fingerprint
@@ -24,7 +34,7 @@ from asynccontainer.images.workers.messages import FoundConfig, ReadConfig
 from asynccontainer.images.workers.spawning import spawn_worker
 from asynccontainer.settings import Settings
 from asynccontainer.settings.network import read_hosts, read_mirrors
-from asynccontainer.spec.images import Reference, names_a_path, parse_reference
+from asynccontainer.spec.images import Reference, names_a_path, parse_reference, to_tag
 from asynccontainer.spec.problems import Invalid, show
 from asynccontainer.status import LayerProgress
 from asynccontainer.tasks import Tasks, open_tasks, wait_for_all
@@ -103,9 +113,9 @@ class ImageStore:
         found = await _fingerprint(reference, principal) if current else None
         catalog = self._namespaces.of(principal).catalog
         name = catalog.look_up(reference)
-        if name is None or (current and name.fingerprint != found):
+        if name and current and name.fingerprint != found:
             return None
-        return catalog.images[name.image]
+        return catalog.image_for(reference)
 
     async def pull(
         self, reference: Reference, environment: Mapping[str, str], principal: Principal
@@ -114,6 +124,11 @@ class ImageStore:
 
         Progress without a layer means that the pull waits for a slot.
         """
+        if reference.is_id:
+            raise NotFoundError(
+                f"{reference} is an image's id, which only a stored image answers to\n"
+                "`asynccontainer images` lists those. To pull by a digest, write NAME@DIGEST."
+            )
         access = self.access(environment, principal)
         route = repr((access.mirrors, access.insecure, access.ca_file))
         namespace = self._namespaces.of(principal)
@@ -153,7 +168,9 @@ class ImageStore:
         namespace = self._namespaces.of(principal)
         access = self.access(environment, principal)
         async with namespace.rereading:
-            if image.id in namespace.reread:
+            name = namespace.catalog.look_up(reference)
+            # An id, or a name that `tag` gave, has no source to ask.
+            if image.id in namespace.reread or not (name and (name.aliases or name.fingerprint)):
                 return
             try:
                 with anyio.fail_after(_REREAD_SECONDS):
@@ -269,6 +286,81 @@ class ImageStore:
     def size_of(self, image: StoredImage) -> int:
         """The bytes of an image's files."""
         return sum(self._layer_store.layers[each].size for each in set(image.layers))
+
+    async def tag(self, ref: str, name: str, principal: Principal) -> StoredImage:
+        """Give a stored image a further name, which leaves any image that had it."""
+        name = to_tag(name)
+        image, catalog, _ = await self.find(ref, principal)
+        with self.holding(image.layers), disk.explained(self.path):
+            # Its config too, since it may be another user's, or be removed meanwhile.
+            document = await anyio.to_thread.run_sync(catalog.document, image)
+            image = replace(image, owner=_owner(principal))
+            await self._enter(image, ImageName(reference=name, image=image.id), document, principal)
+        return image
+
+    async def add(
+        self, found: ResolvedImage, names: Sequence[str], principal: Principal
+    ) -> StoredImage:
+        """Store an image under these canonical names. The caller holds its layers."""
+        image = _to_store(found, principal)
+        with disk.explained(self.path):
+            for name in [ImageName(reference=each, image=image.id) for each in names] or [None]:
+                await self._enter(image, name, found.document, principal)
+        return image
+
+    async def load(self, client: int, principal: Principal) -> list[tuple[StoredImage, list[str]]]:
+        """Store the images of the archive that comes over a socket. Gives each with its names."""
+        pull = ImagePull(
+            Reference(transport="docker-archive", path="-"),
+            self.access({}, principal),
+            self._layer_store,
+            self._namespaces.of(principal).fetches,
+        )
+        self._pulls.add(pull)
+        try:
+            with disk.explained(self.path):
+                self._make_directories()
+                found = await pull.load(client)
+            return [(await self.add(image, names, principal), names) for image, names in found]
+        finally:
+            await self._undo(pull)  # It spares the layers that an image has by now.
+
+    @asynccontextmanager
+    async def new_layer(
+        self, fill: Callable[[Path], Awaitable[tuple[str, int]]], principal: Principal
+    ) -> AsyncIterator[str]:
+        """Store the layer that `fill` makes at a path, and hold it. Both give its `diff_id`.
+
+        `fill` also gives its size. The layer goes after the block, unless an image has it.
+        """
+        store = self._layer_store
+        directory = store.draft("new")
+        try:
+            with disk.explained(self.path):
+                self._make_directories()
+                diff_id, size = await fill(store.path / directory)
+                directory = store.rename_draft(directory, diff_id)
+                store.commit(diff_id, directory, size)
+            self._namespaces.of(principal).fetches.prove(diff_id)
+            with self.holding([diff_id]):
+                yield diff_id
+        except BaseException:
+            store.abandon(directory)
+            if not self._is_closing:
+                await wait_for_all(store.sweep(), None)
+            raise
+
+    async def document_of(self, pin: Pin, principal: Principal) -> str:
+        """The whole config of a container's image."""
+        layers = tuple(map(diff_id_of, pin.layers))
+        image = StoredImage(id=pin.id, digest=pin.id, config=pin.config, layers=layers, pulled=0)
+        catalog = self._namespaces.of(principal).catalog
+        with disk.explained(self.path):
+            return await anyio.to_thread.run_sync(catalog.document, image)
+
+    def has_layer(self, diff_id: str) -> bool:
+        """Whether a layer is stored, under this engine's id map."""
+        return diff_id in self._layer_store.layers
 
     async def remove(self, ref: str, principal: Principal) -> int:
         """Take a name away, and with its last the image. Gives the bytes freed."""
@@ -452,8 +544,7 @@ class ImageStore:
         outcome: StoredImage | Error = Error("the engine has been closed")
         try:
             with pull.scope, disk.explained(self.path):
-                for directory in (self.path, self._layer_store.path, self.path / "empty"):
-                    directory.mkdir(0o700, exist_ok=True)
+                self._make_directories()
                 namespace = self._namespaces.of(pull.access.principal)
                 if not namespace.slots.value:
                     pull.waits_for_slot = True
@@ -480,17 +571,7 @@ class ImageStore:
         self, pull: ImagePull, found: ResolvedImage, fingerprint: str | None
     ) -> StoredImage:
         reference, principal = pull.reference, pull.access.principal
-        catalog = self._namespaces.of(principal).catalog
-        image = StoredImage(
-            id=found.config_digest,
-            digest=found.digest,
-            # Labels can be large, and would be copied into each container's record.
-            config=replace(found.config, labels={}),
-            layers=tuple(layer.diff_id for layer in found.layers),
-            pulled=time.time(),
-            owner=principal.name if isinstance(principal, Member) else None,
-            has_all_keys=True,
-        )
+        image = _to_store(found, principal)
         digests = () if reference.is_local else filter(None, (found.digest, found.index_digest))
         name = ImageName(
             reference=str(reference),
@@ -501,13 +582,24 @@ class ImageStore:
             if reference.is_local
             else replace(found, config=image.config, document=""),
         )
-        directories = [self._layer_store.layers[each].directory for each in pull.layers]
+        await self._enter(image, name, found.document, principal)
+        return image
+
+    async def _enter(
+        self, image: StoredImage, name: ImageName | None, document: str, principal: Principal
+    ) -> None:
+        """Put an image whose layers are stored into the principal's catalog, durably."""
+        catalog = self._namespaces.of(principal).catalog
+        directories = {self._layer_store.layers[each].directory for each in image.layers}
         await anyio.to_thread.run_sync(self._layer_store.sync_commits, directories)
         async with self._changing:
-            await anyio.to_thread.run_sync(catalog.write, image, name, found.document)
+            await anyio.to_thread.run_sync(catalog.write, image, name, document)
             catalog.add(image, name)
-        self._provisional -= pull.layers.keys()
-        return image
+        self._provisional.difference_update(image.layers)
+
+    def _make_directories(self) -> None:
+        for directory in (self.path, self._layer_store.path, self.path / "empty"):
+            directory.mkdir(0o700, exist_ok=True)
 
     async def _undo(self, pull: ImagePull) -> None:
         self._pulls.discard(pull)
@@ -517,6 +609,23 @@ class ImageStore:
             self._provisional -= unwanted
             self._layer_store.drop(unwanted)
             await wait_for_all(self._layer_store.sweep(), None)
+
+
+def _to_store(found: ResolvedImage, principal: Principal) -> StoredImage:
+    return StoredImage(
+        id=found.config_digest,
+        digest=found.digest,
+        # Labels can be large, and would be copied into each container's record.
+        config=replace(found.config, labels={}),
+        layers=tuple(layer.diff_id for layer in found.layers),
+        pulled=time.time(),
+        owner=_owner(principal),
+        has_all_keys=True,
+    )
+
+
+def _owner(principal: Principal) -> str | None:
+    return principal.name if isinstance(principal, Member) else None
 
 
 async def read_reference(text: str, principal: Principal) -> Reference:

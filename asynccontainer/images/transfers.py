@@ -5,15 +5,18 @@ A worker has the socket's other end, so the data never passes the engine.
 
 import socket
 from collections import Counter
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import anyio.to_thread
+import msgspec
 
 from asynccontainer.auth.principal import ROOT, Principal, uid_of
 from asynccontainer.errors import Error
 from asynccontainer.images import disk
+from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.store import Found, ImageStore
 from asynccontainer.images.workers import messages
 from asynccontainer.images.workers.spawning import spawn_worker
@@ -21,6 +24,8 @@ from asynccontainer.runtime.copy.wire import Wire
 from asynccontainer.tasks import Tasks
 
 _MOST_FOR_A_MEMBER = 8
+# How long a client may leave an answer unread.
+_PATIENCE_SECONDS = 5
 
 
 class ImageTransfers:
@@ -50,6 +55,22 @@ class ImageTransfers:
             self._start(_export(request), ours, held.pop_all())
         return client
 
+    def load(
+        self, principal: Principal, describe: Callable[[StoredImage, list[str]], object]
+    ) -> socket.socket:
+        """A socket for `archives.load`. Its answer has what `describe` makes of each image."""
+
+        async def load() -> None:
+            loaded = await self._store.load(ours.fileno(), principal)
+            for image, names in loaded:
+                await _tell(ours, "image", image=msgspec.to_builtins(describe(image, names)))
+            await _tell(ours, "done")
+
+        held = ExitStack()
+        client, ours = self._connect(principal, held)
+        self._start(load(), ours, held)
+        return client
+
     def _connect(self, principal: Principal, held: ExitStack) -> tuple[socket.socket, ...]:
         uid = uid_of(principal)
         if principal is not ROOT and self._open[uid] >= _MOST_FOR_A_MEMBER:
@@ -68,7 +89,7 @@ class ImageTransfers:
             try:
                 await work
             except Error as error:
-                _tell(ours, "failed", text=str(error))
+                await _tell(ours, "failed", text=str(error))
 
         def finish(_: object) -> None:
             work.close()
@@ -78,13 +99,13 @@ class ImageTransfers:
         self._tasks.background(run()).outcome.add_done_callback(finish)
 
 
-def _tell(ours: socket.socket, kind: str, **fields: object) -> None:
-    """Send the client a last message. One that does not read cannot make the engine wait."""
-    wire = Wire(ours)
-    ours.setblocking(False)
+async def _tell(ours: socket.socket, kind: str, **fields: object) -> None:
+    """Send the client a message, once the worker has gone. The client may have gone too."""
     with suppress(Error, OSError):
-        ours.shutdown(socket.SHUT_RD)
-        wire.send(kind, **fields)
+        ours.shutdown(socket.SHUT_RD)  # A client that is still writing then looks for the reason.
+        wire = Wire(ours)
+        ours.settimeout(_PATIENCE_SECONDS)
+        await anyio.to_thread.run_sync(partial(wire.send, kind, **fields))
 
 
 def _to_export(found: list[Found]) -> list[messages.ImageToExport]:

@@ -383,6 +383,27 @@ class Service(Protocol):
     async def images(self) -> list[Image]:
         """The stored images, newest first."""
 
+    @_method("members", "the new image")
+    async def commit(
+        self,
+        ref: Ref,
+        name: Text | None = None,
+        *,
+        pause: bool = True,
+        changes: Annotated[list[Text], Meta(max_length=1024)] = [],  # noqa: B006
+        message: Text | None = None,
+        author: Text | None = None,
+    ) -> Image:
+        """Store its files and its command as an image. `changes` are a Dockerfile's lines."""
+
+    @_method("members", "the image")
+    async def tag(self, image: Text, name: Text) -> Image:
+        """Give a stored image a further name, which leaves any image that had it."""
+
+    @_method("members", "a socket to a worker that takes one archive, and answers with its images")
+    async def load_images(self) -> socket.socket:
+        """A socket for `images.archives.load`."""
+
     @_method("members", "a socket to a worker that gives their configs and their layers' tars")
     async def export_images(
         self, images: Annotated[list[Text], Meta(min_length=1, max_length=1024)]

@@ -25,6 +25,8 @@ _REGISTRY = rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9a-f:]+\])(?::([0-9]{{1,5}}))?"
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REPOSITORY = rf"{_COMPONENT}(?:/{_COMPONENT})*"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+# Fewer digits could be a word, and would now and then run some other image in place of a pull.
+_SHORT_ID = r"docker\.io/library/(?:([0-9a-f]{6,}):latest|sha256:([0-9a-f]+))"
 DIGEST = r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}"
 
 
@@ -43,7 +45,22 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True):
         """Whether it names a layout or an archive on this host."""
         return self.transport != "registry"
 
+    @property
+    def is_id(self) -> bool:
+        """Whether it is a whole image id, in `digest`, which only the store can resolve."""
+        return not (self.is_local or self.repository)
+
+    @property
+    def as_id(self) -> str | None:
+        """The id, or its beginning, that it stands for if no stored image has it as a name."""
+        if self.is_id:
+            return self.digest
+        found = re.fullmatch(_SHORT_ID, str(self))
+        return found and (found[1] or found[2])
+
     def __str__(self) -> str:
+        if self.is_id:
+            return self.digest or ""
         if self.is_local:
             return f"{self.transport}:{self.path}" + (f":{self.tag}" if self.tag else "")
         version = f"@{self.digest}" if self.digest else f":{self.tag}"
@@ -111,7 +128,9 @@ def _parse_remote(text: str) -> Reference:
     if text.startswith(("/", ".", "~")):
         raise bad('put "oci:", "oci-archive:" or "docker-archive:" before a path')
     if re.fullmatch(r"(sha256:)?[0-9a-f]{64}", name):
-        raise bad('it is an image id; write "NAME@sha256:DIGEST"')
+        if at:
+            raise bad('it is an image id; write "NAME@sha256:DIGEST"')
+        return Reference(digest=f"sha256:{name[-64:]}")
 
     tag = "latest"
     if ":" in name.rpartition("/")[2]:
@@ -157,8 +176,16 @@ def to_pull(image: str) -> str:
     return str(parse_reference(image))
 
 
+def to_tag(name: str) -> str:
+    """The full form of a name that is to be given to a stored image."""
+    reference = None if names_a_path(name) else parse_reference(name)
+    if not reference or not reference.tag or reference.repository == "library/sha256":
+        raise SpecError(f"{show(name)} cannot name an image; write NAME or NAME:TAG")
+    return str(reference)
+
+
 def to_remove(ref: str) -> str:
-    """An image's reference for removal. Only a path is spelled out: a short name may be an id."""
+    """A stored image's reference. Only a path is spelled out: a short name may be an id."""
     try:
         reference = parse_reference(ref)
     except SpecError:

@@ -309,6 +309,51 @@ COMMANDS = {
         _JSON,
         example="images --json",
     ),
+    "commit": Command(
+        "commit.commit",
+        "make an image of a container",
+        _REF,
+        Argument("name", metavar="NAME", nargs="?", help="the image's name, such as mine:v2"),
+        Argument(
+            "-c",
+            "--change",
+            action="append",
+            metavar="LINE",
+            help="apply a Dockerfile's line, such as CMD or ENV, to the image",
+        ),
+        Argument("-m", "--message", metavar="TEXT", help="a comment for the image's history"),
+        Argument("-a", "--author", metavar="TEXT", help="the image's author"),
+        switch("--no-pause", help="let the container run while its files are read"),
+        switch("--json", help="print the image in place of its id"),
+        example="commit train mine:v2",
+        unsupported={
+            "--pause": "it pauses unless you give --no-pause",
+            "-p": "it pauses unless you give --no-pause",
+        },
+    ),
+    "tag": Command(
+        "commit.tag",
+        "give a stored image a further name",
+        Argument("image", metavar="IMAGE", help="a name, an id or a unique prefix of one"),
+        Argument("name", metavar="NAME", help="the new name, such as example.org/me/mine:v2"),
+        example="tag mine:v2 example.org/me/mine:v2",
+    ),
+    "save": Command(
+        "commit.save",
+        "write stored images to an archive that Docker and podman load",
+        Argument(
+            "images", metavar="IMAGE", nargs="+", help="a name, an id or a unique prefix of one"
+        ),
+        Argument("-o", "--output", metavar="FILE", help="write here, not to standard output"),
+        example="save -o mine.tar mine:v2",
+    ),
+    "load": Command(
+        "commit.load",
+        "store the images of an archive, Docker's or OCI's",
+        Argument("-i", "--input", metavar="FILE", help="read this, not standard input"),
+        switch("--json", help="print the images in place of their names"),
+        example="load -i mine.tar",
+    ),
     "rmi": Command(
         "images.remove",
         "remove images that no container uses",

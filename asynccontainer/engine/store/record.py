@@ -108,6 +108,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     step_keeper: Identity | None = None
     # What `spec.image` stood for when it was provisioned.
     image: Pin | None = None
+    # What its attempts' plans have put into its writable layer, as `images.injected` says.
+    injected: dict[str, str] = {}
     # The part of its caller's environment that holds no secret, until it is provisioned.
     environment: dict[str, str] | None = None
     # It was submitted without a start, and has not been started since.

@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -47,6 +47,15 @@ def merged(cache: bytes, first: Sequence[CacheEntry]) -> bytes:
     kept = [each for each in entries if (each.name, each.flags) not in taken]
     # The loader searches by halves. Among equal names it takes the first, and sorting is stable.
     return _serialize(sorted([*first, *kept], key=_rank, reverse=True), hwcaps)
+
+
+def without(cache: bytes, is_unwanted: Callable[[CacheEntry], bool]) -> bytes:
+    """`cache` less some of its entries. A broken one stays as it is."""
+    try:
+        entries, hwcaps = _parse(cache)
+    except (ValueError, struct.error):
+        return cache
+    return _serialize([each for each in entries if not is_unwanted(each)], hwcaps)
 
 
 def _rank(entry: CacheEntry) -> list[int]:

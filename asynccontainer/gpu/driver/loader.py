@@ -14,17 +14,17 @@ from asynccontainer.gpu.driver.volume import TARGET
 from asynccontainer.linux.libc import MACHINE
 from asynccontainer.runtime.plan import File, Mount
 
-_CONF = "/etc/ld.so.conf"
-_OUR_CONF = "/etc/ld.so.conf.d/00-asynccontainer-nvidia.conf"
+CONF = "/etc/ld.so.conf"
+OUR_CONF = "/etc/ld.so.conf.d/00-asynccontainer-nvidia.conf"
 _MUSL = f"/lib/ld-musl-{MACHINE}.so.1"
-_MUSL_PATH = f"/etc/ld-musl-{MACHINE}.path"
+MUSL_PATH = f"/etc/ld-musl-{MACHINE}.path"
 _MUSL_DEFAULT = b"/lib\n/usr/local/lib\n/usr/lib\n"
 _DIRECTORIES = (
     *(f"{top}/lib{end}" for top in ("", "/usr") for end in ("", "64", f"/{MACHINE}-linux-gnu")),
     "/usr/local/lib",
 )
 # Every path in a root on which the results depend.
-INPUTS = (ld_cache.PATH, _CONF, _MUSL, _MUSL_PATH, *compat.DIRECTORIES, *_DIRECTORIES)
+INPUTS = (ld_cache.PATH, CONF, _MUSL, MUSL_PATH, *compat.DIRECTORIES, *_DIRECTORIES)
 
 _MAX_CACHE = 2 << 20
 _MAX_CONF = 64 << 10
@@ -46,14 +46,14 @@ def loader_files(root: LayeredRoot, volume: Path, forward: compat.Compat | None)
     ]
     directories = "".join(f"{directory}\n" for directory, names, _ in libraries if names).encode()
     # A file that cannot be read stays as it is, or the root would lose its own libraries.
-    contents = {_OUR_CONF: directories}
+    contents = {OUR_CONF: directories}
     if (cache := root.read(ld_cache.PATH, _MAX_CACHE)) is not None:
         contents[ld_cache.PATH] = ld_cache.merged(cache, entries)
     # For a later ldconfig: this file may list directories before ld.so.conf.d, or not include it.
-    if (conf := root.read(_CONF, _MAX_CONF)) is not None:
-        contents[_CONF] = directories + conf
-    if root.file(_MUSL) and (path := root.read(_MUSL_PATH, _MAX_CONF)) is not None:
-        contents[_MUSL_PATH] = directories + (path or _MUSL_DEFAULT)
+    if (conf := root.read(CONF, _MAX_CONF)) is not None:
+        contents[CONF] = directories + conf
+    if root.file(_MUSL) and (path := root.read(MUSL_PATH, _MAX_CONF)) is not None:
+        contents[MUSL_PATH] = directories + (path or _MUSL_DEFAULT)
     return [File(path=path, content=data, optional=True) for path, data in contents.items()]
 
 

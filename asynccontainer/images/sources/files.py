@@ -103,12 +103,13 @@ class _Headers:
 class ImageArchive:
     """The files of a tar. Nothing is extracted, so a link leads only to another member."""
 
-    def __init__(self, path: str, access: Access) -> None:
+    def __init__(self, path: str, access: Access, file: IO[bytes] | None = None) -> None:
+        """With an open `file`, the path only names it in errors."""
         self._path = path
         self._extents: dict[str, tuple[int, int]] = {}
         self._links: dict[str, str] = {}
         with _reading(path), ExitStack() as files:
-            self._file = files.enter_context(open_regular(path, access.principal))
+            self._file = files.enter_context(file or open_regular(path, access.principal))
             if decompressor := decompressor_of(self._file):
                 with decompressor(self._file) as stream:
                     self._file = self._expand(stream, access, files)

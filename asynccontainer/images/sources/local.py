@@ -12,7 +12,7 @@ from asynccontainer.images.sources.digests import digest_of, verified
 from asynccontainer.images.sources.files import ImageArchive, ImageDirectory
 from asynccontainer.images.sources.manifests import Descriptor, Manifest
 from asynccontainer.images.sources.model import Access, ImageLayer, ImageSource, ResolvedImage, T
-from asynccontainer.spec.images import Reference, parse_reference
+from asynccontainer.spec.images import Reference, parse_reference, to_tag
 from asynccontainer.spec.problems import show
 
 _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
@@ -29,11 +29,13 @@ class _Saved(msgspec.Struct, rename="pascal"):
 class LocalSource(ImageSource):
     """An image in a directory or an archive."""
 
-    def __init__(self, reference: Reference, access: Access) -> None:
+    def __init__(
+        self, reference: Reference, access: Access, files: ImageArchive | None = None
+    ) -> None:
         self._reference = reference
-        self._where = show(str(reference))
+        self._where = show(reference.path if files else str(reference))
         kind = ImageDirectory if reference.transport == "oci" else ImageArchive
-        self._files = kind(reference.path, access)
+        self._files = files or kind(reference.path, access)
 
     def resolve(self, known: ResolvedImage | None = None) -> ResolvedImage:
         # Few users know which kind of archive their tool wrote, so either prefix reads both.
@@ -44,8 +46,40 @@ class LocalSource(ImageSource):
             return self._resolve_saved()
         if is_layout:
             return self._resolve_layout()
-        missing = "manifest.json" if transport == "docker-archive" else "index.json"
-        raise Error(
+        raise self._not_an_image()
+
+    def resolve_all(self) -> list[tuple[ResolvedImage, list[str]]]:
+        """Every image for this host, each with the canonical names that it has here."""
+        found: list[tuple[ResolvedImage, Sequence[str]]] = []
+        if self._files.size("manifest.json") is not None:
+            found = [(self._saved_image(each), each.repo_tags or []) for each in self._saved()]
+        elif self._files.size("index.json") is not None:
+            entries = self._index()
+            manifests.choose(entries, self._where)  # At least one must be for this host.
+            # Entries of one name are one image's platforms.
+            groups: dict[str, list[Descriptor]] = {}
+            for entry in entries:
+                if (entry.platform or manifests.Platform()).fits:
+                    groups.setdefault(next(iter(_names(entry)), entry.digest), []).append(entry)
+            for group in groups.values():
+                entry = manifests.choose(group, self._where)
+                # A layout's name may be a bare tag, which names no repository.
+                names = [name for name in _names(entry) if "/" in name or ":" in name]
+                found.append((self._layout_image(entry), names[:1]))
+        else:
+            raise self._not_an_image()
+        images: dict[str, tuple[ResolvedImage, list[str]]] = {}
+        for image, given in found:
+            tags = images.setdefault(image.config_digest, (image, []))[1]
+            for name in given:
+                with suppress(SpecError):
+                    tags += {to_tag(name)}.difference(tags)
+        return list(images.values())
+
+    def _not_an_image(self) -> Error:
+        is_dockers = self._reference.transport == "docker-archive"
+        missing = "manifest.json" if is_dockers else "index.json"
+        return Error(
             f"{self._where} is not an image: it has no {missing}\n"
             "Write it with `docker save` (not `export`) or skopeo; "
             'for a directory of plain files, use "rootfs".'
@@ -72,36 +106,45 @@ class LocalSource(ImageSource):
     def _fetch(self, blob: Descriptor) -> bytes:
         return b"".join(self._read(_blob_name(blob.digest), blob.digest, blob.size))
 
-    def _resolve_layout(self) -> ResolvedImage:
-        where = self._where
+    def _index(self) -> list[Descriptor]:
         data = self._load("index.json", manifests.MAX_MANIFEST_SIZE, "manifest")
-        entries = manifests.decode(data, Manifest, where, "index").manifests or []
-        names = [
-            [name for key in _NAME_ANNOTATIONS if (name := (entry.annotations or {}).get(key))]
-            for entry in entries
-        ]
+        return manifests.decode(data, Manifest, self._where, "index").manifests or []
+
+    def _resolve_layout(self) -> ResolvedImage:
+        entries = self._index()
+        names = list(map(_names, entries))
         entries = [entries[at] for at in self._select(names)]
         # Entries for different platforms are one image. Of those for this one, there must be one.
-        entry = manifests.choose(entries, where)
+        entry = manifests.choose(entries, self._where)
         rivals = {other.digest for other in entries if other.platform == entry.platform}
         self._check_single(rivals, names)
-        data = manifests.fetch_manifest(entry, self._fetch, where)
+        return self._layout_image(entry)
+
+    def _layout_image(self, entry: Descriptor) -> ResolvedImage:
+        data = manifests.fetch_manifest(entry, self._fetch, self._where)
         return manifests.resolve(
-            data, entry.digest, manifests=self._fetch, blobs=self._fetch, where=where
+            data, entry.digest, manifests=self._fetch, blobs=self._fetch, where=self._where
         )
 
-    def _resolve_saved(self) -> ResolvedImage:
+    def _saved(self) -> list[_Saved]:
         where = self._where
         data = self._load("manifest.json", manifests.MAX_MANIFEST_SIZE, "manifest")
         images = manifests.decode(data, list[_Saved], where, "manifest")
         if not images:
             raise Error(f"{where} lists no image; save it again")
+        return images
+
+    def _resolve_saved(self) -> ResolvedImage:
+        images = self._saved()
         names = [image.repo_tags or [] for image in images]
         images = [images[at] for at in self._select(names)]
         self._check_single({image.config for image in images}, names)
-        members = images[0].layers or []
+        return self._saved_image(images[0])
+
+    def _saved_image(self, saved: _Saved) -> ResolvedImage:
+        where, members = self._where, saved.layers or []
         manifests.check_layer_count(len(members), where)
-        data = self._load(images[0].config, manifests.MAX_CONFIG_SIZE, "config")
+        data = self._load(saved.config, manifests.MAX_CONFIG_SIZE, "config")
         sizes = [self._size(name) for name in members]
         config, diff_ids = manifests.read_config(data, len(members), where)
         layers = tuple(
@@ -136,6 +179,10 @@ class LocalSource(ImageSource):
             raise Error(
                 f'{self._where} holds several images; add ":TAG" to choose: it has {_listed(names)}'
             )
+
+
+def _names(entry: Descriptor) -> list[str]:
+    return [name for key in _NAME_ANNOTATIONS if (name := (entry.annotations or {}).get(key))]
 
 
 def _listed(names: Sequence[Sequence[str]]) -> str:

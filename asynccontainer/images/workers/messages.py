@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from asynccontainer.errors import Error, HostError, NoSpaceError
+from asynccontainer.images.owners import Owners
 from asynccontainer.images.sources import Access, Config, ImageLayer, ResolvedImage, Unavailable
 from asynccontainer.spec.images import Reference
 from asynccontainer.spec.sandbox import Fetch
@@ -70,6 +71,33 @@ class Export(msgspec.Struct, tag=True):
     directories: dict[str, str]
 
 
+class Load(msgspec.Struct, tag=True):
+    """In place of `Resolve`: read an archive from the inherited socket `client`."""
+
+    client: int
+    access: Access
+    layer_store: str
+
+
+class Commit(msgspec.Struct, tag=True, kw_only=True):
+    """The only request to a commit's worker. `Read` says that it is done with the container."""
+
+    # The container's directory, or None if that has no writable layer yet.
+    container: str | None
+    # The directories of its image's layers, lowest first, and the one to make.
+    layers: list[str]
+    draft: str
+    owners: Owners
+    injected: dict[str, str]
+    max_size: int
+
+
+class FoundImages(msgspec.Struct, tag=True):
+    """The answer to `Load`: each image, with the names that the archive gives it."""
+
+    images: list[tuple[ResolvedImage, list[str]]]
+
+
 class FoundImage(msgspec.Struct, tag=True):
     """The answer to `Resolve`."""
 
@@ -117,8 +145,8 @@ class Failed(msgspec.Struct, tag=True):
         return _ERRORS[self.cause](self.message)
 
 
-WorkerRequest = Resolve | ReadConfig | Unpack | FetchFiles | Export
-WorkerReport = FoundImage | FoundConfig | Read | Unpacked | Fetched | Failed
+WorkerRequest = Resolve | ReadConfig | Unpack | FetchFiles | Export | Load | Commit
+WorkerReport = FoundImage | FoundImages | FoundConfig | Read | Unpacked | Fetched | Failed
 
 
 def encode(message: msgspec.Struct) -> bytes:

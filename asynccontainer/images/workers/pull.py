@@ -15,10 +15,10 @@ from queue import SimpleQueue
 
 from asynccontainer.auth.principal import Member
 from asynccontainer.images import disk, layers
-from asynccontainer.images.sources import ImageLayer, open_source
+from asynccontainer.images.sources import ImageLayer, ImageSource, open_source
 from asynccontainer.images.workers import messages
 from asynccontainer.images.workers.entry import enter, fatal
-from asynccontainer.images.workers.messages import ReadConfig, Resolve, Unpack, report
+from asynccontainer.images.workers.messages import Load, ReadConfig, Resolve, Unpack, report
 from asynccontainer.linux.credentials import leave_keys
 from asynccontainer.linux.paths import remove_tree
 
@@ -31,7 +31,7 @@ _PROGRESS_SECONDS = 0.1
 def main(engine_pid: str, user_namespace: str | None = None) -> None:
     """Serve one pull. `user_namespace` is the descriptor of a rootless engine's namespace."""
     enter(engine_pid, user_namespace)
-    first = messages.decode(sys.stdin.buffer.readline(), Resolve | ReadConfig)
+    first = messages.decode(sys.stdin.buffer.readline(), Resolve | ReadConfig | Load)
     with fatal(Path(first.layer_store).parent):
         if isinstance(first.access.principal, Member):
             leave_keys()
@@ -57,16 +57,25 @@ def _with_progress(layer: ImageLayer, chunks: Iterator[bytes]) -> Iterator[bytes
 
 
 class _Unpacker:
-    def __init__(self, request: Resolve) -> None:
+    def __init__(self, request: Resolve | Load) -> None:
         self._layer_store = Path(request.layer_store)
         self._for_member = isinstance(request.access.principal, Member)
         self._file_system = os.open(self._layer_store, os.O_RDONLY | os.O_DIRECTORY)
-        self._source = open_source(request.reference, request.access)
         cores = len(os.sched_getaffinity(0))
         self._threads = ThreadPoolExecutor(min(max(cores, _FEWEST_THREADS), _MOST_THREADS))
         self._unsynced: SimpleQueue[messages.Unpacked] = SimpleQueue()
         threading.Thread(target=self._sync, daemon=True).start()
-        report(messages.FoundImage(self._source.resolve(request.known)))
+        if isinstance(request, Load):
+            from asynccontainer.images.workers.load import (
+                receive_archive,  # A pull needs none of it.
+            )
+
+            archive = receive_archive(request)
+            self._source: ImageSource = archive
+            report(messages.FoundImages(archive.resolve_all()))
+        else:
+            self._source = open_source(request.reference, request.access)
+            report(messages.FoundImage(self._source.resolve(request.known)))
 
     def start(self, request: Unpack) -> None:
         self._threads.submit(self._unpack, request)
