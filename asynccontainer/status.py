@@ -272,3 +272,42 @@ class Pruned:
     containers: list[str]
     images: list[str]
     freed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContainerSize:
+    """The bytes that a container's files take. Unless it `is_complete`, they take more.
+
+    `layer` is None under Docker. `image` may be shared, and `cap` is its `resources.disk`.
+    """
+
+    id: str
+    layer: int | None
+    sandbox: int
+    log: int
+    image: int
+    cap: int | None = None
+    is_complete: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Space:
+    """The bytes that an owner's things take on disk. Unless it `is_complete`, they take more."""
+
+    images: int
+    containers: int
+    logs: int
+    volumes: int
+    total: int
+    # A member's quota `disk`, and what counts against it.
+    quota: int | None = None
+    quota_used: int | None = None
+    is_complete: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiskUsage:
+    """What `df` shows: each owner's space by name, and a total in which a layer counts once."""
+
+    owners: dict[str, Space]
+    total: Space

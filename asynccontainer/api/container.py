@@ -16,14 +16,24 @@ from asynccontainer.api.process import Process, signal_number, spawned
 from asynccontainer.api.session import Session
 from asynccontainer.api.transfers import transfer
 from asynccontainer.client.environment import pull_environment
-from asynccontainer.errors import Error, LaunchError
+from asynccontainer.errors import Error, LaunchError, NotFoundError
 from asynccontainer.protocol.frames import new_id
 from asynccontainer.runtime.copy import client
 from asynccontainer.runtime.copy.wire import Broken
 from asynccontainer.spec.changes import parse_changes
 from asynccontainer.spec.execs import parse_exec
 from asynccontainer.spec.fields import read_name
-from asynccontainer.status import Image, LogChunk, ProcessInfo, Reason, Result, State, Status, Usage
+from asynccontainer.status import (
+    ContainerSize,
+    Image,
+    LogChunk,
+    ProcessInfo,
+    Reason,
+    Result,
+    State,
+    Status,
+    Usage,
+)
 
 _Path = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -54,6 +64,14 @@ class Container:
         """What it uses now, or its totals once it has ended."""
         with self._session.calling() as service:
             return await service.stats(self._id)
+
+    async def size(self) -> ContainerSize:
+        """What its writable layer, sandbox, log and image take on disk."""
+        with self._session.calling() as service:
+            sizes = await service.sizes([self._id])
+        if not sizes:
+            raise NotFoundError(f"the container {self._id} has been removed")
+        return sizes[0]
 
     async def wait(self) -> Status:
         """The final status. Cancelling the wait leaves the container running."""

@@ -27,7 +27,7 @@ from asynccontainer.protocol.refusals import with_pool
 from asynccontainer.settings import sources
 from asynccontainer.spec import Spec, images, parse_spec
 from asynccontainer.spec.batch import MOST_MEMBERS
-from asynccontainer.status import Event, Gpu, Image, Reason, Result, State, Status
+from asynccontainer.status import DiskUsage, Event, Gpu, Image, Reason, Result, State, Status
 
 if TYPE_CHECKING:
     from asynccontainer.images.archives import Archive
@@ -181,6 +181,11 @@ class Containerizer:
             raise Error(f"after must be the number of an event, or 0, not {after!r:.80}")
         # The time is taken here, since a generator runs only once it is first asked.
         return _events(self._session, after if follow else after or 0, time.time(), bool(follow))
+
+    async def df(self) -> DiskUsage:
+        """What images, containers, logs and volumes take on disk, by owner."""
+        with self._session.calling() as service:
+            return await service.df()
 
     async def gpus(self) -> builtins.list[Gpu]:
         """The pool, and who holds each GPU."""

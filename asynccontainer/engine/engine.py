@@ -16,6 +16,7 @@ from asynccontainer.engine.admission import Admission
 from asynccontainer.engine.container import STOPPED, ManagedContainer
 from asynccontainer.engine.copy import CopyWorkers
 from asynccontainer.engine.dependencies import Dependencies
+from asynccontainer.engine.disk_usage import DiskMeter
 from asynccontainer.engine.events import Journal
 from asynccontainer.engine.health import HealthChecks
 from asynccontainer.engine.index import ContainerIndex
@@ -95,6 +96,7 @@ class Engine:
         )
         last = max((max(each.requeued or 0, each.named) for each in stored.records), default=0)
         self.admission = Admission(self.scheduler, self.index, last)
+        self.disk_meter = DiskMeter(self.images, self.scheduler.accounts)
         self.dependencies = Dependencies(self.index)
         self.health_checks = HealthChecks(tasks, self._on_health)
         self._isolator_states = stored.isolators

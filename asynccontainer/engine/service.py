@@ -38,6 +38,8 @@ from asynccontainer.spec.changes import parse_changes
 from asynccontainer.spec.execs import ExecRequest
 from asynccontainer.spec.fields import read_name
 from asynccontainer.status import (
+    ContainerSize,
+    DiskUsage,
     Event,
     Gpu,
     GpuTime,
@@ -347,6 +349,18 @@ class LocalService:
 
     async def stats(self, ref: str) -> Usage:
         return await usage.current(await self._find(ref))
+
+    async def sizes(self, ids: list[str]) -> list[ContainerSize]:
+        self.engine.check_open()
+        found = filter(None, map(self.engine.index.get, dict.fromkeys(ids)))
+        seen = [each for each in found if each.is_accepted and each.is_open_to(self._principal)]
+        return await self.engine.disk_meter.sizes(seen, self._principal)
+
+    async def df(self) -> DiskUsage:
+        engine, principal = self.engine, self._principal
+        engine.check_open()
+        seen = [each for each in engine.index if each.is_accepted and each.is_open_to(principal)]
+        return await engine.disk_meter.usage(seen, [], principal)
 
     async def last_event(self, before: float | None = None) -> int:
         return self.engine.journal.last_before(None if before is None else timestamp(before))

@@ -362,6 +362,14 @@ class ImageStore:
         """Whether a layer is stored, under this engine's id map."""
         return diff_id in self._layer_store.layers
 
+    def layer_sizes(self) -> dict[str, int]:
+        """The bytes of every stored layer, by its directory."""
+        return dict(self._layer_store.layers.values()) | self._layer_store.foreign
+
+    def directories_of(self, image: StoredImage) -> set[str]:
+        """The directories of an image's layers."""
+        return {self._layer_store.layers[each].directory for each in image.layers}
+
     async def remove(self, ref: str, principal: Principal) -> int:
         """Take a name away, and with its last the image. Gives the bytes freed."""
         reference = None

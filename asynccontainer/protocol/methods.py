@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from asynccontainer.spec import Spec
     from asynccontainer.spec.execs import ExecRequest
     from asynccontainer.status import (
+        ContainerSize,
+        DiskUsage,
         Event,
         Gpu,
         GpuTime,
@@ -334,6 +336,14 @@ class Service(Protocol):
     @_method("members", "its usage, as `stats` reports it")
     async def stats(self, ref: Ref) -> Usage:
         """What the container uses now, or its totals once it has ended."""
+
+    @_method("members", "the size of each of `ids` that exists")
+    async def sizes(self, ids: list[Id]) -> list[ContainerSize]:
+        """What these containers' files take on disk. It skips unknown ids."""
+
+    @_method("members", '`{"owners", "total"}`')
+    async def df(self) -> DiskUsage:
+        """What images, containers, logs and volumes take on disk. A member sees only its own."""
 
     @_method("members", "the number of the last event, or 0")
     async def last_event(self, before: UnixTime | None = None) -> int:

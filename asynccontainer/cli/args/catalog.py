@@ -279,6 +279,12 @@ COMMANDS = {
         switch("-f", "--force", help="kill those that have not ended"),
         example="rm -f train",
     ),
+    "df": Command(
+        "df.df",
+        "show what images, containers, logs and volumes take on disk",
+        _JSON,
+        example="df --json",
+    ),
     "prune": Command(
         "stop.prune",
         "remove your ended containers, nameless images and unused layers",

@@ -11,13 +11,17 @@ from asynccontainer.client.blocking import Client
 def ps(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     """The `ps` command."""
     filters = Filters(arguments.filter)
-    listed = Client(settings).call("containers", all=arguments.all or filters.needs_ended)
+    client = Client(settings)
+    listed = client.call("containers", all=arguments.all or filters.needs_ended)
     statuses = [status for status in listed if filters.admit(status)]
     ids = [status["id"] for status in statuses]
+    if arguments.size and not arguments.quiet:
+        sizes = {size["id"]: size for size in client.call("sizes", ids=ids)}
+        statuses = [each | {"size": sizes[each["id"]]} for each in statuses if each["id"] in sizes]
     if arguments.json:
         output.write_json(ids if arguments.quiet else statuses)
     elif not arguments.quiet:
-        views.containers(statuses)
+        views.containers(statuses, has_sizes=arguments.size)
     elif ids:
         output.write_line("\n".join(ids))
 

@@ -19,7 +19,7 @@ _MOST_QUEUED_SHOWN = 40
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
-def containers(statuses: list[dict[str, Any]]) -> None:
+def containers(statuses: list[dict[str, Any]], *, has_sizes: bool = False) -> None:
     """Print the table of `ps`."""
     ports = [_ports(status) for status in statuses]
     has_ports, is_root = any(ports), os.geteuid() == 0
@@ -36,13 +36,31 @@ def containers(statuses: list[dict[str, Any]]) -> None:
             created,
         ]
         facts = [_run_time(status), *[status["owner"]] * is_root]
+        if has_sizes:
+            cells.append(_size(status["size"]))
         rows.append(
             [*cells, *[first] * has_ports, *facts, output.one_line(status["message"] or "")]
         )
         rows.extend([*[""] * len(cells), port, *[""] * len(added), ""] for port in further)
-    headers = ["ID", "NAME", "STATE", "GPUS", "AGE", *["PORTS"] * has_ports, *added, "MESSAGE"]
+    headers = [
+        "ID",
+        "NAME",
+        "STATE",
+        "GPUS",
+        "AGE",
+        *["SIZE"] * has_sizes,
+        *["PORTS"] * has_ports,
+        *added,
+        "MESSAGE",
+    ]
     is_tight = has_ports or table.is_narrow(80)
     output.write_line(table.render(headers, rows, optional=added[::-1] if is_tight else ()))
+
+
+def _size(size: dict[str, Any]) -> str:
+    text = table.size(None if size["layer"] is None else size["layer"] + size["sandbox"])
+    text = text if size["is_complete"] else f"over {text}"
+    return f"{text} of {table.size(size['cap'])}" if size["cap"] else text
 
 
 def _run_time(status: dict[str, Any]) -> str:

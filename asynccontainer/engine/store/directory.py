@@ -94,6 +94,13 @@ class ContainerDirectory:
         except (ValueError, RecursionError, msgspec.ValidationError):
             raise Error(f"{self.exit} is damaged") from None
 
+    def log_space(self) -> int:
+        """The bytes that the log takes on disk."""
+        try:
+            return os.stat(self.log).st_blocks * 512
+        except OSError:
+            return 0
+
     def check_sizes(self, log_size: int | None, has_ended: bool) -> list[str]:
         """A sentence for each file that has been cut short."""
         wanted = {self.log: log_size or 0} | ({} if has_ended else {self.exit: exitfile.SIZE})
