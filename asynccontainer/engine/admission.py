@@ -150,7 +150,7 @@ class Admission:
     def estimated_start(self, container: ManagedContainer) -> float | None:
         """The Unix time at which it should start, if that is known."""
         starts = {each.request.id: each.start for each in self.scheduler.reservations}
-        start = (starts if self._forecast is None else self._forecast).get(container.id, math.inf)
+        start = (self._forecast or {}).get(container.id, starts.get(container.id, math.inf))
         return math.ceil(start) + self._clock_steps() if start < FAR_FUTURE else None
 
     def reason(self, container: ManagedContainer) -> str | None:

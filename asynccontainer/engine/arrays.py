@@ -4,7 +4,23 @@ import math
 from collections import OrderedDict
 
 from asynccontainer.engine.container import ManagedContainer
-from asynccontainer.engine.store.record import ArrayPlace
+from asynccontainer.engine.store.record import ArrayPlace, Record, Setbacks
+from asynccontainer.status import Reason
+
+
+def setbacks_of(record: Record) -> Setbacks:
+    """The setbacks of one container that has ended."""
+    outcome = record.outcome
+    if not outcome or (outcome.reason is Reason.EXITED and not outcome.exit_code):
+        return Setbacks()
+    how = f"exit code {outcome.exit_code}" if outcome.reason is Reason.EXITED else None
+    text = f"{record.name} ended with {how or f'the reason {outcome.reason}'}"
+    return Setbacks(
+        no_success=text,
+        no_start=None if outcome.ran or record.previous_start else text,
+        # One that was cancelled had no chance to fail, so what follows is cancelled too.
+        has_failed=outcome.reason is not Reason.CANCELLED,
+    )
 
 
 class ContainerArray:
@@ -17,6 +33,8 @@ class ContainerArray:
     def __init__(self, place: ArrayPlace) -> None:
         self.id, self.name, self.limit = place.id, place.name, place.limit
         self.members: dict[str, ManagedContainer] = {}
+        # Those of the members that have been removed.
+        self.setbacks = Setbacks()
         self._placed: set[str] = set()
         self._unplaced: OrderedDict[str, ManagedContainer] = OrderedDict()
 
@@ -28,6 +46,7 @@ class ContainerArray:
     def add(self, member: ManagedContainer) -> None:
         """Enter its next member."""
         self.members[member.id] = member
+        self.setbacks |= member.record.setbacks
         if not member.has_ended:
             self._unplaced[member.id] = member
             self._give_places()
@@ -41,6 +60,16 @@ class ContainerArray:
         self._placed.discard(member.id)
         self._unplaced.pop(member.id, None)
         self._give_places()
+
+    def remember(self, member: ManagedContainer) -> None:
+        """Have another's record keep the setbacks, by the commit that removes this member."""
+        self.setbacks |= setbacks_of(member.record)
+        for heir in reversed(self.members.values()):
+            if heir is not member and heir.is_stored and not heir.record.removed:
+                if heir.record.setbacks != self.setbacks:
+                    heir.record.setbacks = self.setbacks
+                    heir.save_soon()
+                return
 
     def _give_places(self) -> None:
         while self._unplaced and len(self._placed) < (self.limit or math.inf):

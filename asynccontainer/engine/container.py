@@ -176,10 +176,12 @@ class ManagedContainer:
             self.changed.fire()
         self.end(PREEMPTED, grace)
 
-    def blame(self, principal: Principal) -> None:
-        """Note who is about to stop, kill or remove it."""
-        if not (self.record.outcome or self.record.stopped_by):
-            self.record.stopped_by = name_of(principal)
+    def blame(self, principal: Principal, signal: int | None = None) -> None:
+        """Note who is about to stop or remove it, or to send its command that signal."""
+        record = self.record
+        if not record.outcome and (record.kill_signal or not record.stopped_by):
+            record.stopped_by, record.kill_signal = name_of(principal), signal
+            record.killed_at = clock.now(record) if signal else None
             self.save_soon()
 
     def forbid_restart(self) -> None:
@@ -244,7 +246,7 @@ class ManagedContainer:
             restarts=record.restarts,
             preemptions=record.preemptions,
             preempted_for=record.preempted_for if record.preemptions or record.leaves_by else None,
-            stopped_by=record.stopped_by,
+            stopped_by=record.stopped_by if outcome or not record.kill_signal else None,
             array=record.array.name if record.array else None,
             created=timestamp(record.created),
             estimated_start=timestamp(estimate) if estimate else None,

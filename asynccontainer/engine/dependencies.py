@@ -7,9 +7,10 @@ end implies is in its dependents' records by the commit that removes it.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from asynccontainer.engine.arrays import setbacks_of
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.index import ContainerIndex
-from asynccontainer.engine.store.record import Dependency
+from asynccontainer.engine.store.record import Dependency, Setbacks
 from asynccontainer.engine.transitions import Phase
 from asynccontainer.isolators import Verdict
 from asynccontainer.status import Reason
@@ -24,10 +25,7 @@ class _Target:
 
     unended: set[str]
     unstarted: set[str]
-    # How the first that did not succeed ended, and the first that ended without starting.
-    no_success: str | None = None
-    no_start: str | None = None
-    has_failed: bool = False
+    setbacks: Setbacks
     dependents: dict[ManagedContainer, None] = field(default_factory=dict)
 
     def note(self, container: ManagedContainer) -> bool:
@@ -38,14 +36,7 @@ class _Target:
             self.unstarted.discard(container.id)
         if outcome:
             self.unended.discard(container.id)
-            if outcome.reason is not Reason.EXITED or outcome.exit_code:
-                how = f"exit code {outcome.exit_code}" if outcome.reason is Reason.EXITED else None
-                text = f"{record.name} ended with {how or f'the reason {outcome.reason}'}"
-                self.no_success = self.no_success or text
-                # One that was cancelled had no chance to fail, so what follows is cancelled too.
-                self.has_failed |= outcome.reason is not Reason.CANCELLED
-                if container.id in self.unstarted:
-                    self.no_start = self.no_start or text
+            self.setbacks |= setbacks_of(record)
         return self._summary() != before
 
     def is_met(self, dependency: Dependency) -> bool:
@@ -54,13 +45,13 @@ class _Target:
 
     def obstacle(self, dependency: Dependency) -> str | None:
         """Why the condition can no longer be met, if that is so."""
+        no_success, no_start = self.setbacks.no_success, self.setbacks.no_start
         if dependency.condition == "failed" and not self.unended:
-            return self.no_success or f"{dependency.name} succeeded"
-        return {"succeeded": self.no_success, "started": self.no_start}.get(dependency.condition)
+            return no_success or f"{dependency.name} succeeded"
+        return {"succeeded": no_success, "started": no_start}.get(dependency.condition)
 
     def _summary(self) -> tuple[object, ...]:
-        waits = bool(self.unended), bool(self.unstarted)
-        return *waits, self.no_success, self.no_start, self.has_failed
+        return bool(self.unended), bool(self.unstarted), self.setbacks
 
 
 class Dependencies:
@@ -97,7 +88,8 @@ class Dependencies:
         if id not in self._targets:
             array, single = self._index.arrays.get(id), self._index.get(id)
             members = array.members if array else {id: single} if single else {}
-            target = self._targets[id] = _Target(set(members), set(members))
+            setbacks = array.setbacks if array else Setbacks()
+            target = self._targets[id] = _Target(set(members), set(members), setbacks)
             for member in members.values():
                 target.note(member)
         return self._targets[id]
@@ -105,12 +97,13 @@ class Dependencies:
     def _judge(self, container: ManagedContainer, id: str, target: _Target) -> None:
         record = container.record
         for dependency in [each for each in record.after if each.target == id]:
-            if dependency.condition == "failed" and target.has_failed:
+            if dependency.condition == "failed" and target.setbacks.has_failed:
                 dependency.condition = "ended"  # The member that failed may be removed first.
                 container.save_soon()
             if not (obstacle := target.obstacle(dependency)):
                 if target.is_met(dependency):
                     record.after.remove(dependency)
+                    container.save_soon()  # Once the target is removed, anybody can take its id.
             elif not (record.cancellation or record.outcome):
                 verb = _VERBS[dependency.condition]
                 record.cancellation = f"it waited for {dependency.name} to {verb}, but {obstacle}"

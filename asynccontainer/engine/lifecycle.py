@@ -30,6 +30,7 @@ from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.isolators import Exit, Isolator, Verdict
 from asynccontainer.linux.process import Identity, is_alive, open_process, send_signal
 from asynccontainer.runtime.plan import LaunchPlan
+from asynccontainer.scheduler.accounting import longest_grace
 from asynccontainer.status import Reason
 from asynccontainer.tasks import log
 
@@ -343,9 +344,8 @@ class Lifecycle:
             record = container.record
 
             def end(verdict: Verdict) -> None:
-                container.end(
-                    verdict, record.spec.stop_grace if verdict.reason is Reason.IDLE else 0
-                )
+                grace = min(record.spec.stop_grace, longest_grace(record.principal))
+                container.end(verdict, grace if verdict.reason is Reason.IDLE else 0)
 
             stop_watching = container.backend.watch(container.workload, end)
             if record.leaves_by and not container.attempt.verdict:  # An earlier engine told it.
@@ -501,8 +501,8 @@ def _conclude(container: ManagedContainer, outcome: Outcome | None) -> None:
 
 def _note_who_stopped(record: Record) -> None:
     outcome = record.outcome
-    if outcome is None or (outcome.reason is Reason.EXITED and outcome.exit_code == 0):
-        record.stopped_by = None
+    if outcome is None or not restarts.was_stopped(record, outcome):
+        record.stopped_by = record.kill_signal = record.killed_at = None
     elif record.stopped_by and record.stopped_by != record.owner:
         texts = (f"stopped by {record.stopped_by}", outcome.message)
         outcome.message = "; ".join(filter(None, texts))

@@ -44,6 +44,7 @@ class Remover:
     async def delete(self, container: ManagedContainer) -> None:
         """Delete the record and the files of one that has been cleaned up."""
         await self.copy_workers.release(container)
+        self._keep_outcome(container)
         container.is_stored = False
         # The record first: after a crash, files that have none are removed as orphans.
         try:
@@ -56,12 +57,17 @@ class Remover:
             await container.directory.remove()
         self.provisioner.release(container)
 
+    def _keep_outcome(self, container: ManagedContainer) -> None:
+        if array := self.index.array_of(container):
+            array.remember(container)
+
     async def _carry_out(self, container: ManagedContainer) -> None:
         try:
             await container.until(lambda: container.has_ended)
             if container.phase is Phase.TERMINATED:
                 await self.delete(container)
             else:  # Its own task deletes it, once the clean-up has succeeded.
+                self._keep_outcome(container)
                 container.record.removed = True
                 await container.save()
         except BaseException:

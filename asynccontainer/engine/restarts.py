@@ -53,6 +53,17 @@ def conclude(record: Record, outcome: Outcome | None) -> None:
     record.previous, record.mark = outcome, None
 
 
+def was_stopped(record: Record, outcome: Outcome) -> bool:
+    """Whether a user's stop or signal, if there was one, is what brought this outcome about."""
+    if outcome.reason is Reason.EXITED and outcome.exit_code == 0:
+        return False
+    if not (record.kill_signal and record.killed_at):
+        return True
+    is_prompt = outcome.finished <= record.killed_at + record.spec.stop_grace
+    has_no_other_cause = outcome.reason in (Reason.EXITED, Reason.SIGNALED, Reason.STOPPED)
+    return has_no_other_cause and (is_prompt or outcome.exit_code == 128 + record.kill_signal)
+
+
 def keeps_reservation(record: Record) -> bool:
     """Whether the next attempt runs on what the last one held."""
     return record.previous is not None and record.previous.reason not in _GIVES_BACK

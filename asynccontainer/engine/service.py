@@ -207,7 +207,7 @@ class LocalService:
         if container.record.outcome:
             raise Error(f"{name} has already ended")
         if signal in _ENDING_SIGNALS:
-            container.blame(self._principal)
+            container.blame(self._principal, signal if container.has_process else None)
         if supervisor and container.has_process:
             if (forwarded or container.record.leaves_by) and signal in _ENDING_SIGNALS:
                 container.forbid_restart()

@@ -60,11 +60,15 @@ class Submissions:
         records: list[Record] = []
         # By name and by id: what `after` can mean within the submission, and the id of its spec.
         own: dict[str, tuple[str, str]] = {}
+        ids: set[str] = set()
 
         def claim(id: str, spec: Spec, target: str, origin: str) -> str:
             self.index.check_id(id, principal)
             if not _ID.fullmatch(id):
                 raise Error(f"a container's id is 12 hexadecimal digits, not {id[:80]!r}")
+            # A member's id is derived, and an array keeps its id when its first member has gone.
+            if id in ids or self.index.get(id) or array_id(id) in self.index.arrays:
+                raise Error(f"the id {id} cannot be used; submit again with another random one")
             name = self.index.name_for(spec, id, principal)
             if name in own and spec.name:
                 raise SpecError(f"the name {name!r} is given twice; choose another for one")
@@ -74,6 +78,7 @@ class Submissions:
         for id, spec in specs.items():
             if not spec.array:
                 records.append(make(id, claim(id, spec, id, id), spec))
+                ids.add(id)
                 continue
             name = claim(id, spec, array_id(id), id)
             place = ArrayPlace(id=array_id(id), name=name, limit=spec.array_limit)
@@ -83,6 +88,7 @@ class Submissions:
                 )
                 records.append(make(its_id, claim(its_id, member, its_id, id), member))
                 records[-1].array = place
+                ids.add(its_id)
         _check_no_cycle(specs, own)
         targets = {
             after: own[after.container][0]
@@ -128,6 +134,7 @@ class Submissions:
         record, accounts = container.record, self.admission.scheduler.accounts
         self.owners.bind(record)
         accounts.check_priority(record.principal, record.spec.priority)
+        accounts.check_grace(record.principal, record.spec.stop_grace, record.spec.preemptible)
         permissions.check(record.principal, record.spec, accounts.quota(record.principal))
         await self.provisioner.take_from_store(container)
         await self.admission.check(container)

@@ -13,6 +13,9 @@ from asynccontainer.errors import Error
 from asynccontainer.scheduler.request import PARTS_OF_CPU, WHOLE, Caps, Request
 from asynccontainer.spec.units import show_size
 
+# The longest that a member can keep others waiting, once preempted or ended for being idle.
+MEMBER_GRACE_SECONDS = 600
+
 _BOUNDLESS = Quota(queued=None, priority=(1 << 31) - 1)
 _REMEDY = "or ask the administrator for a higher quota"
 # The GPUs of preemptible containers are counted apart, since they keep no other from the quota.
@@ -97,6 +100,14 @@ class Accounts:
             raise Error(
                 f"priority {priority} is above {_name(principal, 'priority', quota.priority)}\n"
                 f"Give a lower priority, {_REMEDY}."
+            )
+
+    def check_grace(self, principal: Principal, grace: float, is_preemptible: bool) -> None:
+        """Refuse a grace with which a member's preempted container would not make room."""
+        if is_preemptible and grace > longest_grace(principal):
+            raise Error(
+                f"on a shared agent, a preemptible container's stop_grace is at most "
+                f"{MEMBER_GRACE_SECONDS} s\nGive a shorter one, or leave out preemptible."
             )
 
     def check_new(self, principal: Principal, count: int) -> None:
@@ -209,6 +220,11 @@ class Accounts:
             for key, amount in amounts.items()
             if (most := getattr(quota, key)) is not None
         }
+
+
+def longest_grace(principal: Principal) -> float:
+    """The most grace that a user's container gets when it is ended for the sake of others."""
+    return MEMBER_GRACE_SECONDS if isinstance(principal, Member) else math.inf
 
 
 def _amounts(request: Request) -> dict[str, Fraction]:

@@ -12,6 +12,8 @@ from asynccontainer.scheduler.scheduler import Answer, Offer, Refusal, Scheduler
 
 # How many requests get an estimate. The engine does nothing else while they are worked out.
 MOST_ESTIMATES = 200
+# A round costs about one offer for each class, so a varied queue is followed for fewer rounds.
+_MOST_OFFERS = 1000
 
 
 def forecast(scheduler: Scheduler, now: float) -> dict[str, float]:
@@ -20,7 +22,9 @@ def forecast(scheduler: Scheduler, now: float) -> dict[str, float]:
     A request that waits for a container without a limit has no estimate.
     """
     model, starts = _copy(scheduler), dict[str, float]()
-    for _ in range(4 * MOST_ESTIMATES):
+    offers = 0
+    while offers < _MOST_OFFERS:
+        offers += max(len(model.queue.classes()), 1)
         for grant in hold_round(model, now):
             starts.setdefault(grant.request.id, now)
         grants = list(model.allocator.grants.values())

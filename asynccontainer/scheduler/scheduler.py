@@ -343,13 +343,17 @@ class _Round:
         ends = {each: max(soonest, now + graces[each]) for each in victims}
         reservation = what_if.reservation(now, ends)
         assert reservation
+        # One that is leaving may have become a borrower since, with less grace than it was given.
+        for grant in borrowing & leaving.keys():
+            if not reservation.amounts.keys().isdisjoint(grant.held):
+                self._dismiss(grant, request, graces[grant])
         for victim in victims:
             # Until the others are sure to go within its grace, a victim may as well run on.
             if (due := soonest - graces[victim]) > now:
                 self._next_round = min(self._next_round, due)
             elif victim.end > ends[victim]:
-                victim.leaves_by = leaving[victim] = now + graces[victim]
-                self._scheduler._preemptions.append(Preemption(victim, request, graces[victim]))
+                self._dismiss(victim, request, graces[victim])
+                leaving[victim] = victim.leaves_by
         held = (name for grant in leaving for name in self._allocator.amounts(grant))
         reservation.is_closed = soonest == now or not reservation.amounts.keys().isdisjoint(held)
         for each in outlasted:
@@ -360,6 +364,11 @@ class _Round:
         if soonest == now:
             self._served[self._accounts.of(request.principal)].append(request)
         return True
+
+    def _dismiss(self, victim: Grant, request: Request, grace: float) -> None:
+        if self._now + grace < victim.leaves_by:
+            victim.leaves_by = self._now + grace
+            self._scheduler._preemptions.append(Preemption(victim, request, grace))
 
     def _ruled_out(self, need: Need, reservations: Iterable[Reservation]) -> set[str]:
         amount, allocator = parts(need.amount), self._allocator

@@ -84,3 +84,13 @@ def test_estimates_follow_the_limits_and_end_at_the_first_container_without_one(
     lab.ask(ANN, 2)
     assert forecast(lab.scheduler, 0) == {large.id: HOUR, small.id: 2 * HOUR, endless.id: 2 * HOUR}
     assert len(lab.scheduler.queue) == 4
+
+
+def test_a_varied_queue_gets_estimates_for_its_front_only_so_that_they_stay_cheap():
+    lab = Cluster(gpus=1)
+    lab.ask(timeout=10)
+    waiting = [lab.enter(group=str(number), timeout=10) for number in range(200)]
+    lab.settle()
+    starts = forecast(lab.scheduler, 0)
+    assert 2 < len(starts) < 20
+    assert [starts[each.id] for each in waiting[:3]] == [10, 20, 30]

@@ -100,3 +100,19 @@ def test_a_request_over_its_quota_is_told_that_it_could_borrow_unless_the_quota_
     assert lab.reason(lab.ask(ANN)).endswith("it could start now as preemptible")
     lab.limit(gpus=0)
     assert not lab.runs(lab.ask(BEN, **YIELDS))
+
+
+def test_a_victim_that_becomes_a_borrower_during_its_grace_has_that_cut_short():
+    lab = Cluster(gpus=3)
+    lab.limit(gpus=1)
+    slow = lab.ask(ANN, is_preemptible=True, grace=600)
+    large = lab.ask(gpus=3, priority=1)
+    assert lab.victims() == {slow: 600}
+    lab.scheduler.queue.remove(large.id)
+    lab.ask(), lab.ask(ANN)
+    wanting = lab.ask(BEN)
+    assert lab.victims() == {slow: 60}
+    lab.now = 30
+    lab.settle()
+    assert lab.victims() == {}
+    assert lab.requeue(slow) == [wanting]

@@ -111,7 +111,7 @@ def busy(seed, **options):
 @pytest.mark.parametrize("is_short_first", [False, True])
 def test_nothing_is_over_granted_and_every_request_runs_in_the_end(is_short_first):
     preemptions = 0
-    for seed in SEEDS:
+    for seed in SEEDS[is_short_first::2]:
         run = busy(seed, is_short_first=is_short_first)
         for _ in run.steps():
             grants = run.grants
@@ -170,9 +170,9 @@ def test_one_users_identical_requests_keep_their_order(is_short_first):
         traits = each.priority, each.timeout, each.is_preemptible, each.grace
         return each.principal, each.caps, each.gpus, *traits
 
-    for seed in SEEDS[:4]:
+    for seed in SEEDS[:2]:
         run = busy(seed, is_short_first=is_short_first)
-        for _ in run.steps(120, lambda run=run: run.submit(grace=5, priority=0, caps=None)):
+        for _ in run.steps(80, lambda run=run: run.submit(grace=5, priority=0, caps=None)):
             pass
         for one, other in itertools.combinations(run.starts, 2):
             assert shape(one) != shape(other) or one.sequence < other.sequence

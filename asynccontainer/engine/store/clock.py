@@ -40,7 +40,7 @@ def finished(record: Record, exit: ExitRecord) -> float:
 def _shift(record: Record, step: float) -> None:
     places = (
         (record, ("created", "waiting_since", "previous_start", "restart_at")),
-        (record, ("requeued_at", "leaves_by")),
+        (record, ("requeued_at", "leaves_by", "killed_at")),
         (record.mark, ("started",)),
         (record.usage_interval, ("since",)),
         (record.previous, ("finished",)),

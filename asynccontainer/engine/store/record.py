@@ -67,6 +67,22 @@ class ArrayPlace(msgspec.Struct, kw_only=True):
     limit: int | None
 
 
+class Setbacks(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What went wrong with some containers that have ended, as far as an `after` asks."""
+
+    # How the first that did not succeed ended, and the first that ended without starting.
+    no_success: str | None = None
+    no_start: str | None = None
+    has_failed: bool = False
+
+    def __or__(self, later: "Setbacks") -> "Setbacks":
+        return Setbacks(
+            no_success=self.no_success or later.no_success,
+            no_start=self.no_start or later.no_start,
+            has_failed=self.has_failed or later.has_failed,
+        )
+
+
 class Dependency(msgspec.Struct, kw_only=True):
     """A condition on a container or an array, which `target` gives by id."""
 
@@ -101,6 +117,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     # The part of its caller's environment that holds no secret, until it is provisioned.
     environment: dict[str, str] | None = None
     array: ArrayPlace | None = None
+    # Those of its array's removed members, if it was chosen to keep them.
+    setbacks: Setbacks = Setbacks()
     # The conditions of `spec.after` that are yet to be met, and why one of them never can be.
     after: list[Dependency] = []
     cancellation: str | None = None
@@ -114,6 +132,9 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     # When its preempted attempt ends or ended. It is set until the next one is admitted.
     leaves_by: float | None = None
     stopped_by: str | None = None
+    # What that user sent and when, if it was only a signal, which the command may survive.
+    kill_signal: int | None = None
+    killed_at: float | None = None
     # When it first had to wait in the queue.
     waiting_since: float | None = None
     gpus: list[str] = []

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from asynccontainer.errors import LaunchError, NotFoundError, SpecError
+from asynccontainer.errors import Error, LaunchError, NotFoundError, SpecError
+from asynccontainer.spec import parse_spec
 from tests.engine.queueing.jobs import job, states, submit_many, until
 from tests.support.site import launch, output, sh
 
@@ -76,3 +77,16 @@ def test_an_array_that_a_full_disk_refuses_is_absent_even_after_a_crash(site):
     done = subprocess.run(command, env=site.env, capture_output=True, text=True)
     assert done.stdout.split() == ["125"], done.stderr
     assert "cannot write to" in done.stderr
+
+
+async def test_a_member_never_replaces_a_container_that_has_its_id(engine):
+    first, second = await submit_many(engine, job(name="a", array=2))
+    for each in (first, second):
+        await engine.remove(each.id, force=True)
+    array, single = parse_spec(job(array=2)), parse_spec(job(name="single"))
+    with pytest.raises(Error, match="cannot be used"):
+        await engine.submit_many([single, array], ids=[second.id, first.id])
+    await engine.submit(single, id=second.id)
+    with pytest.raises(Error, match="cannot be used"):
+        await engine.submit(array, id=first.id)
+    assert [each.name for each in await engine.containers(all=True)] == ["single"]

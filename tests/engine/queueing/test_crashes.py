@@ -156,3 +156,50 @@ def test_an_array_keeps_its_limit_and_its_order(rig):
             rig.crash()
         assert running() == [f"a-{index}"]
         rig.stop(f"a-{index}")
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_members_that_were_removed_before_a_dependent_came_still_count(rig, crashes):
+    def remove(*refs):
+        for ref in refs:
+            rig.client.call("remove", ref=ref, force=True)
+
+    rig.launch(job(name="hold"))
+    rig.launch(sh("true", name="a", array=4, after=["hold:ended"]))
+    remove("a-0")
+    rig.stop("hold")
+    for name in ("a-1", "a-2", "a-3"):
+        rig.until(name, "terminated", exit_code=0)
+    remove("a-3", "a-2")
+    if crashes:
+        rig.crash()
+    conditions = ("succeeded", "started", "failed", "ended")
+    ends = [rig.wait(rig.launch(sh("true", after=[f"a:{each}"]))) for each in conditions]
+    assert [each["reason"] for each in ends] == ["cancelled", "cancelled", "exited", "exited"]
+    assert "a-0 ended with the reason stopped" in ends[0]["message"]
+
+
+def test_a_container_that_takes_a_removed_targets_id_decides_nothing(rig):
+    first, _ = (rig.launch(job(name=name)) for name in ("first", "second"))
+    waiting = rig.launch(sh("true", after=["first:ended", "second:ended"]))
+    rig.client.call("remove", ref="first", force=True)
+    rig.client.call("submit", id=first["id"], spec=job())
+    rig.crash()
+    assert rig.status(waiting)["message"] == "waiting for second to end"
+
+
+@pytest.mark.parametrize(
+    ("grace", "ending", "is_blamed"),
+    [(0, "exit 3", False), (600, "exit 3", True), (0, "exit 143", True), (600, "exit 0", False)],
+)
+def test_a_signal_that_was_survived_is_not_blamed_for_a_later_failure(
+    rig, gate, grace, ending, is_blamed
+):
+    script = f"trap 'hold signalled; hold end; {ending}' TERM; hold ready; {SLEEP}"
+    status = rig.launch(gate.spec(script, "ready", "signalled", "end", stop_grace=grace))
+    gate.open("ready")
+    rig.client.call("kill", ref=status["id"], signal=signal.SIGTERM)
+    gate.open("signalled")
+    assert rig.status(status)["stopped_by"] is None
+    gate.open("end")
+    assert rig.wait(status)["stopped_by"] == (status["owner"] if is_blamed else None)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.auth.members.conftest import team as team
+from tests.auth.members.test_apart import ask
 from tests.auth.members.test_quotas import Root, give_gpus, job, launch
 from tests.support.agents import kill_agent
 
@@ -45,3 +46,20 @@ def test_an_array_fits_its_owners_quota_whole_or_is_refused(team, root):
     assert "alice's quota" in large["message"]
     ends = [root.call("wait", ref=each["id"]) for each in root.call("containers", all=True)]
     assert [each["reason"] for each in ends] == ["exited"] * 3
+
+
+def test_a_member_cannot_join_anothers_array_by_its_id(team, root):
+    team.serve()
+    [first] = launch(team.alice, job(name="a", array=2))
+    root.call("remove", ref=first["id"], force=True)
+    [refusal] = ask(team, team.bob, ("submit", {"id": first["id"], "spec": job(array=1)}))
+    assert "cannot be used" in refusal
+    assert [each["name"] for each in root.call("containers")] == ["a-1"]
+
+
+def test_a_members_grace_cannot_put_off_a_preemption_for_long(team):
+    team.serve()
+    specs = (job(preemptible=True, stop_grace=each) for each in ("11m", "10m"))
+    long, short, firm = launch(team.alice, *specs, job(stop_grace="1d"))
+    assert [each["state"] for each in (long, short, firm)] == ["refused", "running", "running"]
+    assert "stop_grace is at most 600 s" in long["message"]
