@@ -127,6 +127,8 @@ class Status:
     stopped_by: str | None = None
     # The name of the array that it is a member of.
     array: str | None = None
+    # On at least one member that is left: how a removed one ended, if it did not succeed.
+    array_failure: str | None = None
     created: str
     # When it starts, if every container before it runs until its time limit.
     estimated_start: str | None = None

@@ -248,6 +248,7 @@ class ManagedContainer:
             preempted_for=record.preempted_for if record.preemptions or record.leaves_by else None,
             stopped_by=record.stopped_by if outcome or not record.kill_signal else None,
             array=record.array.name if record.array else None,
+            array_failure=record.setbacks.no_success,
             created=timestamp(record.created),
             estimated_start=timestamp(estimate) if estimate else None,
             started=timestamp(started) if started else None,

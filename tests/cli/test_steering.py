@@ -55,6 +55,14 @@ def test_wait_knows_the_code_of_a_container_that_has_removed_itself(site, gate):
         assert waiter.wait() == 5
 
 
+def test_wait_for_an_array_fails_although_the_member_that_failed_has_been_removed(site):
+    detach(site, f"exit $(({INDEX} == 0 ? 3 : 0))", name="sweep", array=2)
+    assert site.cli("wait", "sweep").returncode == 3
+    site.cli("rm", "sweep-0")
+    assert_refused(site.cli("wait", "sweep"), 1, "sweep-0 ended with exit code 3")
+    assert site.cli("wait", "sweep-1").returncode == 0
+
+
 @pytest.mark.parametrize("name", ["sweep", None])
 def test_what_a_detached_array_prints_serves_wait_after_and_rm(site, name):
     array = detach(site, f"exit {INDEX}", array=3, name=name)

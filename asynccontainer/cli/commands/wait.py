@@ -20,7 +20,10 @@ def wait(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     finals = [_wait_for_one(targets.client, *targets.refs)] if is_one else _wait_for_all(targets)
     if arguments.json:
         output.write_json(finals[0] if is_one else finals)
-    return codes.of_first_failure(finals)
+    removed = {each["array_failure"] for each in finals if each["array"] in targets.arrays} - {None}
+    for failure in sorted(removed):
+        output.note(f"{failure}, and has been removed")
+    return codes.of_first_failure(finals) or (codes.FAILED if removed else 0)
 
 
 def _wait_for_one(client: Client, ref: str) -> Status:
