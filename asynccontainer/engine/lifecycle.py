@@ -351,8 +351,9 @@ class Lifecycle:
             if record.leaves_by and not container.attempt.verdict:  # An earlier engine told it.
                 supervisor.kill_later(record.leaves_by - clock.now(record) + _EXIT_SECONDS)
             try:
-                with anyio.move_on_after(longest_run.until_overdue(container.record)):
-                    await container.changed.until(lambda: supervisor.ended)
+                while not supervisor.ended and (left := longest_run.until_overdue(record)) > 0:
+                    with anyio.move_on_after(left):  # An update may move the limit meanwhile.
+                        await container.changed.next()
                 if not supervisor.ended:
                     container.end(longest_run.give_up(container.record))
                     await container.changed.until(lambda: supervisor.ended)

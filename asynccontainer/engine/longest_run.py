@@ -1,5 +1,7 @@
 """The quota `longest_run`. All attempts of a container share it, so a restart gains no time."""
 
+import math
+
 from asynccontainer.auth.principal import Member
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.record import Outcome, Record
@@ -33,16 +35,22 @@ def time_limit(record: Record, quota: float | None, timeout: float | None) -> fl
     return min((each for each in (left, timeout) if each is not None), default=None)
 
 
-def until_overdue(record: Record) -> float | None:
+def until_overdue(record: Record) -> float:
     """The seconds until the engine ends the attempt, since a member can hold up a supervisor."""
-    if (left := _left(record)) is None or record.mark is None:
-        return None
+    assert record.mark
+    limits, spec = [math.inf], record.spec
+    if (left := _left(record)) is not None:
+        limits.append(left + _OVERDUE_SECONDS)
+    if spec.timeout and isinstance(record.principal, Member):  # A reservation may count on it.
+        limits.append(spec.timeout + spec.stop_grace + _OVERDUE_SECONDS)
     now = clock.now(record)
-    return record.mark.started + left + _OVERDUE_SECONDS - now
+    return record.mark.started + min(limits) - now
 
 
 def give_up(record: Record) -> Verdict:
     """The verdict on an attempt that its supervisor has failed to end in time."""
+    if not _binds(record):
+        return Verdict(reason=Reason.TIMEOUT, message="")
     record.is_last_attempt = True
     return Verdict(reason=Reason.TIMEOUT, message=_used_up(record))
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import fcntl
+import math
 import os
+import time
 
 import anyio.to_thread
 import pytest
@@ -11,11 +13,14 @@ from asynccontainer.auth.principal import find_member
 from asynccontainer.auth.quotas import Quota, Quotas
 from asynccontainer.engine import container, lifecycle, longest_run, supervisor
 from asynccontainer.engine.service import LocalService
+from asynccontainer.engine.store.record import Record, StartMark
 from asynccontainer.images.chown_layers import with_chown_layers
 from asynccontainer.isolators.filesystem import FilesystemIsolator
+from asynccontainer.linux.process import identify
 from asynccontainer.protocol.frames import new_id
 from asynccontainer.runtime import protocol
 from asynccontainer.spec import parse_spec
+from tests.scheduler.cluster import ANN
 from tests.support.needs import IS_ROOT
 from tests.support.site import sh
 from tests.support.users import FIRST_ID
@@ -52,6 +57,17 @@ async def test_the_longest_run_holds_without_the_supervisor(site, monkeypatch):
     monkeypatch.setattr(supervisor.Supervisor, "stop", lambda *_: None)
     async with site.engine() as engine:
         assert (await engine.wait(status.id)).restarts == 0
+
+
+def test_a_members_timeout_is_overdue_once_its_grace_is_well_over():
+    spec = parse_spec(sh("true", timeout=100, stop_grace=20))
+    me = identify(os.getpid())
+    mark = StartMark(supervisor=me, init=me, started=time.time())
+    record = Record(id="a", sequence=1, name="a", spec=spec, owner="ann", created=0, mark=mark)
+    assert longest_run.until_overdue(record) == math.inf
+    record.member = ANN
+    assert longest_run.until_overdue(record) == pytest.approx(150, abs=10)
+    assert (longest_run.give_up(record).reason, record.is_last_attempt) == ("timeout", False)
 
 
 async def test_a_path_that_hangs_gives_the_reservation_back(site, monkeypatch):
