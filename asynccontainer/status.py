@@ -137,6 +137,8 @@ class Status:
     array: str | None = None
     # Until it ends: the id of the newest ended container whose name it has taken.
     namesake: str | None = None
+    # On at least one member that is left: how a removed one ended, if it did not succeed.
+    array_failure: str | None = None
     created: str
     # When it starts, if every container before it runs until its time limit.
     estimated_start: str | None = None

@@ -32,6 +32,7 @@ from asynccontainer.images.injected import injected_by
 from asynccontainer.isolators import Exit, Isolator, Verdict
 from asynccontainer.linux.process import Identity, is_alive, open_process, send_signal
 from asynccontainer.runtime.plan import LaunchPlan
+from asynccontainer.scheduler.accounting import longest_grace
 from asynccontainer.status import Reason
 from asynccontainer.tasks import log
 
@@ -362,16 +363,16 @@ class Lifecycle:
             record = container.record
 
             def end(verdict: Verdict) -> None:
-                container.end(
-                    verdict, record.spec.stop_grace if verdict.reason is Reason.IDLE else 0
-                )
+                grace = min(record.spec.stop_grace, longest_grace(record.principal))
+                container.end(verdict, grace if verdict.reason is Reason.IDLE else 0)
 
             stop_watching = container.backend.watch(container.workload, end)
             if record.leaves_by and not container.attempt.verdict:  # An earlier engine told it.
                 supervisor.kill_later(record.leaves_by - clock.now(record) + _EXIT_SECONDS)
             try:
-                with anyio.move_on_after(longest_run.until_overdue(container.record)):
-                    await pause.until_ended(container)
+                while not supervisor.ended and (left := longest_run.until_overdue(record)) > 0:
+                    with anyio.move_on_after(left):  # An update may move the limit meanwhile.
+                        await pause.until_ended(container, or_update=True)
                 if not supervisor.ended:
                     container.end(longest_run.give_up(container.record))
                     await pause.until_ended(container)
@@ -521,8 +522,8 @@ def _conclude(container: ManagedContainer, outcome: Outcome | None) -> None:
 
 def _note_who_stopped(record: Record) -> None:
     outcome = record.outcome
-    if outcome is None or (outcome.reason is Reason.EXITED and outcome.exit_code == 0):
-        record.stopped_by = None
+    if outcome is None or not restarts.was_stopped(record, outcome):
+        record.stopped_by = record.kill_signal = record.killed_at = None
     elif record.stopped_by and record.stopped_by != record.owner:
         texts = (f"stopped by {record.stopped_by}", outcome.message)
         outcome.message = "; ".join(filter(None, texts))

@@ -90,21 +90,24 @@ async def take_up(container: ManagedContainer) -> Trigger:
     return Trigger.START
 
 
-async def until_ended(container: ManagedContainer) -> None:
+async def until_ended(container: ManagedContainer, *, or_update: bool = False) -> None:
     """Wait until its supervisor has ended, and unpause it as soon as it is to be stopped."""
-    attempt, supervisor = container.attempt, container.supervisor
+    attempt, supervisor, spec = container.attempt, container.supervisor, container.record.spec
     assert supervisor
+
+    def is_over() -> bool:
+        return supervisor.ended or (or_update and container.record.spec is not spec)
 
     def must_thaw() -> bool:
         is_frozen = container.phase is Phase.PAUSED or attempt.freezes > 0
         return is_frozen and _is_stopping(container)
 
-    await container.changed.until(lambda: supervisor.ended or must_thaw())
-    if not supervisor.ended:
+    await container.changed.until(lambda: is_over() or must_thaw())
+    if not is_over():
         async with attempt.freezing:
             with suppress(Error):  # The supervisor thaws it too.
                 await _unpause(container)
-        await container.changed.until(lambda: supervisor.ended)
+        await container.changed.until(is_over)
 
 
 async def thaw_remains(container: ManagedContainer) -> None:

@@ -269,7 +269,7 @@ class LocalService:
         if container.phase is Phase.PAUSED and signal not in _ENDING_SIGNALS:
             raise Error(f"{name} is paused; unpause it first")
         if signal in _ENDING_SIGNALS:
-            container.blame(self._principal)
+            container.blame(self._principal, signal if container.has_process else None)
         if supervisor and container.has_process:
             if (forwarded or container.record.leaves_by) and signal in _ENDING_SIGNALS:
                 container.forbid_restart()
