@@ -7,6 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asynccontainer.api import Container, Containerizer, Process, connect
     from asynccontainer.errors import (
+        ConflictError,
         Error,
         HostError,
         LaunchError,
@@ -17,9 +18,10 @@ if TYPE_CHECKING:
     )
     from asynccontainer.isolators import Isolator
     from asynccontainer.spec import Spec
-    from asynccontainer.status import Event, Gpu, Image, LogChunk, Result, Status, Usage
+    from asynccontainer.status import Event, Gpu, Image, LogChunk, Result, Status, Usage, VolumeInfo
 
 __all__ = [
+    "ConflictError",
     "Container",
     "Containerizer",
     "Error",
@@ -39,12 +41,14 @@ __all__ = [
     "SpecError",
     "Status",
     "Usage",
+    "VolumeInfo",
     "connect",
 ]
 
 _HOMES = {
     "api": ("Container", "Containerizer", "Process", "connect"),
     "errors": (
+        "ConflictError",
         "Error",
         "HostError",
         "LaunchError",
@@ -55,7 +59,7 @@ _HOMES = {
     ),
     "isolators": ("Isolator",),
     "spec": ("Spec",),
-    "status": ("Event", "Gpu", "Image", "LogChunk", "Result", "Status", "Usage"),
+    "status": ("Event", "Gpu", "Image", "LogChunk", "Result", "Status", "Usage", "VolumeInfo"),
 }
 
 if not TYPE_CHECKING:

@@ -45,6 +45,10 @@ class NotFoundError(Error):
     """No container has that id or name."""
 
 
+class ConflictError(Error):
+    """Something else stands in the way, such as a container that uses a volume."""
+
+
 class HostError(Error):
     """The host cannot do this now, and may later: its disk is full, say, or a helper was killed.
 

@@ -251,6 +251,19 @@ class GpuTime:
 
 
 @dataclass(frozen=True, kw_only=True)
+class VolumeInfo:
+    """A named or anonymous volume. `containers` has the ids of those that refer to it."""
+
+    name: str
+    path: str
+    owner: str
+    anonymous: bool
+    created: str
+    labels: dict[str, str]
+    containers: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Image:
     """An image in the store. `id` is the digest of its config, and `digest` that of its manifest.
 

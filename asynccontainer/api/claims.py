@@ -231,7 +231,7 @@ class Claim:
     ) -> list[Status]:
         service, caller = self._claims.service, None if lifetime == "kept" else os.getpid()
         listed = [specs] if isinstance(specs, Spec) else list(specs)
-        if any(spec.image or spec.fetch for spec in listed):
+        if any(spec.image or spec.fetch or spec.volumes for spec in listed):
             self._environment = pull_environment(self._claims.explicit)
         environment = self._environment or {}
         if not isinstance(specs, Spec):
@@ -271,7 +271,7 @@ class Claim:
     async def _remove(self, ids: Iterator[str]) -> None:
         for id in ids:
             try:
-                await self._claims.service.remove(id, force=True)
+                await self._claims.service.remove(id, force=True, volumes=True)
             except NotFoundError:
                 continue  # Somebody else was quicker.
             except Error as error:

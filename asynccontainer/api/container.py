@@ -180,12 +180,15 @@ class Container:
                 self._id, name, pause=bool(pause), changes=[*lines], message=message, author=author
             )
 
-    async def remove(self, *, force: bool = False) -> None:
-        """Delete its status, logs and writable layer. A live one needs `force`, which kills it."""
+    async def remove(self, *, force: bool = False, volumes: bool = False) -> None:
+        """Delete its status, logs and writable layer. A live one needs `force`, which kills it.
+
+        With `volumes`, its anonymous volumes go too.
+        """
         with self._session.calling() as service:
             if force:
                 await self._session.cancel_if_waiting(self._id)
-            await service.remove(self._id, bool(force))
+            await service.remove(self._id, bool(force), bool(volumes))
 
     async def exec(
         self,

@@ -19,6 +19,7 @@ from asynccontainer.api.container import Container
 from asynccontainer.api.inputs import as_bytes
 from asynccontainer.api.session import Session, not_open
 from asynccontainer.api.transfers import transfer
+from asynccontainer.api.volumes import Volumes
 from asynccontainer.client.asynchronous import open_remote
 from asynccontainer.client.environment import pull_environment
 from asynccontainer.errors import Error, GpuShareError, LaunchError, NotFoundError, SpecError
@@ -186,6 +187,11 @@ class Containerizer:
         """What images, containers, logs and volumes take on disk, by owner."""
         with self._session.calling() as service:
             return await service.df()
+
+    @property
+    def volumes(self) -> Volumes:
+        """The caller's volumes, with `create`, `list`, `get`, `remove` and `prune`."""
+        return Volumes(self._session, self._explicit)
 
     async def gpus(self) -> builtins.list[Gpu]:
         """The pool, and who holds each GPU."""

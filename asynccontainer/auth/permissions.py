@@ -73,6 +73,12 @@ def _members_sysctls(sysctls: Mapping[str, str], _quota: Quota) -> _Excesses:
     return ((show(name), None) for name in sysctls if not is_for_members(name))
 
 
+def _anonymous_volumes(volumes: tuple[Volume, ...], quota: Quota) -> _Excesses:
+    """They lie on the agent's disk, where no cap covers them."""
+    if quota.disk is not None and not all(each.source or each.volume for each in volumes):
+        yield "an anonymous volume, under a quota of disk,", "disk"
+
+
 def _only_native(name: str, _quota: Quota) -> _Excesses:
     if name != "native":  # Whoever can have Docker run a container is root.
         yield show(name), None
@@ -91,8 +97,9 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         **_all_safe("timeout", "queue_timeout", "priority", "restart", "stop_grace"),
         **_all_safe("preemptible", "idle_timeout", "array", "array_limit"),
         # Each of their own fields has a rule below.
-        **_all_safe("resources", "volumes", "tmpfs", "ports", "capabilities", "after"),
+        **_all_safe("resources", "tmpfs", "ports", "capabilities", "after"),
         "health": _safe,
+        "volumes": _anonymous_volumes,
         "devices": _listed_in("devices"),
         "isolators": _listed_in("isolators"),
         "network": _needs("host_network", lambda name: name not in ("none", "bridge")),
@@ -117,7 +124,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         **_all_safe("memory", "cpu_affinity"),
         "mps": _needs("mps", bool),
     },
-    Volume: _all_safe("source", "target", "read_only"),
+    Volume: _all_safe("source", "target", "read_only", "volume", "fill"),
     SandboxVolume: _all_safe("source", "target", "read_only"),
     Fetch: _all_safe("uri", "extract", "executable", "output_file"),
     Tmpfs: _all_safe("target", "size", "mode", "uid", "gid", "exec"),
@@ -137,6 +144,11 @@ def check(principal: Principal, request: Spec | ExecRequest, quota: Quota) -> No
     """Refuse all that the principal's request may not have, in one error."""
     if isinstance(principal, Member) and (refusals := list(_refusals(request, quota, ""))):
         raise SpecError("\n".join(refusals))
+
+
+def check_anonymous_volume(principal: Principal, quota: Quota) -> None:
+    """Refuse a new anonymous volume that the principal may not have."""
+    check(principal, Spec(volumes=(Volume(),)), quota)
 
 
 def check_exec(principal: Principal, request: ExecRequest) -> None:

@@ -112,9 +112,9 @@ class Remote:
         self._submissions.sent.pop(ref, None)
         return status
 
-    async def remove(self, ref: str, force: bool = False) -> None:
+    async def remove(self, ref: str, force: bool = False, volumes: bool = False) -> None:
         self._submissions.sent.pop(ref, None)
-        await self._call("remove", None, ref, force)
+        await self._call("remove", None, ref, force, **{"volumes": True} if volumes else {})
 
     async def changes(self, ref: str) -> AsyncGenerator[Status, None]:
         told = None

@@ -1,8 +1,9 @@
-"""The part of a caller's environment that a pull needs. The rest never leaves the caller."""
+"""The part of a caller's environment that pulls and volumes need. The rest is never sent."""
 
 import os
 
 from asynccontainer.settings import sources
+from asynccontainer.settings.places import STATED_STATE_DIR
 
 # The agent has another working directory.
 _PATHS = ("DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "SSL_CERT_FILE")
@@ -36,4 +37,14 @@ def pull_environment(explicit: dict[str, str] | None = None) -> dict[str, str]:
     settings = sources.with_config(explicit or {})
     for name in settings.keys() & sources.PER_PULL:
         chosen[f"ASYNCCONTAINER_{name.upper()}"] = settings[name]
+    return chosen | volume_environment(explicit) if explicit is not None else chosen
+
+
+def volume_environment(explicit: dict[str, str]) -> dict[str, str]:
+    """The environment variables that say where the caller's named volumes lie."""
+    chosen = {"HOME": os.environ.get("HOME", "")}
+    if home := os.environ.get("XDG_STATE_HOME"):
+        chosen["XDG_STATE_HOME"] = home
+    if state_dir := explicit.get("state_dir"):
+        chosen[STATED_STATE_DIR] = state_dir
     return chosen

@@ -175,14 +175,16 @@ class ManagedContainer:
             self._engine.store.save_soon(self.next_record or self.record)
 
     def offer(self, environment: Mapping[str, str]) -> None:
-        """Take the caller's environment, if a pull or a fetch may still need it."""
+        """Take the caller's environment, if a pull, a fetch or a volume may still need it."""
         record = self.record
         may_fetch = record.spec.fetch and self.phase in (
             Phase.SUBMITTED,
             Phase.PROVISIONING,
             Phase.DEFERRED,
         )
-        if ((record.spec.image and not record.image) or may_fetch) and not record.outcome:
+        may_locate = record.spec.volumes and self.phase is Phase.SUBMITTED
+        may_pull = record.spec.image and not record.image
+        if (may_pull or may_fetch or may_locate) and not record.outcome:
             self.environment = environment
             self.changed.fire()
 

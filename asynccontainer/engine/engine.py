@@ -31,6 +31,7 @@ from asynccontainer.engine.store.record import Record
 from asynccontainer.engine.store.store import Store, StoredState
 from asynccontainer.engine.submission import Submissions
 from asynccontainer.engine.transitions import STATES, Phase
+from asynccontainer.engine.volumes.volumes import Volumes
 from asynccontainer.errors import Error
 from asynccontainer.images.store import ImageStore
 from asynccontainer.images.transfers import ImageTransfers
@@ -103,7 +104,8 @@ class Engine:
         self.hooks = HookRunner(load_isolators(settings.isolation, self._host), tasks)
         self.backends = Backends(self.hooks, self._host)
         self.launcher = Launcher(self.detach)
-        self.provisioner = Provisioner(self.images)
+        self.volumes = Volumes(settings.state_dir, store.engine_id, self.index)
+        self.provisioner = Provisioner(self.images, self.volumes)
         self.copy_workers = CopyWorkers(self.launcher, tasks)
         self.remover = Remover(
             store, self.provisioner, self.index, self.owners, tasks, self.copy_workers
@@ -156,6 +158,7 @@ class Engine:
         self._has_recovered = True
         await recovery.settle(containers)
         self.tasks.background(self.admission.serve())
+        self.tasks.background(self.volumes.finish_removals())
 
     async def close(self) -> None:
         """Let go of every container. They go on."""

@@ -14,10 +14,11 @@ import anyio
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.disk_images import DiskImages
 from asynccontainer.engine.sandbox import Sandboxes
+from asynccontainer.engine.volumes.volumes import Volumes
 from asynccontainer.errors import Error, HostError, NoSpaceError
 from asynccontainer.images.catalog import StoredImage
 from asynccontainer.images.chown_layers import with_chown_layers
-from asynccontainer.images.config import apply_config, stop_signal
+from asynccontainer.images.config import apply_config, stop_signal, with_image_volumes
 from asynccontainer.images.environment import without_secrets
 from asynccontainer.images.sources import Unavailable
 from asynccontainer.images.store import ImageStore, Pin, read_reference
@@ -31,10 +32,11 @@ _RETURN_SECONDS = 5
 
 
 class Provisioner:
-    """What gives containers their images and sandboxes, and pins their layers."""
+    """What gives containers their images, sandboxes and volumes, and pins their layers."""
 
-    def __init__(self, images: ImageStore) -> None:
+    def __init__(self, images: ImageStore, volumes: Volumes) -> None:
         self._images = images
+        self.volumes = volumes
         self._sandboxes = Sandboxes(images)
         self._disk_images = DiskImages()
         self._room = Room()
@@ -44,6 +46,7 @@ class Provisioner:
     def restore(self, container: ManagedContainer) -> None:
         """Pin the image of a container that an earlier engine recorded."""
         self._resumed.add(container.id)
+        self.volumes.hold(container)
         if container.record.image:
             self._assign(container, container.record.image)
 
@@ -51,11 +54,13 @@ class Provisioner:
         """Forget a container, and unpin its image."""
         self._resumed.discard(container.id)
         self._room.forget(container.id)
+        self.volumes.release(container)
         self._images.unpin(container.id)
 
     async def take_from_store(self, container: ManagedContainer) -> None:
         """Give a new request a stored image, if its pull policy is content with one."""
         record = container.record
+        await self.volumes.locate(container)
         image = await self._look_up(container)
         if image and (image.has_all_keys or record.spec.pull == "never"):
             self._assign(container, image)
@@ -84,6 +89,7 @@ class Provisioner:
             container.progress = []
             # The record pins these layers while it queues, under the next engine too.
             await container.save()
+        await self.volumes.provide(container)
         if pin := record.image:
             roots = self._images.roots(pin)
             container.workload.layers = await with_chown_layers(
@@ -162,6 +168,10 @@ class Provisioner:
         workload = container.workload
         workload.stop_signal = stop_signal(image.config)
         workload.spec = apply_config(container.record.spec, image.config)
+        # A member's cap on disk is its quota's, which a volume in the state directory would escape.
+        is_capped = container.record.member and workload.spec.resources.disk
+        if container.record.volumes is not None and not is_capped:
+            workload.spec = with_image_volumes(workload.spec, image.config)
         container.record.image = pin = self._images.pin(
             container.id, container.record.name, image, container.record.principal
         )

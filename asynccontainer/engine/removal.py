@@ -45,6 +45,7 @@ class Remover:
     async def delete(self, container: ManagedContainer) -> None:
         """Delete the record and the files of one that has been cleaned up."""
         await self.copy_workers.release(container)
+        await self.provisioner.volumes.leave(container)
         await container.backend.hooks.survey(Isolator.remove, container.workload)
         container.is_stored = False
         # The record first: after a crash, files that have none are removed as orphans.

@@ -37,6 +37,7 @@ from asynccontainer.spec import Spec
 from asynccontainer.spec.changes import parse_changes
 from asynccontainer.spec.execs import ExecRequest
 from asynccontainer.spec.fields import read_name
+from asynccontainer.spec.paths import check_volume
 from asynccontainer.status import (
     ContainerSize,
     DiskUsage,
@@ -52,6 +53,7 @@ from asynccontainer.status import (
     State,
     Status,
     Usage,
+    VolumeInfo,
     timestamp,
 )
 from asynccontainer.tasks import wait_for_all
@@ -291,12 +293,13 @@ class LocalService:
     async def files(self, ref: str) -> socket.socket:
         return await self.engine.copy_workers.open(await self._find(ref))
 
-    async def remove(self, ref: str, force: bool = False) -> None:
+    async def remove(self, ref: str, force: bool = False, volumes: bool = False) -> None:
         container = await self._find(ref)
         if not force and container.is_live and not container.record.outcome:
             name, state = container.record.name, container.state
             raise Error(f"{name} is {state}; stop it first, or remove it with -f")
         container.blame(self._principal)
+        container.record.drops_volumes |= volumes
         await self.engine.remover.remove(container)
         self.engine.lifecycle.deferrals.hasten()
 
@@ -452,6 +455,50 @@ class LocalService:
         images = self.engine.images
         return describe(images, image, images.names_of(image, self._principal), name_of(ROOT))
 
+    async def volumes(self, *, environment: Mapping[str, str] = {}) -> list[VolumeInfo]:
+        self.engine.check_open()
+        return await self.engine.volumes.owned_by(self._principal, environment)
+
+    async def volume(self, name: str, *, environment: Mapping[str, str] = {}) -> VolumeInfo:
+        self.engine.check_open()
+        return await self.engine.volumes.get(name, self._principal, environment)
+
+    async def create_volume(
+        self,
+        name: str,
+        *,
+        labels: Mapping[str, str] = {},
+        anonymous: bool = False,
+        environment: Mapping[str, str] = {},
+    ) -> VolumeInfo:
+        engine, principal = self.engine, self._principal
+        engine.check_open()
+        name, labels = check_volume(name, labels)
+        if anonymous:
+            permissions.check_anonymous_volume(
+                principal, engine.scheduler.accounts.quota(principal)
+            )
+        creating = engine.volumes.create(
+            name, principal, environment, labels=labels, is_anonymous=anonymous
+        )
+        return await engine.tasks.start(creating).wait()
+
+    async def remove_volume(self, name: str, *, environment: Mapping[str, str] = {}) -> None:
+        engine = self.engine
+        engine.check_open()
+        await engine.tasks.start(engine.volumes.remove(name, self._principal, environment)).wait()
+        engine.lifecycle.deferrals.hasten()
+
+    async def prune_volumes(
+        self, all: bool = False, *, environment: Mapping[str, str] = {}
+    ) -> list[str]:
+        engine = self.engine
+        engine.check_open()
+        pruning = engine.volumes.prune(self._principal, environment, named_too=all)
+        removed = await engine.tasks.start(pruning).wait()
+        engine.lifecycle.deferrals.hasten()
+        return removed
+
     def _submit(
         self,
         specs: Mapping[str, Spec],
@@ -488,6 +535,7 @@ class LocalService:
                 lifetime=lifetime,
                 caller=process,
                 is_created=not start,
+                volumes=[],
             )
             clock.now(record)
             return record

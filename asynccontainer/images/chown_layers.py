@@ -14,11 +14,13 @@ from asynccontainer.spec import Spec
 def has_single_id(spec: Spec, principal: Principal) -> bool:
     """Whether a container's user, which is not root, must be its owner's own id on the host.
 
-    A subordinate id would own what it writes to a volume, and lack a device's group.
+    A subordinate id would own what it writes to a named volume or a path, and lack a device's
+    group.
     """
     namespace = principal if isinstance(principal, Member) else user_namespace()
     is_root = set((spec.user or "").split(":")) <= {"", "0", "root"}
-    reaches_out = bool(spec.volumes or spec.devices or spec.resources.gpus or spec.ipc == "host")
+    shares_files = any(each.source or each.volume for each in spec.volumes)
+    reaches_out = bool(shares_files or spec.devices or spec.resources.gpus or spec.ipc == "host")
     return namespace is not None and not is_root and (namespace.is_single or reaches_out)
 
 

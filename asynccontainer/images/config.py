@@ -9,6 +9,7 @@ from asynccontainer.images.sources import Config
 from asynccontainer.spec import Spec
 from asynccontainer.spec.health import HealthCheck
 from asynccontainer.spec.network import with_exposed
+from asynccontainer.spec.paths import Volume
 from asynccontainer.spec.problems import show
 from asynccontainer.spec.process import signal_number
 
@@ -52,6 +53,20 @@ def _health(given: HealthCheck | bool | None, of_image: HealthCheck) -> HealthCh
             'Give one, with "command" or --health-cmd.'
         )
     return given.over(of_image)
+
+
+def with_image_volumes(spec: Spec, config: Config) -> Spec:
+    """The spec, with an anonymous volume at each of the image's `Volumes` that no mount holds."""
+    taken = [each.target for each in spec.volumes] + [each.target for each in spec.tmpfs]
+    taken += [each.target for each in spec.sandbox_volumes] + [*filter(None, [spec.sandbox])]
+    covered = tuple(f"{each}/" for each in (*taken, "/dev", "/proc", "/sys"))
+    targets = {posixpath.normpath("/" + each.lstrip("/")) for each in config.volumes}
+    added = [
+        Volume(target=each)
+        for each in sorted(targets - {"/"})
+        if "\0" not in each and not f"{each}/".startswith(covered)
+    ]
+    return replace(spec, volumes=(*spec.volumes, *added)) if added else spec
 
 
 def stop_signal(config: Config) -> int | None:

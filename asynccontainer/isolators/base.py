@@ -46,6 +46,15 @@ class Host:
     operator_settings: Settings | None = None
 
 
+class HeldVolume(msgspec.Struct, kw_only=True):
+    """A named or anonymous volume that a container refers to, and its directory on the host."""
+
+    target: str
+    path: str
+    is_anonymous: bool
+    is_made: bool = False
+
+
 class Stored(Protocol):
     """The part of a container's record that isolators write to."""
 
@@ -53,6 +62,7 @@ class Stored(Protocol):
     address: str | None
     ports: list[dict[str, Any]]
     states: dict[str, dict[str, Any]]
+    volumes: list[HeldVolume] | None
 
 
 @dataclass(kw_only=True, eq=False)
@@ -115,6 +125,11 @@ class Workload:
     @ports.setter
     def ports(self, value: list[dict[str, Any]]) -> None:
         self._stored.ports = value
+
+    @property
+    def volumes(self) -> Sequence[HeldVolume]:
+        """Where each of the spec's volumes that has no `source` lies, from `provision` on."""
+        return self._stored.volumes or ()
 
     def state_of(self, isolator: str) -> dict[str, Any]:
         """The checkpointed values of the isolator with that name, such as one that is required."""

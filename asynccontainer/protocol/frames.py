@@ -31,6 +31,7 @@ _ERRORS = (
     errors.SpecError,
     errors.SettingsError,
     errors.NotFoundError,
+    errors.ConflictError,
     errors.HostError,
     errors.LaunchError,
 )

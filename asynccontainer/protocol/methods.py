@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         Pruned,
         Status,
         Usage,
+        VolumeInfo,
     )
 
 _F = TypeVar("_F", bound="Callable[..., Any]")
@@ -313,8 +314,11 @@ class Service(Protocol):
         """A socket for one request to a copy worker, which sees the container's files."""
 
     @_method("members", repeat=GoneIsDone())
-    async def remove(self, ref: Ref, force: bool = False) -> None:
-        """Delete a container. A live one needs `force`, which kills it."""
+    async def remove(self, ref: Ref, force: bool = False, volumes: bool = False) -> None:
+        """Delete a container. A live one needs `force`, which kills it.
+
+        With `volumes`, or a lifetime other than `kept`, its anonymous volumes go too.
+        """
 
     @_method("members", '`{"containers", "images", "freed"}`')
     async def prune(
@@ -423,6 +427,33 @@ class Service(Protocol):
     @_method("members", "the bytes freed", repeat=GoneIsDone(0))
     async def remove_image(self, ref: Text) -> int:
         """Remove an image by name, id or prefix, unless a container uses it. Gives bytes freed."""
+
+    @_method("members", "the caller's volumes, by name")
+    async def volumes(self, *, environment: Environment = {}) -> list[VolumeInfo]:  # noqa: B006
+        """The caller's volumes. In every call, `environment` says where the named ones lie."""
+
+    @_method("members", "the volume")
+    async def volume(self, name: Text, *, environment: Environment = {}) -> VolumeInfo:  # noqa: B006
+        """The caller's volume of that name."""
+
+    @_method("members", "the volume")
+    async def create_volume(
+        self,
+        name: Text,
+        *,
+        labels: dict[str, Text] = {},  # noqa: B006
+        anonymous: bool = False,
+        environment: Environment = {},  # noqa: B006
+    ) -> VolumeInfo:
+        """Make a volume, unless the caller has one of that name."""
+
+    @_method("members", repeat=GoneIsDone())
+    async def remove_volume(self, name: Text, *, environment: Environment = {}) -> None:  # noqa: B006
+        """Delete a volume and its contents, unless a container refers to it."""
+
+    @_method("members", "the names of those removed")
+    async def prune_volumes(self, all: bool = False, *, environment: Environment = {}) -> list[str]:  # noqa: B006
+        """Delete the caller's unused anonymous volumes, or with `all` named ones too."""
 
 
 class AgentMethods(Protocol):

@@ -24,6 +24,10 @@ class Mount:
     is_members: bool = False
     # Only this path in `source` is bound. It is resolved as if `source` were the root.
     within: str | None = None
+    # The source is in the state directory, which a member cannot enter.
+    in_state_dir: bool = False
+    # If the source is empty, it first gets what the root has at the target.
+    fill: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

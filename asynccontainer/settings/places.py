@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Mapping
 
 from asynccontainer.errors import SettingsError
 from asynccontainer.settings.batch import current_step
@@ -9,6 +10,8 @@ from asynccontainer.settings.batch import current_step
 ROOT_STATE_DIR = "/var/lib/asynccontainer"
 SHARED_SOCKET = "/run/asynccontainer/agent.sock"
 LOCAL_STORAGE = ("/var/tmp", "/tmp")
+# In the environment that a caller sends, this says that it chose its state directory.
+STATED_STATE_DIR = "ASYNCCONTAINER_STATE_DIR"
 
 # Clusters have too many kinds of network file system to list, so these are the local ones.
 _LOCAL = frozenset(
@@ -22,27 +25,37 @@ def default_state_dir() -> str:
     return step.state_dir(usual_state_dir()) if step else usual_state_dir()
 
 
-def lasting_dir() -> str:
-    """Where this user's data belongs, whatever the file system. Relative if there is no home."""
-    if os.geteuid() == 0:
+def lasting_dir(uid: int, environment: Mapping[str, str]) -> str:
+    """Where a user's data belongs, whatever the file system. Relative if there is no home."""
+    if uid == 0:
         return ROOT_STATE_DIR
-    home = os.environ.get("XDG_STATE_HOME", "")
+    home = environment.get("XDG_STATE_HOME", "")
     if not os.path.isabs(home):
-        home = os.path.expanduser("~/.local/state")
+        home = os.path.join(environment.get("HOME") or _home_of(uid), ".local/state")
     # The hosts of a cluster often share home directories.
     return os.path.join(home, "asynccontainer", os.uname().nodename)
 
 
-def usual_state_dir() -> str:
+def _home_of(uid: int) -> str:
+    import pwd  # Built in, so a thread with a member's rights can import it.
+
+    try:
+        return pwd.getpwuid(uid).pw_dir
+    except KeyError:
+        return "~"
+
+
+def usual_state_dir(uid: int | None = None, environment: Mapping[str, str] = os.environ) -> str:
     """The default state directory outside a batch job, which is on a local file system.
 
     One in /var/tmp or /tmp is made at once, so that nobody else can take its name.
     """
-    path = lasting_dir()
-    if os.geteuid() == 0 or (os.path.isabs(path) and file_system(path) in _LOCAL):
+    uid = os.geteuid() if uid is None else uid
+    path = lasting_dir(uid, environment)
+    if uid == 0 or (os.path.isabs(path) and file_system(path) in _LOCAL):
         return path
     for storage in LOCAL_STORAGE:
-        if file_system(storage) in _LOCAL and (own := _own_directory(storage)):
+        if file_system(storage) in _LOCAL and (own := _own_directory(storage, uid)):
             return own
     if not os.path.isabs(path):
         raise SettingsError("this user has no home directory; give --state-dir")
@@ -66,22 +79,22 @@ def file_system(path: str) -> str:
     return os.fsdecode(kind)
 
 
-def _own_directory(storage: str) -> str | None:
-    """This user's directory in `storage`: always the same, whichever names others take."""
-    name = f"asynccontainer-{os.geteuid()}"
+def _own_directory(storage: str, uid: int) -> str | None:
+    """A user's directory in `storage`: always the same, whichever names others take."""
+    name = f"asynccontainer-{uid}"
     first = os.path.join(storage, name)
     try:
         found = os.stat(storage)
         if found.st_uid != os.stat("/").st_uid or found.st_mode & 0o1002 == 0o0002:
             return None  # Another user could rename what is in it.
-        if _is_ours(first):
+        if _is_ours(first, uid):
             return first
         for other in sorted(os.listdir(storage)):
-            if other.startswith(f"{name}.") and _is_ours(path := os.path.join(storage, other)):
+            if other.startswith(f"{name}.") and _is_ours(path := os.path.join(storage, other), uid):
                 return path
         # Counted, not random, so that commands that start together agree.
         path, number = first, 0
-        while not _make_ours(path):
+        while not _make_ours(path, uid):
             number += 1
             path = f"{first}.{number}"
         return path
@@ -89,17 +102,17 @@ def _own_directory(storage: str) -> str | None:
         return None
 
 
-def _make_ours(path: str) -> bool:
+def _make_ours(path: str, uid: int) -> bool:
     try:
         os.mkdir(path, 0o700)
     except FileExistsError:
-        return _is_ours(path)
+        return _is_ours(path, uid)
     return True
 
 
-def _is_ours(path: str) -> bool:
+def _is_ours(path: str, uid: int) -> bool:
     try:
         found = os.lstat(path)
     except FileNotFoundError:
         return False
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == uid

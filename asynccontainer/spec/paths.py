@@ -2,17 +2,20 @@
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
-from asynccontainer.spec.forms import BOOLEAN, Form, list_of, plain, read_text, record
+from asynccontainer.spec.fields import LABELS
+from asynccontainer.spec.forms import BOOLEAN, Form, plain, read_at, read_text, record, set_of
 from asynccontainer.spec.problems import Invalid, expected, show
+from asynccontainer.spec.volume_names import VOLUME_NAME, is_volume_name
 
 _PATH_MAX = 4096
+_MOST_LABEL_BYTES = 64 << 10
 
 
 class View:
@@ -117,17 +120,58 @@ _SOURCE = host_path("a file or directory on the host")
 TARGET = CONTAINER_PATH.then(_check_target)
 
 
-class Volume(msgspec.Struct, frozen=True):
-    """A file or directory of the host, seen in the container. Both paths are absolute."""
+def _read_volume_name(value: object) -> str:
+    if not is_volume_name(name := read_text(value)):
+        raise Invalid(
+            f"{show(name)} is not a volume's name; use 2 to 255 letters, digits, _, . or -, "
+            "beginning with a letter or a digit"
+        )
+    return name
 
-    source: Annotated[str, _SOURCE]
-    target: Annotated[str, TARGET]
+
+_VOLUME_NAME = plain(_read_volume_name, type="string", pattern=f"^{VOLUME_NAME}$")
+
+
+def check_volume(name: object, labels: object = None) -> tuple[str, dict[str, str]]:
+    """A volume's name and labels, checked. Raises `SpecError`."""
+    try:
+        checked = read_at("labels", LABELS, {} if labels is None else labels, None)
+        if len(msgspec.json.encode(checked)) > _MOST_LABEL_BYTES:
+            raise Invalid("a volume's labels take at most 64 KiB; shorten them")
+        return _read_volume_name(name), checked
+    except Invalid as problem:
+        raise problem.as_error() from None
+
+
+class Volume(msgspec.Struct, frozen=True):
+    """What is mounted at `target`: the host's path `source`, or the volume named `volume`.
+
+    With neither, it is a new anonymous volume. With `fill`, an empty one gets the image's files.
+    """
+
+    source: Annotated[str | None, _SOURCE] = None
+    target: Annotated[str, TARGET] = ""
     read_only: Annotated[bool, BOOLEAN] = False
+    volume: Annotated[str | None, _VOLUME_NAME] = None
+    fill: Annotated[bool, BOOLEAN] = True
+
+
+def _build_volume(**given: Any) -> Volume:
+    if "target" not in given:
+        raise Invalid(f"{show('target')} is missing; add it")
+    volume = Volume(**given)
+    if volume.source and volume.volume:
+        raise Invalid('give a path as "source" or a name as "volume", not both', "volume")
+    if volume.source and not volume.fill:
+        raise Invalid("a path of the host is never filled; leave this out", "fill")
+    return volume
 
 
 _VOLUME_OBJECT = record(
     Volume,
+    build=_build_volume,
     hints={
+        "name": "volume",
         **dict.fromkeys(("src", "host", "host_path"), "source"),
         **dict.fromkeys(("dst", "destination", "container", "container_path"), "target"),
         **dict.fromkeys(("ro", "mode"), "read_only"),
@@ -144,10 +188,16 @@ def _read_volume(value: object, base: Path | None) -> Volume:
                 value = Volume(source, target, read_only=True)
             case _:
                 raise expected('"SOURCE:TARGET[:ro]" or {"source": ..., "target": ...}', value)
+    if isinstance(value, Mapping) and value.get("source", "") is None and "volume" not in value:
+        # A caller's unset path must not become a volume that goes with the container.
+        raise Invalid("it is null; give a path, or leave it out for an anonymous volume", "source")
     volume: Volume = _VOLUME_OBJECT.read(value, base)
     return volume
 
 
 _VOLUME_TEXT = {"type": "string", "pattern": "^[^:]+:/[^:]*(:r[ow])?$"}
-_VOLUME = Form(_read_volume, {"anyOf": [_VOLUME_TEXT, _VOLUME_OBJECT.schema]})
-VOLUMES = list_of(_VOLUME)
+_VOLUME_FIELDS = _VOLUME_OBJECT.schema | {
+    "properties": _VOLUME_OBJECT.schema["properties"] | {"target": TARGET.schema},
+    "required": ["target"],
+}
+VOLUMES = set_of(Form(_read_volume, {"anyOf": [_VOLUME_TEXT, _VOLUME_FIELDS]}))

@@ -175,7 +175,7 @@ def test_the_bridge_is_the_default_and_takes_ports_and_names(printed):
         ("--rm --restart always a", "conflict"),
         ("--env-file /dev/zero a", "over 1 MiB"),
         ("--device /dev/null:/dev/x a", "not supported"),
-        ("-v /data a", "anonymous"),
+        ("-v data a", "absolute path"),
         ("-v a/b:/x a", "starts with / or ./"),
         ("-v /usr:x a", "absolute path"),
         ("-v /usr:/x:rshared a", "'rshared' is not supported"),

@@ -139,12 +139,3 @@ def test_stopping_no_agent_is_no_failure(cli):
     done = cli("agent", "stop")
     assert (done.returncode, done.stdout) == (0, "")
     assert "no agent is running" in done.stderr
-
-
-def test_a_named_volume_outlasts_a_slurm_step():
-    env = {k: v for k, v in os.environ.items() if not k.startswith("ASYNCCONTAINER_")}
-    job = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURMD_NODENAME": "node"}
-    command = [sys.executable, "-m", "asynccontainer", "run", "--print-spec", "-v", "out:/x", "a"]
-    outside, inside = (subprocess.check_output(command, env=each) for each in (env, env | job))
-    assert b"/volumes/out" in outside
-    assert inside == outside

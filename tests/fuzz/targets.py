@@ -16,7 +16,7 @@ from unittest import mock
 from asynccontainer.agent import handlers
 from asynccontainer.cli.args import parsing as usage
 from asynccontainer.cli.args.times import parse_time
-from asynccontainer.cli.commands.run import HostMounts, check
+from asynccontainer.cli.commands.run import check
 from asynccontainer.cli.display import output
 from asynccontainer.errors import Error
 from asynccontainer.images.layers import unpack
@@ -29,6 +29,7 @@ from asynccontainer.settings import Settings, sources
 from asynccontainer.spec import decode_spec, parse_spec, restore_spec, units
 from asynccontainer.spec.execs import parse_exec
 from asynccontainer.spec.formats.docker import flags as run_spec
+from asynccontainer.spec.formats.docker.mounts import Mounts
 from asynccontainer.spec.images import parse_reference
 from asynccontainer.spec.model import decode_job, members_of, without_defaults
 from tests.fuzz import encoding, mutation, seeds
@@ -137,7 +138,7 @@ def run_flags(data):
     with silence, suppress(SystemExit):  # After the help.
         flags, _ = usage.parse(["run", *words])
         flags.env_file = ["env" for _ in flags.env_file]
-        mounts = HostMounts(os.path.abspath("state"))
+        mounts = Mounts()
         built = run_spec.build(flags, mounts, output.note)
         json.dumps(built)
         check(built, mounts)

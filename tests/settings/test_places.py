@@ -75,15 +75,13 @@ def test_a_named_volume_lies_in_the_home_even_if_the_state_cannot(account):
     in_state, in_home = f"{default(account)}/volumes", f"{remote}/state/asynccontainer"
     account.run("mkdir", "-p", f"{in_state}/old", check=True)
     program = """if True:
-        from asynccontainer.cli.commands.run import HostMounts
-        mounts = HostMounts(None)
-        mounts.add_volume("new:/a")
-        mounts.add_volume("old:/b")
-        mounts.make_missing()
-        print(*(volume["source"] for volume in mounts.volumes))
+        import os, pathlib
+        from asynccontainer.auth.principal import ROOT
+        from asynccontainer.engine.volumes.places import named_stores, store_for
+        stores = named_stores(ROOT, os.environ, pathlib.Path("/state/of/a/batch/step"))
+        print(*(store_for(name, stores) for name in ("new", "old")))
     """
     done = account.run(sys.executable, "-c", program, capture_output=True, text=True, check=True)
     new, old = done.stdout.split()
-    assert (new, old) == (f"{in_home}/{os.uname().nodename}/volumes/new", f"{in_state}/old")
+    assert (new, old) == (f"{in_home}/{os.uname().nodename}/volumes", in_state)
     assert account.run("test", "-d", new).returncode == 0
-    assert f"move it to {os.path.dirname(new)}/old" in done.stderr

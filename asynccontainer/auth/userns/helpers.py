@@ -1,11 +1,14 @@
 """Helper processes that run in the engine's user namespace. Every call blocks."""
 
 import errno
+import json
 import os
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from asynccontainer.auth.userns.namespace import user_namespace
+from asynccontainer.auth.userns.ranges import Ranges
 from asynccontainer.errors import Error
 from asynccontainer.linux.paths import remove_tree
 from asynccontainer.runtime.interpreter import python_command, python_environment
@@ -16,14 +19,25 @@ def run_inside(operation: str, *paths: str) -> None:
     namespace = user_namespace()
     assert namespace
     descriptor = namespace.descriptor()
+    _run("userns:run_in_namespace", [str(descriptor), operation], paths, [descriptor])
+
+
+def remove_trees_as(
+    uids: Ranges, gids: Ranges, groups: Sequence[int], paths: Sequence[str]
+) -> None:
+    """Delete trees with no more than the rights of a member who has these ids, or raise OSError."""
+    _run("member_removal:main", [json.dumps({"uids": uids, "gids": gids, "groups": groups})], paths)
+
+
+def _run(
+    helper: str, arguments: list[str], paths: Sequence[str], descriptors: Sequence[int] = ()
+) -> None:
     done = subprocess.run(
-        python_command(
-            "runtime.helpers.userns:run_in_namespace", str(descriptor), operation, *paths
-        ),
+        python_command(f"runtime.helpers.{helper}", *arguments, *paths),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        pass_fds=[descriptor],
+        pass_fds=descriptors,
         cwd="/",
         env=python_environment(),
     )

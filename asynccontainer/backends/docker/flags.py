@@ -97,7 +97,10 @@ def _published(port: Mapping[str, Any]) -> str:
 
 def _mounts(workload: Workload) -> Iterator[str]:
     spec = workload.spec
-    binds = [(each.source, each.target, each.read_only) for each in spec.volumes]
+    held = {each.target: each.path for each in workload.volumes}
+    binds = [
+        (each.source or held[each.target], each.target, each.read_only) for each in spec.volumes
+    ]
     if spec.sandbox:
         sandbox = os.path.realpath(workload.folder / SANDBOX)
         binds.append((sandbox, spec.sandbox, False))

@@ -31,7 +31,7 @@ _HONOURED: dict[type, str] = {
     HealthCheck: "command interval timeout retries start_period start_interval",
     Resources: "cpus cpuset cpu_shares memory pids shm gpus",
     GpuRequest: "count devices min_memory model capabilities mig",
-    Volume: "source target read_only",
+    Volume: "source target read_only volume fill",
     SandboxVolume: "source target read_only",
     Fetch: "uri extract executable output_file",
     Tmpfs: "target size mode uid gid exec",
@@ -93,6 +93,8 @@ def _unfit_values(spec: Spec) -> Iterator[str]:
         yield "env: " + obstacle.replace("\nG", "; g").rstrip(".")
     if isinstance(spec.health, HealthCheck) and not spec.health.command:
         yield _refusal("health", "the image's health check", 'give a "command"')
+    if not all(each.source or each.volume for each in spec.volumes):
+        yield _refusal("volumes", "an anonymous volume", "give it a name")
     if "as" in spec.rlimits:
         yield _refusal("rlimits.as", "this limit")
     for name in spec.labels:

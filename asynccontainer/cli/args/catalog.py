@@ -277,6 +277,7 @@ COMMANDS = {
         "remove containers, with their logs and writable layers",
         Argument("refs", **_REFS.options | {"nargs": "*"}),
         switch("-f", "--force", help="kill those that have not ended"),
+        switch("-v", "--volumes", help="remove their anonymous volumes too"),
         example="rm -f train",
     ),
     "df": Command(
@@ -368,6 +369,25 @@ COMMANDS = {
         ),
         _JSON,
         example="rmi debian:12",
+    ),
+    "volume": Command(
+        "volume.volume",
+        "list, create, inspect or remove your volumes",
+        Argument(
+            "action",
+            choices=["ls", "create", "inspect", "rm", "prune"],
+            metavar="ls|create|inspect|rm|prune",
+            help="prune removes the anonymous volumes that no container refers to",
+        ),
+        Argument("refs", metavar="NAME", nargs="*", help="a volume's name"),
+        switch("-q", "--quiet", help="with ls, print only the names"),
+        Argument(
+            "--label", metavar="KEY=VALUE", action="append", default=[], help="with create, a label"
+        ),
+        switch("-f", "--force", help="with rm, a missing volume is no error"),
+        switch("-a", "--all", help="with prune, remove named volumes too"),
+        _JSON,
+        example="volume create datasets",
     ),
     "gpus": Command(
         "gpus.show",

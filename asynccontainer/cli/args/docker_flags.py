@@ -50,7 +50,7 @@ ARGUMENTS = (
         choices=["nvidia", "runc"],
         help="nvidia: without --gpus, the GPUs in -e NVIDIA_VISIBLE_DEVICES, or all",
     ),
-    _many("-v", "--volume", metavar="SOURCE:TARGET[:ro]", help="a host path or a named volume"),
+    _many("-v", "--volume", metavar="[SOURCE:]TARGET[:ro]", help="a host path, or a volume"),
     _many("--mount", metavar="FIELDS", help="such as type=bind,source=.,target=/work"),
     _many("--tmpfs", metavar="PATH[:OPTIONS]", help="a directory in memory"),
     _many(

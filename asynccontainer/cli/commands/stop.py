@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from types import SimpleNamespace
+from typing import Any
 
 from asynccontainer.cli import codes
 from asynccontainer.cli.args.catalog import UsageError
@@ -35,6 +36,7 @@ def kill(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
 
 def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `rm` command."""
+    volumes: dict[str, Any] = {"volumes": True} if arguments.volumes else {}
     if not arguments.refs:
         if arguments.force:  # As in `rm -f $(ps -q)` with nothing to remove.
             return 0
@@ -42,14 +44,16 @@ def remove(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     targets = Targets(settings, arguments.refs)
     if arguments.force:
         # A cancelled container that was launched with --rm removes itself.
-        return targets.call("remove", may_be_gone=targets.cancel(), missing_ok=True, force=True)
+        return targets.call(
+            "remove", may_be_gone=targets.cancel(), missing_ok=True, force=True, **volumes
+        )
     live, kept = targets.live(), set[str]()
     for name, ids in targets.arrays.items():
         if count := sum(id in live for id in ids):
             kept.update(ids)
             members = table.counted(count, "live member")
             output.complain(f"{name} has {members}; stop it first, or remove it with -f")
-    return targets.call("remove", skip=kept) or (codes.FAILED if kept else 0)
+    return targets.call("remove", skip=kept, **volumes) or (codes.FAILED if kept else 0)
 
 
 def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> int:

@@ -6,6 +6,7 @@ import msgspec
 
 from asynccontainer.auth.principal import ROOT, Member, Principal
 from asynccontainer.images.store import Pin
+from asynccontainer.isolators.base import HeldVolume
 from asynccontainer.linux.process import Identity
 from asynccontainer.protocol.methods import Lifetime
 from asynccontainer.spec import Spec
@@ -124,6 +125,10 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     log_start: int = 0
     # The sequence number at which it was last started or renamed.
     renamed: int | None = None
+    # None if release 0.1.0 recorded it: its files lie where its image's volumes would cover them.
+    volumes: list[HeldVolume] | None = None
+    # Its removal takes its anonymous volumes along.
+    drops_volumes: bool = False
     array: ArrayPlace | None = None
     # The conditions of `spec.after` that are yet to be met, and why one of them never can be.
     after: list[Dependency] = []

@@ -122,6 +122,7 @@ class _Execution(msgspec.Struct, rename="pascal"):
     working_dir: str | None = None
     user: str | None = None
     stop_signal: str | None = None
+    volumes: dict[str, object] | None = None
     exposed_ports: dict[str, object] | None = None
     labels: dict[str, str | None] | None = None
     healthcheck: _Healthcheck | None = None
@@ -249,6 +250,7 @@ def read_config(data: bytes, layer_count: int | None, where: str) -> tuple[Confi
         working_dir=given.working_dir or "",
         user=given.user or "",
         stop_signal=given.stop_signal or "",
+        volumes=tuple(given.volumes or ()),
         exposed_ports=tuple(given.exposed_ports or ()),
         labels={name: value or "" for name, value in (given.labels or {}).items()},
         health=_health(given.healthcheck) if given.healthcheck else None,

@@ -66,6 +66,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     working_dir: str = ""
     user: str = ""
     stop_signal: str = ""
+    volumes: tuple[str, ...] = ()
     exposed_ports: tuple[str, ...] = ()
     labels: dict[str, str] = {}
     health: HealthCheck | None = None

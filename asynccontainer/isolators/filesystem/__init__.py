@@ -47,11 +47,13 @@ class FilesystemIsolator(Isolator):
         spec = workload.spec
         state = self.state(workload)
         if spec.volumes:
-            resolve = partial(_resolve, spec, state.get("sources"))
+            resolve = partial(
+                _resolve, [*_host_paths(spec), *_named_paths(workload)], state.get("sources")
+            )
             state["sources"] = await run_as(workload.principal, resolve)
         root = await self._root(workload)
         volumes = [
-            *_volume_mounts(spec, state.get("sources", {}), is_members=bool(workload.member)),
+            *_volume_mounts(workload, state.get("sources", {}), is_members=bool(workload.member)),
             *kernel.tmpfs_mounts(spec),
             *_sandbox_mounts(workload),
         ]
@@ -96,7 +98,7 @@ class FilesystemIsolator(Isolator):
         root = await self._root(
             replace(workload, layers=layers, _stored=deepcopy(workload._stored))
         )
-        volumes = _volume_mounts(spec, sources, is_members=False) + _sandbox_mounts(workload)
+        volumes = _volume_mounts(workload, sources, is_members=False) + _sandbox_mounts(workload)
         mounts = sorted(_overlaid(root.mounts, volumes), key=lambda each: each.target.count("/"))
         root = replace(root, sandbox=_sandbox(workload), has_disk_image=bool(spec.resources.disk))
         return replace(root, mounts=mounts, files=(), read_only_root=spec.read_only)
@@ -120,12 +122,18 @@ class FilesystemIsolator(Isolator):
         )
 
 
-def _volume_mounts(spec: Spec, sources: dict[str, str], *, is_members: bool) -> list[Mount]:
-    return [
-        Mount(target=each.target, source=source, read_only=each.read_only, is_members=is_members)
-        for each in spec.volumes
-        if (source := sources.get(each.source))
-    ]
+def _volume_mounts(workload: Workload, sources: dict[str, str], *, is_members: bool) -> list[Mount]:
+    spec, mounts = workload.spec, []
+    held = {each.target: each for each in workload.volumes}
+    for each in spec.volumes:
+        volume = held.get(each.target)
+        fill = bool(volume and each.fill and (spec.image or spec.rootfs))
+        mount = Mount(target=each.target, read_only=each.read_only, fill=fill)
+        if volume and volume.is_anonymous:
+            mounts.append(replace(mount, source=volume.path, in_state_dir=True))
+        elif source := sources.get(volume.path if volume else each.source or ""):
+            mounts.append(replace(mount, source=source, is_members=is_members))
+    return mounts
 
 
 def _overlaid(mounts: Sequence[Mount], volumes: list[Mount]) -> list[Mount]:
@@ -143,7 +151,9 @@ def _sandbox_mounts(workload: Workload) -> list[Mount]:
     spec = workload.spec
     if not spec.sandbox:
         return []
-    whole = Mount(target=spec.sandbox, source=_sandbox(workload), flags=("nosuid", "nodev"))
+    whole = Mount(
+        target=spec.sandbox, source=_sandbox(workload), in_state_dir=True, flags=("nosuid", "nodev")
+    )
     return [whole] + [
         replace(whole, target=each.target, within=each.source, read_only=each.read_only)
         for each in spec.sandbox_volumes
@@ -151,12 +161,20 @@ def _sandbox_mounts(workload: Workload) -> list[Mount]:
 
 
 def _host_paths(spec: Spec) -> list[str]:
-    return [*(each.source for each in spec.volumes), *filter(None, [spec.rootfs])]
+    return [*filter(None, [*(each.source for each in spec.volumes), spec.rootfs])]
+
+
+def _named_paths(workload: Workload) -> list[str]:
+    return [each.path for each in workload.volumes if not each.is_anonymous]
 
 
 def check_present(spec: Spec) -> None:
     """Raise `HostError` if a volume's source or the `rootfs` is missing. It blocks."""
-    for path in _host_paths(spec):
+    _check_paths(_host_paths(spec))
+
+
+def _check_paths(paths: list[str]) -> None:
+    for path in paths:
         try:
             os.stat(path)
         except PermissionError:
@@ -167,11 +185,11 @@ def check_present(spec: Spec) -> None:
             ) from None
 
 
-def _resolve(spec: Spec, earlier: dict[str, str] | None) -> dict[str, str]:
+def _resolve(paths: list[str], earlier: dict[str, str] | None) -> dict[str, str]:
     """The real path of each source. Later attempts keep the first's, which may have made links."""
     if earlier is None:
-        check_present(spec)  # A link that is missing would resolve to itself.
-        return {path: os.path.realpath(path) for path in _host_paths(spec)}
+        _check_paths(paths)  # A link that is missing would resolve to itself.
+        return {path: os.path.realpath(path) for path in paths}
     for path, resolved in earlier.items():
         if os.path.realpath(resolved) != resolved:
             raise Error(

@@ -114,16 +114,16 @@ def _rebuild(plan: LaunchPlan, directory: str, user_namespace: int) -> None:
         image = AttachedImage(mount_of(directory), directory, plan.id_map)
         directory = image.path
     overlay.forget_volatile_mount(directory)
-    # A member cannot reach its sandbox through the state directory.
+    # A member cannot reach its sandbox or its anonymous volumes through the state directory.
     own: dict[str, int] = {}
     for mount in plan.mounts:
-        if plan.sandbox and mount.source == plan.sandbox:
+        if mount.in_state_dir:
             with suppress(Failure):
                 own[mount.target] = detach(mount)
     members = member.MemberOverlay(plan, directory, True, user_namespace) if plan.id_map else None
     host, present, gone = os.open("/", os.O_PATH), [], []
     for mount in plan.mounts:
-        if plan.sandbox and mount.source == plan.sandbox:
+        if mount.in_state_dir:
             if mount.target in own:
                 present.append(mount)
             else:

@@ -20,6 +20,7 @@ from asynccontainer.runtime import protocol
 from asynccontainer.runtime.init import command, member, overlay, sysctls
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach, make_node
+from asynccontainer.runtime.init.volume_fill import fill, open_volume
 from asynccontainer.runtime.planfile import read_plan
 from asynccontainer.runtime.steps import Failure, step
 
@@ -121,6 +122,8 @@ def _build(
         image = AttachedImage(disk, directory, plan.id_map)
         directory = image.path
     sandbox = os.open(plan.sandbox, os.O_RDONLY | os.O_DIRECTORY) if plan.sandbox else None
+    to_fill = [each for each in plan.mounts if each.fill]
+    opened = {each.target: open_volume(each) for each in to_fill if not each.is_members}
     members = None
     if plan.id_map:
         early = _prepare_as_root(plan, plan.id_map, early, pipes)
@@ -133,6 +136,8 @@ def _build(
         root = Rootfs(plan, members.mount_root())
     else:
         root = Rootfs(plan, overlay.mount_over(directory, plan.layers, request["volatile"]))
+    for each in to_fill:
+        fill(opened.get(each.target) or open_volume(each), root.descriptor, each)
     root.fill(trees)
     if 0 not in pipes:
         os.dup2(root.open_null(), 0)

@@ -2,14 +2,12 @@
 
 import csv
 import os
-import re
-from collections.abc import Callable
 
 from asynccontainer.errors import SpecError
+from asynccontainer.spec.volume_names import is_volume_name
 
-_VOLUME_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]+")
 # These options are the default, or mean something only to SELinux or to Docker Desktop.
-_IGNORED_MODES = ("rw", "z", "Z", "cached", "delegated", "consistent", "nocopy", "rprivate")
+_IGNORED_MODES = ("rw", "z", "Z", "cached", "delegated", "consistent", "rprivate")
 _IGNORED_TMPFS_OPTIONS = ("", "rw", "nosuid", "nodev", "defaults", "relatime")
 _MOUNT_ALIASES = {"src": "source", "dst": "target", "destination": "target", "ro": "readonly"}
 _MOUNT_KEYS = {
@@ -21,31 +19,30 @@ _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
 class Mounts:
-    """The mounts of one container. `locate_volume` gives the host directory of a named volume."""
+    """The mounts of one container."""
 
-    def __init__(self, locate_volume: Callable[[str], str]) -> None:
+    def __init__(self) -> None:
         self.volumes: list[dict[str, object]] = []
         self.tmpfs: list[dict[str, object]] = []
         # The sources that do not exist yet, and that Docker would create.
         self.missing: list[str] = []
-        self._locate_volume = locate_volume
 
     def add_volume(self, text: str) -> None:
         """Add the mount of one `-v`."""
         parts = text.split(":")
-        if len(parts) == 1 or (len(parts) == 2 and parts[1] in ("ro", "rw")):
-            raise _anonymous("-v", text)
         if len(parts) > 3 or not all(parts):
-            raise _refusal("-v", text, "expected SOURCE:TARGET[:ro]")
-        source, target, *rest = parts
+            raise _refusal("-v", text, "expected [SOURCE:]TARGET[:ro]")
+        is_anonymous = len(parts) == 1 or (len(parts) == 2 and parts[1] in ("ro", "rw"))
+        source, target, *rest = ["", *parts] if is_anonymous else parts
         modes = rest[0].split(",") if rest else []
         for mode in modes:
-            if mode not in ("ro", *_IGNORED_MODES):
+            if mode not in ("ro", "nocopy", *_IGNORED_MODES):
                 raise _refusal("-v", text, f"the option {mode!r} is not supported; use ro or rw")
         # The shell leaves the ~ of --volume=~/x alone.
-        is_path = source.startswith(("/", ".", "~/"))
-        source = _absolute(source) if is_path else self._named_volume("-v", text, source)
-        self._add(source, target, "ro" in modes, may_make=True)
+        if source.startswith(("/", ".", "~/")):
+            self._add_path(_absolute(source), target, "ro" in modes, may_make=True)
+        else:
+            self._add_named(_name("-v", text, source), target, "ro" in modes, "nocopy" in modes)
 
     def add_mount(self, text: str) -> None:
         """Add the mount of one `--mount`."""
@@ -56,20 +53,20 @@ class Mounts:
         for key in fields:
             if key not in _MOUNT_KEYS[kind]:
                 raise _refusal("--mount", text, f"{key!r} is not supported with type={kind}")
-        source, target = fields.get("source"), fields.get("target")
+        source, target = fields.get("source", ""), fields.get("target")
         read_only = _TRUTH.get(fields.get("readonly", "0").lower())
         if not target or (kind == "bind" and not source):
             raise _refusal("--mount", text, f"add {'source' if target else 'target'}=PATH")
-        if read_only is None:
-            raise _refusal("--mount", text, "readonly is true or false")
+        no_copy = _TRUTH.get(fields.get("volume-nocopy", "0").lower())
+        if read_only is None or no_copy is None:
+            key = "readonly" if read_only is None else "volume-nocopy"
+            raise _refusal("--mount", text, f"{key} is true or false")
         if kind == "tmpfs":
             self.tmpfs.append({key.removeprefix("tmpfs-"): each for key, each in fields.items()})
-        elif not source:
-            raise _anonymous("--mount", text)
         elif kind == "bind":
-            self._add(_absolute(source), target, read_only, may_make=False)
+            self._add_path(_absolute(source), target, read_only, may_make=False)
         else:
-            self._add(self._named_volume("--mount", text, source), target, read_only, may_make=True)
+            self._add_named(_name("--mount", text, source), target, read_only, no_copy)
 
     def add_tmpfs(self, text: str) -> None:
         """Add the mount of one `--tmpfs`."""
@@ -86,16 +83,23 @@ class Mounts:
                 raise _refusal("--tmpfs", text, cause)
         self.tmpfs.append(mount)
 
-    def _add(self, source: str, target: str, read_only: bool, may_make: bool) -> None:
+    def _add_path(self, source: str, target: str, read_only: bool, may_make: bool) -> None:
         self.volumes.append({"source": source, "target": target, "read_only": read_only})
         if may_make and not os.path.lexists(source):
             self.missing.append(source)
 
-    def _named_volume(self, flag: str, text: str, name: str) -> str:
-        if not _VOLUME_NAME.fullmatch(name):
-            cause = f"{name!r} is not a volume's name; a path of the host starts with / or ./"
-            raise _refusal(flag, text, cause)
-        return self._locate_volume(name)
+    def _add_named(self, name: str, target: str, read_only: bool, no_copy: bool) -> None:
+        volume: dict[str, object] = {"volume": name} if name else {}
+        volume |= {"target": target, "read_only": read_only}
+        self.volumes.append(volume | {"fill": False} if no_copy else volume)
+
+
+def _name(flag: str, text: str, name: str) -> str:
+    """A volume's name, which is empty for an anonymous one."""
+    if name and not is_volume_name(name):
+        cause = f"{name[:200]!r} is not a volume's name; a path of the host starts with / or ./"
+        raise _refusal(flag, text, cause)
+    return name
 
 
 def _absolute(path: str) -> str:
@@ -115,10 +119,6 @@ def _mount_fields(text: str) -> dict[str, str]:
             raise _refusal("--mount", text, f"expected KEY=VALUE, not {field!r}")
         fields[key] = value if equals else "true"
     return fields
-
-
-def _anonymous(flag: str, text: str) -> SpecError:
-    return _refusal(flag, text, "anonymous volumes are not supported; give a source or use --tmpfs")
 
 
 def _refusal(flag: str, text: str, cause: str) -> SpecError:

@@ -1,0 +1,111 @@
+"""`volume ls`, `create`, `inspect`, `rm` and `prune`."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from asynccontainer.cli import codes
+from asynccontainer.cli.args.catalog import UsageError
+from asynccontainer.cli.display import output, table, views
+from asynccontainer.client.blocking import Client
+from asynccontainer.client.environment import volume_environment
+from asynccontainer.errors import Error, NotFoundError, SettingsError
+
+_Call = Callable[..., Any]
+
+# For each action: the fewest and the most names, and its flags besides --json.
+_TAKES = {
+    "ls": (0, 0, ("quiet",)),
+    "create": (0, 1, ("label",)),
+    "inspect": (1, None, ()),
+    "rm": (1, None, ("force",)),
+    "prune": (0, 0, ("all", "force")),
+}
+
+
+def volume(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
+    """The `volume` command."""
+    action, (fewest, most, flags) = arguments.action, _TAKES[arguments.action]
+    if len(arguments.refs) < fewest:
+        raise UsageError("volume", f"{action} needs the name of a volume")
+    if most is not None and len(arguments.refs) > most:
+        raise UsageError("volume", f"{action} takes {'one name' if most else 'no name'}")
+    for flag in ("quiet", "label", "force", "all"):
+        if getattr(arguments, flag) and flag not in flags:
+            raise UsageError("volume", f"--{flag} does not go with {action}")
+    call = partial(Client(settings).call, environment=volume_environment(settings))
+    actions = {"ls": _list, "create": _create, "inspect": _inspect, "rm": _remove, "prune": _prune}
+    return actions[action](arguments, call)
+
+
+def _list(arguments: SimpleNamespace, call: _Call) -> int:
+    volumes = call("volumes")
+    if arguments.quiet:
+        _write_names([each["name"] for each in volumes], arguments)
+    elif arguments.json:
+        output.write_json(volumes)
+    else:
+        rows = [
+            [str(len(each["containers"])), views.age(each["created"]), each["name"]]
+            for each in volumes
+        ]
+        table.show(["CONTAINERS", "CREATED", "NAME"], rows)
+    return 0
+
+
+def _create(arguments: SimpleNamespace, call: _Call) -> int:
+    made = call(
+        "create_volume",
+        name=arguments.refs[0] if arguments.refs else os.urandom(32).hex(),
+        labels=dict(text.partition("=")[::2] for text in arguments.label),
+        anonymous=not arguments.refs,
+    )
+    if arguments.json:
+        output.write_json(made)
+    else:
+        output.write_line(made["name"])
+    return 0
+
+
+def _inspect(arguments: SimpleNamespace, call: _Call) -> int:
+    found, code = _call_each(call, "volume", arguments)
+    output.write_json(list(found.values()))
+    return code
+
+
+def _remove(arguments: SimpleNamespace, call: _Call) -> int:
+    removed, code = _call_each(call, "remove_volume", arguments)
+    _write_names(list(removed), arguments)
+    return code
+
+
+def _prune(arguments: SimpleNamespace, call: _Call) -> int:
+    removed = call("prune_volumes", all=arguments.all)
+    _write_names(removed, arguments)
+    if not arguments.json:
+        output.note(f"removed {table.counted(len(removed), 'volume')}")
+    return 0
+
+
+def _call_each(call: _Call, method: str, arguments: SimpleNamespace) -> tuple[dict[str, Any], int]:
+    """The result for each name that has one, and the exit code."""
+    results, code = {}, 0
+    for name in dict.fromkeys(arguments.refs):
+        try:
+            results[name] = call(method, name=name)
+        except SettingsError:
+            raise  # It would be the same for every other volume.
+        except Error as error:
+            if not (arguments.force and isinstance(error, NotFoundError)):
+                output.complain(str(error))
+                code = codes.FAILED
+    return results, code
+
+
+def _write_names(names: list[str], arguments: SimpleNamespace) -> None:
+    if arguments.json:
+        output.write_json(names)
+    elif names:
+        output.write_line("\n".join(names))

@@ -1,0 +1,1 @@
+"""Named and anonymous volumes: where they lie, and which containers hold them."""
