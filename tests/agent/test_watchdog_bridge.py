@@ -3,9 +3,7 @@
 import psutil
 
 from tests.agent.test_watchdog import until
-from tests.isolators.network.conftest import (
-    world,  # noqa: F401
-)
+from tests.isolators.network.conftest import host_site, servers, world  # noqa: F401
 from tests.isolators.network.traffic import ask
 from tests.support.agents import agent_pid, kill
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from asynccontainer.auth.principal import ROOT
 from asynccontainer.engine import events as module
 from asynccontainer.engine.events import Journal
 from asynccontainer.engine.store.record import Record
@@ -26,13 +27,13 @@ def note(journal, count):
 
 
 async def numbers(journal, after=0):
-    return [event.number async for event in journal.read(after, follow=False)]
+    return [event.number async for event in journal.read(after, follow=False, principal=ROOT)]
 
 
 async def test_the_files_are_bounded_and_a_listener_left_behind_is_told(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "_FILE_BYTES", 1000)
     journal = opened(tmp_path, 1)
-    stalled = journal.read(0, follow=True)
+    stalled = journal.read(0, follow=True, principal=ROOT)
     await anext(stalled)
     note(journal, 499)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 16_100

@@ -157,6 +157,7 @@ def test_last_output_beyond_the_reserve_waits_too_and_is_counted_if_it_cannot(
 
 EVENTS = """
 import asyncio, contextlib, pathlib, sys
+from asynccontainer.auth.principal import ROOT
 from tests.engine.test_journal import note, numbers, opened
 
 async def main(disk):
@@ -169,7 +170,7 @@ async def main(disk):
     journal = opened(disk / "events", 5000)  # The reserve has outlived an engine, and runs out.
     assert 5500 < len(await numbers(journal)) < 10500
     (disk / "big").unlink()
-    listener = journal.read(0, follow=True)
+    listener = journal.read(0, follow=True, principal=ROOT)
     assert [(await anext(listener)).number for _ in range(10500)] == list(range(1, 10501))
 
 asyncio.run(main(pathlib.Path(sys.argv[1])))

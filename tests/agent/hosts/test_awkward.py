@@ -89,27 +89,14 @@ def test_a_state_directory_that_cannot_hold_an_overlay(site, kind):
     assert_refused(site, after(script), "container", pattern)
 
 
-def host_isolator(site):
+async def test_a_probe_whose_caller_left_ends_before_the_engine_does(site):
     settings = SimpleNamespace(state_dir=site.path)
-    return HostIsolator(SimpleNamespace(folder=site.path / "isolators/host", _settings=settings))
-
-
-async def test_a_trial_whose_caller_left_ends_before_the_engine_does(site):
-    isolator = host_isolator(site)
+    isolator = HostIsolator(SimpleNamespace(folder=site.path / "isolators/host", settings=settings))
     checking = asyncio.create_task(isolator.check(None))
     await asyncio.sleep(0)
-    checking.cancel()
+    assert checking.cancel()
     await isolator.close()
     assert list((site.path / "isolators").iterdir()) == []
-
-
-@pytest.mark.parametrize(("said", "is_repeated"), [("", False), ("proc 1", True)])
-async def test_an_early_trial_is_repeated_only_if_it_refused(site, said, is_repeated):
-    isolator = host_isolator(site)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    isolator.probe_early(await asyncio.to_thread(subprocess.Popen, ["printf", said], **pipes))
-    await isolator.check(None)
-    assert (site.path / "isolators").exists() == is_repeated
 
 
 def test_a_kernel_that_is_too_old(site):

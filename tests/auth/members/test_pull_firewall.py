@@ -64,7 +64,7 @@ def test_an_owner_rule_keeps_a_member_from_a_server(team, machine, registry, mat
 
 def test_an_owner_rule_binds_a_members_credential_helper(team, machine, registry):
     alice = team.alice
-    registry.login = "Basic YTpi"
+    registry.credentials = "Basic YTpi"
     helper = alice.path / "docker-credential-far"
     with closing(machine.socket()) as vault:
         vault.bind(("127.0.0.1", 0))
