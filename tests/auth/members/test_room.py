@@ -20,6 +20,8 @@ from tests.support.site import init_of, sh
 
 GIB = 1 << 30
 FORK_BOMB = "(while :; do sleep 600 & done) 2> /dev/null; echo full; exec sleep 600"
+# A log wraps at half of the space that was free at its start, so the layer takes most of it first.
+FLOOD = "head -c 32M /dev/zero > /big; cat /dev/zero"
 
 
 @pytest.fixture
@@ -217,9 +219,7 @@ def test_an_orphan_among_a_members_cgroups_is_destroyed(team, root):
     assert init_of(root.call("status", ref=status["id"])).is_running()
 
 
-@pytest.mark.parametrize(
-    "script", ["cat /dev/zero > /big", "fallocate -l 1G /big", "cat /dev/zero"]
-)
+@pytest.mark.parametrize("script", ["cat /dev/zero > /big", "fallocate -l 1G /big", FLOOD])
 def test_a_members_layer_and_log_leave_root_its_reserved_blocks(team, root, script):
     require("mkfs.ext4")
     if not os.path.exists("/dev/loop-control"):
@@ -232,10 +232,10 @@ def test_a_members_layer_and_log_leave_root_its_reserved_blocks(team, root, scri
     agent = team.serve()
     try:
         [filler] = launch(team.alice, sh(script))
-        if "/big" in script:
-            assert root.until(filler, "terminated")["exit_code"] == 1
+        if script == FLOOD:
+            root.until(filler, "running", "waiting for room on the disk")
         else:
-            root.until(filler, "running", "room")
+            assert root.until(filler, "terminated")["exit_code"] == 1
         writer = roots(root, sh("head -c 8M /dev/zero > /file && sync /file"))
         assert root.until(writer, "terminated")["exit_code"] == 0
     finally:
