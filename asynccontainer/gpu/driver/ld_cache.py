@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -37,14 +37,22 @@ class CacheEntry(NamedTuple):
     hwcap: int = 0
 
 
-def merged(cache: bytes, first: Sequence[CacheEntry]) -> bytes:
-    """`cache` with `first` in place of its entries of those names. A broken one counts as empty."""
+def merged(cache: bytes, first: Sequence[CacheEntry], stale: Collection[bytes] = ()) -> bytes:
+    """`cache` with `first` in place of its entries of those names. A broken one counts as empty.
+
+    Its entries in the `stale` directories are left out.
+    """
     entries: list[CacheEntry] = []
     hwcaps: list[bytes] = []
     with suppress(ValueError, struct.error):
         entries, hwcaps = _parse(cache)
     taken = {(each.name, each.flags) for each in first}
-    kept = [each for each in entries if (each.name, each.flags) not in taken]
+    kept = [
+        each
+        for each in entries
+        if (each.name, each.flags) not in taken
+        if each.path.rpartition(b"/")[0] not in stale
+    ]
     # The loader searches by halves. Among equal names it takes the first, and sorting is stable.
     return _serialize(sorted([*first, *kept], key=_rank, reverse=True), hwcaps)
 

@@ -45,15 +45,17 @@ def loader_files(root: LayeredRoot, volume: Path, forward: compat.Compat | None)
         for name in names
     ]
     directories = "".join(f"{directory}\n" for directory, names, _ in libraries if names).encode()
+    # What an earlier attempt was given, perhaps for another driver.
+    earlier = root.read(OUR_CONF, _MAX_CONF) or b""
     # A file that cannot be read stays as it is, or the root would lose its own libraries.
     contents = {OUR_CONF: directories}
     if (cache := root.read(ld_cache.PATH, _MAX_CACHE)) is not None:
-        contents[ld_cache.PATH] = ld_cache.merged(cache, entries)
+        contents[ld_cache.PATH] = ld_cache.merged(cache, entries, earlier.splitlines())
     # For a later ldconfig: this file may list directories before ld.so.conf.d, or not include it.
     if (conf := root.read(CONF, _MAX_CONF)) is not None:
-        contents[CONF] = directories + conf
+        contents[CONF] = directories + conf.removeprefix(earlier)
     if root.file(_MUSL) and (path := root.read(MUSL_PATH, _MAX_CONF)) is not None:
-        contents[MUSL_PATH] = directories + (path or _MUSL_DEFAULT)
+        contents[MUSL_PATH] = directories + (path.removeprefix(earlier) or _MUSL_DEFAULT)
     return [File(path=path, content=data, optional=True) for path, data in contents.items()]
 
 

@@ -35,6 +35,8 @@ class _Inputs(NamedTuple):
     capabilities: frozenset[str]
     # Whose rights a rootfs is read with.
     reader: Principal
+    # The writable layer, if an earlier attempt or a copy has changed its /etc.
+    upper: str | None
 
 
 class _Injection(NamedTuple):
@@ -84,6 +86,8 @@ class Injector:
 
     async def _injection(self, inputs: _Inputs) -> _Injection:
         def work() -> _Injection:
+            if inputs.upper:
+                return _compute(inputs)
             # An image's layers never change, but a rootfs and the host do.
             return self._computed(inputs, None if inputs.is_image else _stamp(inputs))
 
@@ -103,13 +107,17 @@ def _inputs_of(workload: Workload, found: Discovery, source: Path) -> _Inputs:
     capabilities = volume.capabilities_of(spec.resources.gpus, spec.env)
     assert found.driver
     own_layers = tuple(each for each in workload.layers if not each.endswith(CHOWN_LAYER_SUFFIX))
+    reader, upper = workload.principal if spec.rootfs else ROOT, f"{workload.folder}/upper"
+    # A member cannot look into the state directory.
+    has_changes = reader is ROOT and os.path.lexists(f"{upper}/etc")
     return _Inputs(
         own_layers or (spec.rootfs or "/",),
         bool(own_layers),
         not (own_layers or spec.rootfs),
         (*(each.target for each in spec.volumes), *(each.target for each in spec.tmpfs)),
         *(found.driver, found.version, source, capabilities),
-        workload.principal if spec.rootfs else ROOT,
+        reader,
+        upper if has_changes else None,
     )
 
 
@@ -132,8 +140,9 @@ def _stamp(inputs: _Inputs) -> Hashable:
 
 
 def _compute(inputs: _Inputs) -> _Injection:
-    layers, _, is_host_view, mounted, driver, version, source, capabilities, reader = inputs
-    root = LayeredRoot(layers, reader)
+    layers, _, is_host_view, mounted, driver, version, source, capabilities, reader, upper = inputs
+    # The loader's files are written over the container's own, which may list what it installed.
+    root = LayeredRoot([*layers, upper] if upper else layers, reader)
     listed = [*manifests.manifests(driver, source, capabilities, is_host_view)]
     paths = volume.search_paths(capabilities)
     optix = manifests.optix_data(root, source, is_host_view)
