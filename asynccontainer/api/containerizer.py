@@ -21,7 +21,7 @@ from asynccontainer.api.session import Session, not_open
 from asynccontainer.api.transfers import transfer
 from asynccontainer.api.volumes import Volumes
 from asynccontainer.client.asynchronous import open_remote
-from asynccontainer.client.environment import pull_environment
+from asynccontainer.client.environment import pull_environment, volume_environment
 from asynccontainer.errors import Error, GpuShareError, LaunchError, NotFoundError, SpecError
 from asynccontainer.protocol.methods import Service
 from asynccontainer.protocol.refusals import with_pool
@@ -186,7 +186,7 @@ class Containerizer:
     async def df(self) -> DiskUsage:
         """What images, containers, logs and volumes take on disk, by owner."""
         with self._session.calling() as service:
-            return await service.df()
+            return await service.df(environment=volume_environment(self._explicit))
 
     @property
     def volumes(self) -> Volumes:

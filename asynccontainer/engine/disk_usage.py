@@ -36,10 +36,11 @@ class _Tree(NamedTuple):
 
 
 class VolumePath(NamedTuple):
-    """A volume's directory, and its owner, with whose rights it is read."""
+    """A volume's directory, and its owner, with whose rights a named one is read."""
 
     principal: Principal
     path: str
+    is_anonymous: bool
 
 
 class DiskMeter:
@@ -93,9 +94,11 @@ class DiskMeter:
                 log = min(container.directory.log_space(), whole.bytes)
                 add(container.record.owner, "containers", whole._replace(bytes=whole.bytes - log))
                 add(container.record.owner, "logs", Size(log))
-            for principal in dict.fromkeys(each.principal for each in volumes):
-                trees = [_Tree(each.path) for each in volumes if each.principal == principal]
-                for size in await _measure(trees, principal):
+            groups = defaultdict[tuple[Principal, bool], list[_Tree]](list)
+            for each in volumes:
+                groups[each.principal, each.is_anonymous].append(_Tree(each.path))
+            for (principal, is_anonymous), trees in groups.items():
+                for size in await _measure(trees, ROOT if is_anonymous else principal):
                     add(name_of(principal), "volumes", size)
 
         stored = self._images.layer_sizes()

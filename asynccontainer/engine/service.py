@@ -15,6 +15,7 @@ from asynccontainer.auth.principal import ROOT, Member, Principal, name_of
 from asynccontainer.engine import pause, restarts, top, usage
 from asynccontainer.engine.commit import commit
 from asynccontainer.engine.container import STOPPED, ManagedContainer
+from asynccontainer.engine.disk_usage import VolumePath
 from asynccontainer.engine.engine import Engine
 from asynccontainer.engine.exec import open_exec, open_input
 from asynccontainer.engine.index import not_found
@@ -359,11 +360,17 @@ class LocalService:
         seen = [each for each in found if each.is_accepted and each.is_open_to(self._principal)]
         return await self.engine.disk_meter.sizes(seen, self._principal)
 
-    async def df(self) -> DiskUsage:
+    async def df(self, *, environment: Mapping[str, str] = {}) -> DiskUsage:
         engine, principal = self.engine, self._principal
         engine.check_open()
         seen = [each for each in engine.index if each.is_accepted and each.is_open_to(principal)]
-        return await engine.disk_meter.usage(seen, [], principal)
+        owned = [
+            (principal, each) for each in await engine.volumes.owned_by(principal, environment)
+        ]
+        if principal is ROOT:
+            owned += await engine.volumes.of_members()
+        volumes = [VolumePath(owner, each.path, each.anonymous) for owner, each in owned]
+        return await engine.disk_meter.usage(seen, volumes, principal)
 
     async def last_event(self, before: float | None = None) -> int:
         return self.engine.journal.last_before(None if before is None else timestamp(before))

@@ -346,7 +346,7 @@ class Service(Protocol):
         """What these containers' files take on disk. It skips unknown ids."""
 
     @_method("members", '`{"owners", "total"}`')
-    async def df(self) -> DiskUsage:
+    async def df(self, *, environment: Environment = {}) -> DiskUsage:  # noqa: B006
         """What images, containers, logs and volumes take on disk. A member sees only its own."""
 
     @_method("members", "the number of the last event, or 0")

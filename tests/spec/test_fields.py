@@ -117,7 +117,7 @@ REFUSED = [
     ("volumes", ["data:data"], "an absolute path"),
     ("volumes", ["data:/a/.."], "cannot replace the root"),
     ("volumes", ["data:/proc/sys"], "cannot cover"),
-    ("volumes", ["data:/a", "data:/a/"], "used twice"),
+    ("volumes", ["data:/a", "data:/a/:ro"], "used twice"),
     ("volumes", [{"source": "data"}], '"target" is missing'),
     ("devices", ["data"], "not a device node"),
     ("network", "hots", 'did you mean "host"'),

@@ -5,13 +5,14 @@ from typing import Any
 
 from asynccontainer.cli.display import output, table
 from asynccontainer.client.blocking import Client
+from asynccontainer.client.environment import volume_environment
 
 _KINDS = ("images", "containers", "logs", "volumes", "total")
 
 
 def df(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     """The `df` command."""
-    usage = Client(settings).call("df")
+    usage = Client(settings).call("df", environment=volume_environment(settings))
     if arguments.json:
         output.write_json(usage)
         return

@@ -45,6 +45,10 @@ def test_a_members_volumes_lie_in_its_home_and_are_touched_with_its_rights(team)
     assert (store / "rows/rows").stat().st_uid == alice.subordinate_ids[1199]
     said(alice.cli("cp", "job:/state/file", "copied"))
     assert (alice.path / "copied").read_text() == "mine\n"
+    for asker in (alice, team):
+        space = json.loads(asker.cli("df", "--json").stdout)["owners"]["alice"]
+        assert space["is_complete"]
+        assert space["volumes"] >= 2 * (store / "rows/rows").stat().st_blocks * 512
     assert said(bob.cli("volume", "ls", "-q")) == []
     assert "quota of disk" in bob.cli("volume", "create").stderr
 
