@@ -22,12 +22,9 @@ from asynccontainer.linux.process import Identity, identify
 
 # What a start keeps of a record. Every other field is as in a new one.
 _LASTING = (
-    "setbacks",
-    "injected",
     *("id", "sequence", "name", "spec", "owner", "member", "created", "clock", "lifetime"),
     *("caller", "in_batch_job", "step_keeper", "image", "environment", "array", "address"),
-    *("ports", "states", "gpu_size", "usage", "readers"),
-    "volumes",
+    *("ports", "states", "gpu_size", "usage", "readers", "setbacks", "injected", "volumes"),
 )
 # What a start that is refused puts back.
 _CHANGED_BY_CHECKS = ("member", "states", "in_batch_job", "step_keeper", "gpu_size", "renamed")

@@ -35,6 +35,8 @@ WAYS = {
     "time_out": 1,
     "pipeline": 2,
     "array": 1,
+    "pause": 2,
+    "start_again": 2,
 }
 
 
@@ -177,6 +179,28 @@ class Request:
                 result = await box.exec(command)
                 facts = {"reason": "exited", "code": result.exit_code, "message": None}
                 inner.ended(await box.status(), result.stdout, result.stderr, **facts)
+
+    async def pause(self):
+        """It is tied to this client, since nobody else would unpause it."""
+        async with self.engine.open(self.ask(kept=False, lines=ENDLESS)) as box:
+            self.note("accepted", id=box.id)
+            try:
+                await box.pause()
+                await asyncio.sleep(self.random.uniform(0, 0.4))
+                await self.random.choice([box.unpause, box.stop, box.status])()
+            except Error:  # Only a killed supervisor excuses it.
+                await asyncio.wait_for(box.wait(), PATIENCE / 2)
+
+    async def start_again(self):
+        spec = self.ask(kept=False, lines=ENDLESS, tries=2) | {"restart": "no"}
+        async with self.engine.open(spec) as box:
+            self.note("accepted", id=box.id)
+            if self.random.random() < 0.5:
+                await box.restart(self.random.choice([0, 5]))
+            else:
+                await box.stop(0)
+                await box.start()
+            await asyncio.sleep(self.random.uniform(0, 0.2))
 
     async def command_line(self):
         spec = json.dumps(self.ask(kept=True)).encode()

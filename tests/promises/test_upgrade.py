@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import asynccontainer
-from asynccontainer import connect
+from asynccontainer import Error, connect
 from tests.auth.members.conftest import team as team
 from tests.support.driver import make_driver
 from tests.support.gate import Gate, Watched
@@ -126,6 +126,12 @@ async def test_the_releases_containers_go_on_after_an_upgrade(team, agent_ends_b
                 assert getattr(status, key) == before[name][key], (name, key)
         assert await outcome(found["ended"]) == ("exited", 3, b"out\n")
         assert await found["ended"].read_file("/result") == b"result\n"
+        await found["ended"].write_file("/kept", "kept")
+        await found["ended"].start()
+        assert await outcome(found["ended"]) == ("exited", 3, b"out\nout\n")
+        assert await found["ended"].read_file("/kept") == b"kept"
+        with pytest.raises(Error, match="an older release started it"):
+            await found["holder"].pause()
 
         holder, gpus = found["holder"], ",".join(before["holder"]["gpus"])
         assert await until_printed(holder, b"up\n") == b"up\n"
@@ -154,6 +160,8 @@ async def test_the_releases_containers_go_on_after_an_upgrade(team, agent_ends_b
         assert team.bob.cli("exec", found["members"].id, "true").returncode == 125
         assert alice.cli("stop", "members").returncode == 0
         assert await outcome(found["members"]) == ("stopped", 143, b"up\n")
+        assert alice.cli("start", "members").returncode == 0
+        assert alice.cli("exec", "members", "cat", "/data").stdout == "hers"
 
         # The second attempt has a new supervisor, and the first one's files and log.
         await until_printed(found["restarting"], b"first\n")

@@ -47,10 +47,7 @@ class FilesystemIsolator(Isolator):
         spec = workload.spec
         state = self.state(workload)
         if spec.volumes:
-            resolve = partial(
-                _resolve, [*_host_paths(spec), *_named_paths(workload)], state.get("sources")
-            )
-            state["sources"] = await run_as(workload.principal, resolve)
+            await self._resolve_sources(workload)
         root = await self._root(workload)
         volumes = [
             *_volume_mounts(workload, state.get("sources", {}), is_members=bool(workload.member)),
@@ -72,6 +69,11 @@ class FilesystemIsolator(Isolator):
             has_disk_image=bool(spec.resources.disk),
         )
 
+    async def _resolve_sources(self, workload: Workload) -> None:
+        state, paths = self.state(workload), [*_host_paths(workload.spec), *_named_paths(workload)]
+        resolve = partial(_resolve, paths, state.get("sources"))
+        state["sources"] = await run_as(workload.principal, resolve)
+
     def _ours_in_shm(self, workload: Workload) -> list[str]:
         """The host's /dev/shm must not bring the engine's own directories along."""
         if workload.spec.ipc != "host":
@@ -90,7 +92,7 @@ class FilesystemIsolator(Isolator):
         """
         spec, state = workload.spec, self.state(workload)
         if spec.volumes and "sources" not in state:  # It has yet to start.
-            state["sources"] = await run_as(workload.principal, partial(_resolve, spec, None))
+            await self._resolve_sources(workload)
         sources = state.get("sources", {})
         # After a restart of the engine, the layers are without their chown layers.
         layers = [each for each in workload.layers if not each.endswith(CHOWN_LAYER_SUFFIX)]
