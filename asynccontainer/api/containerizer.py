@@ -2,8 +2,9 @@
 
 import asyncio
 import builtins
+import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -237,6 +238,43 @@ class Containerizer:
         work = partial(archives.load, source=archives.checked(file, "read"))
         loaded = await transfer(self._session, lambda service: service.load_images(), work)
         return msgspec.convert(loaded, builtins.list[Image])
+
+    async def build(
+        self,
+        context: str | os.PathLike[str],
+        name: str | Iterable[str] | None = None,
+        *,
+        file: str | os.PathLike[str] | None = None,
+        build_args: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        target: str | None = None,
+        no_cache: bool = False,
+        pull: bool = False,
+        on_output: Callable[[bytes], object] | None = None,
+    ) -> Image:
+        """Have buildah run a directory's Dockerfile, and store the image under one name or more."""
+        from asynccontainer.api.build import Build
+
+        options = file, build_args, labels, target, no_cache, pull, on_output
+        return await Build(self._session, context, name, *options).run()
+
+    async def push(self, image: str) -> str:
+        """Send a stored image to the registry in its name. Gives the digest that it has there."""
+        from asynccontainer.api import registries  # An HTTP client is slow to load.
+
+        return await registries.push(self._session, image)
+
+    async def login(self, registry: str | None = None, *, username: str, password: str) -> None:
+        """Check credentials with a registry, or Docker Hub, and store them as Docker does."""
+        from asynccontainer.api import registries
+
+        await registries.login(self._session, registry, username, password)
+
+    async def logout(self, registry: str | None = None) -> bool:
+        """Erase the credentials for a registry, or Docker Hub. Says whether there were any."""
+        from asynccontainer.api import registries
+
+        return await registries.logout(registry)
 
     async def remove_image(self, image: str) -> int:
         """By name, id or unique prefix of an id. Gives the bytes freed."""

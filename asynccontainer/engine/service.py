@@ -454,6 +454,11 @@ class LocalService:
         self.engine.check_open()
         return await self.engine.image_transfers.export(images, self._principal)
 
+    async def registry_settings(self) -> dict[str, str]:
+        settings = self.engine.settings
+        hosts, ca_file = ",".join(settings.insecure_registries), str(settings.registry_ca or "")
+        return {"insecure_registries": hosts, "registry_ca": ca_file}
+
     async def remove_image(self, ref: str) -> int:
         self.engine.check_open()
         return await self.engine.tasks.start(self.engine.images.remove(ref, self._principal)).wait()

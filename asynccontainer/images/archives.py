@@ -37,7 +37,13 @@ def checked(archive: Archive, method: str) -> Archive:
 
 def save(worker: socket.socket, target: Archive) -> None:
     """Write the images of an `export_images` socket as one archive. A path gets all or nothing."""
-    with ImageExport(worker) as export, _failing_to("write", target), _writing(target) as file:
+    with ImageExport(worker) as export:
+        write(export, target)
+
+
+def write(export: ImageExport, target: Archive) -> None:
+    """Like `save`, from an export that is open."""
+    with _failing_to("write", target), _writing(target) as file:
         for piece in _archive(export):
             file.write(piece)
         file.flush()

@@ -424,6 +424,10 @@ class Service(Protocol):
     ) -> socket.socket:
         """A socket for `images.export.ImageExport`. Each image is a name, an id or its prefix."""
 
+    @_method("members", '`{"insecure_registries", "registry_ca"}`')
+    async def registry_settings(self) -> dict[str, str]:
+        """The engine's settings for reaching registries, for a client that does so itself."""
+
     @_method("members", "the bytes freed", repeat=GoneIsDone(0))
     async def remove_image(self, ref: Text) -> int:
         """Remove an image by name, id or prefix, unless a container uses it. Gives bytes freed."""

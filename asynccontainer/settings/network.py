@@ -70,7 +70,7 @@ def _read_range(text: str) -> str | None:
 
 def _items(text: str) -> list[str]:
     if "@" in text:  # It may hold a password, so it is not repeated.
-        raise Invalid("it cannot hold credentials; use `docker login` or `podman login`")
+        raise Invalid("it cannot hold credentials; use `asynccontainer login`")
     return [item.strip().rstrip("/") for item in text.split(",") if item.strip()]
 
 

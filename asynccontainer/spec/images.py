@@ -117,9 +117,7 @@ def _parse_remote(text: str) -> Reference:
         raise Invalid('an image reference is not a URL; write "REGISTRY/NAME:TAG"')
     name, at, digest = text.partition("@")
     if "/" in digest:
-        raise Invalid(
-            "an image reference cannot hold credentials; use `docker login` or `podman login`"
-        )
+        raise Invalid("an image reference cannot hold credentials; use `asynccontainer login`")
     if at and not re.fullmatch(DIGEST, digest):
         raise Invalid(
             'after "@" in an image reference, a digest is "sha256:" and 64 hexadecimal digits '

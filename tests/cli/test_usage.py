@@ -92,7 +92,6 @@ def test_version(cli):
         ("lanch a.json", 2, "did you mean 'launch'?"),
         ("a.json", 2, "did you mean 'launch a.json'?"),
         ("\x1b[2J", 2, "unknown command"),
-        ("login", 2, "login is not supported; "),
         ("-a ps", 2, "goes after the command"),
         ("ps --jsno", 2, "did you mean '--json'?"),
         ("ps -z", 2, "does not take '-z'"),

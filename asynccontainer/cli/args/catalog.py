@@ -43,6 +43,7 @@ def _signal(text: str) -> int:
     raise ArgumentTypeError(f"{text!r} is not a signal's name or number, such as TERM or 15")
 
 
+_REGISTRY = Argument("registry", metavar="REGISTRY", nargs="?", help="Docker Hub by default")
 FILTERS = (
     "label=KEY[=VALUE], state=STATE, name=TEXT, owner=USER, reason=REASON, exited=CODE, "
     "array=NAME or health=HEALTH"
@@ -309,6 +310,49 @@ COMMANDS = {
         switch("--json", help="print the image in place of its id"),
         example="pull debian:12",
     ),
+    "push": Command(
+        "registry.push",
+        "send a stored image to the registry in its name",
+        Argument("image", metavar="IMAGE", help="a name such as registry.example/team/app:v1"),
+        switch("-q", "--quiet", help="show no progress"),
+        example="push registry.example/team/app:v1",
+    ),
+    "login": Command(
+        "registry.login",
+        "check credentials with a registry, and store them",
+        _REGISTRY,
+        Argument("-u", "--username", metavar="USER", help="asked for on a terminal"),
+        Argument("-p", "--password", metavar="PASSWORD", help="visible to other users; avoid it"),
+        switch("--password-stdin", help="read the password or token from standard input"),
+        example="login -u alice --password-stdin registry.example < token",
+    ),
+    "logout": Command(
+        "registry.logout",
+        "erase the credentials for a registry",
+        _REGISTRY,
+        example="logout registry.example",
+    ),
+    "build": Command(
+        "build.build",
+        "build an image from a Dockerfile, with buildah",
+        Argument("context", metavar="DIR", help="the directory that COPY reads"),
+        Argument("-t", "--tag", metavar="NAME", action="append", default=[], help="a name for it"),
+        Argument("-f", "--file", metavar="FILE", help="the Dockerfile (default: DIR/Dockerfile)"),
+        Argument(
+            "--build-arg",
+            metavar="NAME[=VALUE]",
+            action="append",
+            default=[],
+            help="the value of an ARG; without one, this shell's",
+        ),
+        Argument("--label", metavar="KEY[=VALUE]", action="append", default=[], help="a label"),
+        Argument("--target", metavar="STAGE", help="the stage to build (default: the last)"),
+        switch("--no-cache", help="run every step again"),
+        switch("--pull", help="bring the images that it starts from up to date"),
+        switch("-q", "--quiet", help="show the build's output only if it fails"),
+        switch("--json", help="print the image in place of its id"),
+        example="build -t app .",
+    ),
     "images": Command(
         "images.images",
         "list the stored images",
@@ -480,11 +524,6 @@ COMMANDS = {
         Argument("--line", metavar="TEXT", help="print what may end this line, as the script asks"),
         example="completion bash > ~/.local/share/bash-completion/completions/asynccontainer",
     ),
-}
-
-# Commands that people know from Docker, and what to do without them.
-UNSUPPORTED = {
-    "login": "'docker login' and 'podman login' write the files that a pull reads",
 }
 
 

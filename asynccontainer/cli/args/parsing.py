@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from asynccontainer import __version__
 from asynccontainer.cli.args import parsers
-from asynccontainer.cli.args.catalog import COMMANDS, UNSUPPORTED, UsageError
+from asynccontainer.cli.args.catalog import COMMANDS, UsageError
 from asynccontainer.cli.args.model import Command
 from asynccontainer.cli.display import output
 from asynccontainer.settings import sources
@@ -84,8 +84,6 @@ def _misplaced(flag: str, words: list[str]) -> str:
 
 
 def _unknown_command(name: str) -> str:
-    if name in UNSUPPORTED:
-        return f"{name} is not supported; {UNSUPPORTED[name]}"
     guess = f"launch {name}" if name.endswith(".json") else _GUESSES.get(name)
     advice = f"; did you mean {guess!r}?" if guess else _suggest(name, COMMANDS)
     return f"unknown command {name[:80]!r}{advice}"

@@ -70,6 +70,11 @@ def prune(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             return codes.FAILED
     pruned = client.call("prune", dry_run=arguments.dry_run, **options)
+    if arguments.all and not (arguments.dry_run or arguments.older_than):
+        from asynccontainer.images import buildah  # anyio is slow to load.
+
+        if buildah.clear_cache(buildah.cache_directory(settings)):
+            output.note("removed your builds' cache")
     if arguments.json:
         output.write_json(pruned)
         return 0

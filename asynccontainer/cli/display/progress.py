@@ -1,4 +1,4 @@
-"""How far a pull has come, on standard error: bars on a terminal, and plain lines elsewhere."""
+"""How far a pull or a push has come, on standard error: bars on a terminal, or else lines."""
 
 import time
 from contextlib import suppress
@@ -17,11 +17,11 @@ _TEXT_WIDTH = 41
 
 
 class Progress:
-    """The display of one image's pull."""
+    """The display of one image's pull, or with that `verb`, its push."""
 
-    def __init__(self, image: str) -> None:
-        self._image = image
-        self._view = _Bars() if output.can_redraw(output.STDERR) else _Lines()
+    def __init__(self, image: str, verb: str = "pull") -> None:
+        self._image, self._verb = image, verb
+        self._view = _Bars() if output.can_redraw(output.STDERR) else _Lines(verb)
         self._layers: list[Layer] = []
 
     def update(self, layers: list[Layer]) -> None:
@@ -30,7 +30,7 @@ class Progress:
             return
         if not self._layers:
             count = table.counted(len(layers), "layer")
-            output.note(f"pulling {self._image}: {count}, {table.size(_size(layers))}")
+            output.note(f"{self._verb}ing {self._image}: {count}, {table.size(_size(layers))}")
         self._layers = layers
         self._view.show(layers)
 
@@ -47,7 +47,8 @@ class Progress:
 class _Lines:
     """A line when a layer is finished, and one now and then to show that the pull is alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, verb: str) -> None:
+        self._verb = verb
         self._finished: set[str] = set()
         self._reported = time.monotonic()
 
@@ -59,7 +60,7 @@ class _Lines:
         done, size = sum(map(_done, layers)), _size(layers)
         if done < size and time.monotonic() - self._reported >= _REPORT_SECONDS:
             self._reported = time.monotonic()
-            output.note(f"pulled {table.size(done)} of {table.size(size)}")
+            output.note(f"{self._verb}ed {table.size(done)} of {table.size(size)}")
 
 
 class _Bars:
@@ -114,7 +115,7 @@ class _Bars:
 
 def _busiest(layers: list[Layer], count: int) -> list[Layer]:
     """Those that are being pulled, then those that wait, in the image's order."""
-    urgency = {"pulling": 0, "waiting": 1}
+    urgency = {"pulling": 0, "packing": 0, "pushing": 0, "waiting": 1}
     ranked = sorted(range(len(layers)), key=lambda at: urgency.get(layers[at]["state"], 2))
     return [layers[at] for at in sorted(ranked[:count])]
 

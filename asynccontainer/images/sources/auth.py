@@ -41,22 +41,36 @@ def parse_challenges(header: str) -> Challenges:
 
 
 class Authenticator:
-    """The answers to one repository's challenges. Credentials are read only once asked for."""
+    """The answers to one repository's challenges. Credentials are read only once asked for.
+
+    With `given` credentials it reads none, and asks for a token without a scope, as a login does.
+    """
 
     def __init__(
-        self, registry: str, repository: str, access: Access, transport: Transport
+        self,
+        registry: str,
+        repository: str,
+        access: Access,
+        transport: Transport,
+        *,
+        pushes: bool = False,
+        given: RegistryCredentials | None = None,
     ) -> None:
         self._registry = registry
         self._repository = repository
         self._access = access
         self._transport = transport
+        self._pushes = pushes
+        self._given = given
         self._secrets: list[str] = []
 
     @cached_property
     def _found(self) -> tuple[RegistryCredentials | None, list[str]]:
         environment, principal = self._access.environment, self._access.principal
-        credentials, problems = find_credentials(
-            environment, self._registry, self._repository, principal
+        credentials, problems = (
+            (self._given, [])
+            if self._given
+            else find_credentials(environment, self._registry, self._repository, principal)
         )
         if credentials:
             password = credentials.pair.partition(b":")[2].decode(errors="replace")
@@ -88,18 +102,21 @@ class Authenticator:
     def refusal(self, detail: str = "") -> Error:
         """The error for a request that the registry did not authorize."""
         credentials, problems = self._found
+        if self._given:
+            return Error(f"{self._registry} refused that user name and password{detail}")
         name = f"{self._registry}/{self._repository}"
         command = "login" if self._registry == DOCKER_HUB else f"login {self._registry}"
-        remedy = f"`docker {command}` or `podman {command}`"
+        remedy = f"`asynccontainer {command}`"
+        right, verb = ("write to", "pushes") if self._pushes else ("read", "pulls")
         if credentials:
             return Error(
                 f"{self._registry} refused the credentials from {credentials.origin}{detail}\n"
-                f"Check that {name} exists and that you may read it, or run {remedy} again."
+                f"Check that {name} exists and that you may {right} it, or run {remedy} again."
             )
         found = f", and none were found: {'; '.join(problems)}" if problems else ""
         return Error(
             f"access to {name} is refused{detail}: it does not exist, or needs credentials{found}\n"
-            f"Check the name, or run {remedy} as the user who pulls."
+            f"Check the name, or run {remedy} as the user who {verb}."
         )
 
     def _fetch_token(
@@ -109,8 +126,8 @@ class Authenticator:
             raise Error(f"{self._registry} asks for a token, but names no server for it")
         url = self._transport.follow(registry, challenge["realm"])
         fields = [("service", challenge["service"])] if challenge.get("service") else []
-        scopes = [f"repository:{self._repository}:pull", *challenge.get("scope", "").split()]
-        scopes = list(dict.fromkeys(scopes))
+        own = f"repository:{self._repository}:{'pull,push' if self._pushes else 'pull'}"
+        scopes = [] if self._given else [*dict.fromkeys([own, *challenge.get("scope", "").split()])]
         form = None
         if credentials and credentials.identity_token:
             fields += [("scope", " ".join(scopes)), ("client_id", "asynccontainer")]

@@ -66,7 +66,9 @@ def find_credentials(
 ) -> tuple[RegistryCredentials | None, list[str]]:
     """The first credentials that fit, and the problems met, which a public image survives."""
     problems: list[str] = []
-    for path in _files(environment, principal.uid if isinstance(principal, Member) else host_uid()):
+    for path in credential_files(
+        environment, principal.uid if isinstance(principal, Member) else host_uid()
+    ):
         try:
             if credentials := _credentials_in(
                 path, environment, principal, registry, repository, problems
@@ -79,7 +81,14 @@ def find_credentials(
     return None, problems
 
 
-def _files(environment: Mapping[str, str], uid: int) -> Iterator[str]:
+def key_of(registry: str) -> str:
+    """The name under which Docker keeps a registry's credentials."""
+    return _HUB_KEY if registry == DOCKER_HUB else registry
+
+
+def credential_files(environment: Mapping[str, str], uid: int) -> Iterator[str]:
+    """The files that may hold a user's credentials, in the order in which they are read."""
+
     def directory(variable: str, default: str) -> str | None:
         home = environment.get("HOME")
         return environment.get(variable) or (home and os.path.join(home, default))
@@ -100,7 +109,7 @@ def _files(environment: Mapping[str, str], uid: int) -> Iterator[str]:
         yield f"{docker}/config.json"
 
 
-def _scope(key: str) -> str:
+def scope_of(key: str) -> str:
     """What a key stands for. Docker writes a host or a URL, and podman may add a namespace."""
     if "://" in key:
         key = key.partition("://")[2].partition("/")[0]
@@ -108,14 +117,14 @@ def _scope(key: str) -> str:
     return canonical_registry(host) + slash + namespace
 
 
-def _by_scope(entries: Mapping[str, T]) -> dict[str, T]:
+def by_scope(entries: Mapping[str, T]) -> dict[str, T]:
     """Of several keys for one scope, the one that `docker login` or `podman login` writes wins."""
 
     def rank(key: str) -> tuple[bool, bool, bool, int]:
-        return key == _HUB_KEY, key == _scope(key), "://" not in key, -len(key)
+        return key == _HUB_KEY, key == scope_of(key), "://" not in key, -len(key)
 
     keys = sorted((key for key in entries if key not in _HUB_SESSION_KEYS), key=rank)
-    return {_scope(key): entries[key] for key in keys}
+    return {scope_of(key): entries[key] for key in keys}
 
 
 def _credentials_in(
@@ -134,16 +143,16 @@ def _credentials_in(
     with open_regular(path, principal) as stream:
         file = gojson.decode(stream.read(_LONGEST_FILE).strip() or b"{}", _File)
 
-    helpers = _by_scope(file.cred_helpers or {})
+    helpers = by_scope(file.cred_helpers or {})
     if helper := helpers.get(registry, file.creds_store):
         try:
-            if credentials := _ask(f"docker-credential-{helper}", environment, principal, registry):
+            if credentials := _ask(helper, environment, principal, registry):
                 return credentials
         except Error as problem:
             problems.append(str(problem))
 
     auths = file.auths or {}
-    entries = _by_scope({key: entry for key, entry in auths.items() if entry != _AuthEntry()})
+    entries = by_scope({key: entry for key, entry in auths.items() if entry != _AuthEntry()})
     scope = f"{registry}/{repository}"
     while scope and scope not in entries:
         scope = scope.rpartition("/")[0]
@@ -165,10 +174,15 @@ def _can_run(path: str, principal: Principal) -> bool:
     return is_file(path, principal) and look_as(principal, may_run)
 
 
-def _ask(
-    helper: str, environment: Mapping[str, str], principal: Principal, registry: str
-) -> RegistryCredentials | None:
-    name = f"the credential helper {show(helper)}"
+def _describe(helper: str) -> str:
+    return f"the credential helper {show(f'docker-credential-{helper}')}"
+
+
+def run_helper(
+    helper: str, action: str, request: bytes, environment: Mapping[str, str], principal: Principal
+) -> bytes | None:
+    """A credential helper's answer, or None if it has no credentials of that name."""
+    name, helper = _describe(helper), f"docker-credential-{helper}"
     # A relative directory would start at this process's working directory.
     directories = filter(os.path.isabs, environment.get("PATH", os.defpath).split(":"))
     candidates = (os.path.join(directory, helper) for directory in directories)
@@ -178,8 +192,8 @@ def _ask(
         raise Error(f"{name} is not in PATH")
     try:
         done = subprocess.run(
-            [program, "get"],
-            input=(_HUB_KEY if registry == DOCKER_HUB else registry).encode(),
+            [program, action],
+            input=request,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=environment,
@@ -197,8 +211,18 @@ def _ask(
         if b"credentials not found" in done.stdout:
             return None
         raise Error(f"{name} failed with status {done.returncode}")
+    return done.stdout
+
+
+def _ask(
+    helper: str, environment: Mapping[str, str], principal: Principal, registry: str
+) -> RegistryCredentials | None:
+    name = _describe(helper)
+    said = run_helper(helper, "get", key_of(registry).encode(), environment, principal)
+    if said is None:
+        return None
     try:
-        answer = gojson.decode(done.stdout, _Answer)
+        answer = gojson.decode(said, _Answer)
     except (ValueError, RecursionError):
         raise Error(f"{name} gave a malformed answer") from None
     if not answer.secret:

@@ -12,9 +12,10 @@ from asynccontainer.errors import Error
 from asynccontainer.images import gojson
 from asynccontainer.images.sources import hosts
 from asynccontainer.images.sources.auth import Authenticator, Challenges, parse_challenges
+from asynccontainer.images.sources.credentials import RegistryCredentials
 from asynccontainer.images.sources.model import Access, Unavailable
 from asynccontainer.images.sources.retries import Silence, Transient, Unreachable
-from asynccontainer.images.sources.transport import Response, Transport, same_origin
+from asynccontainer.images.sources.transport import Body, Response, Transport, same_origin
 from asynccontainer.spec.images import DOCKER_HUB, canonical_registry
 from asynccontainer.spec.problems import show
 
@@ -28,6 +29,7 @@ class _RegistryRequest(NamedTuple):
     # With its query, if it has one.
     path: str
     headers: Mapping[str, str]
+    body: Body = None
 
 
 class _Problem(msgspec.Struct):
@@ -53,7 +55,15 @@ def _realm(challenges: Challenges) -> str | None:
 class RegistryEndpoint:
     """A thread-safe client of one repository at [SCHEME://]HOST[:PORT][/NAMESPACE]."""
 
-    def __init__(self, address: str, repository: str, access: Access) -> None:
+    def __init__(
+        self,
+        address: str,
+        repository: str,
+        access: Access,
+        *,
+        pushes: bool = False,
+        given: RegistryCredentials | None = None,
+    ) -> None:
         try:
             url = parse_url(address if "://" in address else f"//{address}")
         except ValueError:
@@ -78,7 +88,9 @@ class RegistryEndpoint:
         self._access = access
         self._has_answered = False
         self._transport = Transport(self.name, access)
-        self._authenticator = Authenticator(self.name, self._repository, access, self._transport)
+        self._authenticator = Authenticator(
+            self.name, self._repository, access, self._transport, pushes=pushes, given=given
+        )
         self._authorization: dict[str, str] = {}
         self._challenges: Challenges = {}
         # The challenges whose answer the server last accepted.
@@ -91,11 +103,49 @@ class RegistryEndpoint:
         """One attempt. Raises Missing, Transient or another Error unless it has succeeded."""
         return self._get(_RegistryRequest(method, f"/v2/{self._repository}/{path}", headers), 0)
 
-    def _get(self, request: _RegistryRequest, referrals: int) -> Response:
+    def greet(self) -> None:
+        """One attempt at the API's root, which succeeds if the server accepts our credentials."""
+        self._get(_RegistryRequest("GET", "/v2/", {}), _MAX_REFERRALS).close()
+
+    def upload(
+        self, method: str, place: str | Url, headers: Mapping[str, str], body: Body = None
+    ) -> Response:
+        """Like `get`, for a request that writes to a path in the repository or to a `location`."""
+        if isinstance(place, Url) and not same_origin(place, self._bases[0]):
+            response = self._transport.request(place, headers, method=method, body=body)
+        else:
+            path = (
+                place.request_uri if isinstance(place, Url) else f"/v2/{self._repository}/{place}"
+            )
+            response = self._send_authorized(_RegistryRequest(method, path, headers, body))
+        with response:
+            if response.status in (200, 201, 202, 204):
+                response.body(_LONGEST_ERROR)  # So that its connection can serve again.
+                return response
+            response.raise_if_busy()
+            raise self._failure(response)
+
+    def location(self, response: Response) -> Url:
+        """Where the upload that a response belongs to goes on."""
+        if not (location := response.headers.get("Location")):
+            raise Error(f"{self.name} does not say where to upload; it may be a read-only mirror")
+        return self._transport.follow(response.url, location)
+
+    def close(self) -> None:
+        """Close its connections."""
+        for other in self._others.values():
+            other.close()
+        self._transport.close()
+
+    def _send_authorized(self, request: _RegistryRequest) -> Response:
         sent = self._authorization
         response = (self._send if self._has_answered else self._send_first)(request, sent)
         if self._wants_credentials(response, sent):
             response = self._authenticate(request, sent)
+        return response
+
+    def _get(self, request: _RegistryRequest, referrals: int) -> Response:
+        response = self._send_authorized(request)
         if response.status in (200, 206) or (response.status == 416 and "Range" in request.headers):
             return response
         with response:
@@ -124,7 +174,7 @@ class RegistryEndpoint:
         path, _, query = request.path.partition("?")
         url = (base or self._bases[0])._replace(path=path, query=query or None)
         headers = {**request.headers, **authorization}
-        return self._transport.request(url, headers, method=request.method)
+        return self._transport.request(url, headers, method=request.method, body=request.body)
 
     def _send_first(self, request: _RegistryRequest, authorization: Mapping[str, str]) -> Response:
         """Find the scheme that the server speaks. An untrusted certificate ends the search."""

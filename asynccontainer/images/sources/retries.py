@@ -2,9 +2,10 @@
 
 import random
 import time
+from collections.abc import Callable
 from email.utils import mktime_tz, parsedate_tz
 
-from asynccontainer.images.sources.model import Unavailable
+from asynccontainer.images.sources.model import T, Unavailable
 
 ATTEMPTS = 6
 SILENT_ATTEMPTS = 2
@@ -38,7 +39,7 @@ def retry_after(header: str) -> float:
 
 
 class Retries:
-    """The backoff of one download, which counts its failures in a row."""
+    """The backoff of one transfer, which counts its failures in a row."""
 
     def __init__(self, backoff: float, attempts: int = ATTEMPTS) -> None:
         self._backoff = backoff
@@ -48,6 +49,14 @@ class Retries:
     def reset(self) -> None:
         """Forget the failures, since the download has advanced."""
         self._failures = self._silences = 0
+
+    def run(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt` until it ends without a `Transient` failure, or give up."""
+        while True:
+            try:
+                return attempt()
+            except Transient as failure:
+                self.pause(failure)
 
     def pause(self, failure: Transient) -> None:
         """Wait until the next attempt is due, or give up with Unavailable."""

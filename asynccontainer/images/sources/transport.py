@@ -10,7 +10,7 @@ import http.client
 import re
 import ssl
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -32,6 +32,11 @@ MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _IDLE_CONNECTIONS = 16
 _SMALL_READ = 1 << 16
+# A registry may copy a whole blob before it answers an upload.
+_UPLOAD_PATIENCE = 20
+
+# A request's body. A function gives it in pieces, afresh for each time that it is sent.
+Body = bytes | Callable[[], Iterable[bytes]] | None
 
 # Certificates go unchecked only where a setting asks for it.
 urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
@@ -177,12 +182,17 @@ class Transport:
                 pool.clear()
 
     def request(
-        self, url: Url, headers: Mapping[str, str], form: bytes | None = None, method: str = "GET"
+        self,
+        url: Url,
+        headers: Mapping[str, str],
+        form: bytes | None = None,
+        method: str = "GET",
+        body: Body = None,
     ) -> Response:
         """Send a request, or POST a form. Credentials never follow a redirect to another host."""
         first = url
         for _ in range(MAX_REDIRECTS + 1):
-            response = self._send(method if form is None else "POST", url, headers, form)
+            response = self._send(method if form is None else "POST", url, headers, form or body)
             if response.status not in _REDIRECTS or "Location" not in response.headers:
                 return response
             response.close()
@@ -211,19 +221,18 @@ class Transport:
         """Whether plain HTTP is allowed for this server."""
         return hosts.is_loopback(url) or hosts.is_insecure(url, self._access.insecure)
 
-    def _send(
-        self, method: str, url: Url, headers: Mapping[str, str], form: bytes | None
-    ) -> Response:
+    def _send(self, method: str, url: Url, headers: Mapping[str, str], body: Body) -> Response:
         proxy, credentials = hosts.proxy_for(url, self._access.environment) or (None, None)
         pool = self._pool(url, proxy, credentials)
         silence = self._access.silence
+        patience = _UPLOAD_PATIENCE if method in ("PATCH", "PUT") else 1
         send = partial(
             pool.urlopen,
             method,
             url.url,
-            body=form,
+            body=body() if callable(body) else body,
             headers={"User-Agent": "asynccontainer", **headers},
-            timeout=silence,
+            timeout=urllib3.Timeout(connect=silence, read=silence * patience),
             retries=False,
             redirect=False,
             preload_content=False,

@@ -16,7 +16,7 @@ SANDBOX = "/mnt/mesos/sandbox"
 
 NOT_PRIVILEGED = "name what it needs with the parameters cap-add and device"
 ONLY_HOST_PATHS = "use a directory of the host or of the sandbox"
-LOG_IN = "leave it out, and use `docker login` or `podman login`"
+LOG_IN = "leave it out, and use `asynccontainer login`"
 
 AMOUNT = units.number(0, 10**9)
 GPU_COUNT = units.integer(0, 1024)

@@ -1,0 +1,152 @@
+"""A build: buildah gets the images that a Dockerfile names, and the store gets the result."""
+
+import os
+import socket
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from asynccontainer.api.session import Session
+from asynccontainer.api.transfers import transfer
+from asynccontainer.client.environment import pull_environment
+from asynccontainer.errors import Error, NotFoundError
+from asynccontainer.images import archives, buildah, dockerfile
+from asynccontainer.images.export import ImageExport
+from asynccontainer.spec import fields, images
+from asynccontainer.spec.problems import Invalid, show
+from asynccontainer.status import Image
+
+_Path = str | os.PathLike[str]
+_LONGEST_DOCKERFILE = 4 << 20
+_ARCHIVE = "image.tar"
+
+
+@dataclass
+class Build:
+    """One build, with the arguments of `Containerizer.build`."""
+
+    session: Session
+    context: _Path
+    name: str | Iterable[str] | None
+    file: _Path | None
+    build_args: Mapping[str, str] | None
+    labels: Mapping[str, str] | None
+    target: str | None
+    no_cache: bool
+    pull: bool
+    on_output: Callable[[bytes], object] | None
+
+    async def run(self) -> Image:
+        """Check the arguments, build the image and store it."""
+        names = self._names()
+        context = _absolute(self.context)
+        if not os.path.isdir(context):
+            raise Error(f"a build's context is a directory, and {show(context)} is not one")
+        file = _default_file(context) if self.file is None else _absolute(self.file)
+        if not isinstance(self.target, str | None):
+            raise Error(f"a target is the name of a stage, not {self.target!r:.80}")
+        values = _pairs("build_args", self.build_args)
+        flags = [
+            f"--file={file}",
+            *(f"--build-arg={name}={value}" for name, value in values.items()),
+            *(f"--label={name}={value}" for name, value in _pairs("labels", self.labels).items()),
+            *([f"--target={self.target}"] if self.target else []),
+            *(["--no-cache"] if self.no_cache else []),
+        ]
+        needed = dockerfile.images_for(_read(file), values, self.target)
+        buildah.check_installed()
+        async with buildah.open_buildah(buildah.cache_directory(self.session.explicit)) as builder:
+            ids = {name: await self._provide(builder, name) for name in needed}
+            await builder.save(await builder.build(context, flags, ids, self.on_output), _ARCHIVE)
+            work = partial(archives.load, source=builder.scratch / _ARCHIVE)
+            loaded = await transfer(self.session, lambda service: service.load_images(), work)
+        image = msgspec.convert(loaded[0], Image)
+        with self.session.calling() as service:
+            for name in names:
+                image = await service.tag(image.id, name)
+        return image
+
+    def _names(self) -> list[str]:
+        if self.name is None:
+            return []
+        is_one = isinstance(self.name, str) or not isinstance(self.name, Iterable)
+        return [images.to_tag(each) for each in ([self.name] if is_one else self.name)]
+
+    async def _provide(self, builder: buildah.Buildah, name: str) -> str:
+        """Put an image into buildah's storage, from the store, and give its id there."""
+        ref = images.to_remove(name)
+
+        async def exported(work: Callable[[socket.socket], str]) -> str:
+            return await transfer(self.session, lambda service: service.export_images([ref]), work)
+
+        def save(worker: socket.socket) -> str:
+            with ImageExport(worker) as export:
+                archives.write(export, builder.scratch / _ARCHIVE)
+                return _id_of(export)
+
+        def identify(worker: socket.socket) -> str:
+            with ImageExport(worker) as export:
+                return _id_of(export)
+
+        if self.pull:
+            await self._pull(name)
+        try:
+            id = await exported(identify)
+        except NotFoundError:
+            await self._pull(name)
+            id = await exported(identify)
+        if not await builder.has(id):
+            id = await exported(save)
+            await builder.load(_ARCHIVE)
+            (builder.scratch / _ARCHIVE).unlink()
+        return id
+
+    async def _pull(self, name: str) -> None:
+        reference, environment = images.to_pull(name), pull_environment(self.session.explicit)
+        if self.on_output:
+            self.on_output(f"pulling {reference}\n".encode())
+        with self.session.calling() as service:
+            async with aclosing(service.pull(reference, environment=environment)) as steps:
+                async for _ in steps:
+                    continue
+
+
+def _id_of(export: ImageExport) -> str:
+    return export.images[0].id.removeprefix("sha256:")
+
+
+def _absolute(path: object) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise Error(f"{path!r:.80} is not a path")
+    return os.path.abspath(text)
+
+
+def _default_file(context: str) -> str:
+    paths = [os.path.join(context, name) for name in ("Dockerfile", "Containerfile")]
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def _read(path: str) -> str:
+    if not os.path.isfile(path):
+        raise Error(f"there is no file {show(path)}; name the Dockerfile with -f")
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LONGEST_DOCKERFILE + 1)
+    except OSError as error:
+        raise Error(f"cannot read {show(path)}: {error.strerror}") from None
+    if len(data) > _LONGEST_DOCKERFILE:
+        raise Error(f"{show(path)} is over 4 MiB, so it is no Dockerfile")
+    return data.decode("utf-8-sig", errors="replace")
+
+
+def _pairs(what: str, given: object) -> dict[str, str]:
+    try:
+        pairs: dict[str, str] = fields.ENV.read(given or {}, None)
+    except Invalid as problem:
+        problem.place = (what, *problem.place)
+        raise problem.as_error() from None
+    return pairs
