@@ -134,6 +134,7 @@ COMMANDS = {
         "ps.ps",
         "list containers",
         switch("-a", "--all", help="include those that are created or have ended"),
+        switch("-s", "--size", help="show what each takes on the disk"),
         switch("-q", "--quiet", help="print only the ids"),
         Argument(
             "-f",
