@@ -102,6 +102,12 @@ def _set_config(
     for key, value in documents.execution_fields(config).items():
         documents.take(fields, key)
         fields[key] = value
+    if own.health is not None:
+        documents.take(fields, "Healthcheck")
+        fields["Healthcheck"] = documents.health_fields(spec.health)
+    if ports := [each for each in own.ports if each.container]:
+        exposed = {f"{each.container}/{each.protocol}": dict[str, str]() for each in ports}
+        fields["ExposedPorts"] = (documents.take(fields, "ExposedPorts") or {}) | exposed
     if own.labels:
         fields["Labels"] = (documents.take(fields, "Labels") or {}) | own.labels
     for change in changes:

@@ -9,7 +9,7 @@ import socket
 import stat
 import tarfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import IO, Any
 
@@ -124,11 +124,8 @@ def _failing_to(action: str, archive: Archive) -> Iterator[None]:
         raise (error_for(error, text) if isinstance(error, OSError) else Error(text)) from None
 
 
-@contextmanager
-def _reading(source: Archive) -> Iterator[IO[bytes]]:
-    is_path = isinstance(source, str | os.PathLike)
-    with open(source, "rb") if is_path else nullcontext(source) as file:  # type: ignore[arg-type]
-        yield file
+def _reading(source: Archive) -> AbstractContextManager[IO[bytes]]:
+    return open(source, "rb") if isinstance(source, str | os.PathLike) else nullcontext(source)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 from asynccontainer.images.sources import Config
 from asynccontainer.images.sources.manifests import host_architecture
+from asynccontainer.spec.health import HealthCheck
 
 
 def encode(document: dict[str, Any]) -> str:
@@ -36,6 +37,20 @@ def execution_fields(config: Config) -> dict[str, Any]:
         "User": config.user,
         "StopSignal": config.stop_signal,
     }
+
+
+def health_fields(health: HealthCheck | bool | None) -> dict[str, Any]:
+    """A spec's health check as a document has it, with its times in nanoseconds."""
+    if not isinstance(health, HealthCheck):
+        return {"Test": ["NONE"]}
+    times = {
+        "Interval": health.interval,
+        "Timeout": health.timeout,
+        "StartPeriod": health.start_period,
+        "StartInterval": health.start_interval,
+    }
+    fields = {key: round(seconds * 1e9) for key, seconds in times.items() if seconds}
+    return {"Test": ["CMD", *(health.command or ())], "Retries": health.retries or 0, **fields}
 
 
 def reconstruct(config: Config, diff_ids: Sequence[str]) -> str:

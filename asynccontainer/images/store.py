@@ -304,7 +304,10 @@ class ImageStore:
         """Store an image under these canonical names. The caller holds its layers."""
         image = _to_store(found, principal)
         with disk.explained(self.path):
-            for name in [ImageName(reference=each, image=image.id) for each in names] or [None]:
+            if not names:
+                await self._enter(image, None, found.document, principal)
+            for each in names:
+                name = ImageName(reference=each, image=image.id)
                 await self._enter(image, name, found.document, principal)
         return image
 

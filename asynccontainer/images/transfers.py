@@ -41,7 +41,7 @@ class ImageTransfers:
         store = self._store
         with ExitStack() as held:
             client, ours = self._connect(principal, held)
-            found, directories = [], {}
+            found, directories = list[Found](), dict[str, str]()
             try:
                 for ref in refs:
                     found.append(await store.find(ref, principal))

@@ -46,7 +46,7 @@ async def measure(bench):
         peaks = []
         for prepare, image in ((_ours, usual), (_podman, usual), (_ours, large)):
             with prepare(bench, image) as command:
-                peaks.append(_peak_memory(command, apart={1, os.getpid(), registry.pid}))
+                peaks.append(peak_memory(command, apart={1, os.getpid(), registry.pid}))
         warm = await _starts(bench, [usual, large], starts)
 
     ours, podman = (median(cold[name]) for name in (OURS, PODMAN))
@@ -99,7 +99,7 @@ def _spread(samples):
     return f"{median(samples):.1f} s ({min(samples):.1f} to {max(samples):.1f})"
 
 
-def _peak_memory(command, apart):
+def peak_memory(command, apart):
     """In MB: the highest sum of PSS over the run's pid namespace, less the pids in `apart`."""
     peak = 0
     with ThreadPoolExecutor(1) as thread:

@@ -82,6 +82,6 @@ def _verified(tar: Iterator[bytes], diff_id: str) -> Iterator[bytes]:
 
 
 def _pieces(chunks: Iterable[bytes]) -> Iterator[memoryview]:
-    for chunk in map(memoryview, chunks):
+    for chunk in chunks:
         for at in range(0, len(chunk), PIECE):
-            yield chunk[at : at + PIECE]
+            yield memoryview(chunk)[at : at + PIECE]
