@@ -16,7 +16,8 @@ BYTES, FILES, IN_A_DIRECTORY = 10**9, 20_000, 200
 OURS, PODMAN = "asynccontainer", "podman"
 # The copies differ in their names alone, which neither contender takes advantage of.
 FILL = """
-mkdir /data /data/1; head -c {size} /dev/urandom | split -a 3 -b {each} - /data/1/
+mkdir /data /data/1
+for number in $(seq {files}); do head -c {each} /dev/urandom > /data/1/$number; done
 for number in $(seq 2 {directories}); do cp -r /data/1 /data/$number; done
 """
 
@@ -73,7 +74,7 @@ async def measure(bench):
 
 def _fill(scale):
     each, directories = BYTES // FILES, round(FILES * scale / IN_A_DIRECTORY)
-    return FILL.format(size=each * IN_A_DIRECTORY, each=each, directories=directories)
+    return FILL.format(files=IN_A_DIRECTORY, each=each, directories=directories)
 
 
 def _spec(bench):
