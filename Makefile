@@ -91,7 +91,7 @@ test-images: setup .cache/debian-root.tar
 	@scripts/install-rivals
 	$(SUDO) env PATH="$(CURDIR)/.cache/rivals/bin:$$PATH:/usr/sbin:/sbin" \
 		DEBIAN_ROOT="$(CURDIR)/.cache/debian-root.tar" \
-		$(BIN)/python -m pytest tests/images/test_real_images.py $(ARGS)
+		$(BIN)/python -m pytest tests/images/test_real_images.py tests/images/commit/test_podman.py $(ARGS)
 
 .cache/debian-root.tar: scripts/make-debian-root | $(UV)
 	@scripts/apt-install debian-archive-keyring debootstrap

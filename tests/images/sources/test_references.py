@@ -45,7 +45,7 @@ def test_names_follow_dockers_rules(text, full):
         ("a" * 256, "at most 255"),
         ("debian@sha256:abc", "a digest is"),
         ("debian@", "a digest is"),
-        (DIGEST, "an image id"),
+        (f"{DIGEST}@{DIGEST}", "an image id"),
         ("r.test:99999/a", "HOST:PORT"),
         ("./image.tar", "before a path"),
         ("oci:", "path is missing"),
