@@ -24,6 +24,7 @@ from asynccontainer.runtime.copy.wire import Wire, garbled
 from asynccontainer.runtime.init import member, overlay
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach
+from asynccontainer.runtime.init.volume_fill import fill, open_volume
 from asynccontainer.runtime.planfile import read_plan, replace
 from asynccontainer.runtime.steps import Failure, step
 
@@ -116,10 +117,13 @@ def _rebuild(plan: LaunchPlan, directory: str, user_namespace: int) -> None:
     overlay.forget_volatile_mount(directory)
     # A member cannot reach its sandbox or its anonymous volumes through the state directory.
     own: dict[str, int] = {}
+    to_fill: dict[str, int] = {}
     for mount in plan.mounts:
         if mount.in_state_dir:
             with suppress(Failure):
                 own[mount.target] = detach(mount)
+                if mount.fill:
+                    to_fill[mount.target] = open_volume(mount)
     members = member.MemberOverlay(plan, directory, True, user_namespace) if plan.id_map else None
     host, present, gone = os.open("/", os.O_PATH), [], []
     for mount in plan.mounts:
@@ -135,10 +139,17 @@ def _rebuild(plan: LaunchPlan, directory: str, user_namespace: int) -> None:
             gone.append(mount.target)
         else:
             present.append(replace(mount, source=source))
+            if mount.fill:
+                to_fill[mount.target] = source
     plan = replace(plan, mounts=present, read_only_paths=gone)
     trees = [own.get(mount.target) or detach(mount) for mount in plan.mounts]
     top = members.mount_root() if members else overlay.mount_over(directory, plan.layers, True)
     root = Rootfs(plan, top)
+    # A file that is copied into a new volume must not keep the image's files out of it.
+    for mount in plan.mounts:
+        if mount.target in to_fill:
+            fill(to_fill[mount.target], top, mount)
+            os.close(to_fill[mount.target])
     root.fill(trees)
     if image:
         image.refill_reserve()

@@ -126,6 +126,16 @@ async def test_an_anonymous_volume_lasts_until_it_is_removed_with_its_container(
         assert [each.name for each in await engine.volumes.list()] == ["kept"]
 
 
+async def test_a_file_written_before_the_first_start_joins_the_images_files(site, image):
+    async with Containerizer(**site.settings) as engine:
+        spec = sh("true", image=image, volumes=[named("rows", "/data")])
+        container = await engine.create(spec)
+        for directory in ("/data", "/state"):
+            await container.write_file(f"{directory}/mine", "text")
+        found = [sorted(os.listdir(each.path)) for each in await engine.volumes.list()]
+        assert sorted(found) == [["again", "link", "mine", "rows", "sub"], ["first", "mine"]]
+
+
 async def test_a_container_of_the_first_release_gets_no_anonymous_volume(site, image):
     async with site.engine() as engine:
         spec = parse_spec(sh("! grep /state /proc/mounts", image=image))
