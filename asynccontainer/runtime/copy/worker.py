@@ -21,6 +21,7 @@ from asynccontainer.runtime.copy.inside import ContainerTree
 from asynccontainer.runtime.copy.receiver import Receiver
 from asynccontainer.runtime.copy.sender import Sender, send_file
 from asynccontainer.runtime.copy.wire import Wire, garbled
+from asynccontainer.runtime.disk_image import AttachedImage, mount_of
 from asynccontainer.runtime.init import member, overlay
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach
@@ -110,8 +111,6 @@ def _rebuild(plan: LaunchPlan, directory: str, user_namespace: int) -> None:
     mounts.make_all_private()
     image = None
     if plan.has_disk_image:
-        from asynccontainer.runtime.disk_image import AttachedImage, mount_of
-
         image = AttachedImage(mount_of(directory), directory, plan.id_map)
         directory = image.path
     overlay.forget_volatile_mount(directory)

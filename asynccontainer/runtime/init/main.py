@@ -17,6 +17,7 @@ from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
+from asynccontainer.runtime.disk_image import AttachedImage
 from asynccontainer.runtime.init import command, member, overlay, sysctls
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach, make_node
@@ -117,8 +118,6 @@ def _build(
 
     directory, image = request["folder"], None
     if disk is not None:
-        from asynccontainer.runtime.disk_image import AttachedImage
-
         image = AttachedImage(disk, directory, plan.id_map)
         directory = image.path
     sandbox = os.open(plan.sandbox, os.O_RDONLY | os.O_DIRECTORY) if plan.sandbox else None

@@ -16,6 +16,7 @@ from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.descriptors import memfd_create, pidfd_open
 from asynccontainer.linux.process import has_ended, open_eldest_child, send_signal
 from asynccontainer.runtime import protocol
+from asynccontainer.runtime.disk_image import mount_of
 from asynccontainer.runtime.exec.nsenter import Handles, NsenterHelper
 from asynccontainer.runtime.exec.session import ExecStarter
 from asynccontainer.runtime.init import command, member
@@ -76,8 +77,6 @@ class InitDriver:
         users = member.make_namespace(plan.id_map.uids, plan.id_map.gids) if plan.id_map else 0
         disk = {}
         if plan.has_disk_image:
-            from asynccontainer.runtime.disk_image import mount_of
-
             disk["disk"] = mount_of(request["folder"])
         if preforked and os.waitpid(preforked.pid, os.WNOHANG)[0]:  # It was killed while it waited.
             preforked = None
