@@ -13,7 +13,8 @@ from asynccontainer.api.session import Session
 from asynccontainer.api.transfers import transfer
 from asynccontainer.client.environment import pull_environment
 from asynccontainer.errors import Error, NotFoundError
-from asynccontainer.images import archives, buildah, dockerfile
+from asynccontainer.images import archives, buildah
+from asynccontainer.images.dockerfile import Dockerfile
 from asynccontainer.images.export import ImageExport
 from asynccontainer.spec import fields, images
 from asynccontainer.spec.problems import Invalid, show
@@ -50,17 +51,18 @@ class Build:
             raise Error(f"a target is the name of a stage, not {self.target!r:.80}")
         values = _pairs("build_args", self.build_args)
         flags = [
-            f"--file={file}",
+            *(f"--ignorefile={path}" for path in [f"{file}.dockerignore"] if os.path.isfile(path)),
             *(f"--build-arg={name}={value}" for name, value in values.items()),
             *(f"--label={name}={value}" for name, value in _pairs("labels", self.labels).items()),
             *([f"--target={self.target}"] if self.target else []),
             *(["--no-cache"] if self.no_cache else []),
         ]
-        needed = dockerfile.images_for(_read(file), values, self.target)
+        dockerfile = Dockerfile(_read(file), values, self.target)
         buildah.check_installed()
         async with buildah.open_buildah(buildah.cache_directory(self.session.explicit)) as builder:
-            ids = {name: await self._provide(builder, name) for name in needed}
-            await builder.save(await builder.build(context, flags, ids, self.on_output), _ARCHIVE)
+            ids = {name: await self._provide(builder, name) for name in dockerfile.images}
+            built = await builder.build(context, dockerfile.using(ids), flags, self.on_output)
+            await builder.save(built, _ARCHIVE)
             work = partial(archives.load, source=builder.scratch / _ARCHIVE)
             loaded = await transfer(self.session, lambda service: service.load_images(), work)
         image = msgspec.convert(loaded[0], Image)
@@ -79,27 +81,26 @@ class Build:
         """Put an image into buildah's storage, from the store, and give its id there."""
         ref = images.to_remove(name)
 
-        async def exported(work: Callable[[socket.socket], str]) -> str:
+        def identify(worker: socket.socket, *, writes: bool) -> str:
+            with ImageExport(worker) as export:
+                export.images = [buildah.as_base(export.images[0])]
+                if writes:
+                    archives.write(export, builder.scratch / _ARCHIVE)
+                return export.images[0].id.removeprefix("sha256:")
+
+        async def exported(*, writes: bool = False) -> str:
+            work = partial(identify, writes=writes)
             return await transfer(self.session, lambda service: service.export_images([ref]), work)
-
-        def save(worker: socket.socket) -> str:
-            with ImageExport(worker) as export:
-                archives.write(export, builder.scratch / _ARCHIVE)
-                return _id_of(export)
-
-        def identify(worker: socket.socket) -> str:
-            with ImageExport(worker) as export:
-                return _id_of(export)
 
         if self.pull:
             await self._pull(name)
         try:
-            id = await exported(identify)
+            id = await exported()
         except NotFoundError:
             await self._pull(name)
-            id = await exported(identify)
+            id = await exported()
         if not await builder.has(id):
-            id = await exported(save)
+            id = await exported(writes=True)
             await builder.load(_ARCHIVE)
             (builder.scratch / _ARCHIVE).unlink()
         return id
@@ -112,10 +113,6 @@ class Build:
             async with aclosing(service.pull(reference, environment=environment)) as steps:
                 async for _ in steps:
                     continue
-
-
-def _id_of(export: ImageExport) -> str:
-    return export.images[0].id.removeprefix("sha256:")
 
 
 def _absolute(path: object) -> str:
@@ -140,7 +137,7 @@ def _read(path: str) -> str:
         raise Error(f"cannot read {show(path)}: {error.strerror}") from None
     if len(data) > _LONGEST_DOCKERFILE:
         raise Error(f"{show(path)} is over 4 MiB, so it is no Dockerfile")
-    return data.decode("utf-8-sig", errors="replace")
+    return data.decode("utf-8-sig", errors="surrogateescape")
 
 
 def _pairs(what: str, given: object) -> dict[str, str]:

@@ -4,6 +4,7 @@ Each command has mount and pid namespaces of its own, so no mount or process out
 """
 
 import fcntl
+import json
 import os
 import shutil
 import signal
@@ -20,6 +21,7 @@ from anyio.abc import Process
 from asynccontainer.auth.userns import remove_any_tree
 from asynccontainer.errors import Error
 from asynccontainer.images import disk
+from asynccontainer.images.export import ExportedImage
 from asynccontainer.settings import sources
 from asynccontainer.settings.places import usual_state_dir
 
@@ -104,6 +106,17 @@ def _lock(descriptor: int, kind: int) -> bool:
     return True
 
 
+def as_base(image: ExportedImage) -> ExportedImage:
+    """The image without its name, and with a dated history of its layers, which buildah needs."""
+    config, epoch = json.loads(image.config), {"created": "1970-01-01T00:00:00Z"}
+    given = config.get("history")
+    history = [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
+    if sum(not each.get("empty_layer") for each in history) != len(image.layers):
+        history = [{}] * len(image.layers)
+    config = epoch | config | {"history": [epoch | each for each in history]}
+    return image._replace(name=None, config=json.dumps(config).encode())
+
+
 def _isolation() -> list[str]:
     """How RUN is confined: by an OCI runtime, where one works."""
     if "BUILDAH_ISOLATION" in os.environ or "BUILDAH_RUNTIME" in os.environ:
@@ -131,16 +144,22 @@ class Buildah:
         await self._run(["pull", "--quiet", f"docker-archive:{archive}"], "take in an image")
 
     async def build(
-        self, context: str, flags: Sequence[str], images: Mapping[str, str], output: Output | None
+        self, context: str, dockerfile: str, flags: Sequence[str], output: Output | None
     ) -> str:
-        """Run a Dockerfile, and give the image's id. `images` has the id for each name in it."""
+        """Run a Dockerfile's text, and give the image's id."""
+        (file := self.scratch / "Dockerfile").write_text(dockerfile, "utf-8", "surrogateescape")
         if "--isolation=chroot" in (isolation := _isolation()) and output:
             output(b"RUN is confined only by a chroot; for a container, install the package runc\n")
         arguments = [
             # OCI's format drops HEALTHCHECK and SHELL.
             *("build", "--format=docker", "--layers", "--force-rm", "--pull-never"),
-            *("--network=host", f"--iidfile={self.scratch}/id", *isolation, *flags),
-            *(f"--build-context={name}=docker-image://{id}" for name, id in images.items()),
+            *(
+                "--network=host",
+                f"--file={file}",
+                f"--iidfile={self.scratch}/id",
+                *isolation,
+                *flags,
+            ),
         ]
         await self._run([*arguments, context], "build the image", output)
         return (self.scratch / "id").read_text().strip().removeprefix("sha256:")
@@ -157,7 +176,7 @@ class Buildah:
         code, last = await self._attempt(arguments, output)
         if code:
             lines = last.decode(errors="replace").strip().splitlines()
-            said = "\n".join(lines[-1:] if output else lines[-10:])
+            said = "" if output else "\n".join(lines[-10:])
             raise Error(f"buildah could not {task} (exit code {code})\n{said}".strip())
 
     async def _attempt(self, arguments: Sequence[str], output: Output | None) -> tuple[int, bytes]:

@@ -1,78 +1,111 @@
-"""Finding the images that a Dockerfile needs. Running it, and judging it, is left to buildah."""
+"""The images that a Dockerfile names. Running it, and judging it, is left to buildah."""
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
 
 _WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*')+""")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:(:?[-+])((?:[^{}]|\{[^{}]*\})*))?\})")
 _HEREDOC = re.compile(r"""\d*<<-?(["']?)([A-Za-z_]\w*)\1""")
-_SOURCE = re.compile(r"--from=(.+)|--mount=(?:.*,)?from=([^,]+).*")
+_SOURCE = re.compile(r"""(?:--from=|--mount=(?:.*,)?from=)([^,]+).*""")
+
+
+class _Instruction(NamedTuple):
+    lines: range
+    # Its lines as one, and the words of that, beginning with the verb.
+    text: str
+    words: list[re.Match[str]]
+
+
+class _Mention(NamedTuple):
+    """The name of an image or a stage, and its place in an instruction's text."""
+
+    name: str
+    instruction: _Instruction
+    start: int
+    end: int
 
 
 @dataclass
 class _Stage:
     name: str
-    base: str
-    # What it copies from and mounts.
-    sources: list[str] = field(default_factory=list)
+    mentions: list[_Mention]
 
 
-def images_for(text: str, build_args: Mapping[str, str], target: str | None) -> list[str]:
-    """The images that the target stage, or else the last, is made from, as the file spells them."""
-    stages = _stages(text, build_args)
-    wanted = {at for at, stage in enumerate(stages) if stage.name == (target or "").lower()}
-    wanted = wanted if target else {len(stages) - 1}
-    images: list[str] = []
+class Dockerfile:
+    """A Dockerfile, and the `images` that its target stage, or else its last, is made from."""
+
+    def __init__(self, text: str, build_args: Mapping[str, str], target: str | None) -> None:
+        self._lines = text.split("\n")
+        self._mentions = list(_of_images(_stages(text, build_args), target))
+        self.images = list(dict.fromkeys(each.name for each in self._mentions))
+
+    def using(self, ids: Mapping[str, str]) -> str:
+        """Its text with an id in place of each of `images`. Every line keeps its number."""
+        lines, texts = list(self._lines), dict[range, str]()
+        for name, instruction, start, end in sorted(self._mentions, key=lambda each: -each.start):
+            text = texts.get(instruction.lines, instruction.text)
+            texts[instruction.lines] = text[:start] + ids[name] + text[end:]
+        for span, text in texts.items():
+            lines[span.start : span.stop] = [*[""] * (len(span) - 1), text]
+        return "\n".join(lines)
+
+
+def _of_images(stages: list[_Stage], target: str | None) -> Iterator[_Mention]:
+    named = {at for at, stage in enumerate(stages) if stage.name == (target or "").lower()}
+    wanted = named if target else {len(stages) - 1}
     for at in reversed(range(len(stages))):
         if at in wanted:
-            earlier = {stage.name: number for number, stage in enumerate(stages[:at])}
+            earlier = {stage.name: number for number, stage in enumerate(stages[:at]) if stage.name}
             earlier |= {str(number): number for number in range(at)}
-            for name in (stages[at].base, *stages[at].sources):
-                if name.lower() in earlier:
-                    wanted.add(earlier[name.lower()])
-                elif name not in ("", "scratch"):
-                    images.append(name)
-    return list(dict.fromkeys(images))
+            for mention in stages[at].mentions:
+                if mention.name.lower() in earlier:
+                    wanted.add(earlier[mention.name.lower()])
+                elif mention.name not in ("", "scratch"):
+                    yield mention
 
 
 def _stages(text: str, build_args: Mapping[str, str]) -> list[_Stage]:
     stages: list[_Stage] = []
     values: dict[str, str] = {}
-    for verb, words in _instructions(text):
+    for instruction in _instructions(text):
+        verb, words = instruction.words[0][0].upper(), instruction.words[1:]
+        flags = list(takewhile(lambda word: word[0].startswith("--"), words))
         if verb == "ARG" and not stages:
             for word in words:
-                name, equals, default = word.partition("=")
+                name, equals, default = word[0].partition("=")
                 if name in build_args or equals:
                     values[name] = build_args.get(name, _expand(default, values))
-        elif verb == "FROM" and (operands := [w for w in words if not w.startswith("--")]):
-            name = operands[2].lower() if len(operands) == 3 else ""
-            stages.append(_Stage(name, _expand(operands[0], values)))
+        elif verb == "FROM" and (operands := words[len(flags) :]):
+            base = _Mention(_expand(operands[0][0], values), instruction, *operands[0].span())
+            stages.append(_Stage(operands[2][0].lower() if len(operands) == 3 else "", [base]))
         elif verb in ("COPY", "RUN") and stages:
-            for word in words:
-                if not word.startswith("--"):
-                    break
-                if found := _SOURCE.fullmatch(_expand(word, values)):
-                    stages[-1].sources.append(found[1] or found[2])
+            for flag in flags:
+                if found := _SOURCE.fullmatch(instruction.text, *flag.span()):
+                    name = _expand(found[1], values)
+                    stages[-1].mentions.append(_Mention(name, instruction, *found.span(1)))
     return stages
 
 
-def _instructions(text: str) -> Iterator[tuple[str, list[str]]]:
+def _instructions(text: str) -> Iterator[_Instruction]:
     directive = re.match(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*(\S)", text, re.IGNORECASE)
     escape = directive[1] if directive else "\\"
-    lines, joined = iter([*text.splitlines(), "END"]), ""
-    for line in lines:
+    lines, joined, first = enumerate(text.split("\n")), "", None
+    for number, line in lines:
         if not line.strip() or line.lstrip().startswith("#"):
             continue
-        joined += line.rstrip()
+        joined, first = joined + line.rstrip(), number if first is None else first
         if joined.endswith(escape):
             joined = joined[:-1]
             continue
-        (verb, *words), joined = _WORD.findall(joined) or [""], ""
-        yield verb.upper(), words
-        if verb.upper() in ("RUN", "COPY", "ADD"):
-            for heredoc in filter(None, map(_HEREDOC.fullmatch, words)):
-                for body in lines:
+        if words := list(_WORD.finditer(joined)):
+            yield _Instruction(range(first, number + 1), joined, words)
+        joined, first = "", None
+        if words and words[0][0].upper() in ("RUN", "COPY", "ADD"):
+            for heredoc in filter(None, (_HEREDOC.fullmatch(word[0]) for word in words)):
+                for _, body in lines:
                     if body.strip() == heredoc[2]:
                         break
 

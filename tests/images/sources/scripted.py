@@ -127,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
                 linger = struct.pack("ii", 1, 0)
                 self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
-    do_HEAD = do_POST = do_CONNECT = do_GET
+    do_HEAD = do_POST = do_PATCH = do_PUT = do_DELETE = do_CONNECT = do_GET
 
     def _relay(self, port):
         self.close_connection = True
