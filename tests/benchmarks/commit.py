@@ -36,7 +36,7 @@ async def measure(bench):
         call([*ours, "run", "--name=full", "--network=none", image, "sh", "-ec", _fill(scale)])
         commit = [*ours, "commit", "full", "made"]
         start = [*ours, "launch", "--rm", _spec(bench)]
-        podman_commit = bench.podman("commit", "-q", trusting, "full", "made")
+        podman_commit = bench.podman("commit", "-q", "full", "made")
         podman_start = bench.podman_run("/bin/true", flags=["--rm"], image="localhost/made")
         for _ in range(rounds):
             times[OURS].append(_seconds(commit, start))
