@@ -199,6 +199,7 @@ class LocalService:
     ) -> Status:
         container, engine = await self._find(ref), self.engine
         request = StartRequest(self._principal, id, environment, attached, caller, window)
+        engine.launcher.prefork()
         await engine.tasks.start(engine.starter.start(container, request)).wait()
         return container.status()
 

@@ -46,6 +46,8 @@ def _list(namespace: object) -> list[ProcessInfo]:
     for process in found.values():
         with suppress(psutil.Error, OSError), process.oneshot():
             times, command = process.cpu_times(), process.cmdline() or [f"[{process.name()}]"]
+            while len(command) > 1 and not command[-1]:  # The padding of a changed title.
+                command.pop()
             rows.append(
                 ProcessInfo(
                     pid=process.pid,

@@ -19,7 +19,6 @@ _GUESSES = {
     "load": "pull docker-archive:FILE",
     "remove": "rm",
     "status": "inspect",
-    "start": "launch",
 }
 
 

@@ -1,6 +1,5 @@
 """`start`, `restart`, `pause`, `unpause`, `rename` and `top`."""
 
-import shlex
 from types import SimpleNamespace
 from typing import Any
 
@@ -114,7 +113,7 @@ def top(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
         [
             *(str(each["pid"]), str(each["ppid"]), each["user"], views.age(each["started"])),
             *(f"{each['cpu_seconds']:.1f}s", table.size(each["memory"])),
-            output.printable(output.one_line(shlex.join(each["command"]))),
+            output.printable(output.one_line(" ".join(each["command"]))),
         ]
         for each in processes
     ]
