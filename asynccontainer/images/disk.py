@@ -43,13 +43,17 @@ def check_room(place: str | int, size: int) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def check_could_fit(place: Path | int, size: int, subject: str) -> None:
+def check_could_fit(
+    place: Path | int, size: int, subject: str, *, is_sandbox: bool = False
+) -> None:
     """Refuse what the file system could not hold even if it were empty."""
     usage = os.statvfs(place)
     if 0 < (whole := usage.f_blocks * usage.f_frsize) < size:
+        holder = "sandbox" if is_sandbox else "state directory"
+        options = "resources.disk or --state-dir" if is_sandbox else "--state-dir"
         raise Error(
-            f"{subject} has {size / 2**20:.0f} MiB, and the state directory's whole file system "
-            f"has {whole / 2**20:.0f} MiB\nChoose a larger one with --state-dir."
+            f"{subject} has {size / 2**20:.0f} MiB, and the {holder}'s whole file system "
+            f"has {whole / 2**20:.0f} MiB\nChoose a larger one with {options}."
         )
 
 

@@ -31,7 +31,7 @@ class SandboxTree:
 
     def check_could_fit(self, size: int) -> None:
         """Refuse a size that the whole file system could not hold."""
-        disk.check_could_fit(self._root, size, "it")
+        disk.check_could_fit(self._root, size, "it", is_sandbox=True)
 
     def open(self, path: str) -> IO[bytes]:
         """Open a file for reading."""

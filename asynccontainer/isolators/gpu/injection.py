@@ -1,7 +1,8 @@
 """Injection: the files, mounts and search paths by which a container's root finds the driver."""
 
 import os
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +19,8 @@ from asynccontainer.gpu.driver.files import Driver
 from asynccontainer.gpu.driver.layered_root import LayeredRoot
 from asynccontainer.gpu.driver.requirements import Facts, refusal, requirements_of
 from asynccontainer.isolators.base import Workload
+from asynccontainer.linux.descriptors import held
+from asynccontainer.runtime.disk_image import open_upper
 from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
 from asynccontainer.runtime.plan import Plan
 
@@ -35,8 +38,6 @@ class _Inputs(NamedTuple):
     capabilities: frozenset[str]
     # Whose rights a rootfs is read with.
     reader: Principal
-    # The writable layer, if an earlier attempt or a copy has changed its /etc.
-    upper: str | None
 
 
 class _Injection(NamedTuple):
@@ -54,13 +55,13 @@ class Injector:
     """Works out injections, and caches them for the next container with the same root."""
 
     def __init__(self) -> None:
-        self._computed = lru_cache(_KEPT)(lambda inputs, _stamp: _compute(inputs))
+        self._computed = lru_cache(_KEPT)(lambda inputs, _stamp: _compute(inputs, None))
 
     async def incompatible(self, workload: Workload, found: Discovery, source: Path) -> Set[str]:
         """The UUIDs that do not meet the requirements. It is an error if too few others do."""
         spec = workload.spec
         assert spec.resources.gpus
-        injection = await self._injection(_inputs_of(workload, found, source))
+        injection = await self._injection(_inputs_of(workload, found, source), workload.folder)
         if not (requirements := requirements_of(spec.env)):
             return set()
         demand = found.pool.demand(spec.resources.gpus)
@@ -77,17 +78,19 @@ class Injector:
         self, workload: Workload, found: Discovery, source: Path, own: Sequence[Device]
     ) -> Plan:
         """The files, mounts and search paths that go with the volume at `source`."""
-        injection = await self._injection(_inputs_of(workload, found, source))
+        injection = await self._injection(_inputs_of(workload, found, source), workload.folder)
         forward, requirements = injection.forward_for(own), requirements_of(workload.spec.env)
         for device in own:  # Again, since the driver may have changed while it queued.
             if error := refusal(requirements, _facts(found, device, forward)):
                 raise error
         return injection.with_compat if forward else injection.plain
 
-    async def _injection(self, inputs: _Inputs) -> _Injection:
+    async def _injection(self, inputs: _Inputs, directory: Path) -> _Injection:
         def work() -> _Injection:
-            if inputs.upper:
-                return _compute(inputs)
+            if inputs.reader is ROOT:  # A member cannot look into the state directory.
+                with _changed_layer(directory) as upper:
+                    if upper:
+                        return _compute(inputs, upper)
             # An image's layers never change, but a rootfs and the host do.
             return self._computed(inputs, None if inputs.is_image else _stamp(inputs))
 
@@ -107,18 +110,27 @@ def _inputs_of(workload: Workload, found: Discovery, source: Path) -> _Inputs:
     capabilities = volume.capabilities_of(spec.resources.gpus, spec.env)
     assert found.driver
     own_layers = tuple(each for each in workload.layers if not each.endswith(CHOWN_LAYER_SUFFIX))
-    reader, upper = workload.principal if spec.rootfs else ROOT, f"{workload.folder}/upper"
-    # A member cannot look into the state directory.
-    has_changes = reader is ROOT and os.path.lexists(f"{upper}/etc")
     return _Inputs(
         own_layers or (spec.rootfs or "/",),
         bool(own_layers),
         not (own_layers or spec.rootfs),
         (*(each.target for each in spec.volumes), *(each.target for each in spec.tmpfs)),
         *(found.driver, found.version, source, capabilities),
-        reader,
-        upper if has_changes else None,
+        workload.principal if spec.rootfs else ROOT,
     )
+
+
+@contextmanager
+def _changed_layer(directory: Path) -> Iterator[str | None]:
+    """A path to the writable layer, if an earlier attempt or a copy has changed its /etc."""
+    try:
+        upper = open_upper(str(directory))
+    except (FileNotFoundError, PermissionError):
+        yield None
+        return
+    with held(upper):
+        path = f"/proc/self/fd/{upper}"
+        yield path if os.path.lexists(f"{path}/etc") else None
 
 
 def _facts(found: Discovery, device: Device, forward: compat.Compat | None) -> Facts:
@@ -139,8 +151,8 @@ def _stamp(inputs: _Inputs) -> Hashable:
     return tuple(stamps)
 
 
-def _compute(inputs: _Inputs) -> _Injection:
-    layers, _, is_host_view, mounted, driver, version, source, capabilities, reader, upper = inputs
+def _compute(inputs: _Inputs, upper: str | None) -> _Injection:
+    layers, _, is_host_view, mounted, driver, version, source, capabilities, reader = inputs
     # The loader's files are written over the container's own, which may list what it installed.
     root = LayeredRoot([*layers, upper] if upper else layers, reader)
     listed = [*manifests.manifests(driver, source, capabilities, is_host_view)]
