@@ -79,6 +79,11 @@ def _anonymous_volumes(volumes: tuple[Volume, ...], quota: Quota) -> _Excesses:
         yield "an anonymous volume, under a quota of disk,", "disk"
 
 
+def _only_false(is_set: bool, _quota: Quota) -> _Excesses:
+    if is_set:
+        yield "this field", None
+
+
 def _only_native(name: str, _quota: Quota) -> _Excesses:
     if name != "native":  # Whoever can have Docker run a container is root.
         yield show(name), None
@@ -90,7 +95,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         **_all_safe("name", "command", "entrypoint", "env", "workdir", "user", "hostname"),
         **_all_safe("dns", "stdin", "tty", "read_only", "labels", "pull", "log_limit"),
         **_all_safe("argv0", "keep_program", "default_workdir", "sandbox", "sandbox_volumes"),
-        **_all_safe("groups", "init", "no_new_privileges", "stop_signal"),
+        **_all_safe("groups", "init", "no_new_privileges", "oom_kill", "stop_signal"),
         # Opened with the member's rights.
         **_all_safe("image", "rootfs", "fetch"),
         # The queue holds these to the quota.
@@ -112,6 +117,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         "seccomp": _needs("unconfined", lambda name: name == "unconfined"),
         "rlimits": _raised_limits,
         "containerizer": _only_native,
+        "privileged": _only_false,
     },
     # A member finds only its own containers by these.
     After: _all_safe("container", "condition"),

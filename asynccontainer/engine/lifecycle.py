@@ -410,7 +410,12 @@ class Lifecycle:
             took_effect = exit["signal"] or exit["stop_reason"] == Reason.IDLE
             if attempt.verdict and (took_effect or attempt.verdict.reason not in _STOPS):
                 verdicts.append(attempt.verdict)
-            ending = Exit(code=exit["code"], signal=exit["signal"], snapshots=exit["snapshots"])
+            ending = Exit(
+                code=exit["code"],
+                signal=exit["signal"],
+                snapshots=exit["snapshots"],
+                was_sent_sigkill=exit.get("was_sent_sigkill", False),
+            )
             verdicts += await container.backend.explain(workload, ending)
             outcome = outcomes.recorded(exit, verdicts, record.spec.timeout)
             for text in container.directory.check_sizes(exit["log_size"], has_ended=True):

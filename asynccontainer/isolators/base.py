@@ -151,6 +151,8 @@ class Exit:
     code: int | None
     signal: int | None
     snapshots: Mapping[str, str]
+    # Whether somebody asked for SIGKILL, as against the kernel sending it.
+    was_sent_sigkill: bool = False
 
 
 class Isolator:

@@ -34,6 +34,8 @@ class ExitRecord(TypedDict):
     # With a `failure`: the system call's error, and whether the host is known to be at fault.
     errno: NotRequired[int | None]
     is_hosts: NotRequired[bool]
+    # The supervisor sent SIGKILL, for a stop or at a client's request.
+    was_sent_sigkill: NotRequired[bool]
     # The wall clock's reading at boot, as of `finished`. It changes when the clock is stepped.
     clock: NotRequired[float]
 

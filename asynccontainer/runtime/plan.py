@@ -129,6 +129,7 @@ class LaunchPlan(Plan):
     capabilities: int | None = None
     # Those that only the bounding set has, so that programs which ask for them still start.
     bounding_only: int | None = None
+    is_privileged: bool | None = None
     # no_new_privs is left unset, so that setuid programs work.
     may_gain_privileges: bool | None = None
     # A compiled filter: an array of struct sock_filter.

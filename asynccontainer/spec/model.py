@@ -92,6 +92,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     tty: Annotated[bool, forms.BOOLEAN] = False
     log_limit: Annotated[int, units.size(least=4 * units.MIB)] = 4096 * units.MIB
     timeout: Annotated[float | None, TIMEOUT] = None
+    oom_kill: Annotated[Literal["container", "process"], process.OOM_KILL] = "container"
     stop_signal: Annotated[str | None, process.STOP_SIGNAL] = None
     stop_grace: Annotated[float, units.duration(may_be_zero=True)] = 10.0
     queue_timeout: Annotated[float | None, units.duration(may_be_zero=True)] = None
@@ -105,6 +106,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     health: Annotated[HealthCheck | bool | None, HEALTH] = None
     read_only: Annotated[bool, forms.BOOLEAN] = False
     capabilities: Annotated[Capabilities, privileges.CAPABILITIES] = Capabilities()
+    privileged: Annotated[bool, forms.BOOLEAN] = False
     no_new_privileges: Annotated[bool, forms.BOOLEAN] = True
     seccomp: Annotated[str, privileges.SECCOMP] = "default"
     rlimits: Annotated[dict[str, tuple[Limit, Limit]], privileges.RLIMITS] = {}

@@ -49,3 +49,4 @@ def _check_group(text: str) -> str:
 
 STOP_SIGNAL = fields.ARGUMENT.then(_check_signal)
 GROUPS = forms.set_of(fields.USER.then(_check_group))
+OOM_KILL = forms.choice("container", "process")

@@ -53,6 +53,7 @@ def test_a_line_from_a_models_readme(printed, tmp_path, monkeypatch):
             {"stdin": True, "tty": True, "workdir": "/a", "user": "1:2", "hostname": "box"},
         ),
         ("-t --tty=false --read-only=true --init", {"read_only": True, "init": True}),
+        ("--privileged --oom-kill process", {"privileged": True, "oom_kill": "process"}),
         ("--init --init=0", {"init": False}),
         ("--group-add a --group-add 7 --stop-signal 2", {"groups": ["a", 7], "stop_signal": 2}),
         ("--security-opt no-new-privileges=false", {"no_new_privileges": False}),
@@ -146,7 +147,7 @@ def test_the_bridge_is_the_default_and_takes_ports_and_names(printed):
     [
         ("", "required: IMAGE$"),
         ("--name", "expected one argument"),
-        ("--privileged a", "Docker's --privileged is not supported"),
+        ("--oom-kill-disable a", "Docker's --oom-kill-disable is not supported"),
         ("-itP a", "Docker's -P is not supported"),
         ("--dns=x a", "^--dns: expected an IP address"),
         ("--add-host db a", "expected NAME:ADDRESS"),

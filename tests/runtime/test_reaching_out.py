@@ -24,7 +24,7 @@ async def test_the_kernels_files_give_nothing_and_take_nothing(engine):
 
 async def test_init_gives_a_tracer_nothing_of_the_host(engine):
     script = """
-        for fd in /proc/1/fd/*; do readlink $fd | cut -d: -f1; done
+        for fd in /proc/1/task/1/fd/*; do readlink $fd | cut -d: -f1; done
         tr -d '\\0' < /proc/1/environ
         for file in /proc/1/exe /proc/1/map_files/*; do
             test -w $file && echo writable $(readlink $file)
@@ -33,8 +33,20 @@ async def test_init_gives_a_tracer_nothing_of_the_host(engine):
     added = ["SYS_PTRACE", "CHECKPOINT_RESTORE"]
     result = await run(engine, sh(script, capabilities={"add": added}))
     seen = set(result.stdout.decode().splitlines())
-    assert seen <= {"socket", "pipe", "/dev/null"}
+    assert seen <= {"socket", "pipe", "/dev/null", "/proc/1/fd/1", "/proc/1/fd/2"}
     assert b"socket" in result.stdout
+
+
+@pytest.mark.parametrize("user", ["root", "nobody"])
+async def test_the_way_to_the_log_leaves_init_closed(engine, user):
+    script = """
+        ls /proc/1/fd
+        for name in exe maps mem environ; do true </proc/1/$name && echo $name; done
+        for name in root cwd task/1/fd/3; do readlink /proc/1/$name; done
+        echo end >/proc/1/fd/1
+    """
+    result = await run(engine, sh(script, user=user))
+    assert result.stdout.split() == [b"1", b"2", b"end"]
 
 
 @pytest.mark.parametrize("place", ["/", "/proc", "/proc/sys/kernel", "/dev", "/sys"])

@@ -22,7 +22,12 @@ from asynccontainer.images.sources import Config
 from asynccontainer.isolators.base import SANDBOX, Exit, Host, Isolator, Verdict, Workload
 from asynccontainer.isolators.cgroups import controls
 from asynccontainer.isolators.cgroups.controls import Cgroup
-from asynccontainer.isolators.cgroups.isolator import below_use, explained, out_of_memory
+from asynccontainer.isolators.cgroups.isolator import (
+    after_oom_kill,
+    below_use,
+    explained,
+    out_of_memory,
+)
 from asynccontainer.isolators.filesystem import check_present, devices
 from asynccontainer.isolators.network import ports
 from asynccontainer.isolators.runner import HookRunner
@@ -182,7 +187,7 @@ class DockerBackend(Backend):
             if workload.spec.network == "bridge":
                 bridge = found["NetworkSettings"]["Networks"].get("bridge", {})
                 workload.address = bridge.get("IPAddress") or None
-            if memory := cgroups.get("memory"):
+            if workload.spec.oom_kill == "container" and (memory := cgroups.get("memory")):
                 await controls.until_oom_kill(memory)
                 end(out_of_memory(workload.spec))
 
@@ -252,7 +257,9 @@ class DockerBackend(Backend):
         if may_be_oom and _state(workload).get("may_run"):
             with suppress(Error):
                 if (await self._inspect(workload))["State"].get("OOMKilled"):
-                    verdicts.append(out_of_memory(workload.spec))
+                    verdicts.append(
+                        after_oom_kill(workload.spec, exit, out_of_memory(workload.spec))
+                    )
         return verdicts
 
     async def destroy(self, workload: Workload, release: Callable[[], None] | None) -> Error | None:

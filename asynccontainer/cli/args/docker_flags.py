@@ -70,6 +70,7 @@ ARGUMENTS = (
     _one("-c", "--cpu-shares", metavar="N", help="its weight on busy CPUs (default: 1024)"),
     _one("-m", "--memory", metavar="SIZE", help="a cap on memory"),
     _one("--memory-swap", metavar="SIZE", help="only the same as -m, which allows no swap"),
+    Argument("--oom-kill", choices=["container", "process"], help="what ends at the memory cap"),
     _one("--pids-limit", metavar="N", help="a cap on processes and threads"),
     _many("--storage-opt", metavar="size=SIZE", help="a cap on the writable layer"),
     _one("--shm-size", metavar="SIZE", help="the size of /dev/shm"),
@@ -88,6 +89,7 @@ ARGUMENTS = (
         metavar="OPTION",
         help="seccomp=PROFILE or seccomp=unconfined; no-new-privileges=false lets sudo work",
     ),
+    switch("--privileged", help="root only: all capabilities and devices, except other GPUs"),
     switch("--read-only", help="make the root read-only"),
     _many("-l", "--label", metavar="KEY[=VALUE]", help="a label"),
     _one("--restart", metavar="POLICY", help="no, on-failure[:N], always or unless-stopped"),
@@ -146,11 +148,10 @@ _LACKING = """
     --device-write-iops --dns-opt --dns-option --dns-search --domainname --io-maxbandwidth
     --io-maxiops --ip --ip6 --kernel-memory --label-file --link --link-local-ip --mac-address
     --memory-reservation --memory-swappiness --net-alias --network-alias --oom-kill-disable
-    --oom-score-adj --pid --privileged --use-api-socket --userns --uts --volumes-from
+    --oom-score-adj --pid --use-api-socket --userns --uts --volumes-from
 """
 # Docker's other flags, and what to do without them.
 UNSUPPORTED = dict.fromkeys(_LACKING.split(), "leave it out") | {
-    "--privileged": "name what it needs with --cap-add and --device",
     "--cpu-period": "use --cpus",
     "--cpu-quota": "use --cpus",
     "--volumes-from": "repeat that container's -v flags",

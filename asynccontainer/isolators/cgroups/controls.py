@@ -10,6 +10,7 @@ from asynccontainer.errors import Error, error_for
 from asynccontainer.isolators.cgroups import events
 from asynccontainer.linux import bpf
 from asynccontainer.linux.cgroups import counters, members, read, write
+from asynccontainer.runtime.exec.oom import Tally
 
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _PERIOD = 100_000  # Microseconds; the kernel's default.
@@ -84,11 +85,13 @@ def cap_memory(cgroup: Cgroup, size: int) -> None:
         _refuse_uncounted_swap()
 
 
-def end_when_out_of_memory(cgroup: Cgroup) -> None:
+def kill_when_out_of_memory(cgroup: Cgroup, whole: bool) -> None:
     """Have the kernel kill in a container's cgroup when that runs out of memory."""
     if cgroup.version == 2:
-        # The kernel then ends the whole container, even while no engine watches.
-        write(cgroup.directory, "memory.oom.group", 1)
+        # The kernel then ends the whole container, even while no engine watches. While execs run,
+        # the setting is the supervisor's.
+        if whole and Tally.read(cgroup.directory).judged is None:
+            write(cgroup.directory, "memory.oom.group", 1)
     else:
         # A parent's oom_kill_disable is inherited, and would freeze the container at its cap.
         write(cgroup.directory, "memory.oom_control", 0)
@@ -149,8 +152,6 @@ def change_memory_cap(cgroup: Cgroup, size: int | None) -> bool:
     finally:
         if cgroup.version == 2:
             write(directory, "memory.high", "max")
-    if size:
-        end_when_out_of_memory(cgroup)
     return True
 
 
@@ -209,10 +210,10 @@ def allow_only(cgroup: Cgroup, devices: Sequence[bpf.DeviceNumber], *, any_mknod
 
 
 def oom_kills(cgroup: Cgroup) -> int:
-    """How many of its processes the OOM killer has ended."""
+    """How many of its processes the OOM killer has ended, not counting those of execs."""
     if cgroup.version == 1:
         return events.oom_kills_v1(cgroup.directory)
-    return counters(read(cgroup.directory, "memory.events"))["oom_kill"]
+    return events.oom_kills_v2(cgroup.directory)[0]
 
 
 def has_reached(cgroup: Cgroup, cap: int) -> bool:
@@ -230,7 +231,7 @@ async def until_oom_kill(cgroup: Cgroup) -> None:
     if cgroup.version == 1:
         await events.until_oom_kill_v1(cgroup.directory)
     else:
-        await events.until_counter(cgroup.directory, "memory.events", "oom_kill", is_zero=False)
+        await events.until_oom_kill_v2(cgroup.directory)
 
 
 def cpu_seconds(cgroup: Cgroup) -> float:

@@ -9,9 +9,12 @@ import anyio
 
 from asynccontainer.linux import cgroups
 from asynccontainer.linux.descriptors import held
+from asynccontainer.runtime.exec.oom import Tally
 
 # Seconds. v1 reports an OOM before it has chosen a victim, and reports nothing once it has.
 _PAUSES_AFTER_EVENT = (0.002, 0.01, 0.05, 0.25, 1, 5)
+# Seconds. Nothing reports that a supervisor has judged a kill.
+_JUDGING_PAUSE = 0.05
 # The parts of its limit at which a v1 cgroup reports that its use of memory has changed.
 _THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
 
@@ -26,6 +29,28 @@ async def until_counter(directory: str, name: str, counter: str, *, is_zero: boo
             if (value == 0) == is_zero:
                 return
             await anyio.wait_readable(changes.fileno())
+
+
+def oom_kills_v2(directory: str) -> tuple[int, bool]:
+    """A v2 cgroup's OOM kills that were not execs', and whether more are yet to be judged."""
+    kills = cgroups.counters(cgroups.read(directory, "memory.events"))["oom_kill"]
+    of_execs, judged = Tally.read(directory) if kills else Tally()
+    judged = kills if judged is None else judged
+    return max(0, judged - of_execs), kills > judged
+
+
+async def until_oom_kill_v2(directory: str) -> None:
+    """Wait until the OOM killer has ended a process of a v2 cgroup that is not an exec's."""
+    path = f"{directory}/memory.events"
+    with held(os.open(path, os.O_RDONLY)) as file, select.epoll() as changes:
+        changes.register(file, select.EPOLLPRI)
+        while True:
+            os.pread(file, 4096, 0)  # Which takes the last event.
+            kills, is_judging = oom_kills_v2(directory)
+            if kills:
+                return
+            with anyio.move_on_after(_JUDGING_PAUSE if is_judging else None):
+                await anyio.wait_readable(changes.fileno())
 
 
 def oom_kills_v1(directory: str) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -158,7 +159,7 @@ class CgroupIsolator(Isolator):
                 self._bound(member.uid)
                 members.check_room(member, own)
             if "memory" in limited:
-                controls.end_when_out_of_memory(cgroups["memory"])
+                controls.kill_when_out_of_memory(cgroups["memory"], _ends_whole(workload.spec))
             if caps.cpus:
                 controls.cap_cpus(cgroups["cpu"], caps.cpus)
             if caps.cpuset:
@@ -190,7 +191,7 @@ class CgroupIsolator(Isolator):
             )
 
     async def watch(self, workload: Workload) -> Verdict | None:
-        if memory := _recorded(workload).get("memory"):
+        if _ends_whole(workload.spec) and (memory := _recorded(workload).get("memory")):
             await anyio.sleep(_UNWATCHED_SECONDS)
             with unless_gone():
                 await controls.until_oom_kill(memory)
@@ -240,7 +241,8 @@ class CgroupIsolator(Isolator):
         if memory := _recorded(workload).get("memory"):
             with unless_gone():
                 if controls.oom_kills(memory):
-                    return self._out_of_memory(workload, memory)
+                    verdict = self._out_of_memory(workload, memory)
+                    return after_oom_kill(workload.spec, exit, verdict)
         return None
 
     async def usage(self, workload: Workload) -> Mapping[str, Any]:
@@ -279,7 +281,8 @@ class CgroupIsolator(Isolator):
 
     async def _change_memory(self, workload: Workload, memory: Cgroup) -> None:
         size = workload.spec.resources.memory
-        if controls.oom_kills(memory):  # Its verdict must name the cap that it ran into.
+        # Its verdict must name the cap that it ran into.
+        if _ends_whole(workload.spec) and controls.oom_kills(memory):
             if size != controls.memory_cap(memory):
                 raise Error("the container has already run out of memory, and is being stopped")
             return
@@ -287,6 +290,8 @@ class CgroupIsolator(Isolator):
         if not await anyio.to_thread.run_sync(controls.change_memory_cap, memory, size):
             assert size
             raise below_use(memory, size)
+        if size:
+            controls.kill_when_out_of_memory(memory, _ends_whole(workload.spec))
         if size and memory.version == 1 and controls.has_reached(memory, size):
             # v1 shows only by its peak whose limit was hit, and that peak is from another cap.
             state = self.state(workload)
@@ -421,6 +426,8 @@ class CgroupIsolator(Isolator):
         targets = [each.target for each in spec.volumes] + [each.target for each in spec.tmpfs]
         covered = any(f"{view.MOUNT_POINT}/".startswith(f"{target}/") for target in targets)
         mounts, links = ([], {}) if covered else view.build_view(shown)
+        if spec.privileged:  # For a container engine or a systemd inside.
+            mounts = [replace(each, read_only=False) for each in mounts]
         return LaunchPlan(
             cgroups_v1=[directory for each, directory in directories.items() if each.version == 1],
             cgroup_v2=next(
@@ -524,6 +531,19 @@ def out_of_memory(spec: Spec) -> Verdict:
     if cap := spec.resources.memory:
         message = f"ran out of memory under its cap of {show_size(cap)}; raise resources.memory"
     return Verdict(reason=Reason.OOM, message=message)
+
+
+def after_oom_kill(spec: Spec, exit: Exit, verdict: Verdict) -> Verdict:
+    """The verdict on a container that has lost a process to the OOM killer, and has ended."""
+    # A shell passes its child's death on as an exit code.
+    is_killed = exit.signal == signal.SIGKILL or exit.code == 128 + signal.SIGKILL
+    if _ends_whole(spec) or (is_killed and not exit.was_sent_sigkill):
+        return verdict
+    return Verdict(message="the kernel killed at least one of its processes for lack of memory")
+
+
+def _ends_whole(spec: Spec) -> bool:
+    return spec.oom_kill == "container"
 
 
 def _out_of_members_memory(member: Member, own: Cgroup) -> Verdict:

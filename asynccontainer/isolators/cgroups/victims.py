@@ -55,7 +55,9 @@ def _mark_largest(pool: Cgroup, size: int, marked: Cgroup | None) -> tuple[Cgrou
 
 
 def _adjust(member: Cgroup, *, is_marked: bool) -> None:
-    for container in cgroups.children(member.directory):
+    containers = cgroups.children(member.directory)
+    # On v1, execs have a cgroup beneath their container's.
+    for container in [*containers, *(each for one in containers for each in cgroups.children(one))]:
         with suppress(OSError):  # It has been removed.
             pids = list(cgroups.members(container))
             for start in range(0, len(pids), _FILES_AT_ONCE):

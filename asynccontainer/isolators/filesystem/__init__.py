@@ -60,11 +60,15 @@ class FilesystemIsolator(Isolator):
             nodes=await devices.nodes(spec),
             volume_targets=[each.target for each in spec.volumes]
             + [each.target for each in spec.tmpfs],
-            device_rules=devices.TERMINALS,
+            device_rules=devices.rules(spec),
             links=devices.LINKS,
             read_only_root=spec.read_only,
-            masked_paths=[*kernel.MASKED, *root.masked_paths, *self._ours_in_shm(workload)],
-            read_only_paths=kernel.READ_ONLY,
+            masked_paths=[
+                *(() if spec.privileged else kernel.MASKED),
+                *root.masked_paths,
+                *self._ours_in_shm(workload),
+            ],
+            read_only_paths=() if spec.privileged else kernel.READ_ONLY,
             sandbox=_sandbox(workload),
             has_disk_image=bool(spec.resources.disk),
         )

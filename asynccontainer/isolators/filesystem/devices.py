@@ -7,6 +7,7 @@ import anyio.to_thread
 
 from asynccontainer.errors import SpecError
 from asynccontainer.gpu.driver.nodes import is_gpu_node
+from asynccontainer.isolators.filesystem import host_devices
 from asynccontainer.runtime.plan import DeviceRule, Node
 from asynccontainer.settings import Settings
 from asynccontainer.spec import Spec
@@ -20,7 +21,7 @@ _STANDARD = (
     Node(path="/dev/tty", major=5, minor=0),
 )
 # The multiplexer and the terminals of the container's own devpts.
-TERMINALS = (DeviceRule(major=5, minor=2), DeviceRule(major=136))
+_TERMINALS = (DeviceRule(major=5, minor=2), DeviceRule(major=136))
 LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
@@ -40,11 +41,17 @@ def check_gpus_can_be_given(spec: Spec, settings: Settings) -> None:
 
 async def nodes(spec: Spec) -> list[Node]:
     """The standard device nodes, and those that the spec names."""
-    found = {node.path: node for node in _STANDARD}
+    of_host = await anyio.to_thread.run_sync(list, host_devices.nodes()) if spec.privileged else []
+    found = {node.path: node for node in (*of_host, *_STANDARD)}
     for path in spec.devices:  # It may lie on a file server that hangs.
         node = await anyio.to_thread.run_sync(_host_node, path, abandon_on_cancel=True)
         found[node.path] = node
     return list(found.values())
+
+
+def rules(spec: Spec) -> list[DeviceRule]:
+    """The devices that the container may open beside its nodes."""
+    return [*_TERMINALS, *(host_devices.rules() if spec.privileged else ())]
 
 
 def _host_node(path: str) -> Node:

@@ -1,6 +1,7 @@
 """The kernel's file systems inside a container, and the parts of them that are kept from it."""
 
 import os
+from dataclasses import replace
 from typing import Final
 
 from asynccontainer.isolators.cgroups.controls import HOST_MEMORY
@@ -50,6 +51,8 @@ _IPC_DIRECTORIES = ("/dev/mqueue", "/dev/shm")
 def mounts(spec: Spec) -> list[Mount]:
     """The mounts that every container has."""
     found = [*_ALWAYS, *_ipc_mounts(spec)]
+    if spec.privileged:
+        found = [replace(each, read_only=False) for each in found]
     if spec.read_only:
         tmp = {"mode": "1777", "size": str(default_size(spec))}
         found.append(Mount(target="/tmp", type="tmpfs", options=tmp, flags=["nosuid", "nodev"]))

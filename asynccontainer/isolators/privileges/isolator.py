@@ -6,7 +6,7 @@ from functools import lru_cache
 import anyio.to_thread
 
 from asynccontainer.auth.userns import user_namespace
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, SpecError
 from asynccontainer.isolators.base import Exit, Host, Isolator, Verdict, Workload
 from asynccontainer.isolators.privileges.default_filter import RELEVANT_CAPABILITIES, default_filter
 from asynccontainer.isolators.privileges.filters import compile_filter
@@ -35,10 +35,19 @@ class PrivilegeIsolator(Isolator):
 
     async def prepare(self, workload: Workload) -> LaunchPlan:
         spec = workload.spec
-        mask = choose_capabilities(spec.capabilities, self._available)
+        changes = spec.capabilities
+        if spec.privileged:
+            if user_namespace():
+                raise SpecError(
+                    "privileged: this is for root alone; name what the container needs with "
+                    "capabilities and devices"
+                )
+            changes = Capabilities(add=("ALL",), drop=changes.drop)
+        mask = choose_capabilities(changes, self._available)
         return LaunchPlan(
             capabilities=mask,
             bounding_only=_bounding_only(spec) & self._available,
+            is_privileged=spec.privileged,
             may_gain_privileges=not spec.no_new_privileges,
             rlimits=self._rlimits.choose(spec.rlimits),
             seccomp=await self._program(workload, mask),
@@ -51,7 +60,7 @@ class PrivilegeIsolator(Isolator):
 
     async def _program(self, workload: Workload, mask: int) -> bytes | None:
         profile, names = workload.spec.seccomp, names_in(mask)
-        if profile == "unconfined":
+        if profile == "unconfined" or (profile == "default" and workload.spec.privileged):
             return None
         if profile == "default":
             return _default_program(names & RELEVANT_CAPABILITIES)

@@ -18,10 +18,11 @@ from asynccontainer.linux.attributes import Title
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
-from asynccontainer.runtime.exec import reaper
+from asynccontainer.runtime.exec import oom, reaper
 from asynccontainer.runtime.init import command, member
 from asynccontainer.runtime.init.accounts import find_account
 from asynccontainer.runtime.loop import Loop
+from asynccontainer.runtime.planfile import replace
 from asynccontainer.runtime.steps import Failure, step
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class NsenterHelper:
     relays_signals = False
 
     def __init__(self, loop: Loop, plan: LaunchPlan, handles: Handles, title: Title) -> None:
+        self.oom_kills = oom.OomKills(loop, plan)
         self._loop = loop
         self._plan = plan
         self._handles = handles
@@ -65,15 +67,6 @@ class NsenterHelper:
             self._loop.later(_STAY_SECONDS, self.close)
             self._fork(theirs, user)
 
-    def count_oom_kills(self) -> int:
-        files = [(directory, "memory.oom_control") for directory in self._plan.cgroups_v1]
-        if self._plan.cgroup_v2:
-            files.append((self._plan.cgroup_v2, "memory.events"))
-        for directory, name in files:
-            with suppress(OSError):  # Only the memory controller's hierarchy has the file.
-                return cgroups.counters(cgroups.read(directory, name)).get("oom_kill", 0)
-        return 0
-
     def close(self) -> None:
         self._loop.cancel(self.close)
         if self._requests:
@@ -82,12 +75,14 @@ class NsenterHelper:
 
     def _fork(self, requests: socket.socket, user: str | None) -> None:
         self._loop.reap_children()
+        plan = replace(self._plan, cgroups_v1=self.oom_kills.cgroups_v1())
+        is_capped = self.oom_kills.is_capped()
         cgroup = os.open(self._plan.cgroup_v2, os.O_PATH) if self._plan.cgroup_v2 else None
         try:
             if namespaces.fork_into((), cgroup) == 0:
                 try:
                     self._title.set("exec")
-                    _serve(self._plan, user, self._handles, requests)
+                    _serve(plan, user, self._handles, requests, is_capped)
                 finally:
                     os._exit(0)
         finally:
@@ -95,16 +90,21 @@ class NsenterHelper:
                 os.close(cgroup)
 
 
-def _serve(plan: LaunchPlan, user: str | None, handles: Handles, requests: socket.socket) -> None:
-    home, refusal = "", None
+def _serve(
+    plan: LaunchPlan, user: str | None, handles: Handles, requests: socket.socket, is_capped: bool
+) -> None:
+    home, refusal, score = "", None, None
     try:
         with step("enter the container"):
             signal.pthread_sigmask(signal.SIG_BLOCK, command.ALL_SIGNALS)
             attributes.close_all_but(
                 (0, 1, 2, requests.fileno(), handles.init, handles.user_namespace)
             )
+            kept = [requests.fileno()]
+            if is_capped:
+                kept.append(score := os.open("/proc/self/oom_score_adj", os.O_RDWR))
             home = _join(plan, user, handles)
-            attributes.close_all_but((requests.fileno(),))
+            attributes.close_all_but(kept)
             os.pipe(), os.dup(0)  # So that no descriptor of a request gets 0, 1 or 2.
     except Failure as failure:
         refusal = failure
@@ -114,22 +114,19 @@ def _serve(plan: LaunchPlan, user: str | None, handles: Handles, requests: socke
             try:
                 if refusal:
                     raise refusal
-                with step("start a process in the container"):
-                    _fork_reaper(plan, home, requests, connection, request)
+                with step("start a process in the container"), oom.exec_score(score):
+                    _fork_reaper(plan, home, connection, request)
             except Failure as failure:
                 protocol.send(connection, "failed", text=str(failure), exec_error=None)
         os.close(request)
 
 
-def _fork_reaper(
-    plan: LaunchPlan, home: str, requests: socket.socket, connection: socket.socket, request: int
-) -> None:
+def _fork_reaper(plan: LaunchPlan, home: str, connection: socket.socket, request: int) -> None:
     """The reaper waits until its pid is sent, so that the supervisor can find its command."""
     named, naming = os.pipe()
     try:
         if (pid := namespaces.fork_sibling()) == 0:
-            requests.close()
-            os.close(naming)
+            attributes.close_all_but((0, 1, 2, named, connection.fileno(), request))
             os.read(named, 1)
             reaper.main(plan, home, connection, request)
         protocol.send(connection, "forked", pid=pid)

@@ -19,7 +19,7 @@ from typing import Protocol
 from asynccontainer.linux import terminals
 from asynccontainer.linux.process import has_ended, open_eldest_child, send_signal
 from asynccontainer.runtime import protocol
-from asynccontainer.runtime.exec import reaper
+from asynccontainer.runtime.exec import oom, reaper
 from asynccontainer.runtime.loop import Loop
 from asynccontainer.runtime.protocol import Message
 from asynccontainer.runtime.steps import Failure, step
@@ -34,12 +34,10 @@ class ExecStarter(Protocol):
 
     # Whether signals go to the reaper as messages, since the command is not its child.
     relays_signals: bool
+    oom_kills: oom.OomKills
 
     def start(self, user: str | None, connection: socket.socket, request: int) -> None:
         """Start a reaper, which reads the file `request` and answers on `connection`."""
-
-    def count_oom_kills(self) -> int:
-        """How many of the container's processes are known to have been killed for memory."""
 
     def close(self) -> None:
         """End any helper process, once it has served the requests that it has."""
@@ -60,7 +58,8 @@ class ExecSession:
         self._detaches = self._is_detached = False
         self._failure: Message | None = None
         self._wait_status: int | None = None
-        self._earlier_oom_kills = 0
+        self._watched: oom.Watched | None = None
+        self._is_sent_sigkill = False
         running.add(self)
         client.setblocking(False)
         loop.on(client.fileno(), self._hear_client)
@@ -70,7 +69,7 @@ class ExecSession:
         self._starter, self._detaches = starter, bool(message.get("detach"))
         try:
             with step("start a process in the container"):
-                self._earlier_oom_kills = starter.count_oom_kills()
+                self._watched = starter.oom_kills.begin()
                 self._connection, theirs = protocol.pair()
                 with theirs:
                     starter.start(message["user"], theirs, request_file)
@@ -115,6 +114,9 @@ class ExecSession:
 
     def _report(self) -> None:
         status = signal.SIGKILL if self._wait_status is None else self._wait_status
+        out_of_memory = self._watched is not None and self._starter.oom_kills.end(
+            self._watched, self._wait_status, self._is_killed or self._is_sent_sigkill
+        )
         if not self._has_started:
             text = "the container ended, or ran out of memory, before the command could start"
             failure = self._failure or {"text": text, "exec_error": None}
@@ -127,8 +129,7 @@ class ExecSession:
             code=None if number else os.WEXITSTATUS(status),
             signal=number,
             timed_out=self._timed_out and bool(number),
-            out_of_memory=not self._is_killed
-            and self._starter.count_oom_kills() > self._earlier_oom_kills,
+            out_of_memory=out_of_memory,
         )
 
     def _hear_reaper(self) -> None:
@@ -166,6 +167,10 @@ class ExecSession:
     def _hand_over(self, ends: list[int]) -> None:
         self._has_started = True
         self._command = open_eldest_child(self._reaper) if self._reaper else None
+        if self._command and self._watched:
+            self._watched.pid = self._command[0]
+        if self._reaper:
+            oom.reset_score(self._reaper)
         names = ["terminal"] if len(ends) == 1 else _NAMES[: len(ends)]
         try:
             if len(ends) == 1:
@@ -190,7 +195,10 @@ class ExecSession:
         self._discard_output()
 
     def _hear_client(self) -> None:
-        match protocol.receive(self._client):
+        message = protocol.receive(self._client)
+        if message and message.get("number") == signal.SIGKILL:
+            self._is_sent_sigkill = True
+        match message:
             case None:
                 self._client_left = True
                 self._loop.forget(self._client.fileno())

@@ -18,7 +18,7 @@ from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.disk_image import AttachedImage
-from asynccontainer.runtime.init import command, member, overlay, sysctls
+from asynccontainer.runtime.init import command, member, outputs, overlay, sysctls
 from asynccontainer.runtime.init.accounts import ContainerUser, find_account
 from asynccontainer.runtime.init.rootfs import Rootfs, detach, make_node
 from asynccontainer.runtime.init.volume_fill import fill, open_volume
@@ -71,11 +71,15 @@ def _main(supervisor: socket.socket, has_network: bool) -> None:
             plan = read_plan(files["plan"], files)
             pipes = [os.dup2(files[name], int(name)) for name in "012" if name in files]
             account = _build(plan, request, pipes, files.get("users", 0), files.get("disk"))
-            attributes.close_all_but((0, 1, 2, supervisor.fileno()))
-            _drop_privileges(plan, account, pipes)
+            with step("open the standard streams"):
+                read_ends = outputs.open_outputs(plan, account.uid)
+            attributes.close_all_but((0, 1, 2, supervisor.fileno(), *read_ends))
+            _drop_privileges(plan, account, {*pipes, *outputs.NUMBERS})
             master, terminal = command.open_terminal(plan)
         # If the supervisor died before die_with_parent took hold, this sees it.
-        protocol.send(supervisor, "parked", master)
+        protocol.send(supervisor, "parked", master or read_ends)
+        for descriptor in read_ends:
+            os.close(descriptor)
         refusal = _load_filter(plan)  # While the engine commits the start mark.
         message = protocol.receive(supervisor)
         if not message or message["kind"] != "start":
@@ -90,7 +94,7 @@ def _main(supervisor: socket.socket, has_network: bool) -> None:
         protocol.send(supervisor, "failed", (), **failure.as_fields())
         return
     protocol.send(supervisor, "started")
-    for descriptor in (0, 1, 2, *master):
+    for descriptor in (0, *master):  # Output and error stay open, for /proc/1/fd.
         os.close(descriptor)
     wait_status = _wait_for(pid)
     os.write(supervisor.fileno(), wait_status.to_bytes(4, "little"))

@@ -18,8 +18,9 @@ from asynccontainer.linux.process import has_ended, open_eldest_child, send_sign
 from asynccontainer.runtime import protocol
 from asynccontainer.runtime.disk_image import mount_of
 from asynccontainer.runtime.exec.nsenter import Handles, NsenterHelper
+from asynccontainer.runtime.exec.oom import OomKills
 from asynccontainer.runtime.exec.session import ExecStarter
-from asynccontainer.runtime.init import command, member
+from asynccontainer.runtime.init import command, member, outputs
 from asynccontainer.runtime.init import main as init
 from asynccontainer.runtime.loop import Loop
 from asynccontainer.runtime.protocol import Message
@@ -73,7 +74,7 @@ class InitDriver:
     ) -> None:
         self._has_started = False
         self._is_command = bool(plan.is_pid_1)
-        pipes = _open_pipes(streams, plan)
+        pipes = _open_pipes(streams, plan, not outputs.are_named_pipes(plan))
         users = member.make_namespace(plan.id_map.uids, plan.id_map.gids) if plan.id_map else 0
         disk = {}
         if plan.has_disk_image:
@@ -149,7 +150,7 @@ class ShimDriver:
             with theirs:
                 self.pid = _start_shim({**plan.shim, **wanted}, "init", pipes, theirs.fileno())
         self.pidfd = pidfd_open(self.pid)
-        self.execs: ExecStarter = _ExecShims(loop, plan.shim)
+        self.execs: ExecStarter = _ExecShims(loop, plan.shim, OomKills(loop, plan))
         for pipe in pipes.values():
             os.close(pipe)
 
@@ -187,7 +188,8 @@ class _ExecShims:
 
     relays_signals = True
 
-    def __init__(self, loop: Loop, config: Mapping[str, Any]) -> None:
+    def __init__(self, loop: Loop, config: Mapping[str, Any], oom_kills: OomKills) -> None:
+        self.oom_kills = oom_kills
         self._loop = loop
         self._config = config
 
@@ -196,16 +198,13 @@ class _ExecShims:
         pid = _start_shim({**self._config, "user": user}, "exec", {}, connection.fileno(), request)
         protocol.send(connection, "forked", pid=pid)
 
-    def count_oom_kills(self) -> int:
-        return 0  # The container's cgroup is not ours to know.
-
     def close(self) -> None:
         pass
 
 
-def _open_pipes(streams: Streams, plan: LaunchPlan) -> dict[int, int]:
+def _open_pipes(streams: Streams, plan: LaunchPlan, with_outputs: bool = True) -> dict[int, int]:
     with step("open the standard streams"):
-        return streams.open_pipes(bool(plan.has_input and not plan.terminal))
+        return streams.open_pipes(bool(plan.has_input and not plan.terminal), with_outputs)
 
 
 def _start_shim(

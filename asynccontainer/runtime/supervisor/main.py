@@ -172,20 +172,23 @@ class SupervisorProcess:
 
     def _hear_init(self) -> bool:
         if self.started:
-            # All that is left is the wait status. A container that may trace its init can forge it.
+            # All that is left is the wait status. A container with SYS_PTRACE can forge it.
             if wait_status := protocol.receive_bytes(self.driver.connection, 2):
                 self._note_exit(int.from_bytes(wait_status, "little"))
             self.loop.forget(self.driver.connection.fileno())
             return False
-        match protocol.receive(self.driver.connection, 1):
+        match protocol.receive(self.driver.connection, 2):
             case None:
                 self.loop.forget(self.driver.connection.fileno())
                 if self.is_executing:  # A successful execve has closed the connection.
                     self._note_start([])
                 return False
-            case {"kind": "parked", "descriptors": masters}:  # Created, and waiting for `start`.
-                for master in masters:
-                    self.streams.take_terminal(master)
+            case {"kind": "parked", "descriptors": streams}:  # Created, and waiting for `start`.
+                if self.plan.terminal:
+                    for master in streams:
+                        self.streams.take_terminal(master)
+                else:
+                    self.streams.take_outputs(streams)
                 for name in self.plan.snapshots:
                     with suppress(OSError):
                         path = f"/proc/{self.driver.pid}/{name}"
@@ -329,6 +332,7 @@ class SupervisorProcess:
 
     def _signal(self, number: int, to_group: bool = False) -> None:
         if number == signal.SIGKILL:
+            self.record["was_sent_sigkill"] = True
             self.streams.stop_waiting()
         self.driver.signal(number, to_group)
         if number == signal.SIGKILL:

@@ -8,7 +8,7 @@ import fcntl
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -67,15 +67,20 @@ class Streams:
         """Whether nothing that was read is waiting for the log."""
         return not self._unwritten
 
-    def open_pipes(self, with_input: bool) -> dict[int, int]:
+    def open_pipes(self, with_input: bool, with_outputs: bool) -> dict[int, int]:
         """Open the standard streams, and give the container's ends by their numbers there."""
         theirs = {}
         if with_input:
             theirs[0], self._input = os.pipe()
-        for stream in (STDOUT, STDERR):
+        for stream in (STDOUT, STDERR) if with_outputs else ():
             ours, theirs[stream] = os.pipe()
             self._add(ours, stream)
         return theirs
+
+    def take_outputs(self, pipes: Iterable[int]) -> None:
+        """Read output and error from these pipes, which init has made."""
+        for stream, pipe in zip((STDOUT, STDERR), pipes, strict=False):
+            self._add(pipe, stream)
 
     def take_terminal(self, master: int) -> None:
         """Use a terminal's master for input and output."""

@@ -58,6 +58,8 @@ def build(flags: SimpleNamespace, mounts: Mounts, warn: Callable[[str], None]) -
         "stdin": flags.interactive,
         "tty": flags.tty,
         "read_only": flags.read_only,
+        "privileged": flags.privileged,
+        "oom_kill": flags.oom_kill,
         "capabilities": _stated({"add": flags.cap_add, "drop": flags.cap_drop}),
         "seccomp": _seccomp(settled.security_options(flags)),
         "rlimits": dict(map(_rlimit, flags.ulimit)),
