@@ -100,6 +100,13 @@ test-images: setup .cache/debian-root.tar
 # The Debian packages that tests/programs runs.
 PROGRAMS := curl nginx-light postgresql sudo
 
+# buildah and its runtime run only in namespaces of their own, which have nothing but loopback.
+.PHONY: test-build
+test-build: setup
+	@scripts/apt-install buildah iproute2 runc
+	$(SUDO) env TEST_BUILDAH=1 PATH="$$PATH:/usr/sbin:/sbin" unshare --mount --net sh -c \
+		'ip link set lo up && exec "$$@"' - $(BIN)/python -m pytest tests/images/test_build.py $(ARGS)
+
 .PHONY: test-programs
 test-programs: setup .cache/programs-root.tar
 	$(SUDO) env PROGRAMS_ROOT="$(CURDIR)/.cache/programs-root.tar" \

@@ -74,8 +74,9 @@ class Build:
     def _names(self) -> list[str]:
         if self.name is None:
             return []
-        is_one = isinstance(self.name, str) or not isinstance(self.name, Iterable)
-        return [images.to_tag(each) for each in ([self.name] if is_one else self.name)]
+        if isinstance(self.name, str) or not isinstance(self.name, Iterable):
+            return [images.to_tag(self.name)]
+        return [images.to_tag(each) for each in self.name]
 
     async def _provide(self, builder: buildah.Buildah, name: str) -> str:
         """Put an image into buildah's storage, from the store, and give its id there."""

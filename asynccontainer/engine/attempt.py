@@ -35,3 +35,4 @@ class Attempt:
     # Held while its processes are frozen or thawed, and how many blocks want them frozen.
     freezing: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
     freezes: int = 0
+    freezes_begun: int = 0

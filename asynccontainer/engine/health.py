@@ -73,12 +73,17 @@ class HealthChecks:
         await self._commit(container, record.health or attempt.health)  # A pause may have cut in.
         while True:
             await anyio.sleep(_delay(container, check))
+            if attempt.freezes:
+                continue
+            freezes_begun = attempt.freezes_begun
             in_start_period = _start_period_left(container, check) > 0
             try:
                 failure = await _run(container, check)
             except (Error, OSError) as error:  # The host's fault says nothing of the container.
                 log.warning("cannot run the health check of %s: %s", record.name, error)
                 await anyio.sleep(_ENDING_SECONDS)
+                continue
+            if failure and attempt.freezes_begun != freezes_begun:  # As by a commit.
                 continue
             if failure and failure.was_cut_short:
                 await anyio.sleep(_ENDING_SECONDS)

@@ -62,6 +62,7 @@ async def frozen(container: ManagedContainer) -> AsyncIterator[bool]:
     await container.until(lambda: container.phase not in _BEING_BUILT)
     attempt = container.attempt
     attempt.freezes += 1
+    attempt.freezes_begun += 1
     try:
         async with attempt.freezing:
             is_frozen = container.attempt is attempt and await _freeze_for_now(container)

@@ -8,6 +8,7 @@ import pytest
 
 from asynccontainer import Containerizer, Error, SpecError, connect
 from asynccontainer.engine.health import judge
+from asynccontainer.engine.pause import frozen
 from asynccontainer.engine.store.record import HealthState
 from asynccontainer.images.config import apply_config
 from asynccontainer.images.sources.manifests import read_config
@@ -155,15 +156,18 @@ async def test_a_check_that_hangs_floods_or_is_missing_only_fails(site):
         assert (await wordy.wait_healthy()).state == "running"
 
 
-@pytest.mark.needs_cgroup("freezer")
+@pytest.mark.needs_cgroup
 async def test_a_pause_fails_no_check(site):
     async with Containerizer(**site.settings) as engine:
-        db = await engine.launch(service("echo >>/count; sleep 0.05", timeout=1, retries=1))
+        db = await engine.launch(service("echo >>/count; sleep 0.05", timeout=0.6, retries=1))
         await db.wait_healthy()
         assert (await db.pause()).health == "healthy"
         # This one outlasts the timeout of any check that ran during the pause.
-        await engine.run(sh("sleep 1.2"))
+        await engine.run(sh("sleep 0.7"))
         await db.unpause()
+        with engine._session.calling() as local:
+            async with frozen(local.engine.index.get(db.id)):  # As during a commit.
+                await engine.run(sh("sleep 0.7"))
         await db.exec("rm /count; until [ $(cat /count | wc -l) -ge 2 ]; do sleep 0.02; done")
         assert "unhealthy" not in dict(map(reversed, await history(engine, db)))
 

@@ -108,7 +108,7 @@ def _values(command: Command, flag: str, typed: str, values: dict[str, str]) -> 
 
         return [f"{name}:{condition}" for condition in get_args(Condition)]
     if flag in ("-f", "--filter") and command is COMMANDS["ps"]:
-        return [f"{key}={word}" for key in ("state", "reason") for word in words_for(key)]
+        return [f"{key}={word}" for key in ("state", "reason", "health") for word in words_for(key)]
     return command.choices(flag)
 
 
