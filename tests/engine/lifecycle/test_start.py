@@ -3,17 +3,21 @@
 import asyncio
 import json
 import os
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 import pytest
 
 from asynccontainer import Containerizer, Error, LaunchError
+from asynccontainer.client.blocking import Client
 from asynccontainer.protocol.frames import new_id
+from asynccontainer.settings import sources
 from asynccontainer.spec import parse_spec
+from tests.cli.test_images import held_image, start_stranger
 from tests.engine.queueing.jobs import SLEEP, job
 from tests.gpu.loading import library
 from tests.support.agents import kill_agent
 from tests.support.driver import VERSION, make_driver
+from tests.support.images import busybox_image
 from tests.support.needs import IS_ROOT
 from tests.support.site import launch, output, sh
 
@@ -225,3 +229,33 @@ def test_the_commands_take_a_container_through_its_life(site):
 
     cli("launch", "--no-start", "--rm", "--name", "once", site.spec_file(sh("echo only")))
     assert cli("start", "-a", "once").stdout == "only\n"
+
+
+def test_attach_waits_for_a_container_that_create_has_made_from_an_image(site):
+    image = busybox_image(site.path / "layout").reference
+    script = "test -t 1 && echo on a terminal; exit 4"
+    created = site.cli("create", "-t", "--network=none", image, "sh", "-c", script)
+    assert created.returncode == 0, created.stderr
+    id = created.stdout.strip()
+    with closing(Client(sources.gather(site.settings)).attach(id, tail=0)) as attached:
+        assert next(attached)[1]["state"] == "created"
+        started = site.cli("start", "-a", id)
+        assert (started.returncode, started.stdout) == (4, "on a terminal\n")
+        printed = b"".join(data for kind, data in attached if kind == "stdout")
+    assert printed == b"on a terminal\r\n"
+
+
+def test_the_next_agent_resumes_a_starts_pull_with_the_callers_credentials(site, monkeypatch):
+    with held_image(site.path, monkeypatch) as relay:
+        agent = start_stranger(site)
+        creating = site.popen("create", "--name=dev", "--network=none", relay.name)
+        assert relay.held.acquire(timeout=60)
+        assert site.cli("stop", "dev").returncode == 0
+        assert creating.wait() == 125
+        client = site.popen("start", "-a", "dev", text=True)
+        assert relay.held.acquire(timeout=60)
+        kill_agent(site, agent)
+        start_stranger(site)
+        relay.open.set()
+        stdout, stderr = client.communicate()
+    assert (client.returncode, stdout) == (0, "ran\n"), stderr
