@@ -15,6 +15,7 @@ NAMES = (
     "WAKE_ALARM", "BLOCK_SUSPEND", "AUDIT_READ", "PERFMON", "BPF", "CHECKPOINT_RESTORE",
 )  # fmt: skip
 
+_PR_SET_KEEPCAPS = 8
 _PR_CAPBSET_DROP = 24
 _VERSION_3 = 0x20080522
 
@@ -47,6 +48,11 @@ def limit_bounding_set(mask: int) -> None:
             if error.errno == errno.EINVAL:  # Past the kernel's last capability.
                 return
             raise
+
+
+def keep_across_change_of_user() -> None:
+    """Keep the permitted set on leaving uid 0. The next execve ends that."""
+    syscall("prctl", _PR_SET_KEEPCAPS, 1)
 
 
 def set_capabilities(mask: int, *, dormant: int = 0) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from asynccontainer.runtime.plan import LaunchPlan
 
 ALL_SIGNALS = [int(number) for number in signal.valid_signals()]
+_KILL = capabilities.mask_of(["KILL"])
 
 
 def join_cgroups(plan: LaunchPlan) -> None:
@@ -55,10 +56,14 @@ def drop_privileges(
             os.setgroups(list(filter(ids.has_group, account.groups)))
         if plan.may_gain_privileges:  # Without no_new_privs, loading a filter takes SYS_ADMIN.
             _load_filter(plan)
+            capabilities.keep_across_change_of_user()
         os.setresgid(account.gid, account.gid, account.gid)
         os.setresuid(account.uid, account.uid, account.uid)
     with step("drop privileges"):
-        capabilities.set_capabilities(0 if account.uid else plan.capabilities or 0)
+        # We must be able to end what sudo starts. The command loses this at its execve.
+        kept = _KILL if plan.may_gain_privileges else 0
+        allowed = plan.capabilities or 0
+        capabilities.set_capabilities(allowed & kept if account.uid else allowed)
         if not plan.may_gain_privileges:
             attributes.forbid_new_privileges()
         attributes.forbid_dumping()  # After the change of user, which resets it.

@@ -22,6 +22,17 @@ async def test_a_setuid_program_works_only_without_no_new_privileges(site, is_se
     assert (result.stdout.split(), of_command) == ([uid, *expected], expected)
 
 
+async def test_leaving_an_exec_ends_what_has_become_root_in_it(site):
+    spec = {"command": ["sleep", "600"], "user": "nobody", "no_new_privileges": False}
+    async with Containerizer(**site.settings) as engine, engine.open(spec) as box:
+        await box.exec("cp /usr/bin/setpriv /sudo && chmod 4755 /sudo", user="root")
+        async with box.spawn(
+            "/sudo --reuid 0 setsid sh -c 'echo $$; exec sleep 600'; true"
+        ) as late:
+            pid = int((await anext(late)).data)
+        assert (await box.exec(f"while [ -e /proc/{pid} ]; do :; done", timeout=20)).exit_code == 0
+
+
 async def test_groups_join_those_of_the_user_in_the_command_and_in_execs(site, tmp_path):
     image = busybox_image(tmp_path / "layout").reference
     spec = sh("id -G; exec sleep 600", image=image, user="app", groups=["nogroup", 777])
