@@ -18,7 +18,9 @@ pytestmark = pytest.mark.anyio
 
 MIB = 1 << 20
 IDENTITY = (
-    "ls -l /proc/self/ns | grep -o '[a-z_]*:.*]'; cat /proc/self/cgroup /proc/self/limits; "
+    "ls -l /proc/self/ns | grep -o '[a-z_]*:.*]'; cat /proc/self/limits; "
+    # On v1, an exec is in a child of the container's memory cgroup.
+    "sed 's|/exec$|/|' /proc/self/cgroup; "
     "grep -E '^(Cap|Seccomp|NoNewPrivs|Uid|Gid|Groups|SigBlk|SigIgn|Umask)' /proc/self/status; "
     "ls /proc/$$/fd; readlink /proc/$$/fd/0; pwd; env | sort"
 )
