@@ -8,15 +8,15 @@ import os
 import stat
 import struct
 import zlib
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from asynccontainer.errors import Error
 from asynccontainer.images.disk import closing
 from asynccontainer.images.layers import metadata, overlay
-from asynccontainer.images.layers.directories import open_child
+from asynccontainer.images.layers.directories import look, open_child
 from asynccontainer.images.layers.errors import shown
 from asynccontainer.images.layers.recipe import zeros
 from asynccontainer.images.layers.streams import PIECE
@@ -96,38 +96,54 @@ def _record(key: bytes, value: bytes) -> bytes:
 
 @dataclass
 class _Level:
-    descriptor: int
+    """A directory that is being packed."""
+
     prefix: bytes
+    # Its path in the layers below, which differs if it or a parent has been renamed.
+    origin: bytes
+    # The directories that make it up, topmost first. Only a renamed one has those of other layers.
+    parts: list[int]
+    # Whether the first of them is in a layer below.
+    is_below: bool = False
     # The names still to pack, last first.
-    names: list[bytes]
-    # The directory's own header, while it waits for an entry that needs it.
+    names: list[bytes] = field(default_factory=list)
+    # Its own header, while that waits for an entry that needs it.
     held: bytes = b""
+
+    def close(self) -> None:
+        for part in self.parts:
+            os.close(part)
 
 
 class Packer:
-    """The tar stream of a directory, which is the same each time. Subclasses edit its entries."""
+    """The tar stream of a directory, which is the same each time. Subclasses edit its entries.
 
-    def __init__(self, root: Path | str) -> None:
+    `below` has the open layers beneath it, topmost first. An overlay with `redirect_dir` or
+    `metacopy` leaves a renamed directory's entries, or a file's data, in those.
+    """
+
+    def __init__(self, root: Path | str, below: Sequence[int] = ()) -> None:
         self._root = root
+        self._below = below
         self._levels: list[_Level] = []
-        self._links: dict[int, bytes] = {}
+        self._links: dict[tuple[int, int], bytes] = {}
 
     def __iter__(self) -> Iterator[bytes]:
         levels = self._levels
         try:
-            self._descend(os.open(self._root, os.O_RDONLY | os.O_DIRECTORY), b"")
+            self._descend(_Level(b"", b"", [os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)]))
             while levels:
                 if levels[-1].names:
                     yield from self._pack(levels[-1], levels[-1].names.pop())
                 else:
-                    os.close(levels.pop().descriptor)
+                    levels.pop().close()
         finally:
             while levels:
-                os.close(levels.pop().descriptor)
+                levels.pop().close()
         yield END_OF_ARCHIVE
 
     def revise(self, header: Header) -> None:
-        """Change a header's owner or attributes."""
+        """Change the owner or the attributes of one of the directory's own entries."""
 
     def content(self, header: Header, file: int) -> Iterator[bytes] | None:
         """A regular file's bytes, or None to leave it out. It may change the header's size."""
@@ -141,9 +157,10 @@ class Packer:
         """Whether the layers below have this path."""
         return True
 
-    def _descend(self, descriptor: int, prefix: bytes) -> None:
-        self._levels.append(level := _Level(descriptor, prefix, []))
-        level.names = sorted(map(os.fsencode, os.listdir(descriptor)), reverse=True)
+    def _descend(self, level: _Level) -> None:
+        self._levels.append(level)
+        names = {name for part in level.parts for name in os.listdir(part)}
+        level.names = sorted(map(os.fsencode, names), reverse=True)
 
     def _pack(self, level: _Level, name: bytes) -> Iterator[bytes]:
         path = level.prefix + name
@@ -152,31 +169,41 @@ class Packer:
                 f"an image cannot hold {shown(b'/' + path)}, since .wh. marks a deleted file there"
                 "\nRename or remove it."
             )
-        with suppress(FileNotFoundError):  # A container that still runs has removed it.
-            found = os.lstat(name, dir_fd=level.descriptor)
-            kind = stat.S_IFMT(found.st_mode)
-            if kind == stat.S_IFREG:
-                with closing(os.open(name, _READ, dir_fd=level.descriptor)) as file:
-                    yield from self._pack_file(path, file)
-            elif kind == stat.S_IFDIR:
-                self._descend(open_child(level.descriptor, name), path + b"/")
-                yield from self._pack_directory(path, self._levels[-1])
-            elif kind == stat.S_IFSOCK or (kind == stat.S_IFCHR and not found.st_rdev):
-                if self.hides_anything(path):  # A tar cannot hold the socket itself.
-                    yield self._with_parents(Header(level.prefix + WHITEOUT + name, mode=0))
-            else:
-                header = self._header(path, found, None)
-                if kind == stat.S_IFLNK:
-                    header.link = os.readlink(name, dir_fd=level.descriptor)
-                self._link(header, found)
-                yield self._with_parents(header)
+        for at, part in enumerate(level.parts):
+            with suppress(FileNotFoundError):  # A container that still runs may have removed it.
+                found = os.lstat(name, dir_fd=part)
+                yield from self._pack_entry(level, at, name, found)
+                return
 
-    def _pack_file(self, path: bytes, file: int) -> Iterator[bytes]:
+    def _pack_entry(
+        self, level: _Level, at: int, name: bytes, found: os.stat_result
+    ) -> Iterator[bytes]:
+        path, part, kind = level.prefix + name, level.parts[at], stat.S_IFMT(found.st_mode)
+        is_below = level.is_below or at > 0
+        if kind == stat.S_IFREG:
+            with closing(os.open(name, _READ, dir_fd=part)) as file:
+                yield from self._pack_file(level, name, file, is_below)
+        elif kind == stat.S_IFDIR:
+            yield from self._pack_directory(level, name, _merge(level.parts[at:], name), is_below)
+        elif kind == stat.S_IFSOCK or (kind == stat.S_IFCHR and not found.st_rdev):
+            if self.hides_anything(path):  # A tar cannot hold the socket itself.
+                yield self._with_parents(Header(level.prefix + WHITEOUT + name, mode=0))
+        else:
+            header = self._header(path, found, None, is_below)
+            if kind == stat.S_IFLNK:
+                header.link = os.readlink(name, dir_fd=part)
+            self._link(header, found)
+            yield self._with_parents(header)
+
+    def _pack_file(self, level: _Level, name: bytes, file: int, is_below: bool) -> Iterator[bytes]:
         found = os.fstat(file)
         if not stat.S_ISREG(found.st_mode):
             raise FileNotFoundError
-        header = self._header(path, found, file)
+        header = self._header(level.prefix + name, found, file, is_below)
         header.size = found.st_size
+        if _attribute(file, overlay.attribute("metacopy")) is not None:
+            with closing(self._open_below(_origin(level, name, file), header.path)) as data:
+                os.dup2(data, file, inheritable=False)
         if (content := self.content(header, file)) is not None:
             is_link = self._link(header, found)
             yield self._with_parents(header)
@@ -184,20 +211,49 @@ class Packer:
                 yield from content
                 yield padding(header.size)
 
-    def _pack_directory(self, path: bytes, level: _Level) -> Iterator[bytes]:
-        header = self._header(path, os.fstat(level.descriptor), level.descriptor)
-        is_opaque = _attribute(level.descriptor, overlay.attribute("opaque")) == b"y"
-        if is_opaque and self.hides_anything(path):
+    def _pack_directory(
+        self, parent: _Level, name: bytes, parts: list[int], is_below: bool
+    ) -> Iterator[bytes]:
+        if not parts:
+            raise FileNotFoundError
+        path, top = parent.prefix + name, parts[0]
+        level = _Level(path + b"/", _origin(parent, name, top), parts, is_below)
+        is_renamed = bool(_attribute(top, overlay.attribute("redirect"))) and not _is_opaque(top)
+        if is_renamed:
+            for part in parts[1:]:
+                os.close(part)
+            parts[1:] = self._parts_below(level.origin)
+        self._descend(level)
+        header = self._header(path, os.fstat(top), top, is_below)
+        if (is_renamed or _is_opaque(top)) and self.hides_anything(path):
             yield self._with_parents(header) + Header(level.prefix + OPAQUE, mode=0).encode()
         elif self.is_scaffolding(header):
             level.held = header.encode()
         else:
             yield self._with_parents(header)
 
+    def _parts_below(self, origin: bytes) -> list[int]:
+        """Open the directories that make up a path of the layers below."""
+        parts = [os.dup(each) for each in self._below]
+        for name in origin.split(b"/"):
+            if name not in (b"", b".", b".."):
+                parents, parts = parts, _merge(parts, name)
+                for each in parents:
+                    os.close(each)
+        return parts
+
+    def _open_below(self, origin: bytes, path: bytes) -> int:
+        parent, _, name = origin.rpartition(b"/")
+        with ExitStack() as held:
+            for part in [held.enter_context(closing(each)) for each in self._parts_below(parent)]:
+                if (found := look(part, name)) and stat.S_ISREG(found.st_mode):
+                    return os.open(name, _READ, dir_fd=part)
+        raise Error(f"the data of {shown(b'/' + path)} is missing from its image's layers")
+
     def _link(self, header: Header, found: os.stat_result) -> bool:
         """Make the header a hard link, if its file has been packed under another name."""
         if found.st_nlink > 1:
-            first = self._links.setdefault(found.st_ino, header.path)
+            first = self._links.setdefault((found.st_dev, found.st_ino), header.path)
             if first != header.path:
                 header.flag, header.link, header.size, header.device = b"1", first, 0, 0
         return header.flag == b"1"
@@ -208,7 +264,9 @@ class Packer:
             parents, level.held = parents + level.held, b""
         return parents + header.encode()
 
-    def _header(self, path: bytes, found: os.stat_result, file: int | None) -> Header:
+    def _header(
+        self, path: bytes, found: os.stat_result, file: int | None, is_below: bool
+    ) -> Header:
         header = Header(
             path,
             _FLAGS[stat.S_IFMT(found.st_mode)],
@@ -220,19 +278,36 @@ class Packer:
         )
         if file is not None:
             for name in os.listxattr(file):
-                if name in (overlay.attribute("redirect"), overlay.attribute("metacopy")):
-                    raise Error(
-                        f"part of {shown(b'/' + path)} lies in another layer, since this host's "
-                        "overlay module has redirect_dir or metacopy on\n"
-                        "Copy it within the container, and put the copy in its place."
-                    )
                 key = os.fsencode(name)
                 # A pax record's key ends at the first "=".
                 is_kept = metadata.is_kept(key, EntryKind.FILE) and b"=" not in key
                 if is_kept and (value := _attribute(file, name)) is not None:
                     header.attributes[key] = value
-        self.revise(header)
+        if not is_below:
+            self.revise(header)
         return header
+
+
+def _merge(parents: Sequence[int], name: bytes) -> list[int]:
+    """Open the subdirectories of that name that an overlay would merge."""
+    parts = []
+    for parent in parents:
+        if found := look(parent, name):
+            if not stat.S_ISDIR(found.st_mode):
+                break
+            parts.append(open_child(parent, name))
+            if _is_opaque(parts[-1]):
+                break
+    return parts
+
+
+def _origin(parent: _Level, name: bytes, file: int) -> bytes:
+    former = _attribute(file, overlay.attribute("redirect")) or name
+    return former if former.startswith(b"/") else parent.origin + b"/" + former
+
+
+def _is_opaque(directory: int) -> bool:
+    return _attribute(directory, overlay.attribute("opaque")) == b"y"
 
 
 def _attribute(file: int, name: str) -> bytes | None:

@@ -99,8 +99,8 @@ class WritableLayer(Packer):
         injected: Mapping[str, str],
         cleaners: Mapping[str, Cleaner],
     ) -> None:
-        super().__init__(f"/proc/self/fd/{upper}")
         lower = [os.open(each / disk.ROOT, os.O_PATH) for each in reversed(directories)]
+        super().__init__(f"/proc/self/fd/{upper}", lower)
         self._lower, root = _Stack(lower), _Stack([upper, *lower])
         self._owners = owners
         self._injected = {
