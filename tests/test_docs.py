@@ -43,9 +43,10 @@ def test_the_readme_links_to_every_page():
 def test_the_python_reference_has_every_method_with_its_parameters(kind):
     page = prose(ROOT / "docs/python.md")
     section = page.split(f"\n## {kind.__name__}\n")[1].split("\n## ")[0]
+    signature = r"^\| `(async )?(\w+)\((.*?)\)(?: ->|`)"
     documented = {
         name: (bool(is_async), re.findall(r"(?:^|, )(\w+)", re.sub(r"\[.*?\]", "", parameters)))
-        for is_async, name, parameters in re.findall(r"^\| `(async )?(\w+)\((.*?)\)", section, re.M)
+        for is_async, name, parameters in re.findall(signature, section, re.M)
     }
     assert documented == {
         name: (inspect.iscoroutinefunction(method), list(inspect.signature(method).parameters)[1:])
