@@ -12,13 +12,13 @@ from asynccontainer.client.blocking import Client
 from asynccontainer.protocol.frames import new_id
 from asynccontainer.settings import sources
 from asynccontainer.spec import parse_spec
-from tests.cli.test_images import held_image, start_stranger
 from tests.engine.queueing.jobs import SLEEP, job
 from tests.gpu.loading import library
 from tests.support.agents import kill_agent
 from tests.support.driver import VERSION, make_driver
 from tests.support.images import busybox_image
 from tests.support.needs import IS_ROOT
+from tests.support.relay import held_image, start_stranger
 from tests.support.site import launch, output, sh
 
 COUNT = "n=$(($(cat /count 2>/dev/null) + 1)); echo $n > /count; "
