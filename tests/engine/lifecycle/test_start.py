@@ -54,7 +54,10 @@ async def test_a_stopped_container_waits_for_other_gpus_and_keeps_its_files_and_
 
 
 @pytest.mark.skipif(not IS_ROOT, reason="needs root: ldconfig reads all of the host's libraries")
-async def test_a_start_sees_the_new_driver_and_the_libraries_that_were_installed(site, tmp_path):
+@pytest.mark.parametrize("cap", [{}, {"disk": "16M"}])
+async def test_a_start_sees_the_new_driver_and_the_libraries_that_were_installed(
+    site, tmp_path, cap
+):
     driver = make_driver(site.path / "driver")
     (tmp_path / "package").mkdir()
     library(tmp_path / "package", "libinstalled.so.1")
@@ -65,6 +68,7 @@ async def test_a_start_sees_the_new_driver_and_the_libraries_that_were_installed
         /sbin/ldconfig -p; ls /usr/local/nvidia/lib64; cat /etc/ld.so.conf
     """
     spec = job(1, script, name="dev", volumes=[f"{tmp_path}/package:/package:ro"])
+    spec["resources"] |= cap
     async with site.engine(nvidia_driver_root=str(driver.root)) as engine:
         await launch(engine, spec)
         assert (await engine.wait("dev")).exit_code == 0
