@@ -17,8 +17,13 @@ def test_a_members_image_holds_its_changes_and_reaches_others_only_as_an_archive
     fails(bob.cli("commit", "changed", "stolen"), "no container")
     fails(bob.cli("save", "-o", "stolen.tar", id), "no image has the name or id")
     fails(bob.cli("tag", id, "stolen"), "no image has the name or id")
-    fails(bob.cli("run", "--rm", id, "true"), "is an image's id")
+    fails(bob.cli("run", "--network=none", "--rm", id, "true"), "is an image's id")
     fails(bob.cli("save", "-o", alice.path / "planted.tar", "mine"), "no image")
     fails(alice.cli("save", "-o", bob.path / "planted.tar", "mine"), "Permission denied")
     succeeds(bob.cli("load", input=succeeds(alice.cli("save", "mine", text=False)), text=False))
-    assert succeeds(bob.cli("run", "--rm", "mine", "stat", "-c", "%u", "/srv/setuid")) == "1000\n"
+    assert (
+        succeeds(
+            bob.cli("run", "--network=none", "--rm", "mine", "stat", "-c", "%u", "/srv/setuid")
+        )
+        == "1000\n"
+    )

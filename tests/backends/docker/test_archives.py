@@ -17,7 +17,7 @@ done | base64
 def test_docker_runs_a_committed_image_with_the_same_files(site, dockerd):
     image = scenario.base_image(site.path)
     id = scenario.commit_changes(site.cli, image.reference)
-    ours = succeeds(site.cli("run", "--rm", "mine", "sh", "-c", LISTING)).strip()
+    ours = succeeds(site.cli("run", "--network=none", "--rm", "mine", "sh", "-c", LISTING)).strip()
     archive = succeeds(site.cli("save", "mine", text=False))
     subprocess.run([dockerd.command, "load"], input=archive, check=True)
     assert dockerd("image", "inspect", "--format={{.Id}}", "mine") == id
@@ -27,7 +27,9 @@ def test_docker_runs_a_committed_image_with_the_same_files(site, dockerd):
     archive = subprocess.check_output([dockerd.command, "save", "mine", IMAGE])
     dockerd("rmi", "mine")
     assert len(succeeds(site.cli("load", input=archive, text=False)).split()) == 2
-    assert succeeds(site.cli("run", "--rm", id, "sh", "-c", LISTING)).strip() == ours
+    assert (
+        succeeds(site.cli("run", "--network=none", "--rm", id, "sh", "-c", LISTING)).strip() == ours
+    )
 
 
 def test_a_commit_of_dockers_container_is_refused_by_name(site, dockerd):

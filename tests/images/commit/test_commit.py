@@ -210,7 +210,9 @@ def test_a_commit_survives_a_kill_of_the_agent_and_leaves_no_draft(site):
     agent = site.start_agent()
     image = busybox_image(site.path / "layout")
     script = "truncate -s 64M /big; echo made; sleep 600"
-    succeeds(site.cli("run", "-d", "--name", "c", image.reference, "sh", "-c", script))
+    succeeds(
+        site.cli("run", "--network=none", "-d", "--name", "c", image.reference, "sh", "-c", script)
+    )
     assert site.popen("logs", "-f", "c").stdout.readline() == b"made\n"
     committing = site.popen("commit", "c", "mine")
     while not any(each.startswith("new.") for each in layer_directories(site)):
@@ -231,8 +233,12 @@ def test_a_full_disk_fails_a_commit_and_a_load_and_leaves_the_store_whole(site):
     command = ["unshare", "--mount", "sh", "-c", mount, store, *site.command("agent")]
     agent = site.own(subprocess.Popen(command, env=site.env, stdout=subprocess.PIPE))
     assert agent.stdout.readline() == b"ready\n"
-    succeeds(site.cli("run", "--name", "c", image.reference, "truncate", "-s", "16M", "/big"))
+    succeeds(
+        site.cli(
+            "run", "--network=none", "--name", "c", image.reference, "truncate", "-s", "16M", "/big"
+        )
+    )
     fails(site.cli("commit", "c", "mine"), "No space left")
     fails(site.cli("load", input="x" * (16 << 20)), "No space left")
     assert len(os.listdir(f"/proc/{agent.pid}/root{store}/layers")) == 1
-    succeeds(site.cli("run", "--rm", image.id, "true"))
+    succeeds(site.cli("run", "--network=none", "--rm", image.id, "true"))

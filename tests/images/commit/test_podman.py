@@ -19,7 +19,7 @@ def test_podman_has_the_files_that_the_container_had(site):
     image = scenario.base_image(site.path)
     script = scenario.CHANGES + "echo ready; sleep 600"
     flags = ("-d", "--name", "c", "--tmpfs", "/var/run/deep/scratch")
-    succeeds(site.cli("run", *flags, image.reference, "sh", "-ec", script))
+    succeeds(site.cli("run", "--network=none", *flags, image.reference, "sh", "-ec", script))
     assert site.popen("logs", "-f", "c").stdout.readline() == b"ready\n"
     pid = json.loads(succeeds(site.cli("inspect", "c")))["pid"]
     ours = trees.snapshot(f"/proc/{pid}/root", [*PROVIDED, "run/deep"])
@@ -46,4 +46,7 @@ def test_podman_has_the_files_that_the_container_had(site):
     for archive, count in (("docker.tar", 2), ("oci.tar", 1)):
         succeeds(site.cli("prune", "--all"))
         assert succeeds(site.cli("load", "-i", site.path / archive)).split() == names[:count]
-        assert succeeds(site.cli("run", "--rm", "mine", "cat", "/srv/link")) == "deep\n"
+        assert (
+            succeeds(site.cli("run", "--network=none", "--rm", "mine", "cat", "/srv/link"))
+            == "deep\n"
+        )
