@@ -26,7 +26,9 @@ from asynccontainer.settings import sources
 from asynccontainer.settings.places import usual_state_dir
 
 _PACKAGES = {"buildah": "buildah", "setpriv": "util-linux", "unshare": "util-linux"}
-_NAMESPACES = ("--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
+_DIES_WITH_PARENT = ("setpriv", "--pdeathsig", "KILL")
+# If the caller is killed, SIGTERM lets buildah remove the cgroups of a RUN before it ends.
+_NAMESPACES = ("--mount", "--pid", "--fork", "--kill-child=TERM", "--mount-proc")
 _KEPT_BYTES = 2000
 _GRACE_SECONDS = 3
 
@@ -182,9 +184,8 @@ class Buildah:
     async def _attempt(self, arguments: Sequence[str], output: Output | None) -> tuple[int, bytes]:
         storage = (f"--root={self._storage}", f"--runroot={self.scratch}/run")
         command = [
-            *("setpriv", "--pdeathsig", "KILL"),
-            *(("buildah", *storage, "unshare", "--") if os.geteuid() else ()),
-            *("unshare", *_NAMESPACES, "buildah", *storage, *arguments),
+            *((*_DIES_WITH_PARENT, "buildah", *storage, "unshare", "--") if os.geteuid() else ()),
+            *(*_DIES_WITH_PARENT, "unshare", *_NAMESPACES, "buildah", *storage, *arguments),
         ]
         try:
             process = await anyio.open_process(

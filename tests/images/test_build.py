@@ -155,3 +155,20 @@ async def test_python_builds_from_a_registry_and_cancels_without_a_trace(site):
             assert str(site.path) not in Path("/proc/self/mountinfo").read_text()
             assert (await engine.build(other.parent, file=other, target="good")).id == image.id
             assert list(site.state_dir.glob("build/scratch/*")) == []
+
+
+@with_buildah
+@pytest.mark.parametrize("user", ["root", "rootless"], indirect=True)
+def test_a_killed_build_leaves_no_process_or_cgroup(user):
+    base = busybox_image(user.path / "base")
+    succeed(user, "pull", "-q", base.reference)
+    context = write_context(user.path, f"FROM {base.id}\nRUN echo be''gun; sleep 987\n")
+    before = set(Path("/sys/fs/cgroup").rglob("buildah-*"))
+    building = user.popen("build", context)
+    assert b"begun\n" in building.stderr
+    children = psutil.Process(building.pid).children()
+    (first,) = (each for each in children if each.name() in ("unshare", "buildah"))
+    started = first.children(recursive=True)
+    building.kill()
+    assert psutil.wait_procs(started, 30)[1] == []
+    assert set(Path("/sys/fs/cgroup").rglob("buildah-*")) <= before

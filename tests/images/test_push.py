@@ -16,6 +16,7 @@ from asynccontainer.auth.principal import ROOT
 from asynccontainer.images.login import log_in, log_out, read_registry
 from asynccontainer.images.sources import Access
 from asynccontainer.images.sources.credentials import find_credentials
+from tests.cli.terminal import on_terminal
 from tests.images.sources.scripted import Reply, Scripted, complaint
 from tests.support.images import digest_of, file, layer, write_image
 from tests.support.registry import PASSWORD, USER, Registry, skopeo_copy, write_login
@@ -196,3 +197,15 @@ def test_skopeo_reads_back_what_was_pushed_over_a_base_that_is_not_sent_again(si
     blobs = [(back / each["digest"][7:]).read_bytes() for each in json.loads(manifest)["layers"]]
     assert blobs[0] == lower.blob
     assert digest_of(gzip.decompress(blobs[1])) == upper.diff_id
+
+
+def test_a_terminal_is_asked_and_does_not_show_the_password(site, config, tokens):
+    assert "--password-stdin" in site.cli("login", tokens.server.address).stderr
+    with on_terminal(site, "login", tokens.server.address) as terminal:
+        terminal.expect("Username: ")
+        terminal.press(f"{USER}\n".encode())
+        terminal.expect("Password: ")
+        terminal.press(f"{PASSWORD}\n".encode())
+        assert terminal.finish() == 0
+        assert b"open:" not in terminal.screen
+    assert found(tokens.server.address) == PAIR
