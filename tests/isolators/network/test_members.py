@@ -124,3 +124,11 @@ def test_a_member_who_waits_for_a_port_is_not_told_its_holders_name(team):
     refusal = team.bob.cli("launch", "--rm", "-", input=spec).stderr
     assert holder.id in refusal
     assert "secret" not in refusal
+
+
+def test_the_hosts_name_leads_only_to_the_owners_ports_on_loopback(team, servers):
+    named = {"hosts": {"host": "host-gateway"}}
+    servers.start(team.guest(team.alice, ports=["8000:80"]), 80)
+    alices, bobs = (team.guest(each, **named) for each in (team.alice, team.bob))
+    assert ask(alices, alices.gateway, 8000)
+    assert is_shut(bobs, bobs.gateway, 8000)

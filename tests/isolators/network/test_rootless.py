@@ -188,3 +188,12 @@ def test_a_restart_keeps_a_picked_port(user):
     done = user.launch("echo $PORT; exit 1", "--rm", ports=ports, restart="on-failure:1")
     first, second = map(int, done.stdout.split())
     assert first == second
+
+
+def test_the_hosts_name_leads_to_its_servers_and_to_published_ports(world, user, servers):
+    client = user.guest(hosts={"host": "host-gateway"}, ports=["8000:80"])
+    servers.start(client, 80)
+    servers.start(world.host, 9000)
+    assert "10.0.2.2\thost\n" in user.ok("exec", client.id, "cat", "/etc/hosts")
+    assert ask(client, "10.0.2.2", 9000)
+    assert ask(client, "10.0.2.2", 8000)
