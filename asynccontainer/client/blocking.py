@@ -71,13 +71,8 @@ class Client:
         self, ref: str, *, follow: bool = False, tail: int | None = None
     ) -> Iterator[tuple[str, bytes]]:
         """The container's output, as pairs of a stream's name and bytes."""
-        for chunk in self.timed_logs(ref, follow=follow, tail=tail):
+        for chunk in self.stream("logs", ref=ref, follow=follow, tail=tail):
             yield chunk[:2]
-
-    def timed_logs(self, ref: str, **options: object) -> Iterator[tuple[str, bytes, float, bool]]:
-        """Like `logs`, with each chunk's time and whether it marks a gap."""
-        for chunk in self.stream("logs", ref=ref, **options):
-            yield chunk[0], chunk[1], chunk[2], chunk[4]
 
     def attach(
         self, id: str, *, tail: int | None = None, from_start: bool = False

@@ -242,6 +242,8 @@ class Engine:
         self.health_checks.on_transition(container)
         if container.has_ended and (array := self.index.array_of(container)):
             array.leave_place(container)
+        elif was is Phase.TERMINATED and (array := self.index.array_of(container)):
+            array.add(container)  # A member that is started again needs a place again.
         if container.phase is Phase.REFUSED:
             self.index.discard(container)
         elif container.state is not STATES[was] or was is Phase.SUBMITTED:

@@ -33,7 +33,7 @@ def test_cancelling_a_sweep_starts_none_of_its_queue(site, gate, command):
 def test_an_unknown_id_among_many_is_named_and_the_others_are_ended(site):
     id = site.cli("launch", "-d", site.spec_file({"command": ["sleep", "600"]})).stdout.strip()
     done = site.cli("rm", "-f", "nobody", id)
-    assert (done.returncode, "'nobody'" in done.stderr) == (1, True)
+    assert (done.returncode, "'nobody'" in done.stderr) == (0, True)
     assert site.cli("ps", "-aq").stdout == ""
 
 

@@ -10,6 +10,7 @@ from asynccontainer.errors import Error
 from asynccontainer.gpu.devices import Device
 from asynccontainer.isolators.gpu import limits
 from asynccontainer.linux.cgroups import find_hierarchies
+from asynccontainer.spec.cpusets import parse_list
 from tests.gpu.harness import workload
 from tests.support.driver import make_driver
 from tests.support.site import first_output, launch, run, sh
@@ -54,7 +55,7 @@ async def test_a_node_that_containers_may_not_use_is_refused(site, driver, monke
 
 
 def test_a_devices_node_is_the_stated_one_or_that_of_its_cpus_or_the_only_one():
-    host = {0: limits.parse_list("0-1,4\n"), 1: limits.parse_list("2-3\n"), 2: set()}
+    host = {0: parse_list("0-1,4\n"), 1: parse_list("2-3\n"), 2: set()}
     assert limits.nodes_of(Device(index=0, numa_node=1), host) == {1}
     assert limits.nodes_of(Device(index=0, cpus=(4,)), host) == {0}
     assert limits.nodes_of(Device(index=0, numa_node=2, cpus=(3,)), host) == {1}

@@ -7,6 +7,7 @@ import pytest
 
 from asynccontainer.isolators.gpu import limits
 from asynccontainer.linux.cgroups import find_hierarchies
+from asynccontainer.spec.cpusets import parse_list
 from tests.hardware import test_gpu
 from tests.hardware.test_gpu import output, python
 
@@ -65,4 +66,4 @@ def test_affinity_gives_cpus_that_sysfs_calls_local_to_the_gpu(site, device):
         site, {"command": ["sh", "-c", script], "resources": {"gpus": gpus}}
     ).split()
     local = Path("/sys/bus/pci/devices", bus[-12:].lower(), "local_cpulist").read_text()
-    assert limits.parse_list(cpus) <= limits.parse_list(local)
+    assert parse_list(cpus) <= parse_list(local)

@@ -72,14 +72,16 @@ def test_a_member_sets_only_what_takes_nothing_from_others(tmp_path):
     require("setpriv")
     team = Team(tmp_path)
     try:
-        team.serve()
+        team.serve("[quotas.default]\nhost_network = false\n")
         assert_low_ports_and_ping(team.alice, "0", "1000:1000")
         assert_low_ports_and_ping(team.carol, "1000:1000")
         for fields, cause in [
             ({"sysctls": {"net.ipv4.tcp_congestion_control": "bbr"}}, "root alone"),
             ({"network": "bridge", "hosts": {"host": "host-gateway"}}, "host_network"),
         ]:
-            done = team.alice.cli("launch", "--no-start", "-", input=json.dumps(sh("true", **fields)))
+            done = team.alice.cli(
+                "launch", "--no-start", "-", input=json.dumps(sh("true", **fields))
+            )
             assert cause in done.stderr
     finally:
         assert team.close() == []

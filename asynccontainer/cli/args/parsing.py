@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from asynccontainer import __version__
 from asynccontainer.cli.args import parsers
 from asynccontainer.cli.args.catalog import COMMANDS, UsageError
+from asynccontainer.cli.args.docker_flags import LACKING_SWITCHES
 from asynccontainer.cli.args.model import Command
 from asynccontainer.cli.display import output
 from asynccontainer.settings import sources
@@ -151,6 +152,8 @@ def split(command: Command, words: list[str]) -> tuple[list[str], list[str]]:
             flags.append("--help")
         elif not given or value.lower() in _YES:
             flags.append(long.get(flag, flag))
+        elif flag in command.unsupported and flag in LACKING_SWITCHES and value.lower() in _NO:
+            continue
         elif flag in command.flags and value.lower() in _NO:
             flags = [each for each in flags if each != long[flag]]
             if any(each.keeps_false and flag in each.names for each in command.arguments):

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from asynccontainer.runtime.plan import LaunchPlan
 
 _PING_GROUPS = "net.ipv4.ping_group_range"
-_NO_GROUPS = "1 0"
 _CAUSES = {
     errno.ENOENT: "this kernel has no such parameter in a container's namespaces",
     errno.EINVAL: "the kernel does not take that value",
@@ -33,7 +32,8 @@ def apply(plan: LaunchPlan) -> None:
             proc = os.open("/proc", os.O_PATH)
     for name, text in plan.sysctls.items():
         with step(f"set {name}"):
-            _write(proc, name, _ping_groups(plan, text) if name == _PING_GROUPS else text)
+            if value := _ping_groups(plan, text) if name == _PING_GROUPS else text:
+                _write(proc, name, value)
     os.close(proc)
 
 
@@ -52,8 +52,11 @@ def _write(proc: int, name: str, text: str) -> None:
         raise
 
 
-def _ping_groups(plan: LaunchPlan, text: str) -> str:
-    """A range of the container's groups, for the kernel, which keeps one range of the host's."""
+def _ping_groups(plan: LaunchPlan, text: str) -> str | None:
+    """A range of the container's groups, for the kernel, which keeps one range of the host's.
+
+    None if it has no group, which is how a namespace starts.
+    """
     low, high = map(int, text.split())
     if plan.id_map:
         ranges = list(plan.id_map.gids)
@@ -70,7 +73,7 @@ def _ping_groups(plan: LaunchPlan, text: str) -> str:
         for id in (max(low, first), min(high, first + count - 1))
     )
     if not ends:
-        return _NO_GROUPS
+        return None
     if plan.id_map:  # Init is still the host's root.
         return f"{ends[0][0]} {ends[-1][0]}"
     if ends[0][1] > ends[-1][1]:

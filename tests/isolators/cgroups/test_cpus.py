@@ -35,7 +35,10 @@ def test_a_members_shares_weigh_only_among_that_members_containers(tmp_path):
     team = Team(tmp_path)
     try:
         team.serve()
-        spec = sh("exec sleep 600", resources={"cpu_shares": 10240, "cpuset": min(os.sched_getaffinity(0))})
+        spec = sh(
+            "exec sleep 600",
+            resources={"cpu_shares": 10240, "cpuset": min(os.sched_getaffinity(0))},
+        )
         done = team.alice.cli("launch", "-d", "-", input=json.dumps(spec))
         assert done.returncode == 0, done.stderr
         [own] = [

@@ -7,7 +7,6 @@ from tests.isolators.network.traffic import ask
 from tests.support.agents import kill_agent
 from tests.support.site import sh
 
-
 SLEEPERS = sh("exec sleep 600", network="bridge", name="five", array=5, stop_grace=0)
 
 

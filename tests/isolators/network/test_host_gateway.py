@@ -21,7 +21,9 @@ def test_the_hosts_name_leads_to_its_servers_and_to_published_ports(world, host_
     servers.start(world.host, 9000)
     servers.start(world.host, 9001, address="127.0.0.1")
     gateway = client.gateway
-    assert f"{gateway}\thost.docker.internal" in host_site.ok("exec", client.id, "cat", "/etc/hosts")
+    assert f"{gateway}\thost.docker.internal" in host_site.ok(
+        "exec", client.id, "cat", "/etc/hosts"
+    )
     assert ask(client, gateway, 9000) == client.address
     assert ask(client, gateway, 8000)
     assert ask(client, gateway, 8000, UDP)

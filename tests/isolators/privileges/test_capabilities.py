@@ -11,6 +11,7 @@ from tests.support.needs import IS_ROOT
 from tests.support.site import run, sh
 
 DEFAULT = 0xA80425FB & ~mask_of(["NET_RAW", "MKNOD"])  # Docker's mask, less those two.
+FOR_PING = mask_of(["NET_RAW"])
 EVERY = held_capabilities() if IS_ROOT else mask_of(NAMES)
 
 
@@ -34,13 +35,20 @@ async def status_of(site, pid="self", **fields):
 @pytest.mark.parametrize("pid", ["self", 1])
 async def test_the_command_and_init_have_exactly_what_was_asked(site, changes, mask, pid):
     granted = dict.fromkeys(("CapPrm", "CapEff", "CapBnd"), mask)
+    if "ALL" not in changes.get("drop", ()):
+        granted["CapBnd"] |= FOR_PING
     expected = granted | {"CapInh": 0, "CapAmb": 0, "NoNewPrivs": 1}
     assert await status_of(site, pid, capabilities=changes) == expected
 
 
 async def test_another_user_than_root_holds_no_capability(site):
     status = await status_of(site, user="1000:1000")
-    assert (status["CapPrm"], status["CapEff"], status["CapBnd"]) == (0, 0, DEFAULT)
+    assert (status["CapPrm"], status["CapEff"], status["CapBnd"]) == (0, 0, DEFAULT | FOR_PING)
+
+
+async def test_where_programs_may_gain_privileges_the_bounding_set_has_no_net_raw(site):
+    status = await status_of(site, no_new_privileges=False)
+    assert (status["CapPrm"], status["CapBnd"]) == (DEFAULT, DEFAULT)
 
 
 async def test_a_setuid_program_gains_nothing(site):
