@@ -88,9 +88,7 @@ def test_no_flag_of_dockers_is_left_out():
     if not shutil.which("docker"):
         pytest.skip("needs Docker's command, which `make test-docker` installs")
     text = subprocess.check_output(["docker", "run", "--help"], text=True)
-    listed = dict(
-        (long, short) for short, long in re.findall(r"(?m)^  (-\w|  ),? +(--[\w-]+)", text)
-    )
+    listed = {long: short for short, long in re.findall(r"(?m)^  (-\w|  ),? +(--[\w-]+)", text)}
     judged = {*map(name_of, cases(WORKING + IDLE + REFUSED)), *NOT_IN_THE_SPEC, "--help"}
     assert len(listed) > 90
     assert listed.keys() - judged == set()
