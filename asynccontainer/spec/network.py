@@ -1,10 +1,10 @@
 """Published ports, name servers, further host names, and what a container may reach."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from ipaddress import IPv4Address, ip_address
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -21,9 +21,6 @@ from asynccontainer.spec.forms import (
     set_of,
 )
 from asynccontainer.spec.problems import Invalid, expected, show
-
-if TYPE_CHECKING:
-    from asynccontainer.spec.model import Spec
 
 Reach = Literal["containers", "host", "link-local"]
 
@@ -139,14 +136,14 @@ HOSTS = mapping_of(
 ALLOW = set_of(choice("containers", "host", "link-local"))
 
 
-def names_the_host(spec: "Spec") -> bool:
-    """Whether the spec gives the host a name, with `host-gateway`."""
-    return HOST_GATEWAY in spec.hosts.values()
+def names_the_host(hosts: Mapping[str, str]) -> bool:
+    """Whether a spec's `hosts` gives the host a name, with `host-gateway`."""
+    return HOST_GATEWAY in hosts.values()
 
 
-def reach_of(spec: "Spec") -> list[str]:
+def reach_of(allow: Iterable[str], hosts: Mapping[str, str]) -> list[str]:
     """What it may reach beyond the outside. To ask for the host's name is to allow the host."""
-    return list(dict.fromkeys([*spec.allow, *["host"] * names_the_host(spec)]))
+    return list(dict.fromkeys([*allow, *["host"] * names_the_host(hosts)]))
 
 
 def with_exposed(ports: tuple[Port, ...], exposed: Iterable[str]) -> tuple[Port, ...]:

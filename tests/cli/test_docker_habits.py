@@ -29,7 +29,7 @@ WORKING = """
     --pull=never; --read-only; --restart=always; --runtime=nvidia
     --security-opt=seccomp=unconfined; --shm-size=1g; --stop-signal=INT; --stop-timeout=1
     --storage-opt=size=1g; --sysctl=net.core.somaxconn=9; --tmpfs=/a; --tty; --ulimit=nofile=9
-    --user=1; --volume=/usr:/a; --workdir=/a
+    --user=1; --volume=/usr:/a; --workdir=/a; --privileged
 """
 # Each asks for what a container gets anyway.
 IDLE = """

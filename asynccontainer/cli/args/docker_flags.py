@@ -151,7 +151,7 @@ _LACKING = """
     --oom-score-adj --pid --use-api-socket --userns --uts --volumes-from
 """
 # Those of them that take no value, and that `=false` makes harmless.
-LACKING_SWITCHES = ("--oom-kill-disable", "--privileged", "--use-api-socket")
+LACKING_SWITCHES = ("--oom-kill-disable", "--use-api-socket")
 # Docker's other flags, and what to do without them.
 UNSUPPORTED = dict.fromkeys(_LACKING.split(), "leave it out") | {
     "--cpu-period": "use --cpus",

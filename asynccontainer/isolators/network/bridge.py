@@ -271,8 +271,8 @@ def _wanted(workload: Workload, address: str) -> BridgeEndpoint:
     return BridgeEndpoint(
         address=address,
         forwards=ports.requested(spec),
-        allow=reach_of(spec),
-        names_the_host=names_the_host(spec),
+        allow=reach_of(spec.allow, spec.hosts),
+        names_the_host=names_the_host(spec.hosts),
         resolvers=resolvers + ([relay] if relay else []),
         relay=relay,
         owner=_owner(workload.principal),

@@ -173,9 +173,11 @@ class UserModeNetwork:
             program = find_program(spec.ports)
         except Error as error:  # The program was there at `check`, so it may come back.
             raise HostError(str(error)) from None
-        request = _instructions(program, workload.folder, workload.ports, names_the_host(spec)) | {
+        request = _instructions(
+            program, workload.folder, workload.ports, names_the_host(spec.hosts)
+        ) | {
             "closed": _closed_networks(spec),
-            "closes_host": "host" not in reach_of(spec),
+            "closes_host": "host" not in reach_of(spec.allow, spec.hosts),
             "name_servers": _name_servers(spec),
         }
         child = self._children[workload.id] = _start_helper(workload.folder, pid)
@@ -282,7 +284,7 @@ def _refuse_the_impossible(spec: Spec) -> None:
                 "Give an IPv4 address that is not on loopback, or leave dns out."
             )
     added = [name for name in spec.capabilities.add if name in _PAST_THE_RULES]
-    if added and not {"host", "link-local"} <= set(reach_of(spec)):
+    if added and not {"host", "link-local"} <= set(reach_of(spec.allow, spec.hosts)):
         raise Error(
             f"without root, a container that adds the capability {added[0]} cannot be kept from "
             'the host and link-local addresses\nLeave it out, or allow "host" and "link-local".'
@@ -291,7 +293,7 @@ def _refuse_the_impossible(spec: Spec) -> None:
 
 def _closed_networks(spec: Spec) -> list[str]:
     own = [IPv4Network(SUBNET)]
-    if names_the_host(spec):
+    if names_the_host(spec.hosts):
         own = list(own[0].address_exclude(IPv4Network(GATEWAY)))
     return [*_ALWAYS_CLOSED, *map(str, own), *([] if "link-local" in spec.allow else [_LINK_LOCAL])]
 

@@ -90,7 +90,13 @@ def _bounding_only(spec: Spec) -> int:
 
     The kernel refuses to run a file with `cap_net_raw=ep`, as ping has, unless the bounding set
     has it. Ping then falls back on an ICMP socket.
+
+    The kernel then takes each of root's execs for a gain, and turns address randomization on again.
+    A debugger needs that off, so a container that is set up for one goes without.
     """
+    is_root = (spec.user or "0").partition(":")[0] in ("0", "root")
+    if is_root and (spec.seccomp == "unconfined" or "SYS_PTRACE" in spec.capabilities.add):
+        return 0
     is_dropped = not {"NET_RAW", "ALL"}.isdisjoint(spec.capabilities.drop)
     return mask_of(["NET_RAW"]) if spec.no_new_privileges and not is_dropped else 0
 

@@ -51,6 +51,14 @@ async def test_where_programs_may_gain_privileges_the_bounding_set_has_no_net_ra
     assert (status["CapPrm"], status["CapBnd"]) == (DEFAULT, DEFAULT)
 
 
+async def test_a_container_that_is_set_up_for_a_debugger_can_fix_its_address_layout(site):
+    ways = [{"capabilities": {"drop": ["NET_RAW"]}}, {"seccomp": "unconfined"}, {"user": "1000"}]
+    async with site.engine() as engine:
+        for fields in ways:
+            result = await run(engine, sh("setarch -R cat /proc/self/personality", **fields))
+            assert result.stdout == b"00040000\n", fields
+
+
 async def test_a_setuid_program_gains_nothing(site):
     os.chmod(program := shutil.copy("/usr/bin/id", site.path), 0o4755)
     async with site.engine() as engine:
