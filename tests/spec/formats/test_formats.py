@@ -149,11 +149,12 @@ def test_a_whole_task():
             "rlimits": {"nofile": [10, 20], "core": "unlimited"},
             "labels": {"a": ""},
             "stop_grace": 1.5,
+            "health": False,
             "timeout": 60,
         }
     )
     assert {*warning.split(": ")[1].split(", ")} == {
-        *("health_check", "_note (unknown)", "resources.role", "resources.disk"),
+        *("health_check.TCP", "_note (unknown)", "resources.role", "resources.disk"),
         *("container.network_infos.name", "command.uris.cache"),
     }
 
@@ -283,8 +284,16 @@ def volume(**fields):
         (app(gpu=1), 'did you mean "gpus"'),
         (app(env={"A": {"secret": "s"}}), "env.A: a secret is not supported"),
         (app(uris=["hdfs://a/b"]), 'uris[0]: cannot fetch by "hdfs"'),
-        (app(container={"docker": {"image": "a", "privileged": True}}), "docker.privileged"),
-        (app(container=volume(persistent={"size": 1})), "volumes[0].persistent"),
+        (with_parameters(("security-opt", "label=disable")), "the only option that is supported"),
+        (with_parameters(("volume", "./a:/a")), "an absolute path or a volume's name"),
+        (with_parameters(("tmpfs", "/a:suid")), "parameters[0].value: --tmpfs"),
+        (app(container=volume(persistent={}, hostPath="a")), "a second source"),
+        (app(container=volume(external={"name": "a/b"})), "external.name: expected a volume's"),
+        (
+            app(container=volume(external={"name": "ab", "options": {"dvdi/driver": "rexray"}})),
+            'the volume driver "rexray" is not supported',
+        ),
+        (app(healthChecks=[{"protocol": "COMMAND"}]), 'healthChecks[0].command: "value" is'),
         (app(container=volume(hostPath="../a")), "volumes[0].hostPath: expected a relative"),
         (app(instances=2, ports=[80], requirePorts=True), "2 instances cannot all have"),
         ({"id": "/a", "apps": [app()]}, "apps: this is not supported"),
@@ -295,6 +304,106 @@ def test_what_would_run_differently_is_refused_by_name(data, message):
         convert(data)
     assert message in str(caught.value)
     assert str(caught.value).startswith("job.json, line 1")
+
+
+def mounts(spec):
+    return [(each.volume, each.target, each.read_only) for each in spec.volumes]
+
+
+def test_each_instance_has_its_own_persistent_volume_wherever_it_is_mounted():
+    volumes = [
+        {"containerPath": "/var/db", "hostPath": "./data/", "mode": "RO"},
+        {"containerPath": "data", "mode": "RW", "persistent": {"size": 10, "type": "root"}},
+        {"containerPath": "/shared", "mode": "RW", "external": {"name": "all", "provider": "dvdi"}},
+    ]
+    data = app(instances=2, container=DOCKER | {"volumes": volumes})
+    conversion, _ = decode_job(json.dumps(data).encode(), Path("/tmp"), "job.json")
+    assert conversion.warning.endswith(": container.volumes.persistent.size")
+    for number in (1, 2):
+        own = f"ml_fit__{number}_data"
+        spec = parse_spec(conversion.spec(number))
+        assert mounts(spec) == [
+            (own, f"{SANDBOX}/data", False),
+            (own, "/var/db", True),
+            ("all", "/shared", False),
+        ]
+        assert not spec.sandbox_volumes
+    volumes[0]["hostPath"] = "data/part"
+    with pytest.raises(SpecError, match="a part of a persistent volume"):
+        convert(data)
+
+
+def test_a_tasks_persistent_and_docker_volumes_are_named_ones():
+    disk = {"persistence": {"id": "id1"}, "volume": {"container_path": "db", "mode": "RW"}}
+    source = {"type": "DOCKER_VOLUME", "docker_volume": {"name": "cache", "driver": "local"}}
+    volumes = [
+        {"container_path": "/cache", "mode": "RO", "source": source},
+        {"container_path": "/old", "mode": "RW", "host_path": "old"},
+    ]
+    docker = {"image": "demo", "volume_driver": "local"}
+    container = DOCKER | {"docker": docker, "volumes": volumes}
+    spec, _ = convert(task(container, resources=[scalar("disk", 64, disk=disk)]))
+    assert mounts(spec) == [
+        ("id1", f"{SANDBOX}/db", False),
+        ("cache", "/cache", True),
+        ("old", "/old", False),
+    ]
+
+
+def timing(health):
+    return health.interval, health.timeout, health.retries, health.start_period
+
+
+def test_an_apps_first_command_check_runs_and_the_others_are_named():
+    command = {"protocol": "COMMAND", "command": {"value": "test -e up"}}
+    spec, warning = convert(app(healthChecks=[{"path": "/"}, command, command]))
+    assert spec.health.command == ("/bin/sh", "-c", "test -e up")
+    assert timing(spec.health) == (60, 20, 3, 300)
+    assert warning.endswith(": healthChecks.HTTP, healthChecks.second_COMMAND")
+
+
+def test_a_tasks_check_has_mesos_defaults_and_zeros():
+    check = {"command": {"shell": False, "value": "/bin/test", "arguments": ["test", "a"]}}
+    spec, warning = convert(task(health_check=check))
+    assert (spec.health.command, warning) == (("/bin/test", "a"), None)
+    assert timing(spec.health) == (10, 20, 3, 15)
+    zeros = check | {"timeout_seconds": 0, "consecutive_failures": 0}
+    assert timing(convert(task(health_check=zeros))[0].health) == (10, 24 * 3600, 1, 15)
+
+
+def test_disk_and_dependencies_never_keep_an_app_from_running():
+    spec, warning = convert(app(disk=1, dependencies=["/elsewhere"]))
+    assert (spec.resources.disk, spec.after) == (None, ())
+    assert warning.endswith(": dependencies, disk")
+
+
+def test_a_privileged_container_is_native_so_that_it_gets_only_its_own_gpus():
+    container = DOCKER | {"docker": {"image": "demo", "privileged": True}}
+    for data in (task(container), app(container=container), with_parameters(("privileged", ""))):
+        spec, _ = convert(data)
+        assert (spec.privileged, spec.containerizer) == (True, "native")
+    spec, _ = convert(with_parameters(("privileged", "false")))
+    assert (spec.privileged, spec.containerizer) == (False, "docker")
+
+
+def test_parameters_for_the_process_and_its_mounts():
+    flags = {
+        "cpu-shares": "512",
+        "cpuset-cpus": "0",
+        "group-add": "video",
+        "init": "false",
+        "security-opt": "no-new-privileges=false",
+        "stop-signal": "SIGINT",
+        "sysctl": "kernel.msgmax=9000",
+        "tmpfs": "/run:size=1m",
+        "volume": "cache:/cache:ro",
+    }
+    spec, warning = convert(with_parameters(*flags.items()))
+    assert (spec.resources.cpu_shares, spec.resources.cpuset, warning) == (512, "0", None)
+    assert (spec.groups, spec.init, spec.no_new_privileges) == (("video",), False, False)
+    assert (spec.stop_signal, spec.sysctls) == ("SIGINT", {"kernel.msgmax": "9000"})
+    assert [(each.target, each.size) for each in spec.tmpfs] == [("/run", 1 << 20)]
+    assert mounts(spec) == [("cache", "/cache", True)]
 
 
 def test_python_takes_one_instance_and_logs_the_warning(tmp_path, caplog):

@@ -39,7 +39,7 @@ def test_a_task_and_its_converted_spec_run_the_same(site):
     assert site.cli("pull", "-q", image).returncode == 0
     converted = site.cli("convert", task)
     warning = "asynccontainer: warning: these fields of the Mesos task have no effect here: "
-    assert converted.stderr == f"{warning}health_check\n"
+    assert converted.stderr == f"{warning}health_check.TCP\n"
     assert site.cli("validate", "-", input=converted.stdout).stdout == (
         site.cli("validate", task).stdout
     )
@@ -47,6 +47,29 @@ def test_a_task_and_its_converted_spec_run_the_same(site):
         done = site.cli("launch", "--rm", source, input=converted.stdout)
         assert (done.returncode, done.stderr) == (3, stderr)
         assert done.stdout.split() == ["0", "/mnt/mesos/sandbox", "fetched", "a"]
+
+
+@needs_caps
+def test_persistent_volumes_outlast_their_instances(site):
+    volumes = [
+        {"containerPath": "data", "mode": "RW", "persistent": {"size": 1}},
+        {"containerPath": "again", "hostPath": "data", "mode": "RO"},
+    ]
+    script = "printf ${MESOS_TASK_ID##*-} >> data/runs; cat again/runs; echo"
+    path = app(site, script, instances=2, container={"type": "MESOS", "volumes": volumes})
+    for expected in (["1", "2"], ["11", "22"]):
+        done = site.cli("launch", "--rm", path)
+        assert sorted(done.stdout.split()) == expected, done.stderr
+
+
+@needs_caps
+def test_a_command_check_sees_the_apps_sandbox_and_ports(site):
+    command = {"value": 'test "$(cat port)" = "${PORT0:?}"'}
+    check = {"protocol": "COMMAND", "command": command, "intervalSeconds": 0.1}
+    path = app(site, "echo $PORT0 > port; sleep 1000", healthChecks=[check])
+    assert site.cli("launch", "-d", path).returncode == 0
+    after = site.spec_file({"command": ["true"], "after": ["b.a:healthy"], "queue_timeout": 30})
+    assert site.cli("launch", "--rm", after).returncode == 0
 
 
 @needs_caps

@@ -5,9 +5,11 @@ import re
 
 from asynccontainer.spec import fields, forms, units
 from asynccontainer.spec.formats.mesos import job as jobs
+from asynccontainer.spec.formats.mesos.health import read_app_checks
 from asynccontainer.spec.formats.mesos.job import PORT, PROTOCOLS, Job
 from asynccontainer.spec.formats.mesos.message import Message
 from asynccontainer.spec.formats.mesos.parameters import read_parameters
+from asynccontainer.spec.formats.mesos.volumes import read_app_volumes
 from asynccontainer.spec.forms import BOOLEAN, TEXT, choice
 from asynccontainer.spec.images import IMAGE
 from asynccontainer.spec.problems import expected
@@ -18,7 +20,7 @@ _LONGEST_VARIABLE = 512
 _LABEL_PREFIX = "MARATHON_APP_LABEL_"
 _CLUSTER = """
     acceptedResourceRoles backoffFactor backoffSeconds check constraints dependencies disk
-    executorResources healthChecks killSelection maxLaunchDelaySeconds readinessChecks residency
+    executorResources killSelection maxLaunchDelaySeconds readinessChecks residency
     role secrets taskLostBehavior unreachableStrategy upgradeStrategy
 """
 # What Marathon adds when it returns an app.
@@ -57,6 +59,7 @@ def read_app(app: Message) -> Job:
     _read_network(app, container, job)
     job.override_env(_read_env(app))
     job.read_user(app)
+    read_app_checks(app, job)
     if job.is_docker:
         read_parameters(job.docker, job)
     _read_fetches(app, job)
@@ -97,7 +100,7 @@ def _read_container(container: Message, job: Job) -> None:
         job.set("image", docker.need("image", IMAGE))
         job.env["MARATHON_APP_DOCKER_IMAGE"] = docker.need("image")
     job.pull_always(docker.get("forcePullImage", BOOLEAN))
-    docker.refuse("privileged", jobs.NOT_PRIVILEGED)
+    job.set_privileged(docker.get("privileged", BOOLEAN))
     for key in ("credential", "pullConfig"):
         docker.refuse(key, jobs.LOG_IN)
     if job.is_docker:
@@ -107,10 +110,7 @@ def _read_container(container: Message, job: Job) -> None:
         linux = container.child("linuxInfo")
         job.read_ipc(linux.child("ipcInfo"), "mode", "shmSize")
         job.read_seccomp(linux.child("seccomp"), "profileName")
-    for volume in container.children("volumes"):
-        for key in ("persistent", "external", "secret"):
-            volume.refuse(key, jobs.ONLY_HOST_PATHS)
-        job.read_volume(volume, "containerPath", volume, "hostPath")
+    read_app_volumes(container, job)
 
 
 def _read_command(app: Message, job: Job, *, has_container: bool) -> None:

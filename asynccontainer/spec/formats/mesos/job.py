@@ -1,21 +1,20 @@
 """The spec that a task or an app becomes, and the rules that the two formats share."""
 
 import math
-import posixpath
+from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
 
-from asynccontainer.spec import fields, forms, paths, units
+from asynccontainer.spec import fields, forms, units
 from asynccontainer.spec.formats.mesos.message import Message
 from asynccontainer.spec.forms import BOOLEAN, TEXT, Form, choice
 from asynccontainer.spec.problems import Invalid, expected
-from asynccontainer.spec.sandbox import FETCHES, SANDBOX_VOLUMES
+from asynccontainer.spec.sandbox import FETCHES
 
 SANDBOX = "/mnt/mesos/sandbox"
+INSTANCE = "{instance}"  # In a volume's name, this stands for the instance's number.
 
-NOT_PRIVILEGED = "name what it needs with the parameters cap-add and device"
-ONLY_HOST_PATHS = "use a directory of the host or of the sandbox"
 LOG_IN = "leave it out, and use `asynccontainer login`"
 
 AMOUNT = units.number(0, 10**9)
@@ -26,7 +25,6 @@ PROTOCOLS = choice("tcp", "udp", "udp,tcp", "tcp,udp").then(lambda text: sorted(
 # Mesos' own floors, and its executors' seconds from SIGTERM to SIGKILL.
 _LEAST_CPUS, _LEAST_MEM = 0.01, 32
 _GRACE, _DOCKER_GRACE = 3, 0
-_VOLUME_SOURCE = paths.host_path("a file or directory on the host")
 
 
 def check_grace(seconds: float) -> object:
@@ -68,6 +66,7 @@ class Job:
         self.docker = Message({}, None)
         self.uses_shell = False
         self.instances = 1
+        self.persistent: dict[PurePosixPath, str] = {}  # Volumes' names, by mount point.
         self.task_id_prefix: str | None = None
 
     @property
@@ -87,11 +86,25 @@ class Job:
             spec["env"] = {"MESOS_TASK_ID": f"{self.task_id_prefix}.instance-{number}"} | self.env
         if self.instances > 1:
             spec["name"] += f"-{number}"
+        if self.persistent:
+            spec["volumes"] = [
+                each | {"volume": each["volume"].replace(INSTANCE, str(number))}
+                if "volume" in each
+                else each
+                for each in spec["volumes"]
+            ]
+        if self.has_image and spec["containerizer"] == "native":
+            spec.setdefault("health", False)  # Mesos never runs an image's own check.
         return spec
 
     def pull_always(self, always: bool | None) -> None:
         """Pull the image at every launch, if `always`."""
         self.set("pull", "always" if always else None)
+
+    def set_privileged(self, is_privileged: bool | None) -> None:
+        """Make the job privileged, and then native, since Docker would give it every GPU."""
+        if is_privileged:
+            self.fields |= {"privileged": True, "containerizer": "native"}
 
     def cap(self, cpus: float, mem: float, gpus: int) -> None:
         """Set the resources. `mem` is in MiB, and 0 or infinity means no limit."""
@@ -157,18 +170,6 @@ class Job:
         seccomp.refuse(name_key, 'convert the file without it, and give the spec "seccomp": PATH')
         self.set("seccomp", "unconfined" if seccomp.get("unconfined", BOOLEAN) else None)
 
-    def read_volume(self, volume: Message, target_key: str, holder: Message, key: str) -> None:
-        """Read a volume whose source is `key` of `holder`. Relative paths are in the sandbox."""
-        in_sandbox = TEXT.then(lambda path: posixpath.join(SANDBOX, path))
-        target = volume.check(volume.need(target_key, in_sandbox), paths.TARGET, target_key)
-        entry = {"target": target, "read_only": volume.need("mode", choice("RW", "RO")) == "RO"}
-        if holder.need(key).startswith("/"):
-            kind, source = "volumes", holder.need(key, _VOLUME_SOURCE)
-        else:
-            first = Form(lambda path, base: _first(SANDBOX_VOLUMES, {"source": path, **entry}), {})
-            kind, source = "sandbox_volumes", holder.need(key, first).source
-        self.fields.setdefault(kind, []).append({"source": source, **entry})
-
     def read_fetch(self, item: Message, uri_key: str, file_key: str) -> None:
         """Read a file to fetch, with its options."""
         if item.get("cache", BOOLEAN):
@@ -179,12 +180,12 @@ class Job:
 
     def add_fetch(self, holder: Message, fetch: dict[str, object], *steps: str | int) -> None:
         """Add a file to fetch, which stands at `steps` from `holder`."""
-        first = Form(lambda value, base: _first(FETCHES, value, base), {})
+        first = Form(lambda value, base: first_of(FETCHES, value, base), {})
         checked = msgspec.structs.asdict(holder.check(fetch, first, *steps))
         self.fields.setdefault("fetch", []).append(checked)
 
 
-def _first(list_form: Form, value: object, base: Any = None) -> Any:
+def first_of(list_form: Form, value: object, base: Any = None) -> Any:
     """One item of a list of the spec's. Its place there would mean nothing in the job file."""
     try:
         return list_form.read([value], base)[0]

@@ -5,9 +5,11 @@ import re
 
 from asynccontainer.spec import fields, forms, privileges, units
 from asynccontainer.spec.formats.mesos import job as jobs
+from asynccontainer.spec.formats.mesos.health import read_task_check
 from asynccontainer.spec.formats.mesos.job import Job
 from asynccontainer.spec.formats.mesos.message import Message
 from asynccontainer.spec.formats.mesos.parameters import read_parameters
+from asynccontainer.spec.formats.mesos.volumes import read_task_disk, read_task_volumes
 from asynccontainer.spec.forms import BOOLEAN, TEXT, choice
 from asynccontainer.spec.images import IMAGE
 from asynccontainer.spec.problems import show
@@ -22,7 +24,7 @@ _MISSPELLINGS = {"cpu": "cpus", "gpu": "gpus", "memory": "mem"}
 def read_task(task: Message) -> Job:
     """The job that a Mesos task describes."""
     task.refuse("executor", 'a custom executor needs a Mesos agent, so give a "command"')
-    task.ignore("data", "discovery", "health_check", "check")
+    task.ignore("data", "discovery", "check")
     for key in ("agent_id", "slave_id"):
         if task.child(key).get("value", TEXT):
             task.ignore(key)
@@ -38,6 +40,7 @@ def read_task(task: Message) -> Job:
     _read_resources(task, job)
     _read_container(container, job)
     _read_command(task, job)
+    read_task_check(task, job)
     if job.is_docker:
         read_parameters(job.docker, job)
     for label in task.child("labels").children("labels"):
@@ -59,7 +62,7 @@ def _read_resources(task: Message, job: Job) -> None:
     for resource in task.children("resources"):
         name = resource.need("name")
         if name == "disk":
-            resource.refuse("disk", "give the directory as a volume's host_path")
+            read_task_disk(resource, job)
         if name in _MISSPELLINGS:
             raise resource.fault(
                 f"unknown resource; did you mean {show(_MISSPELLINGS[name])}?", "name"
@@ -127,8 +130,7 @@ def _read_container(container: Message, job: Job) -> None:
         job.docker = docker = container.child("docker")
         job.set("image", docker.need("image", IMAGE))
         job.pull_always(docker.get("force_pull_image", BOOLEAN))
-        docker.refuse("privileged", jobs.NOT_PRIVILEGED)
-        docker.refuse("volume_driver", jobs.ONLY_HOST_PATHS)
+        job.set_privileged(docker.get("privileged", BOOLEAN))
         network = docker.get("network", choice("HOST", "BRIDGE", "NONE", "USER"), "HOST").lower()
         if network == "user":
             raise docker.fault('"USER" is not supported; use "BRIDGE" or "HOST"', "network")
@@ -171,8 +173,7 @@ def _read_container(container: Message, job: Job) -> None:
     if container.has("tty_info"):
         container.child("tty_info").ignore("window_size")
         job.set("tty", True)
-    for volume in container.children("volumes"):
-        _read_volume(volume, job)
+    read_task_volumes(container, job)
 
 
 def _read_image(image: Message, job: Job) -> None:
@@ -217,19 +218,3 @@ def _read_rlimit(limit: Message, job: Job) -> None:
     pair = [limit.get(key, _RLIMIT, "unlimited") for key in ("soft", "hard")]
     name = limit.need("type").removeprefix("RLMT_")
     job.fields.setdefault("rlimits", {}).update(limit.check({name: pair}, privileges.RLIMITS))
-
-
-def _read_volume(volume: Message, job: Job) -> None:
-    volume.refuse("image", jobs.ONLY_HOST_PATHS)
-    holder, key = volume, "host_path"
-    if source := volume.child("source"):
-        volume.refuse("host_path", 'beside "source" it is a second source, so keep one')
-        kind = source.need("type")
-        if kind not in ("HOST_PATH", "SANDBOX_PATH"):
-            raise source.fault(f"{show(kind)} is not supported; {jobs.ONLY_HOST_PATHS}", "type")
-        holder, key = source.child(kind.lower()), "path"
-        holder.get("type", choice("SELF"))
-        holder.child("mount_propagation").get("mode", choice("HOST_TO_CONTAINER"))
-        if holder.need("path").startswith("/") != (kind == "HOST_PATH"):
-            raise holder.fault("a HOST_PATH is absolute, and a SANDBOX_PATH is relative", "path")
-    job.read_volume(volume, "container_path", holder, key)
