@@ -14,7 +14,7 @@ _SHORTEST_SECONDS = 0.1
 def read_app_checks(app: Message, job: Job) -> None:
     """Read `healthChecks`, with Marathon's defaults."""
     for check in app.children("healthChecks"):
-        if (protocol := check.get("protocol", TEXT, "HTTP")) != "COMMAND":
+        if (protocol := check.get("protocol", TEXT, "HTTP").upper()) != "COMMAND":
             check.ignore_whole(protocol)
         elif "health" in job.fields:
             check.ignore_whole("second_COMMAND")
@@ -36,7 +36,7 @@ def read_task_check(task: Message, job: Job) -> None:
     if not (check := task.child("health_check")):
         return
     # Tasks from before Mesos 1.1 have no type.
-    kind = check.get("type", TEXT, "COMMAND" if check.has("command") else "HTTP")
+    kind = check.get("type", TEXT, "COMMAND" if check.has("command") else "HTTP").upper()
     if kind != "COMMAND":
         check.ignore_whole(kind)
         return
