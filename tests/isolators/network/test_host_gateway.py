@@ -1,6 +1,7 @@
 """The host by name, and an image's exposed ports."""
 
 import json
+import re
 
 import pytest
 
@@ -30,7 +31,7 @@ def test_the_hosts_name_leads_to_its_servers_and_to_published_ports(world, host_
     assert is_shut(client, gateway, 9001)
     assert is_shut(unnamed, gateway, 8000)
     host_site.ok("rm", "-f", server.id)
-    assert "8000" not in world.traces()["rules"]
+    assert not re.search(r"\b8000\b", world.traces()["rules"])
 
 
 def test_publish_all_takes_the_images_ports_and_the_exposed_ones(world, host_site, servers):
