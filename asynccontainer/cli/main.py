@@ -1,5 +1,6 @@
 """The entry point: runs one command, and turns its errors into a message and an exit code."""
 
+import os
 import sys
 from importlib import import_module
 
@@ -24,6 +25,9 @@ def main() -> int:
         module, _, function = command.handler.rpartition(".")
         handler = getattr(import_module(f"asynccontainer.cli.commands.{module}"), function)
         code: int | None = handler(arguments, sources.gather(given))
+        if command.relays:
+            # These commands buffer no output, and unloading their modules would add 6 ms.
+            os._exit(code or 0)
         return code or 0
     except KeyboardInterrupt:
         return codes.INTERRUPTED

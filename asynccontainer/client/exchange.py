@@ -48,7 +48,7 @@ class Exchange:
         make_status: Callable[[dict[str, Any]], Any],
         submissions: Submissions | None = None,
     ) -> None:
-        self.method = METHODS.get(method) or Method(method)  # The agent refuses an unknown one.
+        self.method = METHODS.get(method) or Method(name=method)  # The agent refuses it.
         self.done = self.expects_more = False
         self.result: Any = None
         self.losses = 0

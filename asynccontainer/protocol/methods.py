@@ -10,7 +10,8 @@ The command line loads this module, so only `schema` evaluates its annotations.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Protocol, TypeVar
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, TypeVar
 
 from asynccontainer.protocol.frames import OUTPUT, PROGRESS, STATUS
 
@@ -59,26 +60,29 @@ Lifetime = Literal["kept", "removed", "tied"]
 Ref = str
 
 
-class AtMostOnce(NamedTuple):
+# These are plain classes, since named tuples would cost the command line 2 ms to load.
+class AtMostOnce:
     """A retry rule: never repeat once accepted. `doubt` completes "the agent ended while"."""
 
-    doubt: str
+    def __init__(self, doubt: str) -> None:
+        self.doubt = doubt
 
 
-class GoneIsDone(NamedTuple):
+class GoneIsDone:
     """A retry rule for removals: a repeat that finds nothing left succeeds with `result`."""
 
-    result: object = None
+    def __init__(self, result: object = None) -> None:
+        self.result = result
 
 
-class Resumes(NamedTuple):
+class Resumes:
     """A retry rule for streams: a repeat sets `parameter` to the `key` of the last item."""
 
-    parameter: str
-    key: str
+    def __init__(self, parameter: str, key: str) -> None:
+        self.parameter, self.key = parameter, key
 
 
-class Method(NamedTuple):
+class Method(SimpleNamespace):
     """A row of the method table."""
 
     name: str
@@ -115,9 +119,14 @@ def _method(
     """Enter a function in the table. `extra` declares parameters that only the socket has."""
 
     def enter(function: _F) -> _F:
-        name, declarations = function.__name__, (function, extra) if extra else (function,)
-        METHODS[name] = Method(
-            name, declarations, allows, result, streams, repeat, always_checks_settings
+        METHODS[function.__name__] = Method(
+            name=function.__name__,
+            declarations=(function, extra) if extra else (function,),
+            allows=allows,
+            result=result,
+            streams=streams,
+            repeat=repeat,
+            always_checks_settings=always_checks_settings,
         )
         return function
 
@@ -477,8 +486,9 @@ class AgentMethods(Protocol):
         """End the agent. With `takeover`, another engine wants its state directory."""
 
 
-METHODS["resubmit"] = METHODS["submit"]._replace(
+METHODS["resubmit"] = Method(
     name="resubmit",
+    declarations=METHODS["submit"].declarations,
+    allows="members",
     result="the status, or `NotFoundError` in place of a new container",
-    always_checks_settings=False,
 )

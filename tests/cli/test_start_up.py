@@ -14,7 +14,7 @@ def test_a_launch_loads_nothing_that_is_slow_to_import(site):
     site.start_agent()
     program = (
         "import os, sys; before = set(sys.modules); import asynccontainer.cli as c; "
-        "code = c.main(); print(code, *sys.modules.keys() - before)"
+        "os._exit = lambda code: print(code, *sys.modules.keys() - before); c.main()"
     )
     command = [sys.executable, "-c", program, "launch", "--rm", spec(site, "true")]
     code, *modules = subprocess.check_output(command, env=site.env, text=True).split()

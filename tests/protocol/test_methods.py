@@ -34,7 +34,7 @@ def repeat(method):
             return "never, once accepted"
         case GoneIsDone():
             return "once accepted, `NotFoundError` means success"
-        case Resumes(name, key):
+        case Resumes(parameter=name, key=key):
             return f"with the last item's `{key}` as `{name}`"
     return "with the last `offset`, and no `tail`" if frames.OUTPUT in method.streams else "as is"
 

@@ -69,6 +69,7 @@ class Command:
         self.arguments = arguments
         self.example = example
         self.unsupported = unsupported or {}
+        self.relays = relays
         self.failure = codes.NOT_RUN if relays else codes.FAILED
         self.bad_usage = codes.NOT_RUN if relays else codes.BAD_USAGE
 
