@@ -43,7 +43,7 @@ def test_a_shell_completes_a_name_and_keeps_it_text(site, shell):
     ("line", "offered"),
     [
         ("la", "launch"),
-        ("--state-dir ps pu", "pull"),
+        ("--state-dir ps pu", "pull push"),
         ("run --gp", "--gpus"),
         ("run -it --network ", "bridge host none"),
         ("run --pull=n", "never"),

@@ -325,7 +325,7 @@ COMMANDS = {
         Argument("-u", "--username", metavar="USER", help="asked for on a terminal"),
         Argument("-p", "--password", metavar="PASSWORD", help="visible to other users; avoid it"),
         switch("--password-stdin", help="read the password or token from standard input"),
-        example="login -u alice --password-stdin registry.example < token",
+        example="login -u alice registry.example",
     ),
     "logout": Command(
         "registry.logout",
