@@ -45,7 +45,7 @@ def test_a_shell_completes_a_name_and_keeps_it_text(site, shell):
         ("la", "launch"),
         ("--state-dir ps pu", "pull push"),
         ("run --gp", "--gpus"),
-        ("run -it --network ", "bridge host none"),
+        ("run -it --network ", "bridge host none default"),
         ("run --pull=n", "never"),
         ("run debian --gp", ""),
         ("completion ", "bash zsh fish"),
