@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from asynccontainer.runtime.loop import Loop
     from asynccontainer.runtime.plan import LaunchPlan
 
-# It outweighs all but a process that holds 95% of the cap, and stays under the mark that the
-# largest member gets.
-EXEC_SCORE = 900
+# It outweighs all but a process whose resident size passes the cap, as shared libraries can make
+# it do. It stays under the mark that the largest member gets.
+EXEC_SCORE = 998
 _EXEC_CGROUP = "exec"
 _TALLY = "user.asynccontainer.exec_oom_kills"
 _PF_EXITING = 0x4
@@ -143,7 +143,7 @@ class OomKills:
             cgroups.write(directory, "memory.oom.group", 0)
 
     def _judge_running(self) -> None:
-        """While a command with `EXEC_SCORE` is unharmed, every victim is an exec's process."""
+        """While a command with `EXEC_SCORE` is unharmed, a victim is its child, if it had any."""
         assert self._v2
         assert self._events
         of_execs, judged = self._tally
@@ -151,10 +151,10 @@ class OomKills:
             kills = cgroups.counters(os.pread(self._events[1], 4096, 0).decode())["oom_kill"]
             if judged is None or kills == judged:
                 return
-            unharmed = [_is_unharmed(each.pid) for each in self._running]
-            if self.is_capped() and any(unharmed):
+            unharmed = [each.pid for each in self._running if each.pid and _is_unharmed(each.pid)]
+            if self.is_capped() and any(map(_has_had_children, unharmed)):
                 self._record(self._v2, Tally(of_execs + kills - judged, kills))
-            elif all(unharmed):
+            elif len(unharmed) == len(self._running):
                 self._record(self._v2, Tally(of_execs, kills))
         except OSError:  # The cgroup has gone.
             self._loop.forget(self._events[0].fileno())
@@ -218,10 +218,17 @@ def _shell_code(wait_status: int) -> int:
     return os.WEXITSTATUS(wait_status)
 
 
-def _is_unharmed(pid: int | None) -> bool:
-    """Whether the process runs, with no SIGKILL on its way."""
+def _is_unharmed(pid: int) -> bool:
+    """Whether the process runs, and has had no SIGKILL."""
     with suppress(OSError, IndexError):
-        if pid:
-            fields = stat_fields(pid)
-            return not (int(fields[6]) & _PF_EXITING or int(fields[28]) >> signal.SIGKILL - 1 & 1)
+        status = cgroups.read(f"/proc/{pid}", "status")
+        pending = int(status.partition("\nShdPnd:")[2].split()[0], 16)
+        return not (pending >> signal.SIGKILL - 1 & 1 or int(stat_fields(pid)[6]) & _PF_EXITING)
     return False
+
+
+def _has_had_children(pid: int) -> bool:
+    with suppress(OSError, IndexError):
+        # The second is the count of page faults of the children that it has reaped.
+        return bool(cgroups.read(f"/proc/{pid}/task/{pid}", "children") or int(stat_fields(pid)[8]))
+    return True  # It has just ended, as a shell does once its child is killed.
