@@ -1,6 +1,6 @@
 """The paths that the engine puts into a container's writable layer, which a commit leaves out.
 
-Each has the digest of the file that was written there, or one of the two values below.
+Each has the digest of the file or the link's target that was written there, or a value below.
 """
 
 import hashlib
@@ -15,6 +15,8 @@ ANY_CONTENT = "*"
 EVERYWHERE = {
     **dict.fromkeys(("/proc", "/dev", "/sys"), MOUNT_POINT),
     **dict.fromkeys(("/etc/hostname", "/etc/hosts", "/etc/resolv.conf"), ANY_CONTENT),
+    "/.dockerenv": hashlib.sha256(b"").hexdigest(),
+    "/etc/mtab": hashlib.sha256(b"/proc/mounts").hexdigest(),
 }
 _BEYOND_THE_LAYER = ("/proc/", "/dev/", "/sys/")
 

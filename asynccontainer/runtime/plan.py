@@ -119,6 +119,8 @@ class LaunchPlan(Plan):
     read_only_root: bool | None = None
     # The targets of the mounts that the spec itself asks for.
     volume_targets: Sequence[str] = ()
+    # Symlinks (path: target) in the container's own layer, made where the layers have nothing.
+    default_links: Mapping[str, str] = field(default_factory=dict)
 
     # Directories of existing cgroups: one for each v1 hierarchy, and at most one of v2.
     cgroups_v1: Sequence[str] = ()

@@ -25,7 +25,7 @@ async def test_the_kernels_files_give_nothing_and_take_nothing(engine):
 async def test_init_gives_a_tracer_nothing_of_the_host(engine):
     script = """
         for fd in /proc/1/task/1/fd/*; do readlink $fd | cut -d: -f1; done
-        tr -d '\\0' < /proc/1/environ
+        tr -d '\\0' < /proc/1/task/1/environ
         for file in /proc/1/exe /proc/1/map_files/*; do
             test -w $file && echo writable $(readlink $file)
         done; true
@@ -41,7 +41,7 @@ async def test_init_gives_a_tracer_nothing_of_the_host(engine):
 async def test_the_way_to_the_log_leaves_init_closed(engine, user):
     script = """
         ls /proc/1/fd
-        for name in exe maps mem environ; do true </proc/1/$name && echo $name; done
+        for name in exe maps mem task/1/environ; do true </proc/1/$name && echo $name; done
         for name in root cwd task/1/fd/3; do readlink /proc/1/$name; done
         echo end >/proc/1/fd/1
     """
@@ -71,7 +71,7 @@ async def test_the_kernels_files_are_neither_read_nor_written_for_a_caller(site,
     (secret := site.path / "secret").write_text("host")
     async with way(**site.settings) as engine:
         box = await engine.launch(sh("exec sleep 600"))
-        for path in ("/proc/1/environ", "/proc/kmsg", f"/proc/1/root{secret}"):
+        for path in ("/proc/1/task/1/environ", "/proc/kmsg", f"/proc/1/root{secret}"):
             with pytest.raises(Error, match="cannot read"):
                 await box.read_file(path)
             with pytest.raises(Error, match="cannot write"):

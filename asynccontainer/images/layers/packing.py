@@ -153,6 +153,10 @@ class Packer:
         """Whether a directory is left out, unless something in it is packed."""
         return False
 
+    def is_injected_link(self, header: Header) -> bool:
+        """Whether a symlink is left out."""
+        return False
+
     def hides_anything(self, path: bytes) -> bool:
         """Whether the layers below have this path."""
         return True
@@ -192,6 +196,8 @@ class Packer:
             header = self._header(path, found, None, is_below)
             if kind == stat.S_IFLNK:
                 header.link = os.readlink(name, dir_fd=part)
+                if self.is_injected_link(header):
+                    return
             self._link(header, found)
             yield self._with_parents(header)
 

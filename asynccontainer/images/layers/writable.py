@@ -153,6 +153,10 @@ class WritableLayer(Packer):
         owner = self._owner_below(header.path) or (0, 0)
         return (stat.S_IFDIR | header.mode, header.uid, header.gid) == (mode, *owner)
 
+    def is_injected_link(self, header: Header) -> bool:
+        is_ours = self._injected.get(header.path) == hashlib.sha256(header.link).hexdigest()
+        return is_ours and not self.hides_anything(header.path)
+
     def hides_anything(self, path: bytes) -> bool:
         return self._lower.find(path) is not None
 

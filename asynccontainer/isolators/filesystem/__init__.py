@@ -13,7 +13,7 @@ from asynccontainer.errors import Error, HostError
 from asynccontainer.gpu.mps import home
 from asynccontainer.images.chown_layers import with_chown_layers
 from asynccontainer.isolators.base import SANDBOX, Host, Isolator, Workload
-from asynccontainer.isolators.filesystem import devices, disk_cap, kernel
+from asynccontainer.isolators.filesystem import devices, disk_cap, docker_files, kernel
 from asynccontainer.isolators.filesystem.host_view import HostView, account_files
 from asynccontainer.runtime.disk_image import MOUNT_POINT
 from asynccontainer.runtime.helpers.chown_layer import CHOWN_LAYER_SUFFIX
@@ -61,7 +61,9 @@ class FilesystemIsolator(Isolator):
             volume_targets=[each.target for each in spec.volumes]
             + [each.target for each in spec.tmpfs],
             device_rules=devices.rules(spec),
-            links=devices.LINKS,
+            files=[docker_files.MARKER] if spec.image else root.files,
+            default_links=docker_files.LINKS if spec.image else {},
+            links=devices.links(spec),
             read_only_root=spec.read_only,
             masked_paths=[
                 *(() if spec.privileged else kernel.MASKED),

@@ -22,7 +22,7 @@ _STANDARD = (
 )
 # The multiplexer and the terminals of the container's own devpts.
 _TERMINALS = (DeviceRule(major=5, minor=2), DeviceRule(major=136))
-LINKS = {
+_LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
     "/dev/stdout": "/proc/self/fd/1",
@@ -47,6 +47,12 @@ async def nodes(spec: Spec) -> list[Node]:
         node = await anyio.to_thread.run_sync(_host_node, path, abandon_on_cancel=True)
         found[node.path] = node
     return list(found.values())
+
+
+def links(spec: Spec) -> dict[str, str]:
+    """The symlinks in /dev. The command's terminal is also the console, where inits write."""
+    has_own_dev = all(each.target != "/dev" for each in spec.volumes)
+    return _LINKS | ({"/dev/console": "pts/0"} if spec.tty and has_own_dev else {})
 
 
 def rules(spec: Spec) -> list[DeviceRule]:

@@ -11,7 +11,11 @@ from asynccontainer.runtime.plan import File
 from asynccontainer.spec import Spec
 from asynccontainer.spec.network import HOST_GATEWAY
 
-_LOOPBACK_NAMES = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+_LOOPBACK_NAMES = (
+    b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+    b"fe00::0\tip6-localnet\nff00::0\tip6-mcastprefix\n"
+    b"ff02::1\tip6-allnodes\nff02::2\tip6-allrouters\n"
+)
 # An address reserved for documentation. With no route to it a look-up fails at once, and is
 # counted as an attempt to reach the outside.
 _NO_RESOLVER = "192.0.2.53"

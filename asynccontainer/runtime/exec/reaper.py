@@ -83,6 +83,7 @@ def _open_pipes(with_input: bool) -> list[int]:
     if not with_input:
         with suppress(OSError):  # If the container has removed it, input is closed.
             os.dup2(os.open("/dev/null", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), 0)
+            os.set_blocking(0, True)
     return ends
 
 

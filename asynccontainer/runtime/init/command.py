@@ -108,7 +108,7 @@ def start(plan: LaunchPlan, home: str, terminal: str | None) -> int:
     """Start the plan's command as a child, and give its pid."""
     assert plan.command
     try:
-        return spawn(*_invocation(plan, home, terminal), terminal)
+        return spawn(*_invocation(plan, home), terminal)
     except OSError as error:
         raise _exec_failure(plan.command[0], error) from None
 
@@ -117,20 +117,29 @@ def replace_self(plan: LaunchPlan, home: str, terminal: str | None) -> NoReturn:
     """Turn this process into the plan's command."""
     assert plan.command
     try:
-        execute(*_invocation(plan, home, terminal), terminal)
+        execute(*_invocation(plan, home), terminal)
     except OSError as error:
         raise _exec_failure(plan.command[0], error) from None
 
 
-def _invocation(
-    plan: LaunchPlan, home: str, terminal: str | None
-) -> tuple[str, list[str], list[str]]:
-    """The program's path, its arguments and its environment."""
-    assert plan.command
-    env = {"HOME": home, **({"TERM": "xterm"} if terminal else {}), **plan.base_env, **plan.env}
+def environment(plan: LaunchPlan, home: str) -> dict[str, str]:
+    """The environment that the plan's command starts with."""
+    env = {
+        "HOME": home,
+        **({"TERM": "xterm"} if plan.terminal else {}),
+        **plan.base_env,
+        **plan.env,
+    }
     for name, directories in plan.search_paths.items():
         later = [each for each in env.get(name, "").split(":") if each and each not in directories]
         env[name] = ":".join([*directories, *later])
+    return env
+
+
+def _invocation(plan: LaunchPlan, home: str) -> tuple[str, list[str], list[str]]:
+    """The program's path, its arguments and its environment."""
+    assert plan.command
+    env = environment(plan, home)
     name, *arguments = plan.command
     program = name if "/" in name else _search(name, env.get("PATH", ""))
     argv = [name if plan.argv0 is None else plan.argv0, *arguments]

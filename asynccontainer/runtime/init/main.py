@@ -72,7 +72,7 @@ def _main(supervisor: socket.socket, has_network: bool) -> None:
             pipes = [os.dup2(files[name], int(name)) for name in "012" if name in files]
             account = _build(plan, request, pipes, files.get("users", 0), files.get("disk"))
             with step("open the standard streams"):
-                read_ends = outputs.open_outputs(plan, account.uid)
+                read_ends = outputs.open_outputs(plan, account)
             attributes.close_all_but((0, 1, 2, supervisor.fileno(), *read_ends))
             _drop_privileges(plan, account, {*pipes, *outputs.NUMBERS})
             master, terminal = command.open_terminal(plan)

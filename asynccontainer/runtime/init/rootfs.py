@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -81,6 +82,7 @@ class Rootfs:
                 except OSError as error:
                     if not (file.optional and error.errno in (errno.EACCES, errno.EOVERFLOW)):
                         raise
+        self._link(plan.default_links)
         for mount, tree in zip(plan.mounts, trees, strict=True):
             with step(f"mount {mount.target}"):
                 self._attach(mount, tree)
@@ -91,10 +93,7 @@ class Rootfs:
         for node in plan.nodes:
             with step(f"create {node.path}"):
                 make_node(self._kernel_mounts["/dev"], node)
-        for path, target in plan.links.items():
-            with step(f"link {path}"), suppress(FileExistsError):
-                parent, name = os.path.split(path)
-                os.symlink(target, name, dir_fd=make_in_root(self.descriptor, parent))
+        self._link(plan.links)
         with step(f"create the working directory {plan.workdir}"):
             make_in_root(self.descriptor, plan.workdir or "/")
         for path in plan.read_only_paths:
@@ -109,7 +108,13 @@ class Rootfs:
 
     def open_null(self) -> int:
         """Open the container's /dev/null."""
-        return os.open("null", os.O_RDONLY, dir_fd=self._kernel_mounts["/dev"])
+        return os.open("null", os.O_RDWR, dir_fd=self._kernel_mounts["/dev"])
+
+    def _link(self, links: Mapping[str, str]) -> None:
+        for path, target in links.items():
+            with step(f"link {path}"), suppress(FileExistsError):
+                parent, name = os.path.split(path)
+                os.symlink(target, name, dir_fd=make_in_root(self.descriptor, parent))
 
     def _write(self, file: File) -> None:
         parent_path, name = os.path.split(file.path)
