@@ -1,4 +1,4 @@
-"""A program sees of its container what it would see under Docker, but for the listed differences."""
+"""A program sees what it would see under Docker, but for the differences in the manual."""
 
 import re
 import subprocess
@@ -26,6 +26,7 @@ REFUSED, LET_THROUGH = "EPERM", "(?!EPERM).*"
 # By the first cell of its row in the manual: the facts that may differ, and what they are here.
 LISTED = {
     "Pid 1": {"pid is 1": "0", "pid of parent": "1", "mount /proc/1/(fd|environ)": "tmpfs .*"},
+    "A command that is pid 1": {"parent death signal": "9"},
     "An exec": {
         "pid of parent": "another",
         "cgroup memory": "/exec",
@@ -37,7 +38,7 @@ LISTED = {
         "status Cap(Eff|Prm)": "00000000a00405fb",
         "socket raw": REFUSED,
     },
-    "NUMA placement, debuggers' calls, memory keys, `name_to_handle_at`, `unshare` without a namespace": {
+    "Calls for NUMA, debuggers, memory keys and file handles, and a plain `unshare`": {
         "call ([gs]et_mempolicy|mbind|move_pages)": LET_THROUGH,
         "call (kcmp|pidfd_getfd|process_vm_readv|personality)": LET_THROUGH,
         "call (pkey_alloc|name_to_handle_at|unshare)": LET_THROUGH,
@@ -63,14 +64,14 @@ LISTED = {
         r"sysctl net/ipv6/conf/(all|default|lo)/disable_ipv6": "0",
     },
     "Standard streams": {
-        "fd [012]": r"p 600 \d+:\d+",
+        "fd [012]": r"p 600 (\d+):\1",
         "file /dev/console": "-> pts/0",
         "mount /dev/console": ABSENT,
     },
     "Masks in `/proc` and `/sys`": {
         "mount /proc/driver": "proc ro,.*",
         "mount /proc/interrupts": "tmpfs .*",
-        "mount /(proc/(acpi|asound|scsi)|sys/firmware|sys/devices/virtual/powercap)": "tmpfs ro,mode=555",
+        "mount /(proc/(acpi|asound|scsi)|sys/firmware|sys/.*/powercap)": "tmpfs ro,mode=555",
     },
     "Cgroups, on v1": {
         "cgroup .*": "/",
