@@ -69,6 +69,7 @@ LISTED = {
         "mount /dev/console": ABSENT,
     },
     "Masks in `/proc` and `/sys`": {
+        "file /dev/core": ABSENT,
         "mount /proc/driver": "proc ro,.*",
         "mount /proc/interrupts": "tmpfs .*",
         "mount /(proc/(acpi|asound|scsi)|sys/firmware|sys/.*/powercap)": "tmpfs ro,mode=555",
