@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from asynccontainer.runtime.exec.oom import EXEC_SCORE
 from tests.isolators.network.conftest import host_site, world  # noqa: F401
 from tests.isolators.network.world import FAR
 from tests.support.images import busybox_image, busybox_layer
@@ -30,7 +31,7 @@ LISTED = {
     "An exec": {
         "pid of parent": "another",
         "cgroup memory": "/exec",
-        "self oom_score_adj": "900",
+        "self oom_score_adj": str(EXEC_SCORE),
     },
     "Setuid programs, such as `sudo`": {"status NoNewPrivs": "1"},
     "Capabilities": {
