@@ -138,7 +138,7 @@ class Status:
     usage: Usage | None = None
     # As it runs, in a form that `launch` takes. Lists of containers leave it out.
     # It stays out of `repr`, since its environment variables may be secret.
-    spec: dict[str, Any] | None = field(default=None, repr=False)
+    spec: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     # Only in the queue's listing: `gpus`, `cpus`, `memory`, `priority`, `timeout`, `preemptible`.
     request: dict[str, Any] | None = None
 

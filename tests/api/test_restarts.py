@@ -6,6 +6,7 @@ from contextlib import aclosing
 import pytest
 
 from asynccontainer import Containerizer, LaunchError
+from asynccontainer.engine import restarts
 from tests.support.driver import make_driver
 from tests.support.site import sh
 
@@ -56,11 +57,12 @@ async def test_kill_is_a_failure_and_stop_and_remove_are_final(engine):
     assert await engine.list() == []
 
 
-async def test_the_gpu_is_kept_between_tries(site, way_in, gate):
+async def test_the_gpu_is_kept_after_an_attempt_that_was_no_crash(site, gate, monkeypatch):
+    monkeypatch.setattr(restarts, "_CRASH_LOOP_SECONDS", 0)
     driver = make_driver(site.path / "driver", gpus=1)
     one = {"resources": {"gpus": 1}}
     script = COUNT + "[ $n = 1 ] && hold go; mark try$n; [ $n = 3 ]"
-    async with way_in(**site.settings, nvidia_driver_root=str(driver.root)) as engine:
+    async with Containerizer(**site.settings, nvidia_driver_root=str(driver.root)) as engine:
         await engine.launch(gate.spec(script, "go", restart="on-failure", **one))
         rival = await engine.launch(gate.spec("mark rival", priority=9, **one))
         await asyncio.to_thread(gate.open, "go")

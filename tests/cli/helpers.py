@@ -37,6 +37,7 @@ def assert_refused(done, code, cause):
     assert done.stderr.startswith("asynccontainer: ")
     assert cause in done.stderr
     assert "internal error" not in done.stderr
-    lines = done.stderr.splitlines()
+    # On a loaded machine, a client may first say that the agent is slow.
+    lines = [line for line in done.stderr.splitlines() if "waiting for the agent" not in line]
     assert len(lines) <= 2
     assert all(line.isprintable() for line in lines)

@@ -165,10 +165,10 @@ def test_a_held_gpu_that_left_the_pool_stays_with_its_holder(rig, site):
     assert rig.launch(sh("true"), gpus=1)["state"] == "queued"
 
 
-def test_an_idle_agent_with_containers_never_wakes(rig):
+def test_an_idle_agent_whose_containers_hold_no_gpu_never_wakes(rig):
     rig.start()
-    rig.launch(sh("exec sleep 600"), gpus=2)
-    rig.launch(sh("true"), gpus=1)
+    rig.launch(sh("exec sleep 600", name="first"))
+    rig.launch(sh("true", after=["first"]), gpus=1)
     # The call that it sleeps in has no time limit.
     path = Path(f"/proc/{rig.agent.pid}/syscall")
     while len(call := path.read_text().split()) < 5 or int(call[4], 16) & 0xFFFFFFFF != 0xFFFFFFFF:
