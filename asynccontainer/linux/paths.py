@@ -80,7 +80,8 @@ _STEP = struct.pack(
 def remove_tree(path: str | os.PathLike[str]) -> None:
     """Remove a file or directory, if it exists, following no link and entering no mount.
 
-    It holds one descriptor, whatever the depth.
+    It holds one descriptor, whatever the depth. It fails with EBUSY if a directory is moved
+    from under it, since the way back up would then lead out of the tree.
     """
     parent, name = os.path.split(os.fspath(path))
     try:
@@ -90,16 +91,20 @@ def remove_tree(path: str | os.PathLike[str]) -> None:
     try:
         # For each level, the names still to remove. The last is the one being worked on.
         levels = [[name]]
+        way_back: list[os.stat_result] = []
         while levels[0]:
             names = levels[-1]
             if not names:
                 here = _step(here, "..")
+                if not os.path.samestat(os.fstat(here), way_back.pop()):
+                    raise OSError(errno.EBUSY, "a directory was moved meanwhile", os.fspath(path))
                 levels.pop()
                 with suppress(FileNotFoundError):
                     os.rmdir(levels[-1].pop(), dir_fd=here)
             elif _remove_leaf(here, names[-1]):
                 names.pop()
             else:
+                way_back.append(os.fstat(here))
                 here = _step(here, names[-1])
                 levels.append(os.listdir(here))
     finally:
