@@ -168,10 +168,14 @@ class Provisioner:
         workload = container.workload
         workload.stop_signal = stop_signal(image.config)
         workload.spec = apply_config(container.record.spec, image.config)
-        # A member's cap on disk is its quota's, which a volume in the state directory would escape.
-        is_capped = container.record.member and workload.spec.resources.disk
-        if container.record.volumes is not None and not is_capped:
-            workload.spec = with_image_volumes(workload.spec, image.config)
+        if container.record.volumes is not None:
+            whole = with_image_volumes(workload.spec, image.config)
+            # A member's cap is its quota's, which a volume in the state directory would escape.
+            if container.record.member and whole.resources.disk:
+                added = whole.volumes[len(workload.spec.volumes) :]
+                workload._layer_volumes = [each.target for each in added]
+            else:
+                workload.spec = whole
         container.record.image = pin = self._images.pin(
             container.id, container.record.name, image, container.record.principal
         )

@@ -91,6 +91,8 @@ class Workload:
     # What its GPUs come to in whole ones, for the ledger. Set it in `prepare`.
     gpu_weight: float = 0
     _stored: Stored
+    # Its image's `Volumes` that stay in the writable layer, from `provision` on.
+    _layer_volumes: Sequence[str] = ()
     # All parts of the plan merged, in `isolate`.
     _plan: LaunchPlan = field(default_factory=LaunchPlan)
 

@@ -117,6 +117,8 @@ class LaunchPlan(Plan):
     # The writable layer and the sandbox lie in the disk image in the container's directory.
     has_disk_image: bool | None = None
     read_only_root: bool | None = None
+    # Directories of the root that stay writable even so.
+    writable_paths: Sequence[str] = ()
     # The targets of the mounts that the spec itself asks for.
     volume_targets: Sequence[str] = ()
     # Symlinks (path: target) in the container's own layer, made where the layers have nothing.

@@ -114,7 +114,8 @@ class FilesystemIsolator(Isolator):
     async def _root(self, workload: Workload) -> LaunchPlan:
         spec = workload.spec
         if spec.image:
-            return LaunchPlan(layers=workload.layers)
+            writable = workload._layer_volumes if spec.read_only else ()
+            return LaunchPlan(layers=workload.layers, writable_paths=writable)
         if spec.rootfs:
             rootfs = self.state(workload).get("sources", {}).get(spec.rootfs, spec.rootfs)
             return LaunchPlan(layers=[rootfs], members_rootfs=bool(workload.member))

@@ -83,6 +83,9 @@ class Rootfs:
                     if not (file.optional and error.errno in (errno.EACCES, errno.EOVERFLOW)):
                         raise
         self._link(plan.default_links)
+        for path in plan.writable_paths:
+            with step(f"keep {path} writable"):
+                self._bind_writable(path)
         for mount, tree in zip(plan.mounts, trees, strict=True):
             with step(f"mount {mount.target}"):
                 self._attach(mount, tree)
@@ -224,6 +227,11 @@ class Rootfs:
             else:
                 _bind(mounts.clone_mount(directory=entry), cover, name)
             os.close(entry)
+
+    def _bind_writable(self, path: str) -> None:
+        target = make_in_root(self.descriptor, path)
+        self._refuse_detour(path, os.fstat(target))
+        mounts.attach(mounts.clone_mount(directory=target), target)
 
     def _bind_read_only(self, target: int) -> None:
         tree = mounts.clone_mount(directory=target)

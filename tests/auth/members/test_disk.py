@@ -3,7 +3,7 @@
 import json
 
 from tests.engine.test_disk import FILL, MIB, loop_devices, succeeded
-from tests.support.images import busybox_image
+from tests.support.images import busybox_image, file, folder, layer
 
 
 def test_a_member_cannot_outgrow_the_quota_through_layer_sandbox_or_log(team):
@@ -44,3 +44,17 @@ def test_a_member_cannot_outgrow_the_quota_through_layer_sandbox_or_log(team):
     succeeded(alice.cli(*larger))
     succeeded(team.cli("agent", "stop"))
     assert loop_devices(team.path) == []
+
+
+def test_an_images_volume_stays_writable_and_capped_in_a_read_only_container(team):
+    alice = team.alice
+    data = layer(folder("data", 0o700, uid=1000), file("data/seed", "seed\n", uid=1000))
+    image = busybox_image(team.path / "layout", data, Volumes={"/data": {}, "/new": {}}).reference
+    (alice.path / "note").write_text("note\n")
+    team.serve('[quotas.users.alice]\ndisk = "30M"')
+    script = "cat /data/*; ! touch /tmp/x && ! fallocate -l 9M /data/x && echo again > /data/x"
+    flags = ("--name", "box", "--network", "none", "--read-only", "-u", "1000")
+    assert succeeded(alice.cli("run", *flags, image, "sh", "-c", script)) == "seed\n"
+    succeeded(alice.cli("cp", "note", "box:/data/note"))
+    assert succeeded(alice.cli("start", "-a", "box")) == "note\nseed\nagain\n"
+    assert succeeded(alice.cli("volume", "ls", "-q")) == ""
