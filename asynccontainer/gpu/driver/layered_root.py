@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from asynccontainer.auth.principal import Member, Principal, start_as
+from asynccontainer.auth.principal import ROOT, Member, Principal, start_as
 from asynccontainer.linux.credentials import own_ids
 from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import open_in_root, open_plainly
@@ -27,11 +27,21 @@ class RootEntry(NamedTuple):
 
 
 class LayeredRoot:
-    """A root made of `layers`, lowest first. Only what `principal` may read is there."""
+    """A root made of `layers`, lowest first. Only what `principal` may read is there.
 
-    def __init__(self, layers: Sequence[str], principal: Principal) -> None:
-        self._principal = principal
-        with _opened(layers[-1], "/", principal) as top:
+    The writable layer `upper` lies in the state directory, so it is read with the engine's rights.
+    """
+
+    def __init__(
+        self, layers: Sequence[str], principal: Principal, upper: str | None = None
+    ) -> None:
+        self._readers = dict.fromkeys(layers, principal)
+        if upper:
+            layers, self._readers[upper] = [*layers, upper], ROOT
+        # An overlay that is mounted in a user namespace keeps its marks among users' attributes.
+        is_hosts = own_ids().are_the_hosts and not isinstance(principal, Member)
+        self._opaque = f"{'trusted' if is_hosts else 'user'}.overlay.opaque"
+        with self._opened(layers[-1], "/") as top:
             self._top = RootEntry("/", os.fstat(top), layers[::-1])
         self._known: dict[str, RootEntry | None] = {}
 
@@ -51,7 +61,7 @@ class LayeredRoot:
                 if not stat.S_ISLNK(found.status.st_mode):
                     trail.append(found)
                     continue
-                with _opened(found.layers[0], found.path, self._principal) as link:
+                with self._opened(found.layers[0], found.path) as link:
                     target = os.readlink("", dir_fd=link)
                 names += target.split("/")[::-1]
                 trail = trail[:1] if target.startswith("/") else trail
@@ -69,7 +79,7 @@ class LayeredRoot:
             for layer in found.layers:
                 with (
                     suppress(OSError),
-                    _opened(layer, found.path, self._principal, os.O_DIRECTORY) as directory,
+                    self._opened(layer, found.path, os.O_DIRECTORY) as directory,
                 ):
                     names.update(os.listdir(directory))
         return sorted(names)
@@ -77,12 +87,12 @@ class LayeredRoot:
     @contextmanager
     def open(self, found: RootEntry) -> Iterator[BinaryIO]:
         """Open a regular file for reading."""
-        with _opened(found.layers[0], found.path, self._principal) as handle:
+        with self._opened(found.layers[0], found.path) as handle:
             # Looked at before it is opened, since opening a device or a FIFO has effects.
             if not stat.S_ISREG(os.fstat(handle).st_mode):
                 raise FileNotFoundError(found.path)
             again = partial(os.open, f"/proc/self/fd/{handle}", os.O_RDONLY)
-            with open(_as(self._principal, again), "rb") as file:
+            with open(_as(self._readers[found.layers[0]], again), "rb") as file:
                 yield file
 
     def read(self, path: str, limit: int) -> bytes | None:
@@ -97,41 +107,39 @@ class LayeredRoot:
     def _child(self, directory: RootEntry, name: str) -> RootEntry | None:
         path = os.path.join(directory.path, name)
         if path not in self._known:
-            self._known[path] = _look_up(path, directory.layers, self._principal)
+            self._known[path] = self._look_up(path, directory.layers)
         return self._known[path]
 
+    def _look_up(self, path: str, layers: Sequence[str]) -> RootEntry | None:
+        parts: list[tuple[str, os.stat_result]] = []
+        for layer in layers:
+            with suppress(OSError), self._opened(layer, path) as handle:
+                status = os.fstat(handle)
+                is_directory = stat.S_ISDIR(status.st_mode)
+                is_whiteout = stat.S_ISCHR(status.st_mode) and not status.st_rdev
+                if is_directory or not (parts or is_whiteout):
+                    parts.append((layer, status))
+                if not is_directory or self._is_opaque(handle, layer):
+                    break
+        return RootEntry(path, parts[0][1], [layer for layer, _ in parts]) if parts else None
 
-def _look_up(path: str, layers: Sequence[str], principal: Principal) -> RootEntry | None:
-    parts: list[tuple[str, os.stat_result]] = []
-    for layer in layers:
-        with suppress(OSError), _opened(layer, path, principal) as handle:
-            status = os.fstat(handle)
-            is_directory = stat.S_ISDIR(status.st_mode)
-            is_whiteout = stat.S_ISCHR(status.st_mode) and not status.st_rdev
-            if is_directory or not (parts or is_whiteout):
-                parts.append((layer, status))
-            if not is_directory or _is_opaque(handle):
-                break
-    return RootEntry(path, parts[0][1], [layer for layer, _ in parts]) if parts else None
+    def _is_opaque(self, directory: int, layer: str) -> bool:
+        if isinstance(self._readers[layer], Member):  # A rootfs is the lowest layer.
+            return False
+        with suppress(OSError):
+            return os.getxattr(f"/proc/self/fd/{directory}", self._opaque) == b"y"
+        return False
 
+    def _opened(self, layer: str, path: str, flags: int = os.O_PATH) -> AbstractContextManager[int]:
+        reader = self._readers[layer]
 
-def _is_opaque(directory: int) -> bool:
-    space = "trusted" if own_ids().are_the_hosts else "user"
-    with suppress(OSError):
-        return os.getxattr(f"/proc/self/fd/{directory}", f"{space}.overlay.opaque") == b"y"
-    return False
+        def opening() -> int:
+            open_top = open_plainly if isinstance(reader, Member) else os.open
+            with held(open_top(layer, os.O_PATH | os.O_DIRECTORY)) as top:
+                return open_in_root(top, path, flags | os.O_NOFOLLOW, links=False)
+
+        return held(_as(reader, opening))
 
 
 def _as(principal: Principal, opening: Callable[[], int]) -> int:
     return start_as(principal, opening).result() if isinstance(principal, Member) else opening()
-
-
-def _opened(
-    layer: str, path: str, principal: Principal, flags: int = os.O_PATH
-) -> AbstractContextManager[int]:
-    def opening() -> int:
-        open_top = open_plainly if isinstance(principal, Member) else os.open
-        with held(open_top(layer, os.O_PATH | os.O_DIRECTORY)) as top:
-            return open_in_root(top, path, flags | os.O_NOFOLLOW, links=False)
-
-    return held(_as(principal, opening))

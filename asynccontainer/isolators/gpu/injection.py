@@ -87,10 +87,9 @@ class Injector:
 
     async def _injection(self, inputs: _Inputs, directory: Path) -> _Injection:
         def work() -> _Injection:
-            if inputs.reader is ROOT:  # A member cannot look into the state directory.
-                with _changed_layer(directory) as upper:
-                    if upper:
-                        return _compute(inputs, upper)
+            with _changed_layer(directory) as upper:
+                if upper:
+                    return _compute(inputs, upper)
             # An image's layers never change, but a rootfs and the host do.
             return self._computed(inputs, None if inputs.is_image else _stamp(inputs))
 
@@ -154,7 +153,7 @@ def _stamp(inputs: _Inputs) -> Hashable:
 def _compute(inputs: _Inputs, upper: str | None) -> _Injection:
     layers, _, is_host_view, mounted, driver, version, source, capabilities, reader = inputs
     # The loader's files are written over the container's own, which may list what it installed.
-    root = LayeredRoot([*layers, upper] if upper else layers, reader)
+    root = LayeredRoot(layers, reader, upper)
     listed = [*manifests.manifests(driver, source, capabilities, is_host_view)]
     paths = volume.search_paths(capabilities)
     optix = manifests.optix_data(root, source, is_host_view)

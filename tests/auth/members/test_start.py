@@ -2,6 +2,9 @@
 
 import json
 
+from tests.gpu.loading import glibc_image, library
+from tests.support.driver import make_driver
+from tests.support.images import file, layer
 from tests.support.site import sh
 
 
@@ -18,3 +21,27 @@ def test_a_member_starts_and_pauses_only_its_own_container(team):
     assert {each["user"] for each in json.loads(alice.cli("top", "--json", id).stdout)} == {"alice"}
     for command in ("start", "restart", "pause", "top"):
         assert "no container has the id" in team.bob.cli(command, id).stderr
+
+
+def test_a_start_keeps_what_ldconfig_found_over_an_image_and_over_a_rootfs(team):
+    alice, driver = team.alice, make_driver(team.path / "driver")
+    installed = layer(file("opt/libinstalled.so.1", library(team.path, "libinstalled.so.1")))
+    image = glibc_image(team.path, installed)
+    team.serve("", "--nvidia-driver-root", driver.root)
+
+    def cli(*arguments, **options):
+        done = alice.cli(*arguments, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    cli("create", "--name", "source", "--network", "none", image, "true")
+    (alice.path / "root").mkdir()
+    alice.give(alice.path)
+    for directory in ("bin", "sbin", "etc", "opt"):
+        cli("cp", f"source:/{directory}", "root")
+    script = "ldconfig -p | grep /opt/ || { echo /opt >> /etc/ld.so.conf; ldconfig -X; }"
+    resources = {"gpus": 1, "disk": "16M"}
+    for name, root in {"image": image, "rootfs": str(alice.path / "root")}.items():
+        spec = sh(script, name=name, network="none", resources=resources, **{name: root})
+        assert cli("launch", "-", input=json.dumps(spec)) == ""
+        assert "=> /opt/libinstalled.so.1" in cli("start", "-a", name)
