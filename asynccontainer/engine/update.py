@@ -102,7 +102,8 @@ class Updates:
         old, new = record.spec, changes.applied_to(record.spec)
         if container.has_process and workload.pid and _changes_caps(old, changes):
             await self._change_caps(container, changes)
-        record.spec, workload.spec = new, changes.applied_to(workload.spec)
+        # From the present specs, since it may have been renamed meanwhile.
+        record.spec, workload.spec = map(changes.applied_to, (record.spec, workload.spec))
         if supervisor and container.has_process and new.timeout != old.timeout:
             supervisor.insist("timeout", seconds=longest_run.attempt_timeout(record))
         self._admission.take_up_change(container)
