@@ -34,3 +34,20 @@ def test_a_bad_spec_calls_off_the_agent_that_was_starting_meanwhile(site):
     assert "no agent is running" in site.cli("agent", "stop").stderr
     assert site.cli("launch", "--rm", spec(site, "exit 3")).returncode == 3
     assert agent_pid(site)
+
+
+def test_a_start_loads_little_and_still_finds_an_array(site):
+    site.start_agent()
+    array = site.spec_file({"command": ["true"], "name": "pair", "array": 2})
+    assert site.cli("launch", "--no-start", array).returncode == 0
+    program = (
+        "import os, sys; before = set(sys.modules); import asynccontainer.cli as c; "
+        "os._exit = lambda code: print(code, *sys.modules.keys() - before); c.main()"
+    )
+    command = [sys.executable, "-c", program, "start", "pair"]
+    code, *modules = subprocess.check_output(command, env=site.env, text=True).split()
+    assert code == "0"
+    unwanted = {"asynccontainer.cli.targets", "asynccontainer.cli.commands.launch"}
+    assert not (SLOW_TO_LOAD | unwanted) & set(modules)
+    assert site.cli("ps", "-q", "-f", "state=created").stdout == ""
+    assert site.cli("wait", "pair").returncode == 0

@@ -7,7 +7,6 @@ from asynccontainer.cli import codes
 from asynccontainer.cli.args.catalog import UsageError
 from asynccontainer.cli.display import output
 from asynccontainer.cli.display.narration import GroupNarrator, Narrator, Status
-from asynccontainer.cli.targets import Targets
 from asynccontainer.client.blocking import Client
 from asynccontainer.client.environment import pull_environment
 from asynccontainer.errors import Error, NotFoundError
@@ -16,29 +15,43 @@ from asynccontainer.protocol.frames import new_id
 
 def start(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `start` command."""
-    targets = Targets(settings, arguments.refs)
-    client, request = targets.client, _request(settings)
+    client = Client(settings)
     if arguments.attach or arguments.interactive:
-        if len(targets.refs) > 1:
+        if len(arguments.refs) > 1:
             raise UsageError("start", "-a and -i join one container; start the others without")
-        return _start_attached(client, targets.refs[0], arguments.interactive, settings)
-    code, started = 0, []
-    for ref in targets.refs:  # In order, since that is their order in the queue.
+        return _start_attached(client, arguments.refs[0], arguments.interactive, settings)
+    code, started, request = 0, [], _request(settings)
+    pending = arguments.refs[::-1]
+    while pending:  # In order, since that is their order in the queue.
+        ref = pending.pop()
         try:
             started.append(client.call("start", ref=ref, **request))
         except Error as error:
-            output.complain(str(error))
-            code = codes.NOT_RUN
+            if isinstance(error, NotFoundError) and (members := _members(client, ref)):
+                pending += reversed(members)
+            else:
+                output.complain(str(error))
+                code = codes.NOT_RUN
     narrator = Narrator() if len(started) == 1 else GroupNarrator()
     for status in started:
         try:
-            status = client.launched(status["id"], narrator.tell)
+            if status["state"] not in ("running", "paused"):
+                status = client.launched(status["id"], narrator.tell)
         except NotFoundError:
             continue  # It has run, and removed itself.
         narrator.tell(status)
         if status["reason"] == "launch_failed":
             code = code or codes.of_container(status)
     return code
+
+
+def _members(client: Client, ref: str) -> list[str]:
+    """The ids of an array's members. An ambiguous name, like a missing one, has none."""
+    try:
+        members: list[str] = client.call("expand", refs=[ref]).get(ref, [])
+    except NotFoundError:
+        return []
+    return members
 
 
 def _start_attached(client: Client, ref: str, interactive: bool, settings: dict[str, str]) -> int:
@@ -72,6 +85,8 @@ def _start_attached(client: Client, ref: str, interactive: bool, settings: dict[
 
 def restart(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `restart` command."""
+    from asynccontainer.cli.targets import Targets
+
     targets, narrator, failed = Targets(settings, arguments.refs), GroupNarrator(), []
 
     def tell(status: Status) -> None:
@@ -86,12 +101,12 @@ def restart(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
 
 def pause(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `pause` command."""
-    return _call_on_running("pause", Targets(settings, arguments.refs))
+    return _call_on_running("pause", arguments.refs, settings)
 
 
 def unpause(arguments: SimpleNamespace, settings: dict[str, str]) -> int:
     """The `unpause` command."""
-    return _call_on_running("unpause", Targets(settings, arguments.refs))
+    return _call_on_running("unpause", arguments.refs, settings)
 
 
 def rename(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
@@ -124,7 +139,10 @@ def _request(settings: dict[str, str]) -> dict[str, object]:
     return {"id": new_id(), "environment": pull_environment(settings)}
 
 
-def _call_on_running(method: str, targets: Targets) -> int:
+def _call_on_running(method: str, refs: list[str], settings: dict[str, str]) -> int:
+    from asynccontainer.cli.targets import Targets
+
+    targets = Targets(settings, refs)
     live = targets.live()
     targets.keep_members({id for id in live if live[id]["state"] in ("running", "paused")})
     return targets.call(method)
