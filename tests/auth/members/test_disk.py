@@ -52,7 +52,8 @@ def test_an_images_volume_stays_writable_and_capped_in_a_read_only_container(tea
     image = busybox_image(team.path / "layout", data, Volumes={"/data": {}, "/new": {}}).reference
     (alice.path / "note").write_text("note\n")
     team.serve('[quotas.users.alice]\ndisk = "30M"')
-    script = "cat /data/*; ! touch /tmp/x && ! fallocate -l 9M /data/x && echo again > /data/x"
+    script = "cat /data/*; ! touch /home/app/x && ! fallocate -l 9M /data/x"
+    script += " && echo again > /data/x"
     flags = ("--name", "box", "--network", "none", "--read-only", "-u", "1000")
     assert succeeded(alice.cli("run", *flags, image, "sh", "-c", script)) == "seed\n"
     succeeded(alice.cli("cp", "note", "box:/data/note"))
