@@ -86,7 +86,7 @@ class Container:
         with self._session.calling() as service:
             async with aclosing(service.changes(self._id)) as changes:
                 async for status in changes:
-                    if status.health == "healthy":
+                    if status.health == "healthy" and status.state != State.PAUSED:
                         return status
                     if status.state == State.RUNNING and status.health is None:
                         raise Error(f'{status.name} has no health check; give it a "health"')

@@ -12,7 +12,7 @@ from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.index import ContainerIndex
 from asynccontainer.engine.store.record import Dependency, Setbacks
 from asynccontainer.isolators import Verdict
-from asynccontainer.status import Reason
+from asynccontainer.status import Reason, State
 
 _VERBS = {
     "succeeded": "succeed",
@@ -50,7 +50,7 @@ class _Target:
 
     def _note_health(self, container: ManagedContainer) -> None:
         name = container.record.name
-        if container.health == "healthy":
+        if container.health == "healthy" and container.state is not State.PAUSED:
             self.unhealthy.discard(container.id)
         else:
             self.unhealthy.add(container.id)

@@ -157,14 +157,17 @@ async def test_a_check_that_hangs_floods_or_is_missing_only_fails(site):
 
 
 @pytest.mark.needs_cgroup
-async def test_a_pause_fails_no_check(site):
+async def test_a_pause_fails_no_check_and_holds_back_those_that_wait(site):
     async with Containerizer(**site.settings) as engine:
         db = await engine.launch(service("echo >>/count; sleep 0.05", timeout=0.6, retries=1))
         await db.wait_healthy()
         assert (await db.pause()).health == "healthy"
+        client, waiting = await engine.launch(after("db")), asyncio.create_task(db.wait_healthy())
         # This one outlasts the timeout of any check that ran during the pause.
         await engine.run(sh("sleep 0.7"))
+        assert ((await client.status()).state, waiting.done()) == ("queued", False)
         await db.unpause()
+        assert ((await client.wait()).exit_code, (await waiting).state) == (0, "running")
         with engine._session.calling() as local:
             async with frozen(local.engine.index.get(db.id)):  # As during a commit.
                 await engine.run(sh("sleep 0.7"))
