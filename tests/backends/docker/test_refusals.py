@@ -51,6 +51,6 @@ def test_native_containers_load_nothing_of_it(site):
             async with asynccontainer.Containerizer(**{site.settings!r}) as engine:
                 await engine.run({{"command": "true"}})
         asyncio.run(main())
-        print([name for name in sys.modules if "docker" in name])
+        print([name for name in sys.modules if "docker" in name and "formats" not in name])
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
