@@ -94,6 +94,7 @@ def _serve(
     plan: LaunchPlan, user: str | None, handles: Handles, requests: socket.socket, is_capped: bool
 ) -> None:
     home, refusal, score = "", None, None
+    wanted = oom.MEMBERS_EXEC_SCORE if plan.id_map else oom.EXEC_SCORE
     try:
         with step("enter the container"):
             signal.pthread_sigmask(signal.SIG_BLOCK, command.ALL_SIGNALS)
@@ -114,7 +115,7 @@ def _serve(
             try:
                 if refusal:
                     raise refusal
-                with step("start a process in the container"), oom.exec_score(score):
+                with step("start a process in the container"), oom.exec_score(score, wanted):
                     _fork_reaper(plan, home, connection, request)
             except Failure as failure:
                 protocol.send(connection, "failed", text=str(failure), exec_error=None)

@@ -26,8 +26,10 @@ if TYPE_CHECKING:
     from asynccontainer.runtime.plan import LaunchPlan
 
 # It outweighs all but a process whose resident size passes the cap, as shared libraries can make
-# it do. It stays under the mark that the largest member gets.
+# it do.
 EXEC_SCORE = 998
+# When the members' pool runs out, the largest member's mark must outweigh any other member's exec.
+MEMBERS_EXEC_SCORE = 500
 _EXEC_CGROUP = "exec"
 _TALLY = "user.asynccontainer.exec_oom_kills"
 _PF_EXITING = 0x4
@@ -182,13 +184,13 @@ class OomKills:
 
 
 @contextmanager
-def exec_score(score_file: int | None) -> Iterator[None]:
-    """A block in which our children inherit `EXEC_SCORE`, given our open `oom_score_adj`."""
+def exec_score(score_file: int | None, score: int) -> Iterator[None]:
+    """A block in which our children inherit that OOM score, given our open `oom_score_adj`."""
     if score_file is None:
         yield
         return
     usual = int(os.pread(score_file, 16, 0))
-    os.write(score_file, b"%d" % max(usual, EXEC_SCORE))
+    os.write(score_file, b"%d" % max(usual, score))
     try:
         yield
     finally:
