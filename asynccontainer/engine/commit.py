@@ -16,7 +16,7 @@ from asynccontainer.engine.pause import frozen
 from asynccontainer.errors import Error
 from asynccontainer.images import documents, injected
 from asynccontainer.images.catalog import StoredImage
-from asynccontainer.images.changes import apply_change
+from asynccontainer.images.changes import apply_changes
 from asynccontainer.images.config import apply_config
 from asynccontainer.images.layer_store import diff_id_of
 from asynccontainer.images.owners import owners_of
@@ -110,8 +110,7 @@ def _set_config(
         fields["ExposedPorts"] = (documents.take(fields, "ExposedPorts") or {}) | exposed
     if own.labels:
         fields["Labels"] = (documents.take(fields, "Labels") or {}) | own.labels
-    for change in changes:
-        apply_change(fields, change)
+    apply_changes(fields, changes)
     document["config"] = {key: value for key, value in fields.items() if value}
 
 
@@ -144,8 +143,8 @@ async def _pack(
 ) -> tuple[str, int]:
     async with spawn_worker("commit") as worker:
         async with AsyncExitStack() as freezing:
-            if pause:
-                await freezing.enter_async_context(frozen(container))
+            if pause and not await freezing.enter_async_context(frozen(container)):
+                _warn_if_running(container)
             directory = container.directory
             worker.send(
                 messages.Commit(
@@ -161,6 +160,14 @@ async def _pack(
         stored = await worker.receive()
     assert isinstance(stored, messages.Unpacked)
     return stored.diff_id, stored.size
+
+
+def _warn_if_running(container: ManagedContainer) -> None:
+    if container.is_running:
+        container.warn(
+            "it could not be frozen for a commit, so that image may have half of a change; "
+            "stop it first to be sure"
+        )
 
 
 def _injected(container: ManagedContainer) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,12 +22,17 @@ _IN_WORD = re.compile(
 )
 
 
-def apply_change(fields: dict[str, Any], change: str) -> None:
-    """Apply one instruction to the "config" object of an image's config."""
-    try:
-        _apply(fields, *change.strip().split(None, 1))
-    except ValueError as error:
-        raise Error(f"cannot apply the change {show(change)}: {error}") from None
+def apply_changes(fields: dict[str, Any], changes: Sequence[str]) -> None:
+    """Apply instructions to the "config" object of an image's config."""
+    command, entrypoint = fields.pop("Cmd"), fields.pop("Entrypoint")
+    for change in changes:
+        try:
+            _apply(fields, *change.strip().split(None, 1))
+        except ValueError as error:
+            raise Error(f"cannot apply the change {show(change)}: {error}") from None
+    # As in Docker, a new entrypoint does not get the old command for its arguments.
+    fields.setdefault("Cmd", [] if fields.get("Entrypoint") else command)
+    fields.setdefault("Entrypoint", entrypoint)
 
 
 def _apply(fields: dict[str, Any], instruction: str = "", text: str = "") -> None:

@@ -2,18 +2,20 @@
 
 import os
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 from asynccontainer.cli.display import output
 from asynccontainer.client.blocking import Client
-from asynccontainer.errors import Error
+from asynccontainer.errors import Error, NotFoundError
 from asynccontainer.images import archives
 from asynccontainer.spec.images import to_remove
 
 
 def commit(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
     """The `commit` command."""
-    image = Client(settings).call(
+    client = Client(settings)
+    image = client.call(
         "commit",
         ref=arguments.ref,
         name=arguments.name,
@@ -22,6 +24,11 @@ def commit(arguments: SimpleNamespace, settings: dict[str, str]) -> None:
         message=arguments.message,
         author=arguments.author,
     )
+    if not arguments.no_pause:
+        with suppress(NotFoundError):  # An `rm` may have waited for the commit.
+            status = client.call("status", ref=arguments.ref)
+            if status["state"] == "running" and status["message"]:
+                output.note(f"{status['name']}: {status['message']}")
     if arguments.json:
         output.write_json(image)
     else:

@@ -57,13 +57,27 @@ def merged(cache: bytes, first: Sequence[CacheEntry], stale: Collection[bytes] =
     return _serialize(sorted([*first, *kept], key=_rank, reverse=True), hwcaps)
 
 
-def without(cache: bytes, is_unwanted: Callable[[CacheEntry], bool]) -> bytes:
-    """`cache` less some of its entries. A broken one stays as it is."""
+def unmerged(cache: bytes, original: bytes, is_added: Callable[[CacheEntry], bool]) -> bytes:
+    """`cache` less the added entries, and with those of `original` whose place they took.
+
+    That is `original` itself, if nothing else has changed. A broken `cache` stays as it is.
+    """
     try:
         entries, hwcaps = _parse(cache)
     except (ValueError, struct.error):
         return cache
-    return _serialize([each for each in entries if not is_unwanted(each)], hwcaps)
+    before: list[CacheEntry] = []
+    with suppress(ValueError, struct.error):
+        before, _ = _parse(original)
+    kept = [each for each in entries if not is_added(each)]
+    taken = {(each.name, each.flags) for each in entries if is_added(each)}
+    taken -= {(each.name, each.flags) for each in kept}
+    displaced = [each for each in before if (each.name, each.flags) in taken]
+    if set(before).difference(filter(is_added, before)) == {
+        each for each in (*kept, *displaced) if not is_added(each)
+    }:
+        return original
+    return _serialize(sorted([*kept, *displaced], key=_rank, reverse=True), hwcaps)
 
 
 def _rank(entry: CacheEntry) -> list[int]:

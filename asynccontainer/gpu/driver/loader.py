@@ -18,7 +18,7 @@ CONF = "/etc/ld.so.conf"
 OUR_CONF = "/etc/ld.so.conf.d/00-asynccontainer-nvidia.conf"
 _MUSL = f"/lib/ld-musl-{MACHINE}.so.1"
 MUSL_PATH = f"/etc/ld-musl-{MACHINE}.path"
-_MUSL_DEFAULT = b"/lib\n/usr/local/lib\n/usr/lib\n"
+MUSL_DEFAULT = b"/lib\n/usr/local/lib\n/usr/lib\n"
 _DIRECTORIES = (
     *(f"{top}/lib{end}" for top in ("", "/usr") for end in ("", "64", f"/{MACHINE}-linux-gnu")),
     "/usr/local/lib",
@@ -55,7 +55,7 @@ def loader_files(root: LayeredRoot, volume: Path, forward: compat.Compat | None)
     if (conf := root.read(CONF, _MAX_CONF)) is not None:
         contents[CONF] = directories + conf.removeprefix(earlier)
     if root.file(_MUSL) and (path := root.read(MUSL_PATH, _MAX_CONF)) is not None:
-        contents[MUSL_PATH] = directories + (path.removeprefix(earlier) or _MUSL_DEFAULT)
+        contents[MUSL_PATH] = directories + (path.removeprefix(earlier) or MUSL_DEFAULT)
     return [File(path=path, content=data, optional=True) for path, data in contents.items()]
 
 

@@ -30,8 +30,8 @@ _ACLS = (b"system.posix_acl_access", b"system.posix_acl_default")
 _ACL_ENTRY = struct.Struct("<HHI")
 _ACL_USER, _ACL_GROUP = 2, 8
 
-# Takes what we put there out of a file that the container has changed since.
-Cleaner = Callable[[bytes], bytes]
+# Takes what we put there out of a file. It also gets the image's own, to give if the rest is equal.
+Cleaner = Callable[[bytes, bytes], bytes]
 
 
 class _Stack:
@@ -54,6 +54,14 @@ class _Stack:
                 raise
             return None if stat.S_ISCHR(found.st_mode) and not found.st_rdev else (layer, found)
         return None
+
+    def read(self, path: bytes, limit: int) -> bytes:
+        """The start of the regular file that a path leads to, or nothing if there is none."""
+        path = self.resolve(path)
+        if (found := self.find(path)) and stat.S_ISREG(found[1].st_mode):
+            with disk.closing(open_in_root(found[0], os.fsdecode(path), os.O_RDONLY)) as file:
+                return os.pread(file, min(limit, found[1].st_size), 0)
+        return b""
 
     def resolve(self, path: bytes) -> bytes:
         """A path without links in it, and without its first slash."""
@@ -139,9 +147,12 @@ class WritableLayer(Packer):
         if not (digest or clean) or header.size > _LARGEST_INJECTED:
             return super().content(header, file)
         data = os.pread(file, header.size, 0)
-        if hashlib.sha256(data).hexdigest() == digest:
+        if clean:  # Its digest says nothing, since each start merges ours with the container's.
+            original = self._lower.read(header.path, _LARGEST_INJECTED)
+            if (data := clean(data, original)) == original:
+                return None
+        elif hashlib.sha256(data).hexdigest() == digest:
             return None
-        data = clean(data) if clean else data
         header.size = len(data)
         return iter([data])
 

@@ -82,6 +82,8 @@ async def test_the_config_is_the_containers_with_the_changes_over_it(site):
         }
         assert (config["author"], config["history"][1]["comment"]) == ("me", "why")
         assert (await engine.run({"image": made.id})).stdout == b"$d e\n"
+        echoing = await container.commit(changes=['ENTRYPOINT ["echo", "only"]'])
+        assert (await engine.run({"image": echoing.id})).stdout == b"only\n"
 
         for change in ("RUN true", "ENV", "ENV A='open", "EXPOSE 0", "STOPSIGNAL NOPE"):
             with pytest.raises(Error, match="cannot apply the change"):
@@ -122,19 +124,30 @@ async def test_the_driver_stays_out_of_an_image_and_the_users_libraries_stay_in(
     (driver.root / "share/glvnd/egl_vendor.d").mkdir(parents=True)
     (driver.root / "share/glvnd/egl_vendor.d/10_nvidia.json").write_text("{}")
     site.settings["nvidia_driver_root"] = str(driver.root)
-    image = glibc_image(site.path, layer(file("etc/ld.so.conf", "/opt/lib\n")))
-    spec = sh("sleep 600", image=image, resources={"gpus": {"capabilities": ["all"]}})
+    stub = ld_cache.CacheEntry(b"libcuda.so.1", b"/opt/stubs/libcuda.so.1", ld_cache.FLAGS_64)
+    loaders = (
+        file("etc/ld.so.conf", "/opt/lib\n"),
+        file("etc/ld.so.cache", ld_cache.merged(b"", [stub])),
+    )
+    image = glibc_image(site.path, layer(*loaders))
+    spec = sh("sleep 600", image=image, resources={"gpus": {"capabilities": ["all"]}}, stop_grace=0)
     own = ld_cache.CacheEntry(b"libown.so", b"/opt/lib/libown.so", ld_cache.FLAGS_64)
     async with Containerizer(**site.settings) as engine, engine.open(spec) as container:
         config, top = await top_of(engine, (await container.commit()).id)
         assert top == {}
         assert "nvidia" not in json.dumps(config).lower()
+        await container.restart()
+        assert (await top_of(engine, (await container.commit()).id))[1] == {}
 
         cache = await container.read_file(ld_cache.PATH)
         assert b"nvidia" in cache
         await container.write_file(ld_cache.PATH, ld_cache.merged(cache, [own]))
         await container.exec("echo /more >> /etc/ld.so.conf")
+        _, first = await top_of(engine, (await container.commit()).id)
+        await container.restart()
         _, top = await top_of(engine, (await container.commit()).id)
+    assert {path: top[path][1] for path in top} == {path: first[path][1] for path in first}
+    assert stub.path in top["etc/ld.so.cache"][1]
     assert top.keys() == {"etc", "etc/ld.so.cache", "etc/ld.so.conf"}
     assert top["etc/ld.so.conf"][1] == b"/opt/lib\n/more\n"
     assert own.path in top["etc/ld.so.cache"][1]
