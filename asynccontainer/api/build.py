@@ -52,7 +52,7 @@ class Build:
         values = _pairs("build_args", self.build_args)
         flags = [
             *(f"--ignorefile={path}" for path in [f"{file}.dockerignore"] if os.path.isfile(path)),
-            *(f"--build-arg={name}={value}" for name, value in values.items()),
+            *(buildah.build_arg(name, value) for name, value in values.items()),
             *(f"--label={name}={value}" for name, value in _pairs("labels", self.labels).items()),
             *([f"--target={self.target}"] if self.target else []),
             *(["--no-cache"] if self.no_cache else []),

@@ -110,6 +110,7 @@ CLASSES: dict[type, dict[str, _Rule]] = {
         "network": _needs("host_network", lambda name: name not in ("none", "bridge")),
         "allow": _needs("host_network", bool),
         "hosts": _needs("host_network", lambda hosts: HOST_GATEWAY in hosts.values()),
+        "expose": _safe,
         "publish_all": _safe,  # On picked ports of 127.0.0.1.
         "sysctls": _members_sysctls,
         "ipc": _needs("host_ipc", lambda name: name != "private"),

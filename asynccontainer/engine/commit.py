@@ -28,6 +28,7 @@ from asynccontainer.images.workers import messages
 from asynccontainer.images.workers.spawning import spawn_worker
 from asynccontainer.spec.batch import INDEX_VARIABLE
 from asynccontainer.spec.images import to_tag
+from asynccontainer.spec.network import each_exposed
 from asynccontainer.status import timestamp
 
 
@@ -105,9 +106,13 @@ def _set_config(
     if own.health is not None:
         documents.take(fields, "Healthcheck")
         fields["Healthcheck"] = documents.health_fields(spec.health)
-    if ports := [each for each in own.ports if each.container]:
-        exposed = {f"{each.container}/{each.protocol}": dict[str, str]() for each in ports}
-        fields["ExposedPorts"] = (documents.take(fields, "ExposedPorts") or {}) | exposed
+    ports = [f"{each.container}/{each.protocol}" for each in own.ports if each.container]
+    for key, names in (
+        ("ExposedPorts", [*ports, *each_exposed(own.expose)]),
+        ("Volumes", [each.target for each in own.volumes if not (each.source or each.volume)]),
+    ):
+        if names:
+            fields[key] = (documents.take(fields, key) or {}) | {name: {} for name in names}
     if own.labels:
         fields["Labels"] = (documents.take(fields, "Labels") or {}) | own.labels
     apply_changes(fields, changes)

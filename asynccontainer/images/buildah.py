@@ -29,6 +29,8 @@ _PACKAGES = {"buildah": "buildah", "setpriv": "util-linux", "unshare": "util-lin
 _DIES_WITH_PARENT = ("setpriv", "--pdeathsig", "KILL")
 # If the caller is killed, SIGTERM lets buildah remove the cgroups of a RUN before it ends.
 _NAMESPACES = ("--mount", "--pid", "--fork", "--kill-child=TERM", "--mount-proc")
+# We or `buildah unshare` set these for buildah.
+_NOT_INHERITED = ("TMPDIR", "XDG_RUNTIME_DIR", "BUILDAH_ISOLATION")
 _KEPT_BYTES = 2000
 _GRACE_SECONDS = 3
 
@@ -117,6 +119,13 @@ def as_base(image: ExportedImage) -> ExportedImage:
         history = [{}] * len(image.layers)
     config = epoch | config | {"history": [epoch | each for each in history]}
     return image._replace(name=None, config=json.dumps(config).encode())
+
+
+def build_arg(name: str, value: str) -> str:
+    """The flag for a build argument. It omits a value that buildah finds in its environment."""
+    is_inherited = os.environ.get(name) == value and name not in _NOT_INHERITED
+    # Every user of the host can read a process's arguments.
+    return f"--build-arg={name}" if is_inherited else f"--build-arg={name}={value}"
 
 
 def _isolation() -> list[str]:

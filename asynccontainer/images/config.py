@@ -37,7 +37,9 @@ def apply_config(spec: Spec, config: Config) -> Spec:
         entrypoint=entrypoint,
         command=command,
         env=env | spec.env,
-        ports=with_exposed(spec.ports, config.exposed_ports) if spec.publish_all else spec.ports,
+        ports=with_exposed(spec.ports, (*config.exposed_ports, *spec.expose))
+        if spec.publish_all
+        else spec.ports,
         workdir=spec.workdir or (workdir if config.working_dir else None),
         user=spec.user or config.user or None,
         health=_health(spec.health, config.health or HealthCheck()),

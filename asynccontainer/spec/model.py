@@ -18,7 +18,7 @@ from asynccontainer.spec.formats.dialects import dialect_of
 from asynccontainer.spec.gpus import GPUS, GpuRequest
 from asynccontainer.spec.health import HEALTH, HealthCheck
 from asynccontainer.spec.images import IMAGE, check_source
-from asynccontainer.spec.network import ALLOW, DNS, HOST_GATEWAY, HOSTS, PORTS, Port, Reach
+from asynccontainer.spec.network import ALLOW, DNS, EXPOSE, HOST_GATEWAY, HOSTS, PORTS, Port, Reach
 from asynccontainer.spec.paths import Volume
 from asynccontainer.spec.privileges import Capabilities, Limit
 from asynccontainer.spec.problems import Invalid, show
@@ -83,6 +83,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     devices: Annotated[tuple[str, ...], forms.set_of(paths.DEVICE)] = ()
     network: Annotated[Literal["none", "host", "bridge"], _NETWORK] = "none"
     ports: Annotated[tuple[Port, ...], PORTS] = ()
+    expose: Annotated[tuple[str, ...], EXPOSE] = ()
     publish_all: Annotated[bool, forms.BOOLEAN] = False
     dns: Annotated[tuple[str, ...], DNS] = ()
     hosts: Annotated[dict[str, str], HOSTS] = {}
@@ -162,6 +163,8 @@ def _check_network(spec: Spec) -> Spec:
         raise Invalid(needs_bridge, "ports" if maps_ports else "allow")
     if spec.network != "bridge" and spec.publish_all:
         raise Invalid(needs_bridge, "publish_all")
+    if spec.expose and not spec.image:
+        raise Invalid('this adds to an image\'s ports; without "image", use "ports"', "expose")
     if spec.network == "none" and spec.dns:
         raise Invalid('this needs "network": "bridge" or "host", not "none"', "dns")
     for name, address in spec.hosts.items():

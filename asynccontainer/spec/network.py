@@ -1,7 +1,7 @@
 """Published ports, name servers, further host names, and what a container may reach."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import IPv4Address, ip_address
 from pathlib import Path
 from typing import Annotated, Literal
@@ -144,6 +144,25 @@ def names_the_host(hosts: Mapping[str, str]) -> bool:
 def reach_of(allow: Iterable[str], hosts: Mapping[str, str]) -> list[str]:
     """What it may reach beyond the outside. To ask for the host's name is to allow the host."""
     return list(dict.fromkeys([*allow, *["host"] * names_the_host(hosts)]))
+
+
+def _read_exposed(value: object) -> str:
+    match = _EXPOSED.fullmatch(str(value) if type(value) is int else read_text(value).lower())
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]) <= _LAST_PORT:
+        raise expected('a port or a range, such as 80, "53/udp" or "8000-8002"', value)
+    last = f"-{int(match[2])}" if match[2] else ""
+    return f"{int(match[1])}{last}/{match[3] or 'tcp'}"
+
+
+EXPOSE = set_of(plain(_read_exposed, type=["string", "integer"]))
+
+
+def each_exposed(exposed: Iterable[str]) -> Iterator[str]:
+    """The ports of a spec's `expose`, each as NUMBER/PROTOCOL."""
+    for text in exposed:
+        numbers, _, protocol = text.partition("/")
+        first, _, last = numbers.partition("-")
+        yield from (f"{number}/{protocol}" for number in range(int(first), int(last or first) + 1))
 
 
 def with_exposed(ports: tuple[Port, ...], exposed: Iterable[str]) -> tuple[Port, ...]:

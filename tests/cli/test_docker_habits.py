@@ -21,7 +21,7 @@ from tests.cli.helpers import detach_until_up
 WORKING = """
     --add-host=a:192.0.2.1; --cap-add=SYS_NICE; --cap-drop=KILL; --cpu-shares=512; --cpus=1
     --cpuset-cpus=0; --device=/dev/null; --dns=192.0.2.1; --entrypoint=a; --env=A=1
-    --env-file=env; -P --expose=80; --gpus=1; --group-add=5; --health-cmd=true
+    --env-file=env; -P --expose=80; --expose=80; --gpus=1; --group-add=5; --health-cmd=true
     --health-interval=1s; --health-retries=9; --health-start-interval=1s
     --health-start-period=1s; --health-timeout=1s; --hostname=a; --init; --interactive
     --ipc=host; --label=a; --log-opt=max-size=5m; --memory=1g; --mount=type=tmpfs,dst=/a
@@ -33,7 +33,7 @@ WORKING = """
 """
 # Each asks for what a container gets anyway.
 IDLE = """
-    --cgroupns=private; --detach-keys=ctrl-p,ctrl-q; --disable-content-trust; --expose=80
+    --cgroupns=private; --detach-keys=ctrl-p,ctrl-q; --disable-content-trust
     --ipc=shareable; --ipc=private; --log-driver=json-file; --log-opt=tag=a; --log-opt=max-file=3
     -m=1g --memory-swap=1024m; --network=default; --platform=linux; --platform=linux/{machine}
     --runtime=runc; --security-opt=label=disable; --security-opt=apparmor=unconfined

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from asynccontainer import Containerizer, Error
+from asynccontainer.images.buildah import build_arg
 from asynccontainer.images.dockerfile import Dockerfile
 from tests.support.images import busybox_image
 from tests.support.registry import Registry
@@ -66,6 +67,12 @@ def test_ids_replace_images_and_never_a_stage_of_the_same_name():
     )
 
 
+def test_a_value_from_the_environment_stays_out_of_the_process_list(monkeypatch):
+    monkeypatch.setenv("TOKEN", "secret")
+    assert build_arg("TOKEN", "secret") == "--build-arg=TOKEN"
+    assert build_arg("TOKEN", "other") == "--build-arg=TOKEN=other"
+
+
 def test_without_buildah_the_error_names_its_package(site):
     done = site.cli("build", site.path, env=site.env | {"PATH": str(site.path)})
     assert done.returncode == 1
@@ -106,8 +113,9 @@ def test_a_dockerfile_builds_on_a_stored_image_and_the_result_runs(user, isolati
     context = write_context(user.path)
 
     def build_and_run(*flags):
-        arguments = ("-t", "app", "--build-arg", "BASE=base", "--build-arg", "WORD=a b", *flags)
-        id = succeed(user, "build", *arguments, context, env=user.env | isolation).strip()
+        arguments = ("-t", "app", "--build-arg", "BASE=base", "--build-arg", "WORD", *flags)
+        env = user.env | isolation | {"WORD": "a b"}
+        id = succeed(user, "build", *arguments, context, env=env).strip()
         stored = json.loads(succeed(user, "images", "--json"))
         assert [
             each["id"] for each in stored if "docker.io/library/app:latest" in each["names"]

@@ -68,6 +68,7 @@ def options(workload: Workload, devices: Sequence[Node], image_workdir: str) -> 
     yield from (f"--{name}={value}" for name, value in values.items() if value)
     yield from (f"--label={name}={value}" for name, value in spec.labels.items())
     yield from (f"--sysctl={name}={value}" for name, value in spec.sysctls.items())
+    yield from (f"--expose={ports}" for ports in spec.expose)
     yield from (f"--dns={address}" for address in spec.dns)
     yield from (f"--add-host={name}:{address}" for name, address in spec.hosts.items())
     yield from map(_published, workload.ports if spec.network == "bridge" else ())

@@ -24,7 +24,7 @@ _HONOURED: dict[type, str] = {
     Spec: """name image pull command entrypoint env workdir user hostname resources volumes tmpfs
         groups init no_new_privileges oom_kill stop_signal
         default_workdir health
-        sandbox sandbox_volumes fetch devices network ports dns hosts ipc stdin tty log_limit
+        sandbox sandbox_volumes fetch devices network ports expose dns hosts ipc stdin tty log_limit
         timeout stop_grace queue_timeout priority restart read_only capabilities seccomp rlimits
         sysctls labels containerizer after array array_limit idle_timeout""",
     After: "container condition",

@@ -35,7 +35,7 @@ ARGUMENTS = (
     ),
     _many("-p", "--publish", metavar="[ADDRESS:][HOST:]PORT", help="on 127.0.0.1 by default"),
     switch("-P", "--publish-all", help="publish the image's exposed ports, on picked ones"),
-    _many("--expose", metavar="PORT[-PORT][/udp]", help="a further port for -P"),
+    _many("--expose", metavar="PORT[-PORT][/udp]", help="a further port for -P and for a commit"),
     _many("--dns", metavar="ADDRESS", help="a name server, in place of the host's"),
     _many("--add-host", metavar="NAME:ADDRESS", help="a line of /etc/hosts"),
     _many("--allow", metavar="WHAT", help="let it reach: containers, host or link-local"),

@@ -56,6 +56,7 @@ def test_an_image_holds_the_changes_and_keeps_its_id_through_an_archive(site):
 async def test_the_config_is_the_containers_with_the_changes_over_it(site):
     image = busybox_image(site.path / "layout", Env=["PATH=/bin"], Labels={"a": "1"}, Shell=["x"])
     fields = {"env": {"B": "2"}, "user": "app", "workdir": "/tmp", "entrypoint": ["env"]}
+    fields |= {"expose": [7, "8-9/udp"], "volumes": [{"target": "/data"}]}
     health = {"command": ["true"], "interval": 2}
     async with Containerizer(**site.settings) as engine:
         spec = {"image": image.reference, "command": ["id"], "health": health, **fields}
@@ -76,7 +77,8 @@ async def test_the_config_is_the_containers_with_the_changes_over_it(site):
             "User": "app",
             "WorkingDir": "/tmp",
             "Labels": {"a": "1", "b": "x y"},
-            "ExposedPorts": {"80/tcp": {}, "53/udp": {}},
+            "ExposedPorts": {key: {} for key in ("7/tcp", "8/udp", "9/udp", "80/tcp", "53/udp")},
+            "Volumes": {"/data": {}},
             "Healthcheck": {"Test": ["CMD", "true"], "Interval": 2 * 10**9, "Retries": 0},
             "Shell": ["x"],
         }

@@ -22,7 +22,7 @@ def network_fields(flags: SimpleNamespace, warn: Callable[[str], None]) -> dict[
         warn(f"{flag} is dropped: with --network host, the command listens on the host's ports")
         ports = []
     publishes_all = flags.publish_all and network == "bridge"
-    if publishes_all:  # Without -P, an exposed port is no different from any other.
+    if publishes_all:
         named = {_inner(port) for port in ports}
         ports += [port for port in dict.fromkeys(exposed) if port not in named]
     hosts = dict(map(_host, flags.add_host))
@@ -32,6 +32,7 @@ def network_fields(flags: SimpleNamespace, warn: Callable[[str], None]) -> dict[
     return {
         "network": network,
         "ports": ports,
+        "expose": [] if flags.rootfs else flags.expose,  # Only an image can be committed.
         "publish_all": publishes_all,
         "dns": flags.dns,
         "hosts": hosts,
