@@ -73,9 +73,7 @@ def unmerged(cache: bytes, original: bytes, is_added: Callable[[CacheEntry], boo
     taken = {(each.name, each.flags) for each in entries if is_added(each)}
     taken -= {(each.name, each.flags) for each in kept}
     displaced = [each for each in before if (each.name, each.flags) in taken]
-    if set(before).difference(filter(is_added, before)) == {
-        each for each in (*kept, *displaced) if not is_added(each)
-    }:
+    if all(map(is_added, {*before} ^ {*kept, *displaced})):
         return original
     return _serialize(sorted([*kept, *displaced], key=_rank, reverse=True), hwcaps)
 
