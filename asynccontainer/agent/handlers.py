@@ -16,7 +16,7 @@ from asynccontainer.agent.authentication import MemberView
 from asynccontainer.agent.rate_limits import RateLimit
 from asynccontainer.auth.principal import ROOT, Member, Principal, home_of
 from asynccontainer.engine.engine import Engine
-from asynccontainer.engine.logs import Reader
+from asynccontainer.engine.operations.logs import Reader
 from asynccontainer.engine.service import LocalService
 from asynccontainer.errors import Error, GpuShareError, NotFoundError, SettingsError
 from asynccontainer.protocol import frames, schema

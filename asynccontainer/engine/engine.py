@@ -11,25 +11,26 @@ import anyio
 from asynccontainer.auth.principal import Member
 from asynccontainer.auth.quotas import Quotas
 from asynccontainer.backends import Backends
-from asynccontainer.engine import dependencies, recovery, restarts
-from asynccontainer.engine.admission import Admission
+from asynccontainer.engine import recovery, restarts
 from asynccontainer.engine.container import STOPPED, ManagedContainer
-from asynccontainer.engine.copy import CopyWorkers
-from asynccontainer.engine.dependencies import Dependencies
-from asynccontainer.engine.disk_usage import DiskMeter
 from asynccontainer.engine.events import Journal
 from asynccontainer.engine.health import HealthChecks
 from asynccontainer.engine.index import ContainerIndex
 from asynccontainer.engine.launcher import Launcher
 from asynccontainer.engine.lifecycle import Lifecycle
+from asynccontainer.engine.operations.copy import CopyWorkers
+from asynccontainer.engine.operations.disk_usage import DiskMeter
+from asynccontainer.engine.operations.removal import Remover
+from asynccontainer.engine.operations.start import Starter
 from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
-from asynccontainer.engine.removal import Remover
-from asynccontainer.engine.start import Starter
+from asynccontainer.engine.queueing import dependencies
+from asynccontainer.engine.queueing.admission import Admission
+from asynccontainer.engine.queueing.dependencies import Dependencies
+from asynccontainer.engine.queueing.submission import Submissions
 from asynccontainer.engine.store.ledger import Ledger
 from asynccontainer.engine.store.record import Record
 from asynccontainer.engine.store.store import Store, StoredState
-from asynccontainer.engine.submission import Submissions
 from asynccontainer.engine.transitions import STATES, Phase
 from asynccontainer.engine.volumes.volumes import Volumes
 from asynccontainer.errors import Error

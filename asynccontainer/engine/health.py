@@ -9,7 +9,7 @@ from typing import NamedTuple
 import anyio
 
 from asynccontainer.engine.container import ManagedContainer
-from asynccontainer.engine.exec import open_exec
+from asynccontainer.engine.operations.exec import open_exec
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.record import HealthState
 from asynccontainer.engine.store.store import StoreError

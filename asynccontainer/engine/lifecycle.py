@@ -10,23 +10,25 @@ from functools import partial
 import anyio
 
 from asynccontainer.auth.principal import Member
-from asynccontainer.engine import deferrals, longest_run, outcomes, pause, restarts, usage
-from asynccontainer.engine.admission import Admission
+from asynccontainer.engine import deferrals, outcomes, restarts, usage
 from asynccontainer.engine.attempt import Attempt
 from asynccontainer.engine.container import PREEMPTED, STOPPED, ManagedContainer
-from asynccontainer.engine.copy import CopyWorkers
 from asynccontainer.engine.deferrals import Deferral, Deferrals
-from asynccontainer.engine.dependencies import cancellation_of
 from asynccontainer.engine.index import ContainerIndex
 from asynccontainer.engine.launcher import Launcher, send_create_request
+from asynccontainer.engine.operations import pause
+from asynccontainer.engine.operations.copy import CopyWorkers
+from asynccontainer.engine.operations.update import Updates
 from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
+from asynccontainer.engine.queueing import longest_run
+from asynccontainer.engine.queueing.admission import Admission
+from asynccontainer.engine.queueing.dependencies import cancellation_of
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.ledger import Ledger
 from asynccontainer.engine.store.record import Outcome, Record, StartMark
 from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.engine.transitions import LAUNCHING, Phase, Trigger
-from asynccontainer.engine.update import Updates
 from asynccontainer.errors import Error, HostError, error_for
 from asynccontainer.images.injected import injected_by
 from asynccontainer.isolators import Exit, Isolator, Verdict

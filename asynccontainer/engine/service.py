@@ -12,20 +12,21 @@ from typing import Any
 
 from asynccontainer.auth import permissions
 from asynccontainer.auth.principal import ROOT, Member, Principal, name_of
-from asynccontainer.engine import pause, restarts, top, usage
-from asynccontainer.engine.commit import commit
+from asynccontainer.engine import restarts, usage
 from asynccontainer.engine.container import STOPPED, ManagedContainer
-from asynccontainer.engine.disk_usage import VolumePath
 from asynccontainer.engine.engine import Engine
-from asynccontainer.engine.exec import open_exec, open_input
 from asynccontainer.engine.index import not_found
-from asynccontainer.engine.logs import Reader, read_log
+from asynccontainer.engine.operations import pause, top
+from asynccontainer.engine.operations.commit import commit
+from asynccontainer.engine.operations.disk_usage import VolumePath
+from asynccontainer.engine.operations.exec import open_exec, open_input
+from asynccontainer.engine.operations.logs import Reader, read_log
+from asynccontainer.engine.operations.start import StartRequest
 from asynccontainer.engine.provisioning import describe
-from asynccontainer.engine.start import StartRequest
+from asynccontainer.engine.queueing.submission import array_id
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.record import Record
 from asynccontainer.engine.store.store import StoreError
-from asynccontainer.engine.submission import array_id
 from asynccontainer.engine.survey import resources
 from asynccontainer.engine.transitions import Phase
 from asynccontainer.errors import Error, NotFoundError

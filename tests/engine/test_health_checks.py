@@ -8,7 +8,7 @@ import pytest
 
 from asynccontainer import Containerizer, Error, SpecError, connect
 from asynccontainer.engine.health import judge
-from asynccontainer.engine.pause import frozen
+from asynccontainer.engine.operations.pause import frozen
 from asynccontainer.engine.store.record import HealthState
 from asynccontainer.images.config import apply_config
 from asynccontainer.images.sources.manifests import read_config

@@ -11,7 +11,8 @@ import pytest
 
 from asynccontainer.auth.principal import find_member
 from asynccontainer.auth.quotas import Quota, Quotas
-from asynccontainer.engine import container, lifecycle, longest_run, supervisor
+from asynccontainer.engine import container, lifecycle, supervisor
+from asynccontainer.engine.queueing import longest_run
 from asynccontainer.engine.service import LocalService
 from asynccontainer.engine.store.record import Record, StartMark
 from asynccontainer.images.chown_layers import with_chown_layers

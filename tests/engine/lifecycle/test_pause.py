@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from asynccontainer import Error
-from asynccontainer.engine.pause import frozen
+from asynccontainer.engine.operations.pause import frozen
 from asynccontainer.protocol.frames import new_id
 from asynccontainer.spec.execs import parse_exec
 from tests.engine.queueing.jobs import SLEEP, job, until
@@ -149,7 +149,7 @@ async def test_a_block_freezes_a_container_and_leaves_its_state(engine):
 DIES_IN_A_BLOCK = """
 import asyncio, os, sys
 from asynccontainer.engine.engine import open_engine
-from asynccontainer.engine.pause import frozen
+from asynccontainer.engine.operations.pause import frozen
 from asynccontainer.settings import Settings, sources
 
 async def main():

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from asynccontainer.engine import longest_run
-from asynccontainer.engine.admission import Admission
 from asynccontainer.engine.container import ManagedContainer
+from asynccontainer.engine.queueing import longest_run
+from asynccontainer.engine.queueing.admission import Admission
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.store import StoreError
 from asynccontainer.engine.transitions import Phase

@@ -11,9 +11,9 @@ from functools import cache
 
 import anyio
 
-from asynccontainer.engine import longest_run
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.index import ContainerIndex
+from asynccontainer.engine.queueing import longest_run
 from asynccontainer.engine.store import clock
 from asynccontainer.errors import Error
 from asynccontainer.isolators import Isolator

@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from asynccontainer.engine.container import STOPPED, ManagedContainer
-from asynccontainer.engine.copy import CopyWorkers
 from asynccontainer.engine.index import ContainerIndex
+from asynccontainer.engine.operations.copy import CopyWorkers
 from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
 from asynccontainer.engine.store.store import Store, StoreError

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from asynccontainer.auth.principal import Principal
 from asynccontainer.engine.container import ManagedContainer
-from asynccontainer.engine.pause import frozen
+from asynccontainer.engine.operations.pause import frozen
 from asynccontainer.errors import Error
 from asynccontainer.images import documents, injected
 from asynccontainer.images.catalog import StoredImage

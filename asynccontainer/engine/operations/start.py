@@ -10,12 +10,12 @@ from msgspec import structs
 from asynccontainer.auth.principal import Member, Principal
 from asynccontainer.engine.attempt import Attempt
 from asynccontainer.engine.container import RESTARTED, STOPPED, ManagedContainer
-from asynccontainer.engine.dependencies import Dependencies
-from asynccontainer.engine.logs import log_end
+from asynccontainer.engine.operations.logs import log_end
+from asynccontainer.engine.queueing.dependencies import Dependencies
+from asynccontainer.engine.queueing.submission import Submissions
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.record import Dependency, Record
 from asynccontainer.engine.store.store import StoreError
-from asynccontainer.engine.submission import Submissions
 from asynccontainer.engine.transitions import Phase, Trigger
 from asynccontainer.errors import Error, NotFoundError
 from asynccontainer.linux.process import Identity, identify

@@ -12,11 +12,11 @@ import msgspec
 from asynccontainer.auth import permissions
 from asynccontainer.auth.principal import Principal
 from asynccontainer.engine import outcomes
-from asynccontainer.engine.admission import Admission
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.index import ContainerIndex, not_found
 from asynccontainer.engine.owners import OwnerWatch
 from asynccontainer.engine.provisioning import Provisioner
+from asynccontainer.engine.queueing.admission import Admission
 from asynccontainer.engine.store.record import ArrayPlace, Dependency, Record
 from asynccontainer.engine.store.store import Store, StoreError
 from asynccontainer.engine.transitions import Trigger

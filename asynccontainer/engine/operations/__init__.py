@@ -1,0 +1,1 @@
+"""What callers can have done to an existing container, one module for each."""

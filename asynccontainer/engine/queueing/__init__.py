@@ -1,0 +1,1 @@
+"""The way into the queue and through it: submissions, dependencies, admission and limits."""
