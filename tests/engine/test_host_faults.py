@@ -175,7 +175,7 @@ def test_forced_removal_of_queued_containers_that_remove_themselves_succeeds(sit
     ids = [site.cli("launch", "-d", "--rm", spec).stdout.strip() for _ in range(4)]
     done = site.cli("rm", "-f", *ids)
     assert (done.returncode, done.stderr) == (0, "")
-    assert site.cli("rm", "-f", "unknown").returncode
+    assert site.cli("rm", "unknown").returncode
 
 
 def test_a_users_signal_between_restarts_is_reported_and_ends_nothing(site, tmp_path):

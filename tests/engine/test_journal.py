@@ -23,7 +23,7 @@ def opened(folder, notes=0):
 def note(journal, count):
     record = Record(id="a" * 12, sequence=1, name="n", spec=Spec(), owner="root", created=0)
     for _ in range(count):
-        journal.note(SimpleNamespace(record=record, state=State.QUEUED, told=None))
+        journal.note(SimpleNamespace(record=record, state=State.QUEUED, health=None))
 
 
 async def numbers(journal, after=0):
