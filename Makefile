@@ -27,9 +27,9 @@ VM_SHORT_TESTS := \
 TEST_LIBRARIES := hypothesis jsonschema nvidia-nvml-dev pytest pytest-timeout pytest-xdist
 # Between them, these launch from the command line and from Python, and use every dependency.
 VERSION_TESTS := $(addprefix tests/,agent/test_metrics.py api/test_methods.py cli/test_launch.py \
-	cli/test_progress.py runtime/test_process.py engine gpu/test_containers.py gpu/health/test_health.py \
-	gpu/driver/test_volume.py images/layers/test_streams.py images/sources/test_faults.py \
-	isolators/network/test_bridge.py isolators/network/test_recovery.py scheduler spec)
+	cli/test_progress.py runtime/test_process.py engine/test_containers.py engine/test_execs.py \
+	engine/recovery/test_crashes.py gpu/test_containers.py gpu/driver/test_volume.py images/commit \
+	images/layers/test_streams.py isolators/network/test_bridge.py spec/test_fields.py)
 
 # Takes a virtual environment, and runs ARGS or VERSION_TESTS in it.
 define in_environment
