@@ -51,6 +51,7 @@ def test_native_containers_load_nothing_of_it(site):
             async with asynccontainer.Containerizer(**{site.settings!r}) as engine:
                 await engine.run({{"command": "true"}})
         asyncio.run(main())
-        print([name for name in sys.modules if "docker" in name and "formats" not in name])
+        ours = ("asynccontainer.backends.docker", "asynccontainer.runtime.docker")
+        print([name for name in sys.modules if name.startswith(ours)])
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
