@@ -26,7 +26,7 @@ VM_SHORT_TESTS := \
 
 TEST_LIBRARIES := hypothesis jsonschema nvidia-nvml-dev pytest pytest-timeout pytest-xdist
 # Between them, these launch from the command line and from Python, and use every dependency.
-VERSION_TESTS := $(addprefix tests/,agent/test_metrics.py api/test_methods.py cli/test_launch.py \
+VERSION_TESTS := $(addprefix tests/,agent/test_metrics.py api/test_methods.py runtime/copy cli/test_launch.py \
 	cli/test_progress.py runtime/test_process.py engine/test_containers.py engine/test_execs.py \
 	engine/recovery/test_crashes.py gpu/test_containers.py gpu/driver/test_volume.py images/commit \
 	images/layers/test_streams.py isolators/network/test_bridge.py spec/test_fields.py)

@@ -46,3 +46,15 @@ def test_only_the_task_that_hosts_a_sessions_group_is_outside_a_task_group():
     paths = (ROOT / "asynccontainer").rglob("*.py")
     found = [path.name for path in paths if bare.search(path.read_text())]
     assert found == ["session.py"]
+
+
+def test_the_runtime_calls_nothing_of_exit_stack_that_imports_on_first_use():
+    # From Python 3.15 these import `inspect`, and the launcher's forks can import nothing.
+    paths = [
+        path
+        for name in ("runtime", "linux")
+        for path in (ROOT / "asynccontainer" / name).rglob("*.py")
+    ]
+    assert [
+        path for path in paths if re.search(r"\.(enter_context|push)\(", path.read_text())
+    ] == []

@@ -159,7 +159,7 @@ class Receiver:
         with ExitStack() as opened:
             old = None
             with suppress(FileNotFoundError):
-                found = opened.enter_context(held(_look(directory, name)))
+                opened.callback(os.close, found := _look(directory, name))
                 old = None if stat.S_ISLNK(os.fstat(found).st_mode) else found
             if old is not None:
                 tree.check_regular(old)

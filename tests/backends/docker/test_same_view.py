@@ -84,6 +84,9 @@ LISTED = {
     },
 }
 
+# Docker's containers inherit these from whatever started its daemon. Ours must have the defaults.
+INHERITED = {"status Sig(Ign|Blk)": "0+", "(self|1) oom_score_adj": "0"}
+
 
 @pytest.fixture
 def probe(tmp_path):
@@ -123,7 +126,7 @@ def facts(text):
 def is_listed(fact, value):
     return any(
         re.fullmatch(facts, fact) and re.fullmatch(values, value)
-        for row in LISTED.values()
+        for row in (*LISTED.values(), INHERITED)
         for facts, values in row.items()
     )
 
