@@ -12,6 +12,7 @@ import anyio.to_thread
 from asynccontainer.errors import Error, HostError, NoSpaceError, write_failure
 from asynccontainer.images import disk
 from asynccontainer.isolators.filesystem.disk_cap import find_mkfs
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import remove_tree
 from asynccontainer.runtime import disk_image
 from asynccontainer.runtime.disk_image import IMAGE, MOUNT_POINT, RESERVE
@@ -59,7 +60,7 @@ def _make(draft: Path, size: int) -> None:
     draft.unlink(missing_ok=True)  # A new file, since a killed engine's mkfs may still be writing.
     disk.check_room(str(draft.parent), size + _HEADROOM)
     (draft.parent / MOUNT_POINT).mkdir(0o700, exist_ok=True)
-    with disk.closing(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as file:
+    with held(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as file:
         os.posix_fallocate(file, 0, size)
         _format(file, size, draft.parent / f"{MOUNT_POINT}{disk.DRAFT}")
         os.posix_fallocate(file, 0, size)  # mkfs zeroes some blocks by punching holes.
@@ -109,12 +110,12 @@ async def _mounted(image: Path) -> AsyncIterator[Path]:
 
 
 def _sync(mount: int) -> None:
-    with disk.closing(os.open(".", os.O_RDONLY, dir_fd=mount)) as top:
+    with held(os.open(".", os.O_RDONLY, dir_fd=mount)) as top:
         disk.sync_file_system(top)
 
 
 def _publish(draft: Path, image: Path) -> None:
-    with disk.closing(os.open(draft, os.O_RDONLY)) as file:
+    with held(os.open(draft, os.O_RDONLY)) as file:
         os.fsync(file)
     draft.rename(image)
     for directory in (image.parent, image.parent.parent):

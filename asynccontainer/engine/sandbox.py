@@ -13,10 +13,10 @@ from asynccontainer.auth.principal import Member, Principal, run_as
 from asynccontainer.auth.userns import remove_any_tree
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.errors import error_for, write_failure
-from asynccontainer.images.disk import closing
 from asynccontainer.images.store import ImageStore
 from asynccontainer.images.workers.spawning import fetch_into
 from asynccontainer.isolators.base import SANDBOX
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import make_in_root
 from asynccontainer.spec import Spec
 from asynccontainer.spec.problems import show
@@ -92,7 +92,7 @@ def _make_empty(draft: Path, principal: Principal) -> None:
 
 def _make_sources(root: int, spec: Spec) -> None:
     """Make the volumes' sources. It closes `root`, since a cancelled caller does not wait."""
-    with closing(root):
+    with held(root):
         for volume in spec.sandbox_volumes:
             try:
                 os.close(make_in_root(root, volume.source))

@@ -75,6 +75,8 @@ LAUNCHING = frozenset(
         *(Phase.CREATED, Phase.ADMITTED, Phase.PREPARING, Phase.ISOLATING),
     )
 )
+# From its plan until its command has started.
+BEING_BUILT = (Phase.PREPARING, Phase.ISOLATING, Phase.STARTING)
 
 TRANSITIONS: dict[tuple[Phase, Trigger], Phase] = {
     (Phase.SUBMITTED, Trigger.ACCEPT): Phase.PROVISIONING,

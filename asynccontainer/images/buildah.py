@@ -20,8 +20,8 @@ from anyio.abc import Process
 
 from asynccontainer.auth.userns import remove_any_tree
 from asynccontainer.errors import Error
-from asynccontainer.images import disk
 from asynccontainer.images.export import ExportedImage
+from asynccontainer.linux.descriptors import held
 from asynccontainer.settings import sources
 from asynccontainer.settings.places import usual_state_dir
 
@@ -60,7 +60,7 @@ def clear_cache(directory: Path) -> bool:
     """Remove the cache, unless a build is using it. Says whether there was one to remove."""
     if not (directory / "storage").exists():
         return False
-    with disk.closing(_open_lock(directory)) as lock:
+    with held(_open_lock(directory)) as lock:
         if is_unused := _lock(lock, fcntl.LOCK_EX):
             # Renamed first, since half of a storage would fail every later build.
             (directory / "scratch").mkdir(exist_ok=True)
@@ -76,7 +76,7 @@ async def open_buildah(directory: Path) -> AsyncIterator["Buildah"]:
         lock = _open_lock(directory)
     except OSError as error:
         raise Error(f"cannot keep a build's files in {directory}: {error.strerror}") from None
-    with disk.closing(lock):
+    with held(lock):
         scratches = directory / "scratch"
         scratches.mkdir(exist_ok=True)
         if _lock(lock, fcntl.LOCK_EX) and (left := list(scratches.iterdir())):  # By killed builds.

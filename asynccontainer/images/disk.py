@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from asynccontainer.errors import Error, write_failure
+from asynccontainer.linux.descriptors import held
 
 DRAFT = ".draft"
 # A layer's directory holds its files, and a commit marker that states their size.
@@ -16,15 +17,6 @@ COMMIT_MARKER = "seal"
 DRAFT_MARKER = COMMIT_MARKER + DRAFT
 # What makes the files into their tar again. Layers of release 0.1 have none.
 RECIPE = "recipe"
-
-
-@contextmanager
-def closing(descriptor: int) -> Iterator[int]:
-    """Close a descriptor when the block ends."""
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -75,7 +67,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 def sync_directory(path: Path) -> None:
     """Make a directory's entries durable."""
-    with closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as directory:
+    with held(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as directory:
         os.fsync(directory)
 
 

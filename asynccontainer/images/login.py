@@ -11,7 +11,6 @@ from typing import Any
 
 from asynccontainer.auth.principal import ROOT
 from asynccontainer.errors import Error, SpecError
-from asynccontainer.images import disk
 from asynccontainer.images.sources import Access
 from asynccontainer.images.sources.credentials import (
     RegistryCredentials,
@@ -25,6 +24,7 @@ from asynccontainer.images.sources.endpoint import Missing, RegistryEndpoint
 from asynccontainer.images.sources.retries import Retries
 from asynccontainer.images.sources.rights import open_regular
 from asynccontainer.linux.credentials import host_uid
+from asynccontainer.linux.descriptors import held
 from asynccontainer.spec.images import DOCKER_HUB, parse_reference
 from asynccontainer.spec.problems import show
 
@@ -133,7 +133,7 @@ class _CredentialFile:
         parent = os.path.dirname(self._path)
         try:
             os.makedirs(parent, 0o700, exist_ok=True)
-            with disk.closing(os.open(parent, os.O_RDONLY | os.O_DIRECTORY)) as directory:
+            with held(os.open(parent, os.O_RDONLY | os.O_DIRECTORY)) as directory:
                 with suppress(OSError):  # NFS locks no directories.
                     fcntl.flock(directory, fcntl.LOCK_EX)
                 self._read()

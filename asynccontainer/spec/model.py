@@ -322,18 +322,21 @@ def _read(data: object, base: Path | None) -> Spec:
     return spec
 
 
+_DEFAULTS = Spec().to_dict()
+_GPU_DEFAULTS = msgspec.json.decode(msgspec.json.encode(GpuRequest()))
+
+
 def without_defaults(spec: Spec) -> dict[str, Any]:
     """The fields that differ from their defaults, as JSON values that `parse_spec` takes again."""
 
     def differing(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if value != defaults[key]}
 
-    values, defaults = spec.to_dict(), Spec().to_dict()
-    resources = differing(values["resources"], defaults["resources"])
+    values = spec.to_dict()
+    resources = differing(values["resources"], _DEFAULTS["resources"])
     if "gpus" in resources:
-        plain = msgspec.json.decode(msgspec.json.encode(GpuRequest()))
-        resources["gpus"] = differing(resources["gpus"], plain) or 1
-    return differing(values, defaults) | ({"resources": resources} if resources else {})
+        resources["gpus"] = differing(resources["gpus"], _GPU_DEFAULTS) or 1
+    return differing(values, _DEFAULTS) | ({"resources": resources} if resources else {})
 
 
 def members_of(spec: Spec, name: str) -> dict[int, Spec]:

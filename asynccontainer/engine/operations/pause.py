@@ -11,16 +11,14 @@ import anyio
 
 from asynccontainer.engine.container import ManagedContainer
 from asynccontainer.engine.store.store import StoreError
-from asynccontainer.engine.transitions import Phase, Trigger
+from asynccontainer.engine.transitions import BEING_BUILT, Phase, Trigger
 from asynccontainer.errors import Error
 from asynccontainer.runtime import protocol
-
-_BEING_BUILT = (Phase.PREPARING, Phase.ISOLATING, Phase.STARTING)
 
 
 async def pause(container: ManagedContainer) -> None:
     """Freeze its processes until `unpause`, durably. One that is paused is left."""
-    await container.until(lambda: container.phase not in _BEING_BUILT)
+    await container.until(lambda: container.phase not in BEING_BUILT)
     attempt, mark = container.attempt, container.record.mark
     async with attempt.freezing:
         _check_runs(container, is_same_attempt=container.attempt is attempt)
@@ -44,7 +42,7 @@ async def pause(container: ManagedContainer) -> None:
 
 async def unpause(container: ManagedContainer) -> None:
     """Let its processes go on. One that runs is left."""
-    await container.until(lambda: container.phase not in _BEING_BUILT)
+    await container.until(lambda: container.phase not in BEING_BUILT)
     attempt = container.attempt
     async with attempt.freezing:
         _check_runs(container, is_same_attempt=container.attempt is attempt)
@@ -59,7 +57,7 @@ async def frozen(container: ManagedContainer) -> AsyncIterator[bool]:
     That is False if it does not run or cannot be frozen, as without a cgroup. Its state does not
     change. If the engine dies, the supervisor thaws it, as it does for a stop or a timeout.
     """
-    await container.until(lambda: container.phase not in _BEING_BUILT)
+    await container.until(lambda: container.phase not in BEING_BUILT)
     attempt = container.attempt
     attempt.freezes += 1
     attempt.freezes_begun += 1

@@ -15,14 +15,12 @@ from asynccontainer.engine.queueing import longest_run
 from asynccontainer.engine.queueing.admission import Admission
 from asynccontainer.engine.store import clock
 from asynccontainer.engine.store.store import StoreError
-from asynccontainer.engine.transitions import Phase
+from asynccontainer.engine.transitions import BEING_BUILT
 from asynccontainer.errors import Error
 from asynccontainer.runtime import protocol
 from asynccontainer.spec import Spec
 from asynccontainer.spec.changes import Changes
 from asynccontainer.tasks import log
-
-_BEING_BUILT = (Phase.PREPARING, Phase.ISOLATING, Phase.STARTING)
 
 
 class Updates:
@@ -77,7 +75,7 @@ class Updates:
             return False
         if container.is_running:
             return bool(container.supervisor and not container.supervisor.ended)
-        return container.phase not in _BEING_BUILT
+        return container.phase not in BEING_BUILT
 
     @contextmanager
     def _turn(self, container: ManagedContainer) -> Iterator[None]:

@@ -5,8 +5,8 @@ import os
 import stat
 from collections.abc import Callable
 
-from asynccontainer.images.disk import closing
 from asynccontainer.images.layers import metadata, overlay
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import open_in_root
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
@@ -34,7 +34,7 @@ def ensure_child(directory: int, name: bytes) -> int:
         if not stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode):
             os.unlink(name, dir_fd=directory)
             os.mkdir(name, 0o700, dir_fd=directory)
-            with closing(open_child(directory, name)) as child:
+            with held(open_child(directory, name)) as child:
                 overlay.make_opaque(child)  # What was here hid the layers below.
     return open_child(directory, name)
 
@@ -77,7 +77,7 @@ class Directories:
         """Close the current directory, and restore its times."""
         if self._path is not None:
             self._path = None
-            with closing(self._current):
+            with held(self._current):
                 os.utime(self._current, ns=self._times)
 
     def _make(self, path: bytes) -> int:
@@ -112,7 +112,7 @@ class Directories:
     def _make_implicit(self, parent: int, name: bytes) -> int:
         self._on_implicit()
         times = _times(parent)
-        with closing(ensure_child(parent, name)) as child:
+        with held(ensure_child(parent, name)) as child:
             metadata.apply_to_implicit_directory(child)
             os.utime(parent, ns=times)
             return os.dup(child)

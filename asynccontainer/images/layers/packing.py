@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from asynccontainer.errors import Error
-from asynccontainer.images.disk import closing
 from asynccontainer.images.layers import metadata, overlay
 from asynccontainer.images.layers.directories import look, open_child
 from asynccontainer.images.layers.errors import shown
@@ -22,6 +21,7 @@ from asynccontainer.images.layers.recipe import zeros
 from asynccontainer.images.layers.streams import PIECE
 from asynccontainer.images.layers.tar import EntryKind
 from asynccontainer.images.layers.writer import OPAQUE, WHITEOUT
+from asynccontainer.linux.descriptors import held
 
 _BLOCK = 512
 # Name, mode, uid, gid, size, mtime, checksum, type, link, magic, and the device's numbers.
@@ -185,7 +185,7 @@ class Packer:
         path, part, kind = level.prefix + name, level.parts[at], stat.S_IFMT(found.st_mode)
         is_below = level.is_below or at > 0
         if kind == stat.S_IFREG:
-            with closing(os.open(name, _READ, dir_fd=part)) as file:
+            with held(os.open(name, _READ, dir_fd=part)) as file:
                 yield from self._pack_file(level, name, file, is_below)
         elif kind == stat.S_IFDIR:
             yield from self._pack_directory(level, name, _merge(level.parts[at:], name), is_below)
@@ -208,7 +208,7 @@ class Packer:
         header = self._header(level.prefix + name, found, file, is_below)
         header.size = found.st_size
         if _attribute(file, overlay.attribute("metacopy")) is not None:
-            with closing(self._open_below(_origin(level, name, file), header.path)) as data:
+            with held(self._open_below(_origin(level, name, file), header.path)) as data:
                 os.dup2(data, file, inheritable=False)
         if (content := self.content(header, file)) is not None:
             is_link = self._link(header, found)
@@ -250,8 +250,8 @@ class Packer:
 
     def _open_below(self, origin: bytes, path: bytes) -> int:
         parent, _, name = origin.rpartition(b"/")
-        with ExitStack() as held:
-            for part in [held.enter_context(closing(each)) for each in self._parts_below(parent)]:
+        with ExitStack() as opened:
+            for part in [opened.enter_context(held(each)) for each in self._parts_below(parent)]:
                 if (found := look(part, name)) and stat.S_ISREG(found.st_mode):
                     return os.open(name, _READ, dir_fd=part)
         raise Error(f"the data of {shown(b'/' + path)} is missing from its image's layers")

@@ -13,8 +13,8 @@ from typing import IO
 
 from isal import igzip, isal_zlib
 
-from asynccontainer.images.disk import closing
 from asynccontainer.images.layers.streams import PIECE, Cursor
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import open_in_root
 
 # The file is the tar's size, and then a gzip stream of steps. A step is some literal bytes, and
@@ -100,11 +100,11 @@ def replay(recipe: Path, root: Path) -> Iterator[bytes]:
     """The tar that was unpacked into `root`. The caller checks its digest."""
 
     def read_extent(path: bytes, offset: int, length: int) -> Iterator[bytes]:
-        with closing(open_in_root(top, os.fsdecode(path), os.O_RDONLY | os.O_NONBLOCK)) as file:
+        with held(open_in_root(top, os.fsdecode(path), os.O_RDONLY | os.O_NONBLOCK)) as file:
             for done in range(0, length, PIECE):
                 yield os.pread(file, min(PIECE, length - done), offset + done)
 
-    with closing(os.open(root, os.O_PATH | os.O_DIRECTORY)) as top:
+    with held(os.open(root, os.O_PATH | os.O_DIRECTORY)) as top:
         yield from _follow(recipe, read_extent)
 
 

@@ -19,6 +19,7 @@ from asynccontainer.images.layers.tar import TarReader
 from asynccontainer.images.layers.writer import split_path
 from asynccontainer.images.owners import Owners
 from asynccontainer.linux.credentials import own_ids
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import open_in_root
 from asynccontainer.runtime.init.accounts import find_account
 from asynccontainer.runtime.steps import Failure
@@ -44,7 +45,7 @@ class _Stack:
         """The layer that has a path, and the `lstat`. No link is followed."""
         for layer in self._layers:
             try:
-                with disk.closing(_open_entry(layer, path)) as entry:
+                with held(_open_entry(layer, path)) as entry:
                     found = os.fstat(entry)
             except OSError as error:
                 if error.errno == errno.ENOENT:
@@ -59,7 +60,7 @@ class _Stack:
         """The start of the regular file that a path leads to, or nothing if there is none."""
         path = self.resolve(path)
         if (found := self.find(path)) and stat.S_ISREG(found[1].st_mode):
-            with disk.closing(open_in_root(found[0], os.fsdecode(path), os.O_RDONLY)) as file:
+            with held(open_in_root(found[0], os.fsdecode(path), os.O_RDONLY)) as file:
                 return os.pread(file, min(limit, found[1].st_size), 0)
         return b""
 
@@ -75,7 +76,7 @@ class _Stack:
             elif name not in (b"", b"."):
                 here = b"/".join([*trail, name])
                 if (found := self.find(here)) and stat.S_ISLNK(found[1].st_mode):
-                    with disk.closing(_open_entry(found[0], here)) as link:
+                    with held(_open_entry(found[0], here)) as link:
                         target = os.readlink(b"", dir_fd=link)
                     names += target.split(b"/")[::-1]
                     trail = [] if target.startswith(b"/") else trail

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from asynccontainer.errors import Error, error_for
-from asynccontainer.images.disk import closing
 from asynccontainer.images.layers import metadata, overlay
 from asynccontainer.images.layers.directories import Directories, ensure_child, look, open_child
 from asynccontainer.images.layers.errors import Malformed, shown, too_many_bytes
 from asynccontainer.images.layers.recipe import Recorder
 from asynccontainer.images.layers.tar import EntryKind, TarEntry, TarReader
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import remove_tree
 
 MAX_ENTRIES = 10_000_000
@@ -31,7 +31,7 @@ def write_layer(
 
     A layer in which one entry replaces another gets no recipe.
     """
-    with closing(os.open(target, os.O_RDONLY | os.O_DIRECTORY)) as root:
+    with held(os.open(target, os.O_RDONLY | os.O_DIRECTORY)) as root:
         if recipe is None:
             return _Writer(TarReader(pieces), root, None).write_all(max_size)
         with recipe.open("wb") as file:
@@ -89,7 +89,7 @@ class _Writer:
         directory = self._directories.enter(parent)
         if entry.kind is EntryKind.DIRECTORY:
             self._note_replacement(directory, name, keeps_directory=True)
-            with closing(ensure_child(directory, name)) as child:
+            with held(ensure_child(directory, name)) as child:
                 metadata.apply(child, entry)
         else:
             try:
@@ -107,7 +107,7 @@ class _Writer:
     def _create(self, directory: int, name: bytes, entry: TarEntry) -> None:
         """Make anything but a directory, or a device: those come from the spec alone."""
         if entry.kind is EntryKind.FILE:
-            with closing(os.open(name, _NEW_FILE, 0o600, dir_fd=directory)) as file:
+            with held(os.open(name, _NEW_FILE, 0o600, dir_fd=directory)) as file:
                 self._fill(file, entry)
                 metadata.apply(file, entry)
         elif entry.kind is EntryKind.SYMLINK:
@@ -117,7 +117,7 @@ class _Writer:
             self._link(directory, name, entry)
         elif entry.kind is EntryKind.FIFO:
             os.mkfifo(name, 0o600, dir_fd=directory)
-            with closing(os.open(name, os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=directory)) as fifo:
+            with held(os.open(name, os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=directory)) as fifo:
                 metadata.apply(fifo, entry)
 
     def _fill(self, file: int, entry: TarEntry) -> None:
@@ -135,7 +135,7 @@ class _Writer:
     def _link(self, directory: int, name: bytes, entry: TarEntry) -> None:
         parent, original = split_path(entry.link)
         try:
-            with closing(self._directories.open(parent)) as source:
+            with held(self._directories.open(parent)) as source:
                 found = os.lstat(original, dir_fd=source)
                 if overlay.is_whiteout(found) or stat.S_ISDIR(found.st_mode):
                     raise FileNotFoundError
@@ -173,7 +173,7 @@ def _hide(directory: int, marker: bytes, entry: TarEntry) -> None:
     elif (found := look(directory, name)) is None:
         overlay.make_whiteout(directory, name)
     elif stat.S_ISDIR(found.st_mode):
-        with closing(open_child(directory, name)) as child:
+        with held(open_child(directory, name)) as child:
             overlay.make_opaque(child)
 
 

@@ -7,8 +7,8 @@ from typing import IO
 
 from asynccontainer.auth.principal import Member, Principal, start_as
 from asynccontainer.errors import Error, error_for
-from asynccontainer.images.disk import closing
 from asynccontainer.images.sources.model import T, Unavailable
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import open_plainly
 from asynccontainer.spec.problems import show
 
@@ -31,7 +31,7 @@ def _open(path: str, flags: int, principal: Principal) -> int:
 
 def status_of(path: str, principal: Principal) -> os.stat_result:
     """A file's `stat`, as the principal sees it."""
-    with closing(_open(path, os.O_PATH, principal)) as file:
+    with held(_open(path, os.O_PATH, principal)) as file:
         return os.fstat(file)
 
 

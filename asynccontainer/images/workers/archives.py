@@ -14,6 +14,7 @@ from asynccontainer.images import disk
 from asynccontainer.images.layers.errors import Malformed
 from asynccontainer.images.layers.tar import EntryKind, TarEntry, TarReader
 from asynccontainer.images.sources.files import decompressor_of
+from asynccontainer.linux.descriptors import held
 from asynccontainer.linux.paths import make_in_root, open_in_root
 from asynccontainer.spec.problems import show
 
@@ -75,7 +76,7 @@ class SandboxTree:
     def _place(self, path: str) -> Iterator[tuple[int, str]]:
         directory, name = os.path.split(_checked(path))
         try:
-            with disk.closing(make_in_root(self._root, directory)) as parent:
+            with held(make_in_root(self._root, directory)) as parent:
                 yield parent, name
         except OSError as error:
             raise error_for(error, f"{show(path)} in the sandbox: {error.strerror}") from None

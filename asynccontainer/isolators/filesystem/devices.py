@@ -74,13 +74,5 @@ def _host_node(path: str) -> Node:
         raise SpecError(
             f"devices: {path!r} belongs to an NVIDIA GPU; ask for GPUs with resources.gpus"
         )
-    return Node(
-        path=path if path.startswith("/dev/") else f"/dev/{os.path.basename(path)}",
-        major=major,
-        minor=minor,
-        kind="c" if is_character else "b",
-        mode=stat.S_IMODE(found.st_mode),
-        uid=found.st_uid,
-        gid=found.st_gid,
-        source=path,
-    )
+    target = path if path.startswith("/dev/") else f"/dev/{os.path.basename(path)}"
+    return host_devices.copy_of(path, found, target)

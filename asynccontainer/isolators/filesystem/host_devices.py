@@ -27,16 +27,21 @@ def nodes(directory: str = "/dev") -> Iterator[Node]:
             if stat.S_ISDIR(found.st_mode):
                 yield from nodes(path)
             elif is_block or (stat.S_ISCHR(found.st_mode) and not is_gpu_node(major, minor)):
-                yield Node(
-                    path=path,
-                    major=major,
-                    minor=minor,
-                    kind="b" if is_block else "c",
-                    mode=stat.S_IMODE(found.st_mode),
-                    uid=found.st_uid,
-                    gid=found.st_gid,
-                    source=path,
-                )
+                yield copy_of(path, found, path)
+
+
+def copy_of(source: str, found: os.stat_result, target: str) -> Node:
+    """A node at `target` like the host's device node `source`, whose status is `found`."""
+    return Node(
+        path=target,
+        major=os.major(found.st_rdev),
+        minor=os.minor(found.st_rdev),
+        kind="b" if stat.S_ISBLK(found.st_mode) else "c",
+        mode=stat.S_IMODE(found.st_mode),
+        uid=found.st_uid,
+        gid=found.st_gid,
+        source=source,
+    )
 
 
 def rules() -> list[DeviceRule]:

@@ -12,6 +12,7 @@ import pytest
 
 from asynccontainer.auth.principal import find_member
 from asynccontainer.engine.service import LocalService
+from tests.images.commit.scenario import fails, succeeds
 from tests.images.store import paced
 from tests.images.store.paced import PacedRegistry, bulky, layer_directories, until_reading
 from tests.support.images import Layer, busybox_image, device, file, layer, write_image
@@ -23,16 +24,6 @@ SECRET = layer(file("secret", "hers"), file("su", mode=0o4755), device("disk", 8
 
 def pull(person, image, **variables):
     return person.cli("pull", "-q", image, env=person.env | variables)
-
-
-def succeeds(done):
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def fails(done, cause):
-    assert done.returncode, done.stdout
-    assert cause in done.stderr
 
 
 def run(person, image, *flags):
